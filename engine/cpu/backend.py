@@ -1,0 +1,96 @@
+"""The CPU kernels behind the back-end interface."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from engine import machine
+from engine.backend import BLOCK, Chunk, Floats
+from engine.cpu.architecture import Architecture
+from engine.cpu.crew import Crew
+from engine.cpu.layout import QUERIES, Batch, Work, aligned_zeros, padded
+from engine.cpu.packing import look_up, pack_model
+from engine.cpu.step import FINAL_PHASES, PHASES_PER_LAYER, run_step
+from engine.cpu.vectors import LANES
+from engine.weights import Stored
+
+
+class KernelBackend:
+    name = "kernels"
+    device = "cpu"
+
+    def __init__(
+        self, architecture: Architecture, tensors: dict[str, Stored], threads: int, report: Callable[[str], None]
+    ) -> None:
+        self._architecture = architecture
+        self._model, self._embedding = pack_model(architecture, tensors, report)
+        sizes = self._model.sizes
+        self.vocabulary_size = architecture.vocabulary
+        self.context = architecture.context
+        self.cache_bytes_per_token = sizes.layers * sizes.kv_heads * 2 * sizes.padded_head * 4
+        self._group_rows = max(1, QUERIES // (sizes.heads // sizes.kv_heads))
+        self._crew = Crew(threads)
+        self._work = self._make_work(1, 1)
+
+    def free_memory(self) -> int:
+        return machine.free_memory()
+
+    def allocate(self, blocks: int) -> None:
+        self._cache = aligned_zeros((blocks * BLOCK * self.cache_bytes_per_token // 4,))
+
+    def forward(self, chunks: Sequence[Chunk]) -> Floats:
+        """The logits are a view that the next call overwrites."""
+        batch = self._make_batch(chunks)
+        rows, wanted = len(batch.positions), len(batch.wanted)
+        if rows > len(self._work.residual) or wanted > len(self._work.logits):
+            self._work = self._make_work(max(rows, len(self._work.residual)), max(wanted, len(self._work.logits)))
+        work, threads = self._work, self._crew.threads
+        tokens = np.array([token for chunk in chunks for token in chunk.tokens], np.int64)
+        work.residual[:rows, : self._architecture.hidden] = look_up(self._embedding, tokens)
+        work.residual[:rows, self._architecture.hidden :] = 0
+        board = self._crew.board(self._model.sizes.layers * PHASES_PER_LAYER + FINAL_PHASES)
+        every_row = np.arange(rows)
+        self._crew.run(lambda thread: run_step(thread, threads, board, self._model, batch, work, self._cache, every_row))
+        return work.logits[:wanted, : self.vocabulary_size]
+
+    def _make_batch(self, chunks: Sequence[Chunk]) -> Batch:
+        positions: list[int] = []
+        tables: list[int] = []
+        blocks: list[int] = []
+        groups: list[tuple[int, int]] = []
+        wanted: list[int] = []
+        for chunk in chunks:
+            first, end = len(positions), len(positions) + len(chunk.tokens)
+            groups += [(row, min(self._group_rows, end - row)) for row in range(first, end, self._group_rows)]
+            wanted += range(end - chunk.wanted, end)
+            positions += range(chunk.start, chunk.start + len(chunk.tokens))
+            tables += [len(blocks)] * len(chunk.tokens)
+            blocks += chunk.blocks
+        # The angle is rounded to float32 first, as it was in training.
+        angles = (np.array(positions, np.float32)[:, None] * self._architecture.frequencies).astype(np.float64)
+        rotations = np.stack([np.cos(angles), np.sin(angles)], axis=1) * self._architecture.rotation_scale
+        return Batch(
+            positions=np.array(positions, np.int64),
+            tables=np.array(tables, np.int64),
+            blocks=np.array(blocks, np.int64),
+            groups=np.array(groups, np.int64),
+            rotations=rotations.astype(np.float32),
+            wanted=np.array(wanted, np.int64),
+        )
+
+    def _make_work(self, rows: int, wanted: int) -> Work:
+        model, sizes = self._model, self._model.sizes
+        queries = self._group_rows * (sizes.heads // sizes.kv_heads)
+        for_attention = queries * (2 * sizes.padded_head + padded(self.context) + 2 * LANES)
+        return Work(
+            residual=aligned_zeros((rows, padded(sizes.hidden))),
+            normed=aligned_zeros((rows, padded(sizes.hidden))),
+            qkv=aligned_zeros((rows, model.qkv.bias.shape[1])),
+            attended=aligned_zeros((rows, padded(sizes.heads * sizes.head_size))),
+            # A vector wider than needed, so that rows do not fall in the same cache sets.
+            inner=aligned_zeros((rows, padded(self._architecture.inner) | LANES)),
+            logits=aligned_zeros((wanted, padded(self.vocabulary_size) | LANES)),
+            scratch=aligned_zeros((self._crew.threads, max(for_attention, 2 * LANES * rows))),
+        )

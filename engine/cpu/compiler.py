@@ -1,0 +1,52 @@
+"""How kernels are compiled, and where the machine code is kept between starts."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+from numba.core.codegen import get_host_cpu_features
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_FEATURES = (numba.config.CPU_FEATURES or get_host_cpu_features()).split(",")
+X86 = "+sse2" in _FEATURES
+# A tile keeps one vector of sums a row, and all of them must stay in registers: two each of AVX2's 16, one each of
+# AVX-512's 32, four each of NEON's 32.
+TILE_ROWS = 12 if "+avx512f" in _FEATURES else 6
+WIDENS_FLOAT16 = not X86 or "+f16c" in _FEATURES
+
+
+def _cache_folder() -> str | None:
+    """numba notices a change only in a function's own file, so the folder is named after all the kernels' source."""
+    source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    folder = Path(os.environ.get("NUMBA_CACHE_DIR") or home, "stopline", hashlib.sha256(source).hexdigest()[:16])
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        return None
+    return str(folder)
+
+
+def kernel(function: Function) -> Function:
+    """Compile a function that only other kernels call.
+
+    There is no fast-math, so sums keep the order in which they are written; and no reference counting, whose atomic
+    operations the threads would fight over.
+    """
+    options = {"_nrt": False, "error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return cast(Function, numba.njit(**options)(function))
+
+
+def entry_point(function: Function) -> Function:
+    """Compile a kernel that Python calls. It runs without the GIL, and is cached with all that it calls."""
+    folder = _cache_folder()
+    numba.config.CACHE_DIR = folder or ""
+    return cast(Function, numba.njit(_nrt=False, error_model="numpy", nogil=True, cache=bool(folder))(function))

@@ -1,0 +1,94 @@
+"""The arrays that the kernels work on. Every width is padded with zeros to whole vectors.
+
+The KV cache is float32, `[block][layer][KV head]`, and each of those holds two panels' worth:
+
+    keys    [head size][16 tokens]      a panel whose columns are tokens, so scores are one tile
+    values  [16 tokens][head size]      16 deep, so the weighted sum is one tile for every 16 columns
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.backend import Floats
+from engine.cpu.vectors import LANES
+
+Integers = NDArray[np.int64]
+
+# The most queries (rows times heads of a group) that share one pass over a sequence's keys.
+QUERIES = 24
+
+
+class Sizes(NamedTuple):
+    layers: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    padded_head: int
+    head_norms: bool
+    epsilon: float
+
+
+class Matrix(NamedTuple):
+    # [layer][panel][depth][one vector's worth]
+    panels: NDArray[Any]
+    # [layer][columns]
+    bias: Floats
+
+
+class Model(NamedTuple):
+    sizes: Sizes
+    windows: Integers
+    # [2 * layer] before attention, [2 * layer + 1] before the MLP, and the final one last.
+    norms: Floats
+    # [layer][queries, keys][head size]
+    head_norms: Floats
+    # Queries, keys and values side by side.
+    qkv: Matrix
+    mix: Matrix
+    # A panel of the gate, then the same panel of the up projection, and so on.
+    gate_up: Matrix
+    down: Matrix
+    head: Matrix
+
+
+class Batch(NamedTuple):
+    # For each row: its position, and where its sequence's blocks start in `blocks`.
+    positions: Integers
+    tables: Integers
+    blocks: Integers
+    # [group][first row, rows]: consecutive rows of one sequence that attend together.
+    groups: Integers
+    # [row][cosines, sines][head size / 2]
+    rotations: Floats
+    # The rows whose logits are wanted.
+    wanted: Integers
+
+
+class Work(NamedTuple):
+    """One step's activations, a row for each token."""
+
+    residual: Floats
+    normed: Floats
+    qkv: Floats
+    attended: Floats
+    inner: Floats
+    logits: Floats
+    # A row for each thread.
+    scratch: Floats
+
+
+def padded(size: int) -> int:
+    return -(-size // LANES) * LANES
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: Any = np.float32) -> NDArray[Any]:
+    """Starts on a cache line, so no vector straddles two. Pages that are never touched take no memory."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    raw = np.zeros(size + 64, np.uint8)
+    start = -raw.ctypes.data % 64
+    return raw[start : start + size].view(dtype).reshape(shape)

@@ -1,0 +1,60 @@
+"""How much of the machine this process may use. In a container that is the cgroup's share, not the node's."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from engine.backend import CannotServe, gigabytes
+
+ROOT = Path("/")
+
+
+def usable_cores(root: Path = ROOT) -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # Two hardware threads share one core's arithmetic, so a second one gains nothing.
+    limits = [allowed, psutil.cpu_count(logical=False) or allowed]
+    for folder in _cgroups(root, "cpu"):
+        words = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+        if len(words) == 2 and words[0].isdigit():
+            # Rounded down: a thread that is throttled in mid-step stalls all the others.
+            limits.append(math.floor(int(words[0]) / int(words[1])))
+    return max(1, min(limits))
+
+
+def free_memory(root: Path = ROOT) -> int:
+    room = [psutil.virtual_memory().available]
+    for folder in _cgroups(root, "memory"):
+        limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
+        if limit and limit[0].isdigit():
+            words = _words(folder / "memory.stat")
+            stat = dict(zip(words[::2], words[1::2], strict=False))
+            # Page cache, the checkpoint's among it, gives way under pressure and is not counted.
+            room.append(int(limit[0]) - int(stat.get("anon") or stat.get("total_rss") or 0))
+    return max(0, min(room))
+
+
+def require_memory(what: str, size: int, free: int, way_out: str) -> None:
+    if size > free:
+        raise CannotServe(f"too little memory: {what} {gigabytes(size)} but {gigabytes(free)} is free: {way_out}")
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's cgroup and those above it, any of which may hold a limit. Versions 1 and 2."""
+    for line in _words(root / "proc/self/cgroup"):
+        _, controllers, path = (*line.split(":", 2), "", "")[:3]
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            for folder in (own, *own.parents):
+                yield root / "sys/fs/cgroup" / controllers / folder
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []

@@ -1,0 +1,147 @@
+"""One row of logits in, one token out.
+
+The order is: penalties, biases, masks, temperature, top-k, top-p, min-p, the draw. The draw is a function of the seed
+and the position alone, so batching, preemption and resuming cannot change it.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.backend import Floats
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    seed: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Constraint:
+    """What may be sampled at one position."""
+
+    # One bit a token, lowest bit first. None allows all.
+    mask: bytes | None = None
+    banned: tuple[int, ...] = ()
+    bias: tuple[tuple[int, float], ...] = ()
+    only: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    """The model's own view of one position, before any penalty, bias, mask or temperature."""
+
+    logprob: float
+    top: tuple[tuple[int, float], ...]
+    watched_probability: float
+
+
+class NothingAllowed(Exception):
+    """The constraint leaves no token to choose."""
+
+
+def sample(
+    logits: Floats, sampling: Sampling, constraint: Constraint, tokens: Sequence[int], prompt_length: int
+) -> tuple[int, bool]:
+    """The token to follow `tokens`, and whether the mask forbade the one that would have been likeliest."""
+    if constraint.only is not None:
+        return constraint.only, False
+    logits = _adjusted(logits, sampling, constraint, tokens, prompt_length)
+    best = int(logits.argmax())
+    overruled = False
+    if constraint.mask is not None:
+        allowed = np.unpackbits(np.frombuffer(constraint.mask, np.uint8), count=len(logits), bitorder="little")
+        overruled = not allowed[best]
+        if overruled or sampling.temperature:
+            logits = np.where(allowed.view(np.bool_), logits, np.float32(-np.inf))
+            best = int(logits.argmax())
+    if logits[best] == -np.inf:
+        raise NothingAllowed
+    if not sampling.temperature:
+        return best, overruled
+    return _draw(logits - logits[best], sampling, _uniform(sampling.seed, len(tokens))), overruled
+
+
+def score(logits: Floats, token: int, top: int, watched: Sequence[int]) -> Score:
+    shifted = logits - logits.max()
+    logprobs = shifted - np.log(np.exp(shifted).sum())
+    likeliest = _largest(logprobs, top) if top else []
+    ranked = sorted(((int(t), float(logprobs[t])) for t in likeliest), key=lambda pair: (-pair[1], pair[0]))
+    watched_probability = min(1.0, float(np.exp(logprobs[list(watched)]).sum()))
+    return Score(float(logprobs[token]), tuple(ranked), watched_probability)
+
+
+def _adjusted(
+    logits: Floats, sampling: Sampling, constraint: Constraint, tokens: Sequence[int], prompt_length: int
+) -> Floats:
+    repeats = sampling.repetition_penalty != 1
+    counts = bool(sampling.presence_penalty or sampling.frequency_penalty) and len(tokens) > prompt_length
+    if not (repeats or counts or sampling.logit_bias or constraint.bias or constraint.banned):
+        return logits
+    logits = logits.copy()
+    if repeats:
+        seen = np.asarray(tokens)
+        values = logits[seen]
+        logits[seen] = np.where(values > 0, values / sampling.repetition_penalty, values * sampling.repetition_penalty)
+    if counts:
+        said, times = np.unique(tokens[prompt_length:], return_counts=True)
+        logits[said] -= sampling.presence_penalty + sampling.frequency_penalty * times
+    for token, bias in (*sampling.logit_bias, *constraint.bias):
+        logits[token] += bias
+    logits[list(constraint.banned)] = -np.inf
+    return logits
+
+
+def _draw(shifted: Floats, sampling: Sampling, uniform: float) -> int:
+    """`shifted` has a maximum of zero, so the likeliest token has a weight of one."""
+    candidates = _largest(shifted, sampling.top_k) if 0 < sampling.top_k < len(shifted) else None
+    with np.errstate(over="ignore"):
+        weights = np.exp((shifted if candidates is None else shifted[candidates]) / np.float32(sampling.temperature))
+    least = max(sampling.min_p, _least_weight_within(weights, sampling.top_p) if sampling.top_p < 1 else 0.0)
+    if least:
+        kept = np.flatnonzero(weights >= least)
+        candidates, weights = kept if candidates is None else candidates[kept], weights[kept]
+    chosen = _index_at(weights, uniform)
+    return chosen if candidates is None else int(candidates[chosen])
+
+
+def _largest(values: Floats, count: int) -> NDArray[np.intp]:
+    """The indices of the `count` largest values, in order of index. The lower index wins a tie."""
+    cut = max(0, len(values) - count)
+    least = np.partition(values, cut)[cut]
+    above = np.flatnonzero(values > least)
+    return np.sort(np.concatenate([above, np.flatnonzero(values == least)[: count - len(above)]]))
+
+
+def _least_weight_within(weights: Floats, share: float) -> float:
+    """The smallest weight among the fewest tokens that make up `share` of the whole."""
+    total = float(weights.sum())
+    # All that this leaves out weighs less than 1 - share together, so only the rest needs sorting.
+    heavy = np.sort(weights[weights >= min(1.0, (1 - share) * total / len(weights))])[::-1]
+    last = int(np.searchsorted(heavy.cumsum(dtype=np.float64), share * total))
+    return float(heavy[min(last, len(heavy) - 1)])
+
+
+def _index_at(weights: Floats, uniform: float) -> int:
+    sums = weights.cumsum(dtype=np.float64)
+    return int(np.searchsorted(sums, uniform * sums[-1], side="right"))
+
+
+def _uniform(seed: int, position: int) -> float:
+    """A number in [0, 1). Stored resume tokens rely on it staying the same for ever."""
+    digest = hashlib.blake2b(struct.pack("<QQ", seed, position), digest_size=8).digest()
+    return (int.from_bytes(digest, "little") >> 12) / 2**52

@@ -1,0 +1,71 @@
+"""Read tensors from a folder of safetensors files, one at a time, in their stored type.
+
+The safetensors package cannot give NumPy a bfloat16 tensor, and asking torch would cost seconds and hundreds of
+megabytes. Here bfloat16 arrives as uint16.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.backend import CannotServe, Floats
+
+DTYPES: dict[str, type[np.generic]] = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32}
+INDEX = "model.safetensors.index.json"
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    file: Path
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    def read(self) -> NDArray[Any]:
+        return np.fromfile(self.file, DTYPES[self.dtype], self.count, offset=self.offset).reshape(self.shape)
+
+
+def list_tensors(folder: Path) -> dict[str, Stored]:
+    names = ["model.safetensors"]
+    if not (folder / names[0]).exists() and (folder / INDEX).exists():
+        try:
+            names = sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise CannotServe(f"{folder / INDEX} is damaged: download the model again") from None
+    return {name: stored for file in names for name, stored in _read_header(folder / file).items()}
+
+
+def widen(values: NDArray[Any]) -> Floats:
+    if values.dtype == np.uint16:
+        return (values.astype(np.uint32) << 16).view(np.float32)
+    return values.astype(np.float32, copy=False)
+
+
+def _read_header(file: Path) -> dict[str, Stored]:
+    if not file.is_file():
+        raise CannotServe(f"{file} is missing: only safetensors weights are loaded")
+    size = file.stat().st_size
+    try:
+        with file.open("rb") as stream:
+            length = int.from_bytes(stream.read(8), "little")
+            header = json.loads(stream.read(length) if length < size else b"")
+        header.pop("__metadata__", None)
+        if 8 + length + max(entry["data_offsets"][1] for entry in header.values()) > size:
+            raise ValueError("cut short")
+        return {
+            name: Stored(file, entry["dtype"], tuple(entry["shape"]), 8 + length + entry["data_offsets"][0])
+            for name, entry in header.items()
+        }
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise CannotServe(f"{file} is not a whole safetensors file: download it again") from None
