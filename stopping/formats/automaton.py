@@ -1,0 +1,104 @@
+"""A term as a deterministic automaton over classes of characters, which knows how far each state is from a match."""
+
+from __future__ import annotations
+
+from array import array
+from bisect import bisect_right
+from collections import defaultdict, deque
+from dataclasses import dataclass
+
+import numpy as np
+
+from stopping.formats.characters import Ranges, union
+from stopping.formats.limits import MAX_LENGTH_TABLE, MAX_STATES, TooComplex
+from stopping.formats.terms import ANY_CHARACTER, NOTHING, Terms
+
+DEAD, START = 0, 1
+FAR = 1 << 30
+
+
+@dataclass(frozen=True, eq=False)
+class Automaton:
+    """The characters from `cuts[i]` up to the next cut are of class `class_from[i]`."""
+
+    cuts: tuple[int, ...]
+    class_from: tuple[int, ...]
+    classes: tuple[Ranges, ...]
+    moves: tuple[array[int], ...]
+    # distances[need * states + state]: the fewest characters to a match, among the ways that take at least `need`.
+    distances: array[int]
+
+    def class_of(self, code: int) -> int:
+        return self.class_from[bisect_right(self.cuts, code) - 1]
+
+    def distance(self, state: int, need: int = 0) -> int:
+        return self.distances[need * len(self.moves) + state]
+
+    def matches(self, text: str) -> bool:
+        state = START
+        for character in text:
+            state = self.moves[state][self.class_of(ord(character))]
+        return self.distance(state) == 0
+
+
+def determinize(terms: Terms, term: int, least: int = 0) -> Automaton:
+    """The automaton of `term`, with distances for texts of at least `least` characters."""
+    cuts, class_from, signatures = _partition(terms, term)
+    order, numbers = [NOTHING, term], {term: START, NOTHING: DEAD}
+    groups: dict[frozenset[int], list[frozenset[int]]] = {}
+    moves = []
+    for state in order:
+        tested = terms.tested[state]
+        if tested not in groups:
+            groups[tested] = [signature & tested for signature in signatures]
+        targets = {}
+        for inside in dict.fromkeys(groups[tested]):
+            derived = terms.derive(state, inside)
+            targets[inside] = numbers.setdefault(derived, len(order))
+            if targets[inside] == len(order):
+                order.append(derived)
+        if len(order) > MAX_STATES or len(order) * max(least, len(signatures)) > MAX_LENGTH_TABLE:
+            raise TooComplex("a pattern needs too many states: lower its counts, or bound a length with maxLength")
+        # Class 0 is the surrogates, which even a complement must not let through.
+        moves.append(array("H", [DEAD, *map(targets.__getitem__, groups[tested][1:])]))
+    runs: list[list[tuple[int, int]]] = [[] for _ in signatures]
+    for low, end, number in zip(cuts, [*cuts[1:], 0x110000], class_from, strict=True):
+        runs[number].append((low, end - 1))
+    distances = _distances(moves, [terms.nullable[state] for state in order], least)
+    return Automaton(cuts, class_from, tuple(map(union, runs)), tuple(moves), distances)
+
+
+def _partition(terms: Terms, term: int) -> tuple[tuple[int, ...], tuple[int, ...], list[frozenset[int]]]:
+    """Split the characters into classes that no set within `term` tells apart."""
+    toggles: defaultdict[int, set[int]] = defaultdict(set)
+    for part in terms.reachable(term) | {ANY_CHARACTER}:
+        for low, high in terms.table[part].ranges:
+            toggles[low].add(part)
+            toggles[high + 1].add(part)
+    cuts = tuple(sorted(toggles))[:-1]
+    inside: frozenset[int] = frozenset()
+    numbers, class_from = {inside: 0}, []
+    for cut in cuts:
+        inside ^= toggles[cut]
+        class_from.append(numbers.setdefault(inside, len(numbers)))
+    return cuts, tuple(class_from), list(numbers)
+
+
+def _distances(moves: list[array[int]], accepting: list[bool], least: int) -> array[int]:
+    sources: list[list[int]] = [[] for _ in moves]
+    for state, row in enumerate(moves):
+        for target in set(row):
+            sources[target].append(state)
+    distances = array("i", [0 if accepts else FAR for accepts in accepting])
+    todo = deque(state for state, accepts in enumerate(accepting) if accepts)
+    while todo:
+        target = todo.popleft()
+        for state in sources[target]:
+            if distances[state] == FAR:
+                distances[state] = distances[target] + 1
+                todo.append(state)
+    table, layer = np.array(moves), np.array(distances, np.intc)
+    for _ in range(least):
+        layer = np.minimum(layer[table].min(axis=1) + 1, FAR).astype(np.intc)
+        distances.frombytes(layer.tobytes())
+    return distances

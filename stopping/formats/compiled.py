@@ -1,0 +1,71 @@
+"""A format as a caller states it, and all that can be worked out from it without a vocabulary."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from stopping.errors import InvalidRequest
+from stopping.formats.automaton import determinize
+from stopping.formats.builder import build_layout
+from stopping.formats.grammars import read_grammar
+from stopping.formats.lark import json_grammar, regex_grammar
+from stopping.formats.layout import Layout
+from stopping.formats.limits import MAX_SOURCE_CHARACTERS, Refused, TooComplex
+from stopping.formats.patterns import read_pattern
+from stopping.formats.rehearsal import rehearse
+from stopping.formats.scalars import Text
+from stopping.formats.terms import NOTHING, Terms
+
+
+@dataclass(frozen=True)
+class Format:
+    kind: Literal["json_schema", "regex", "grammar"]
+    source: str
+    no_landing: bool = False
+
+
+@dataclass(frozen=True)
+class CompiledFormat:
+    """Picklable, and safe to share between requests and threads. Plans come from `outline`, if there is one."""
+
+    format: Format
+    lark: str = field(repr=False, compare=False)
+    outline: Layout | Text | None = field(repr=False, compare=False)
+
+
+def compile_format(format: Format) -> CompiledFormat:
+    """Raises `InvalidRequest` for a format that cannot be enforced. May take seconds, holding the GIL."""
+    try:
+        lark, outline = _read(format)
+        rehearse(lark, outline)
+    except Refused as refusal:
+        raise InvalidRequest(f"format.{format.kind}: {refusal}") from None
+    except RecursionError:
+        raise InvalidRequest(f"format.{format.kind}: nested too deeply: flatten it") from None
+    except OverflowError:
+        raise InvalidRequest(
+            f"format.{format.kind}: a number is too large to compute with: use a smaller one"
+        ) from None
+    return CompiledFormat(format, lark, outline)
+
+
+def _read(format: Format) -> tuple[str, Layout | Text | None]:
+    if len(format.source) > MAX_SOURCE_CHARACTERS:
+        raise Refused(f"{len(format.source)} characters is over the limit of {MAX_SOURCE_CHARACTERS}: shorten it")
+    if format.kind == "grammar":
+        return read_grammar(format.source), None
+    terms = Terms()
+    if format.kind == "json_schema":
+        layout = build_layout(format.source, terms)
+        return json_grammar(terms, layout), layout
+    term = read_pattern(terms, format.source.removeprefix("\ufeff"), whole=True)
+    try:
+        text = Text(term, determinize(terms, term))
+    except TooComplex:
+        if not format.no_landing:
+            raise Refused("too many states to plan an ending: lower its counts, or set format.no_landing") from None
+        text = None
+    if term == NOTHING or (text and not text.possible):
+        raise Refused("no text matches the pattern: correct it")
+    return regex_grammar(terms, term), text

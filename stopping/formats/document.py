@@ -1,0 +1,156 @@
+"""One request's way through its format.
+
+Masks come from llguidance. Beside its matcher a document keeps a *closing*: a text that would end it from here. A token
+that spells the start of the closing leaves the rest of it standing; after any other, a new one is derived. The plan is
+the closing in the fewest tokens. So it depends only on the tokens pushed, and following it always shortens it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stopping.errors import InvalidRequest
+from stopping.formats.compiled import CompiledFormat
+from stopping.formats.limits import MAX_NESTING
+from stopping.formats.planner import planner_for
+from stopping.formats.rehearsal import first_line
+from stopping.formats.tokens import FormatVocabulary, Speller
+from stopping.formats.walker import Walker
+
+
+@dataclass(slots=True)
+class _Progress:
+    state: Any
+    closing: bytes | None
+    verified: bool = False
+
+
+class Document:
+    """For one thread at a time. `reserved` tokens are never part of the document or of a plan."""
+
+    def __init__(
+        self, compiled: CompiledFormat, vocabulary: FormatVocabulary, reserved: frozenset[int] = frozenset()
+    ) -> None:
+        self._field = f"format.{compiled.format.kind}"
+        self._vocabulary, self._reserved = vocabulary, reserved
+        self._usable = vocabulary.usable.copy()
+        for token in reserved:
+            if 0 <= token < vocabulary.end:
+                self._usable[token >> 3] &= 0xFF ^ 1 << (token & 7)
+        self._matcher = vocabulary.matcher(compiled.lark)
+        self._check()
+        self._speller = Speller(vocabulary, reserved)
+        self._planner = planner_for(compiled.outline, self._speller.missing)
+        self._now = _Progress(self._planner.start, self._planner.closing(self._planner.start))
+        self._tried: tuple[int, _Progress | None] | None = None
+        self._mask: bytes | None = None
+
+    @property
+    def may_end(self) -> bool:
+        """Whether the text so far satisfies the format."""
+        return self._matcher.is_accepting()
+
+    @property
+    def complete(self) -> bool:
+        """Whether the text satisfies the format and nothing more can follow."""
+        return self.may_end and self.mask().count(0) == len(self._usable)
+
+    def mask(self) -> bytes:
+        """Bit t, in little-endian order, is set if token t may come next. No end token is ever set.
+
+        Raises `InvalidRequest` if the document can neither go on nor end, which `fits` never lets happen.
+        """
+        if self._mask is None:
+            bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+            self._check()
+            bits = bits[: len(self._usable)] & self._usable
+            if not bits.any() and not self.may_end:
+                raise InvalidRequest(f"{self._field} needs text that no usable token spells: check the stop tokens")
+            self._mask = bits.tobytes()
+        return self._mask
+
+    def allows(self, token: int) -> bool:
+        if not 0 <= token < self._vocabulary.end or not self._vocabulary.pieces[token] or token in self._reserved:
+            return False
+        if self._mask is not None:
+            return bool(self._mask[token >> 3] >> (token & 7) & 1)
+        return self._accepted([token])
+
+    def push(self, token: int) -> None:
+        """Raises `InvalidRequest` if the token is not allowed, or if the format has outgrown llguidance's limits."""
+        progress = self._after(token)
+        if progress is None:
+            raise InvalidRequest(f"{self._field} does not allow token {token} here")
+        self._matcher.consume_token(token)
+        self._check()
+        self._now, self._tried, self._mask = progress, None, None
+
+    def plan(self) -> tuple[int, ...] | None:
+        """Verified tokens after which `may_end` holds, or None if none are known."""
+        if self.may_end:
+            return ()
+        return self._verified([], self._now)
+
+    def fits(self, token: int, left: int) -> bool:
+        """Whether `token` is allowed and leaves a plan of at most `left` tokens."""
+        after = self._after(token)
+        if after is None or left < 0:
+            return False
+        if after.closing is None:
+            return self._accepted([token, self._vocabulary.end])
+        if self._too_deep(token, after):
+            return False
+        # While there is room for a token a byte, nothing needs spelling.
+        if len(after.closing) <= left and after.closing.translate(None, self._speller.missing) == after.closing:
+            return True
+        count = self._speller.count(after.closing)
+        return count is not None and count <= left and (after.verified or self._verified([token], after) is not None)
+
+    def pointer(self, refused: int | None = None) -> str | None:
+        """The JSON Pointer of the first value that closing from here cuts or fills in; None if the format is not JSON.
+
+        `refused` is the token that the model wanted. It tells a number that was cut from one that had ended.
+        """
+        if not isinstance(self._planner, Walker):
+            return None
+        wanted = self._vocabulary.pieces[refused] if refused is not None and self.allows(refused) else b""
+        return self._planner.pointer(self._now.state, self._now.closing or b"", wanted)
+
+    def _after(self, token: int) -> _Progress | None:
+        """Kept, because a token is asked about and then pushed."""
+        if self._tried is None or self._tried[0] != token:
+            self._tried = (token, self._advance(self._vocabulary.pieces[token]) if self.allows(token) else None)
+        return self._tried[1]
+
+    def _advance(self, piece: bytes) -> _Progress | None:
+        now = self._now
+        state = self._planner.advance(now.state, piece)
+        if state is None:
+            return None
+        closing = self._planner.closing(state)
+        if closing != b"" and now.closing and now.closing.startswith(piece):
+            return _Progress(state, now.closing[len(piece) :], now.verified)
+        return _Progress(state, closing)
+
+    def _too_deep(self, token: int, after: _Progress) -> bool:
+        if self._planner.depth(after.state) <= max(MAX_NESTING, self._planner.depth(self._now.state)):
+            return False
+        return not (self._now.closing or b"").startswith(self._vocabulary.pieces[token])
+
+    def _verified(self, before: list[int], progress: _Progress) -> tuple[int, ...] | None:
+        plan = None if progress.closing is None else self._speller.spell(progress.closing)
+        if plan is not None and not progress.verified:
+            progress.verified = self._accepted([*before, *plan, self._vocabulary.end])
+        return plan if progress.verified else None
+
+    def _accepted(self, tokens: list[int]) -> bool:
+        accepted = self._matcher.validate_tokens(tokens)
+        self._check()
+        return accepted == len(tokens)
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise InvalidRequest(f"{self._field} is too complex ({first_line(self._matcher.get_error())}): simplify it")

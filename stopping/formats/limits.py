@@ -1,0 +1,40 @@
+"""How large a format may be, and how a format is refused."""
+
+from llguidance import LLParserLimits
+
+MAX_SOURCE_CHARACTERS = 256 * 1024
+MAX_PATTERN_CHARACTERS = 8 * 1024
+MAX_SCHEMA_DEPTH = 128
+MAX_ALTERNATIVES = 512
+MAX_SHAPES = 10_000
+MAX_POSITIONS = 4096
+MAX_COUNT = 1_000_000
+MAX_STATES = 20_000
+MAX_TERMS = 200_000
+MAX_LENGTH_TABLE = 2_000_000
+MAX_MODULUS = 1024
+MAX_REMAINDERS = 128
+MAX_LISTED_MULTIPLES = 20_001
+MAX_SHORTEST_BYTES = 16 * 1024
+MAX_PLAN_BYTES = 32 * 1024
+MAX_WHITE_SPACE = 64
+# Parsers and validators recurse, and fail on documents much deeper than this.
+MAX_NESTING = 100
+
+PARSER_LIMITS = LLParserLimits(
+    max_items_in_row=20_000,
+    initial_lexer_fuel=4_000_000,
+    step_lexer_fuel=1_000_000,
+    step_max_items=200_000,
+    max_lexer_states=100_000,
+    precompute_large_lexemes=False,
+    verbose_errors=False,
+)
+
+
+class Refused(Exception):
+    """Why a format cannot be served. `compile_format` adds the field's name."""
+
+
+class TooComplex(Refused):
+    """A pattern whose automaton is too large to plan with, though masks may still be possible."""

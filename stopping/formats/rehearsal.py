@@ -1,0 +1,54 @@
+"""Try a format on llguidance before any request does, so that what it cannot bear is refused and fails no call."""
+
+from __future__ import annotations
+
+import random
+from functools import cache
+
+from llguidance import LLMatcher
+
+from stopping.formats.layout import Layout
+from stopping.formats.limits import Refused
+from stopping.formats.planner import planner_for
+from stopping.formats.scalars import Text
+from stopping.formats.tokens import FormatVocabulary
+from stopping.vocabulary import Vocabulary
+
+_STEPS = 200
+
+
+@cache
+def _single_bytes() -> FormatVocabulary:
+    return FormatVocabulary(Vocabulary(bytes((value,)) for value in range(256)))
+
+
+def rehearse(lark: str, outline: Layout | Text | None) -> None:
+    """Verify the first plan, then take a seeded walk under the masks."""
+    vocabulary = _single_bytes()
+    matcher = vocabulary.matcher(lark)
+    _check(matcher)
+    planner = planner_for(outline, b"")
+    closing = planner.closing(planner.start)
+    if closing is not None and matcher.validate_tokens([*closing, vocabulary.end]) <= len(closing):
+        _check(matcher)
+        raise Refused("its shortest document could not be verified: simplify it")
+    rng = random.Random(0)
+    for step in range(_STEPS):
+        mask = matcher.compute_logit_bias()
+        _check(matcher)
+        allowed = [byte for byte in range(255) if mask[byte]]
+        if not allowed:
+            if step == 0 and not matcher.is_accepting():
+                raise Refused("no text satisfies it: correct it")
+            return
+        matcher.consume_token(rng.choice([byte for byte in allowed if 0x20 < byte < 0x7F] or allowed))
+
+
+def _check(matcher: LLMatcher) -> None:
+    if matcher.is_error():
+        raise Refused(f"{first_line(matcher.get_error())}: correct or simplify it")
+
+
+def first_line(error: str) -> str:
+    """llguidance goes on to quote the grammar."""
+    return error.strip().partition("\n")[0][:200]
