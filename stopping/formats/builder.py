@@ -13,7 +13,14 @@ from stopping.formats.automaton import FAR, Automaton, determinize
 from stopping.formats.characters import CONTROLS, EVERY, UNPRINTABLE
 from stopping.formats.keywords import Conjunction, Plain
 from stopping.formats.layout import Array, Layout, Member, Object, Position, Shape, prune
-from stopping.formats.limits import MAX_COUNT, MAX_POSITIONS, MAX_SHAPES, MAX_SHORTEST_BYTES, Refused
+from stopping.formats.limits import (
+    MAX_COUNT,
+    MAX_COUNTED_MEMBERS,
+    MAX_POSITIONS,
+    MAX_SHAPES,
+    MAX_SHORTEST_BYTES,
+    Refused,
+)
 from stopping.formats.numbers import number_term
 from stopping.formats.overlap import exclusive
 from stopping.formats.patterns import read_pattern
@@ -209,7 +216,7 @@ def _positions(
 ) -> Object:
     """A position for each next declared property and each count of members, as far as the count matters."""
     if most is not None:
-        most = min(most, max(len(declared), MAX_POSITIONS // (len(declared) + 1) - 1))
+        most = min(most, max(len(declared), min(MAX_POSITIONS // (len(declared) + 1) - 1, MAX_COUNTED_MEMBERS)))
     counted = 1 + (least if most is None else most)
     if (len(declared) + 1) * counted > MAX_POSITIONS:
         raise Refused("an object has too many properties, or too many for minProperties or maxProperties: split it")

@@ -39,20 +39,19 @@ class Closer:
         if shape.may_close(position):
             return b"]" if isinstance(shape, Array) else b"}"
         if isinstance(shape, Object):
-            return comma + self.members(index, position)
+            return comma + self._object_rest(index, position)
         items = [self.value(value) for value in shape.prefix[position : shape.least]]
         if (more := shape.least - position - len(items)) > 0:
             items += [self.value(shape.rest)] * more
         return comma + b",".join(items) + b"]"
 
-    def members(self, index: int, position: int) -> bytes:
-        """The end of an object from `position`, with at least one member in it."""
+    def _object_rest(self, index: int, position: int) -> bytes:
         if (index, position) not in self._members:
             shape = self._layout.shapes[index]
             assert isinstance(shape, Object)
             members: list[bytes] = []
             at = shape.positions[position]
-            while at.best and not (members and at.may_close):
+            while at.best and not at.may_close:
                 members.append(self.shape(at.best.key) + b":" + self.value(at.best.value))
                 at = shape.positions[at.best.then]
             self._members[index, position] = b",".join(members) + b"}"

@@ -8,7 +8,7 @@ from typing import Literal
 from stopping.errors import InvalidRequest
 from stopping.formats.automaton import determinize
 from stopping.formats.builder import build_layout
-from stopping.formats.grammars import read_grammar
+from stopping.formats.grammars import check_depth, read_grammar
 from stopping.formats.lark import json_grammar, regex_grammar
 from stopping.formats.layout import Layout
 from stopping.formats.limits import MAX_SOURCE_CHARACTERS, Refused, TooComplex
@@ -38,6 +38,7 @@ def compile_format(format: Format) -> CompiledFormat:
     """Raises `InvalidRequest` for a format that cannot be enforced. May take seconds, holding the GIL."""
     try:
         lark, outline = _read(format)
+        check_depth(lark)
         rehearse(lark, outline)
     except Refused as refusal:
         raise InvalidRequest(f"format.{format.kind}: {refusal}") from None

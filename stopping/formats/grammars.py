@@ -1,4 +1,4 @@
-"""Check a caller's Lark or GBNF grammar: it may describe text, and nothing else."""
+"""Check a grammar: a caller's may describe text and nothing else, and none may overflow llguidance's stack."""
 
 from __future__ import annotations
 
@@ -6,11 +6,13 @@ import re
 
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from stopping.formats.limits import Refused
+from stopping.formats.limits import MAX_RULE_CHAIN, Refused
 
 _GBNF_ROOT = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
 _NO_OPTIONS = re.compile(r"\A\s*%llguidance\s*\{\s*\}")
 _NOT_CODE = re.compile(r'"(?:\\.|[^"\\])*"|(?:#|//)[^\n]*|/(?:\\.|[^/\\])+/', re.DOTALL)
+_DEFINITION = re.compile(r"^[ \t]*[?!]*([\w-]+)[^\n:|(]*:", re.MULTILINE)
+_WORD = re.compile(r"[\w-]+|[][()]")
 _FORBIDDEN = {
     r"<": "names a token, but a grammar describes text: write the text in quotes",
     r"%json": "has %json: send the schema as format.json_schema",
@@ -24,6 +26,8 @@ _FORBIDDEN = {
 def read_grammar(source: str) -> str:
     """The grammar in Lark syntax."""
     source = source.removeprefix("\ufeff")
+    if source.encode(errors="ignore").decode() != source:
+        raise Refused("the grammar has a lone surrogate, which no text can hold: remove it")
     if _GBNF_ROOT.search(source):
         try:
             source = gbnf_to_lark(source)
@@ -35,3 +39,32 @@ def read_grammar(source: str) -> str:
         if re.search(pattern, code):
             raise Refused(f"the grammar {reason}")
     return source
+
+
+def check_depth(lark: str) -> None:
+    """Follow the references as llguidance will, where running out of stack would end the process."""
+    _, *pieces = _DEFINITION.split(_NOT_CODE.sub(" ", lark))
+    references = {name: _references(body) for name, body in zip(pieces[::2], pieces[1::2], strict=True)}
+    # Zero for a rule that is still being followed, since a reference back to it goes no deeper.
+    depths: dict[str, float] = {}
+    todo = [(name, False) for name in [*references, "start"]]
+    while todo:
+        name, followed = todo.pop()
+        if followed:
+            depths[name] = 1 + max((depths.get(n, 0) + groups / 2 for n, groups in references[name]), default=0)
+            if depths[name] > MAX_RULE_CHAIN:
+                raise Refused(f"over {MAX_RULE_CHAIN} rules in a chain (a property takes two): split or flatten it")
+        elif name in references and name not in depths:
+            depths[name] = 0
+            todo += [(name, True), *((inner, False) for inner, _ in reversed(references[name]))]
+
+
+def _references(body: str) -> list[tuple[str, int]]:
+    """Each name, with the number of groups around it."""
+    found, groups = [], 0
+    for word in _WORD.findall(body):
+        if word in "([)]":
+            groups += 1 if word in "([" else -1
+        else:
+            found.append((word, groups))
+    return found

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 
 from stopping.formats.automaton import FAR
@@ -103,8 +104,15 @@ class _Terminals:
 
     def name(self, root: int, escapable: Ranges | None) -> str:
         names = self._names.setdefault(escapable, {})
-        for term in sorted((self._terms.reachable(root) | {ANY_CHARACTER}) - names.keys()):
-            kind, parts, ranges, least, most = self._terms.table[term]
+        table, new = self._terms.table, (self._terms.reachable(root) | {ANY_CHARACTER}) - names.keys()
+        # A sequence is a chain of terms. It is written flat, or llguidance would recurse once for each character.
+        uses = Counter(part for term in new for part in table[term].parts)
+        tails = {table[term].parts[1] for term in new if table[term].kind == "then"}
+        inline = {term for term in tails & new if table[term].kind == "then" and uses[term] == 1}
+        for term in sorted(new - inline):
+            kind, parts, ranges, least, most = table[term]
+            while kind == "then" and parts[-1] in inline:
+                parts = parts[:-1] + table[parts[-1]].parts
             match kind:
                 case "empty":
                     body = '""'

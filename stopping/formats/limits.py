@@ -9,8 +9,10 @@ MAX_ALTERNATIVES = 512
 MAX_SHAPES = 10_000
 MAX_POSITIONS = 4096
 MAX_COUNT = 1_000_000
+MAX_COUNTED_MEMBERS = 512
 MAX_STATES = 20_000
 MAX_TERMS = 200_000
+MAX_TERM_STEPS = 3_000_000
 MAX_LENGTH_TABLE = 2_000_000
 MAX_MODULUS = 1024
 MAX_REMAINDERS = 128
@@ -20,6 +22,8 @@ MAX_PLAN_BYTES = 32 * 1024
 MAX_WHITE_SPACE = 64
 # Parsers and validators recurse, and fail on documents much deeper than this.
 MAX_NESTING = 100
+# llguidance recurses from rule to rule, with up to 4 KiB of stack for each. This many fit in a thread's usual 8 MiB.
+MAX_RULE_CHAIN = 1500
 
 PARSER_LIMITS = LLParserLimits(
     max_items_in_row=20_000,

@@ -22,7 +22,8 @@ from stopping.formats.terms import EMPTY, NOTHING, Terms
 INTEGER_DIGITS = 40
 # Up to this many digits, a float holds a decimal's value apart from every other's.
 EXACT_DIGITS = 15
-_BOUND_PLACES = 24
+# A bound is rounded inward to this many places. Anything smaller is written with an exponent.
+_LEAST_PLACES, _MOST_PLACES = 24, 100
 _MAX_EXPONENT = 307
 
 
@@ -62,7 +63,7 @@ def number_term(terms: Terms, bounds: Bounds) -> int:
     if first > last:
         return integers
     written = [Decimal(repr(bound[0])) for bound in (bounds.lower, bounds.upper) if bound]
-    places = max([_BOUND_PLACES, *(1 - int(bound.as_tuple().exponent) for bound in written)])
+    places = min(max([_LEAST_PLACES, *(1 - int(bound.as_tuple().exponent) for bound in written)]), _MOST_PLACES)
     scale, cap = 10**places, 10 ** (INTEGER_DIGITS + places) - 1
     low, high = max(math.ceil(_decimal(first) * scale), -cap), min(math.floor(_decimal(last) * scale), cap)
     digits = terms.repeat(_digit(terms), 0, None)

@@ -13,7 +13,7 @@ from functools import lru_cache
 from typing import ClassVar
 
 from stopping.formats.automaton import FAR, START, Automaton
-from stopping.formats.characters import Ranges, finish, intersect, readings, spell
+from stopping.formats.characters import SHORT_ESCAPES, Ranges, finish, intersect, readings, spell
 
 # The automaton's state, the characters read, and the bytes of a character that is not yet whole.
 Scan = tuple[int, int, bytes]
@@ -21,7 +21,7 @@ Scan = tuple[int, int, bytes]
 _UNOPENED, _CLOSED = -1, -2
 _QUOTE, _BACKSLASH = b'"\\'
 # A run of one letter takes few tokens. Digits come before the other letters so that 100 is not written as 1e2.
-_FILLERS = "a" + string.digits + string.ascii_letters[1:] + "_-. " + string.punctuation + "\n\t"
+_FILLER_CODES = ("a" + string.digits + string.ascii_letters[1:] + "_-. " + string.punctuation + "\n\t").encode()
 
 
 def cost(text: bytes, avoid: bytes) -> tuple[bool, int]:
@@ -96,12 +96,12 @@ class Text:
         if state == _UNOPENED:
             state, head = START, b'"'
         if begun:
-            options = []
+            options: list[tuple[bool, int, int, bytes, int]] = []
             for target, ranges in self._ways(state, count, readings(begun, self.escapable)[0]):
                 for code in _samples(ranges):
                     avoided, length = cost(rest := finish(begun, code, quoted), avoid)
-                    options.append((avoided, length + self._left(target, count + 1), rest, target))
-            _, _, head, state = min(options)
+                    options.append((avoided, length + self._left(target, count + 1), len(options), rest, target))
+            *_, head, state = min(options)
             count += 1
         return head + self._fill(state, count, avoid) + b'"' * quoted
 
@@ -141,13 +141,17 @@ Scalar = Choice | Text
 
 
 def _samples(ranges: Ranges) -> list[int]:
-    return [code for low, high in ranges[:8] for code in (low, min(low + 1, high), high)]
+    """A few of the characters, the best to write first. Many stores reject a NUL, so that comes last."""
+    plain = [code for code in _FILLER_CODES if code >= ranges[0][0] and intersect(ranges, ((code, code),))]
+    edges = [code for low, high in ranges[:8] for code in (low, min(low + 1, high), high)]
+    escapes = [code for code in SHORT_ESCAPES if intersect(ranges, ((code, code),))]
+    return plain[:2] + escapes + sorted(edges, key=lambda code: code == 0)
 
 
 @lru_cache(maxsize=1024)
 def _fillers(automaton: Automaton, quoted: bool, avoid: bytes) -> list[tuple[int, bytes]]:
     """Each class with the spelling of its best character, the best class first."""
-    codes = [*map(ord, _FILLERS), *(code for members in automaton.classes[1:] for code in _samples(members))]
+    codes = [*_FILLER_CODES, *(code for members in automaton.classes[1:] for code in _samples(members))]
     best: dict[int, bytes] = {}
     for code, spelling in sorted(((c, spell(c, quoted)) for c in codes), key=lambda pair: cost(pair[1], avoid)):
         best.setdefault(automaton.class_of(code), spelling)

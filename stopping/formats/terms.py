@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from stopping.formats.characters import EVERY, Ranges, intersect
-from stopping.formats.limits import MAX_TERMS, TooComplex
+from stopping.formats.limits import MAX_TERM_STEPS, MAX_TERMS, TooComplex
 
 NOTHING, EMPTY, ANY_CHARACTER, ANYTHING = range(4)
 
@@ -32,6 +32,7 @@ class Terms:
         self.tested: list[frozenset[int]] = []
         self._index: dict[Term, int] = {}
         self._derivatives: dict[tuple[int, frozenset[int]], int] = {}
+        self._steps = 0
         self._add(Term("either"), False)
         self._add(Term("empty"), True)
         self.one_of(EVERY)
@@ -93,8 +94,7 @@ class Terms:
         """What may follow a first character that lies in the sets `inside`, and in no other."""
         key = (term, inside & self.tested[term])
         if key not in self._derivatives:
-            if len(self._derivatives) > 2 * MAX_TERMS:
-                raise TooComplex("the patterns and bounds are too complex: use fewer or simpler ones")
+            self._steps += 4
             self._derivatives[key] = self._derive(*key)
         return self._derivatives[key]
 
@@ -127,7 +127,9 @@ class Terms:
     def _flatten(self, kind: str, parts: Iterable[int]) -> tuple[int, ...]:
         flat: set[int] = set()
         for part in parts:
-            flat.update(self.table[part].parts if self.table[part].kind == kind else (part,))
+            inner = self.table[part].parts if self.table[part].kind == kind else (part,)
+            flat.update(inner)
+            self._steps += 1 + len(inner) // 8
         return tuple(sorted(flat))
 
     def _add(self, term: Term, nullable: bool) -> int:
@@ -137,6 +139,6 @@ class Terms:
             self.tested.append(frozenset([index] if term.ranges else ()).union(*(self.tested[p] for p in first)))
             self.table.append(term)
             self.nullable.append(nullable)
-        if index > MAX_TERMS:
+        if index > MAX_TERMS or self._steps > MAX_TERM_STEPS:
             raise TooComplex("the patterns and bounds are too complex: use fewer or simpler ones")
         return index

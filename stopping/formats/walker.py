@@ -7,6 +7,7 @@ that are still possible there. Nested unions therefore cost their sum and not th
 from __future__ import annotations
 
 import json
+import string
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple, cast
@@ -17,6 +18,8 @@ from stopping.formats.limits import MAX_PLAN_BYTES, MAX_WHITE_SPACE
 from stopping.formats.scalars import Scalar, Scan, cost
 
 _OPEN_ARRAY, _CLOSE_ARRAY, _OPEN_OBJECT, _CLOSE_OBJECT, _COMMA, _COLON, _QUOTE = b'[]{},:"'
+_KEY_LETTERS = (string.ascii_letters + string.digits).encode()
+_KEY_DETOURS = 8
 
 
 class Want(NamedTuple):
@@ -29,13 +32,14 @@ class Want(NamedTuple):
 
 @dataclass(slots=True, eq=False, repr=False)
 class Slot:
-    """The place of one value. `name` is an index or a key as spelled; `tails` is what must follow each shape."""
+    """The place of one value. `tails` is what must follow each shape, and `names` the keys before it."""
 
     parent: Slot | None
-    name: int | bytes
+    name: int | str
     depth: int
     wants: list[Want]
     tails: dict[int, bytes]
+    names: frozenset[str] = frozenset()
 
 
 @dataclass(slots=True)
@@ -58,6 +62,7 @@ class InContainer:
     slot: Slot
     places: list[tuple[int, int]]
     count: int = 0
+    names: frozenset[str] = frozenset()
     after_comma: bool = False
     spaces: int = 0
 
@@ -68,6 +73,7 @@ class InKey:
     scans: list[tuple[int, Scan]]
     wants: dict[int, list[Want]]
     key: bytes
+    names: frozenset[str]
 
 
 @dataclass(slots=True)
@@ -81,6 +87,9 @@ State = BeforeValue | InScalar | InContainer | InKey | Done
 class Walker:
     def __init__(self, layout: Layout, avoid: bytes) -> None:
         self._layout, self._avoid, self._closer = layout, avoid, Closer(layout, avoid)
+        # The one table, under the type that each state knows its shapes to have.
+        self._arrays = cast(tuple[Array, ...], layout.shapes)
+        self._objects = cast(tuple[Object, ...], layout.shapes)
         self._scalars = cast(tuple[Scalar, ...], layout.shapes)
         self._containers = cast(tuple[Array | Object, ...], layout.shapes)
         root = Slot(None, 0, 0, [Want(-1, ROOT, 0)], dict.fromkeys(layout.values[ROOT], b""))
@@ -163,27 +172,28 @@ class Walker:
         if needs_comma and byte != _COMMA:
             return None
         if is_array:
-            arrays = cast(tuple[Array, ...], self._containers)
-            wants = [Want(s, item, at + 1) for s, at in state.places if (item := arrays[s].item(at)) is not None]
+            wants = [Want(s, item, at + 1) for s, at in state.places if (item := self._arrays[s].item(at)) is not None]
             if not wants:
                 return None
             slot = self._slot(state.slot, state.count, wants)
             return BeforeValue(slot) if needs_comma else self._begin(slot, byte)
-        objects = cast(tuple[Object, ...], self._containers)
-        if needs_comma:
-            places = [(shape, at) for shape, at in state.places if objects[shape].positions[at].best]
-            return InContainer(state.slot, places, state.count, after_comma=True) if places else None
+        if not needs_comma:
+            return self._in_key(self._before_key(state), byte)
+        places = [(shape, at) for shape, at in state.places if self._objects[shape].positions[at].best]
+        return InContainer(state.slot, places, state.count, state.names, after_comma=True) if places else None
+
+    def _before_key(self, state: InContainer) -> InKey:
         keyed: dict[int, list[Want]] = {}
         for shape, at in state.places:
-            for key, value, then in objects[shape].members(at):
+            for key, value, then in self._objects[shape].members(at):
                 keyed.setdefault(key, []).append(Want(shape, value, then))
-        return self._in_key(InKey(state.slot, [(key, self._scalars[key].start) for key in keyed], keyed, b""), byte)
+        return InKey(state.slot, [(key, self._scalars[key].start) for key in keyed], keyed, b"", state.names)
 
     def _in_key(self, state: InKey, byte: int) -> State | None:
         scans, key = self._scanned(state.scans, byte), state.key + bytes((byte,))
         if byte == _QUOTE and (wants := [want for whole in self._whole(scans) for want in state.wants[whole]]):
-            return BeforeValue(self._slot(state.slot, key, wants), needs_colon=True)
-        return InKey(state.slot, scans, state.wants, key) if scans else None
+            return BeforeValue(self._slot(state.slot, json.loads(key), wants, state.names), needs_colon=True)
+        return InKey(state.slot, scans, state.wants, key, state.names) if scans else None
 
     def _scanned(self, scans: Iterable[tuple[int, Scan]], byte: int) -> list[tuple[int, Scan]]:
         return [(shape, after) for shape, scan in scans if (after := self._scalars[shape].step(scan, byte))]
@@ -201,9 +211,12 @@ class Walker:
         if slot.parent is None:
             return Done(slot)
         met = [(shape, then) for shape, value, then in slot.wants if not shapes.isdisjoint(self._layout.values[value])]
-        return InContainer(slot.parent, list(dict.fromkeys(met)), slot.name + 1 if isinstance(slot.name, int) else 1)
+        places = list(dict.fromkeys(met))
+        if isinstance(slot.name, int):
+            return InContainer(slot.parent, places, slot.name + 1)
+        return InContainer(slot.parent, places, 1, slot.names | {slot.name})
 
-    def _slot(self, parent: Slot, name: int | bytes, wants: list[Want]) -> Slot:
+    def _slot(self, parent: Slot, name: int | str, wants: list[Want], names: frozenset[str] = frozenset()) -> Slot:
         tails: dict[int, bytes] = {}
         for container, value, then in wants:
             if container in parent.tails:
@@ -211,7 +224,7 @@ class Walker:
                 for shape in self._layout.values[value]:
                     if len(tail) < (len(tails[shape]) if shape in tails else MAX_PLAN_BYTES):
                         tails[shape] = tail
-        return Slot(parent, name, parent.depth + 1, wants, tails)
+        return Slot(parent, name, parent.depth + 1, wants, tails, names)
 
     def _heads(self, state: State) -> Iterator[tuple[bytes, int]]:
         """Ways to end the value in the state's slot, each with the shape that it then has."""
@@ -223,17 +236,33 @@ class Walker:
             case BeforeValue(slot, needs_colon):
                 for shape in slot.tails:
                     yield b":" * needs_colon + closer.shape(shape), shape
-            case InContainer(_, places, count, after_comma):
+            case InContainer(after_comma=True):
+                yield from self._heads(self._before_key(state))
+            case InContainer(_, places, count):
                 for shape, at in places:
-                    yield (
-                        closer.members(shape, at) if after_comma else closer.rest(shape, at, b"," * (count > 0)),
-                        shape,
-                    )
+                    yield closer.rest(shape, at, b"," * (count > 0)), shape
             case InKey(_, scans, wants):
                 for key, scan in scans:
-                    head = self._scalars[key].ending(scan, self._avoid) + b":"
+                    head = self._key_ending(self._scalars[key], scan, state) + b":"
                     for shape, value, then in wants[key]:
                         yield head + closer.value(value) + closer.rest(shape, then), shape
+
+    def _key_ending(self, key: Scalar, scan: Scan, state: InKey) -> bytes:
+        """End a key as a new name if one is near: a repeated name would replace a value that the model wrote."""
+        shortest = key.ending(scan, self._avoid)
+        if not state.names or json.loads(state.key + shortest) not in state.names:
+            return shortest
+        for kept in reversed(range(max(len(shortest) - _KEY_DETOURS, 0), len(shortest))):
+            for byte in _KEY_LETTERS:
+                head, after = shortest[:kept] + bytes((byte,)), cast(Scan | None, scan)
+                for each in head:
+                    after = after and key.step(after, each)
+                if (
+                    after
+                    and json.loads(state.key + (ending := head + key.ending(after, self._avoid))) not in state.names
+                ):
+                    return ending
+        return shortest
 
     def _could_grow(self, state: InContainer) -> bool:
         for index, at in state.places:
@@ -246,7 +275,6 @@ class Walker:
 def _path(slot: Slot) -> str:
     steps = []
     while slot.parent is not None:
-        name = str(slot.name) if isinstance(slot.name, int) else json.loads(slot.name)
-        steps.append("/" + name.replace("~", "~0").replace("/", "~1"))
+        steps.append("/" + str(slot.name).replace("~", "~0").replace("/", "~1"))
         slot = slot.parent
     return "".join(reversed(steps))
