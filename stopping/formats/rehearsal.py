@@ -45,6 +45,8 @@ def rehearse(lark: str, outline: Layout | Text | None) -> None:
 
 
 def _check(matcher: LLMatcher) -> None:
+    if "NoExtension" in matcher.get_error():
+        raise Refused("it can reach a point where no text continues or ends it: look for a rule with no base case")
     if matcher.is_error():
         raise Refused(f"{first_line(matcher.get_error())}: correct or simplify it")
 

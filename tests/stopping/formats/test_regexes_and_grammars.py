@@ -98,6 +98,7 @@ def test_a_grammar_may_import_the_common_terminals():
         ("grammar", "start: missing", "unknown name"),
         ("grammar", "root ::= (", "GBNF"),
         ("grammar", "", "start"),
+        ("grammar", "start: a\na: a", "base case"),
         pytest.param(
             "grammar", "start: r0\n" + "".join(f'r{n}: "a" r{n + 1}\n' for n in range(9000)), "chain", id="deep"
         ),
