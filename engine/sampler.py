@@ -79,7 +79,7 @@ def sample(
 def score(logits: Floats, token: int, top: int, watched: Sequence[int]) -> Score:
     shifted = logits - logits.max()
     logprobs = shifted - np.log(np.exp(shifted).sum())
-    likeliest = _largest(logprobs, top) if top else []
+    likeliest = _largest(logprobs, top) if top else ()
     ranked = sorted(((int(t), float(logprobs[t])) for t in likeliest), key=lambda pair: (-pair[1], pair[0]))
     watched_probability = min(1.0, float(np.exp(logprobs[list(watched)]).sum()))
     return Score(float(logprobs[token]), tuple(ranked), watched_probability)

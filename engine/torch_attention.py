@@ -30,7 +30,10 @@ class Cache:
 
     def of(self, module: torch.nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         if module not in self.layers:
-            self.layers[module] = (key.new_empty(self._slots, *key.shape[1:]), value.new_empty(self._slots, *value.shape[1:]))
+            self.layers[module] = (
+                key.new_empty(self._slots, *key.shape[1:]),
+                value.new_empty(self._slots, *value.shape[1:]),
+            )
         return self.layers[module]
 
     def bytes_per_token(self) -> int:
@@ -124,7 +127,7 @@ def paged_attention(
 def _plain_attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float, softcap: float | None, sinks: Tensor | None
 ) -> Tensor:
-    """For what the fused operation lacks: capped scores, and a sink for each head that takes weight but has no value."""
+    """For what the fused operation lacks: capped scores, and sinks, which take weight but have no value."""
     k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for tensor in (k, v))
     scores = (q @ k.transpose(2, 3)).float() * scale
     if softcap is not None:

@@ -68,14 +68,18 @@ class TorchBackend:
         """A model with state or positions outside attention gives other logits when it is chunked and batched."""
         count = min(PROBE_TOKENS, self.context)
         tokens = [(7 * index + 3) % self._model.get_input_embeddings().num_embeddings for index in range(count)]
-        want = self._model(input_ids=torch.tensor([tokens], device=self.device), use_cache=False).logits[0].float().cpu()
+        want = (
+            self._model(input_ids=torch.tensor([tokens], device=self.device), use_cache=False).logits[0].float().cpu()
+        )
         transformers.AttentionInterface.register(ATTENTION, paged_attention)
         self._model.set_attn_implementation(ATTENTION)
         each = blocks_for(count)
         self.allocate(2 * each)
         own, other, half = range(each), range(each, 2 * each), count // 2
         self.forward([Chunk(tokens[:half], 0, own, 0)])
-        got = torch.from_numpy(self.forward([Chunk(tokens[::-1], 0, other, 0), Chunk(tokens[half:], half, own, count - half)]))
+        got = torch.from_numpy(
+            self.forward([Chunk(tokens[::-1], 0, other, 0), Chunk(tokens[half:], half, own, count - half)])
+        )
         tolerance = 1e-3 if self._model.dtype == torch.float32 else 0.1
         # Logits that are not finite in either are a matter for each request, not for start-up.
         error = (got - want[half:]).nan_to_num(0, 0, 0).norm()

@@ -6,6 +6,7 @@ megabytes. Here bfloat16 arrives as uint16.
 
 from __future__ import annotations
 
+import hashlib
 import json
 import math
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ class Stored:
     dtype: str
     shape: tuple[int, ...]
     offset: int
+    size: int
 
     @property
     def count(self) -> int:
@@ -64,8 +66,26 @@ def _read_header(file: Path) -> dict[str, Stored]:
         if 8 + length + max(entry["data_offsets"][1] for entry in header.values()) > size:
             raise ValueError("cut short")
         return {
-            name: Stored(file, entry["dtype"], tuple(entry["shape"]), 8 + length + entry["data_offsets"][0])
+            name: Stored(file, entry["dtype"], tuple(entry["shape"]), 8 + length + start, end - start)
             for name, entry in header.items()
+            for start, end in [entry["data_offsets"]]
         }
     except (ValueError, KeyError, TypeError, AttributeError):
         raise CannotServe(f"{file} is not a whole safetensors file: download it again") from None
+
+
+def digest(tensors: dict[str, Stored]) -> bytes:
+    """Tells one set of weights from another, however they are split into files. Resume tokens store it.
+
+    A small model is read whole. Of a large one it takes 16 stretches of each tensor, since training changes them all.
+    """
+    small = sum(stored.size for stored in tensors.values()) <= 1 << 27
+    hashed = hashlib.sha256()
+    for name, stored in sorted(tensors.items()):
+        hashed.update(f"{name} {stored.dtype} {stored.shape}".encode())
+        starts = [0] if small else [stored.size * part // 16 for part in range(16)]
+        with stored.file.open("rb", buffering=0) as stream:
+            for start in starts:
+                stream.seek(stored.offset + start)
+                hashed.update(stream.read(stored.size if small else min(1024, stored.size - start)))
+    return hashed.digest()

@@ -1,0 +1,29 @@
+"""How a generation ends. Tokens in; safe text and a verdict out. No I/O, no clock, no torch.
+
+The names below are the public ones. The modules that they come from are not.
+"""
+
+from stopping.errors import InvalidRequest
+from stopping.events import Constraint, Finish, Progress, Reason, Snapshot
+from stopping.formats import Format
+from stopping.generation import Generation
+from stopping.request import EosRamp, Model, Reasoning, Repetition, Rules, Steer
+from stopping.vocabulary import Vocabulary
+
+__all__ = [
+    "Constraint",
+    "EosRamp",
+    "Finish",
+    "Format",
+    "Generation",
+    "InvalidRequest",
+    "Model",
+    "Progress",
+    "Reason",
+    "Reasoning",
+    "Repetition",
+    "Rules",
+    "Snapshot",
+    "Steer",
+    "Vocabulary",
+]

@@ -40,7 +40,7 @@ class Vocabulary:
         self.special_spelling = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         # Of two tokens with the same bytes the later wins: SentencePiece lists its raw bytes first.
         self.plain_by_piece = {p: t for t, p in enumerate(self.pieces) if p and t not in self.special}
-        self._longest = max(map(len, self.pieces), default=0)
+        self.longest_piece = max(map(len, self.pieces), default=0)
 
     @classmethod
     def from_tokenizer(cls, tokenizer: Tokenizer, size: int | None = None) -> Vocabulary:
@@ -68,7 +68,7 @@ class Vocabulary:
         # best[i] is (count, first token, where that token ends) for data[i:].
         best: dict[int, tuple[int, int, int]] = {len(data): (0, -1, -1)}
         for start in reversed(range(len(data))):
-            for end in range(min(len(data), start + self._longest), start, -1):
+            for end in range(min(len(data), start + self.longest_piece), start, -1):
                 token = self.plain_by_piece.get(data[start:end])
                 if token is None or end not in best or token in without:
                     continue

@@ -68,7 +68,7 @@ def remember(turn: Turn, sizes: Sizes, layer: int, norms: Pointer, batch: Batch,
 
 @kernel
 def _soften(scores: Pointer, span: int, first: int, last: int) -> np.float32:
-    """Turn scores first..last into softmax weights, yet to be divided by the sum that is returned, and the rest to 0."""
+    """Make scores first..last softmax weights, yet to be divided by the sum that is returned, and the rest 0."""
     for i in range(first):
         scores[i] = -np.inf
     for i in range(last + 1, span):
@@ -86,7 +86,15 @@ def _soften(scores: Pointer, span: int, first: int, last: int) -> np.float32:
 
 @kernel
 def _attend_group(
-    sizes: Sizes, layer: int, window: int, index: int, kv_head: int, batch: Batch, work: Work, cache: Floats, own: Pointer
+    sizes: Sizes,
+    layer: int,
+    window: int,
+    index: int,
+    kv_head: int,
+    batch: Batch,
+    work: Work,
+    cache: Floats,
+    own: Pointer,
 ) -> None:
     size, wide, group = sizes.head_size, sizes.padded_head, sizes.heads // sizes.kv_heads
     first_row, rows = batch.groups[index, 0], batch.groups[index, 1]
@@ -101,7 +109,9 @@ def _attend_group(
 
     scale = np.float32(1 / math.sqrt(size))
     for query in range(count):
-        source = at(work.qkv, (first_row + query // group) * work.qkv.shape[1] + (kv_head * group + query % group) * size)
+        source = at(
+            work.qkv, (first_row + query // group) * work.qkv.shape[1] + (kv_head * group + query % group) * size
+        )
         for i in range(size):
             queries[query * wide + i] = source[i] * scale
     for i in range(0, count * (wide + stride), LANES):

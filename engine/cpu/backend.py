@@ -52,7 +52,9 @@ class KernelBackend:
         work.residual[:rows, self._architecture.hidden :] = 0
         board = self._crew.board(self._model.sizes.layers * PHASES_PER_LAYER + FINAL_PHASES)
         every_row = np.arange(rows)
-        self._crew.run(lambda thread: run_step(thread, threads, board, self._model, batch, work, self._cache, every_row))
+        self._crew.run(
+            lambda thread: run_step(thread, threads, board, self._model, batch, work, self._cache, every_row)
+        )
         return work.logits[:wanted, : self.vocabulary_size]
 
     def _make_batch(self, chunks: Sequence[Chunk]) -> Batch:

@@ -39,7 +39,9 @@ def _normalize(turn: Turn, sizes: Sizes, weights: Pointer, rows: Integers, work:
 
 
 @kernel
-def _apply_panel(matrix: Matrix, layer: int, index: int, x: Floats, rows: int, out: Pointer, stride: int, adds: bool) -> None:
+def _apply_panel(
+    matrix: Matrix, layer: int, index: int, x: Floats, rows: int, out: Pointer, stride: int, adds: bool
+) -> None:
     """16 columns of x @ matrix + bias, written to `out` or added to it."""
     _, panels, depth, line = matrix.panels.shape
     panel = at(matrix.panels, (layer * panels + index) * depth * line)
@@ -69,7 +71,9 @@ def _gate(turn: Turn, matrix: Matrix, layer: int, rows: int, work: Work) -> Turn
     item = claim(turn, items)
     while item >= 0:
         for half in range(2):
-            _apply_panel(matrix, layer, 2 * item + half, work.normed, rows, at(own, half * LANES), 2 * LANES, np.bool_(0))
+            _apply_panel(
+                matrix, layer, 2 * item + half, work.normed, rows, at(own, half * LANES), 2 * LANES, np.bool_(0)
+            )
         for row in range(rows):
             gate, up = v.load(at(own, 2 * row * LANES)), v.load(at(own, (2 * row + 1) * LANES))
             silu = v.divide(gate, v.add(v.splat(1), v.exp(v.subtract(v.splat(0), gate))))
@@ -80,7 +84,14 @@ def _gate(turn: Turn, matrix: Matrix, layer: int, rows: int, work: Work) -> Turn
 
 @entry_point
 def run_step(
-    thread: int, threads: int, board: NDArray[np.int32], model: Model, batch: Batch, work: Work, cache: Floats, every_row: Integers
+    thread: int,
+    threads: int,
+    board: NDArray[np.int32],
+    model: Model,
+    batch: Batch,
+    work: Work,
+    cache: Floats,
+    every_row: Integers,
 ) -> None:
     turn = Turn(at(board, 0), thread, threads)
     sizes, rows, width = model.sizes, len(every_row), model.norms.shape[1]

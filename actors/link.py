@@ -1,0 +1,146 @@
+"""The front end's side of the wire: it gathers all requests' messages into one frame, and shares out the replies."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Self
+
+import trio
+
+from actors.messages import (
+    Admit,
+    Failed,
+    FromBatcher,
+    Grant,
+    Load,
+    Pause,
+    Release,
+    Sampled,
+    Sampling,
+    Scoring,
+    ToBatcher,
+)
+from actors.runtime import Closed, Handle
+from stopping import Constraint
+
+
+class BatcherLost(Exception):
+    """The batcher has died or hangs. No request can go on."""
+
+
+class Link:
+    def __init__(self) -> None:
+        self.load = Load()
+        # Tokens that were sampled for a request that had already ended.
+        self.wasted_tokens = 0
+        self._ids = itertools.count()
+        self._leases: dict[int, Lease] = {}
+        # A request has at most a few messages here, since each grant waits for its reply.
+        self._outgoing: list[ToBatcher] = []
+        self._has_outgoing = trio.Event()
+        self._silent_since = math.inf
+
+    def lease(
+        self,
+        owner: Handle[Sampled | Failed],
+        tokens: tuple[int, ...],
+        prompt_length: int,
+        sampling: Sampling,
+        scoring: Scoring,
+    ) -> Lease:
+        """Give a request a place in the engine. The replies go to `owner`, which must always have room for one."""
+        lease = Lease(self, next(self._ids), owner, len(tokens))
+        self._leases[lease.request] = lease
+        self._send(Admit(lease.request, tokens, prompt_length, sampling, scoring))
+        return lease
+
+    async def run(
+        self,
+        out: trio.abc.SendChannel[Sequence[ToBatcher]],
+        inbox: trio.abc.ReceiveChannel[Sequence[FromBatcher]],
+        step_timeout: float = math.inf,
+    ) -> None:
+        """Carry messages until cancelled. Raises `BatcherLost` if the wire closes, or a step outlasts the timeout."""
+        cause = "the batcher has exited"
+        async with trio.open_nursery() as nursery:
+
+            async def watch() -> None:
+                nonlocal cause
+                while (now := trio.current_time()) < self._silent_since + step_timeout:  # noqa: ASYNC110
+                    await trio.sleep_until(min(self._silent_since, now) + step_timeout)
+                cause = f"the batcher has not answered for {step_timeout:g} s"
+                nursery.cancel_scope.cancel()
+
+            nursery.start_soon(watch)
+            nursery.start_soon(self._write, out)
+            with suppress(trio.BrokenResourceError):
+                async for frame in inbox:
+                    self._deliver(frame)
+            nursery.cancel_scope.cancel()
+        raise BatcherLost(cause)
+
+    def _send(self, message: ToBatcher) -> None:
+        self._outgoing.append(message)
+        self._has_outgoing.set()
+
+    async def _write(self, out: trio.abc.SendChannel[Sequence[ToBatcher]]) -> None:
+        # One frame wakes all its requests together, and they have all run by the time that this does.
+        with suppress(trio.BrokenResourceError):
+            while True:
+                await self._has_outgoing.wait()
+                frame, self._outgoing, self._has_outgoing = self._outgoing, [], trio.Event()
+                self._silent_since = min(self._silent_since, trio.current_time())
+                await out.send(frame)
+
+    def _deliver(self, frame: Sequence[FromBatcher]) -> None:
+        for message in frame:
+            if isinstance(message, Load):
+                self.load = message
+                continue
+            count = len(message.tokens) if isinstance(message, Sampled) else 0
+            if (lease := self._leases.get(message.request)) is None:
+                self.wasted_tokens += count
+                continue
+            lease.has_credit, lease.unread = False, count
+            with suppress(Closed):
+                lease.owner.try_tell(message)
+        self._silent_since = trio.current_time() if any(s.has_credit for s in self._leases.values()) else math.inf
+
+
+class Lease:
+    """One request's place in the engine. Use it with `with`."""
+
+    def __init__(self, link: Link, request: int, owner: Handle[Sampled | Failed], position: int) -> None:
+        self._link = link
+        self.request, self.owner = request, owner
+        self.has_credit = False
+        self.unread = 0
+        self._position = position
+
+    def grant(self, forced: tuple[int, ...], draft: tuple[int, ...], constraints: tuple[Constraint | int, ...]) -> None:
+        self._link._send(Grant(self.request, self._position, forced, draft, constraints))
+        self._position += len(forced)
+        self.has_credit = True
+
+    def keep(self, count: int) -> None:
+        """Of the tokens last sampled, the first `count` stand. The next grant takes back the rest."""
+        self._position += count
+        self.unread = 0
+
+    def pause(self) -> None:
+        self._link._send(Pause(self.request))
+
+    def release(self) -> None:
+        """Never blocks, may be repeated, and works in a cancelled task."""
+        if self._link._leases.pop(self.request, None):
+            self._link.wasted_tokens += self.unread
+            self._link._send(Release(self.request))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()

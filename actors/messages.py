@@ -1,0 +1,130 @@
+"""What the front end and the batcher say to each other. Both come from one installation, so nothing has a version.
+
+    front end                              batcher
+    Admit, Grant           ------------>
+                           <------------   Sampled, Load
+    Grant, Pause or Release ----------->
+
+Positions count tokens from the start of the prompt.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from stopping import Constraint
+
+
+class Sampling(NamedTuple):
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: tuple[tuple[int, float], ...]
+    seed: int
+
+
+class Scoring(NamedTuple):
+    output: bool = False
+    prompt: bool = False
+    top: int = 0
+    watched: tuple[int, ...] = ()
+
+
+class Score(NamedTuple):
+    logprob: float
+    top: tuple[tuple[int, float], ...]
+    watched_probability: float
+
+
+@dataclass(frozen=True, slots=True)
+class Admit:
+    request: int
+    # The prompt, then any output from before a resume.
+    tokens: tuple[int, ...]
+    prompt_length: int
+    sampling: Sampling
+    scoring: Scoring
+
+
+@dataclass(frozen=True, slots=True)
+class Grant:
+    """Credit for one `Sampled`: keep the first `position` tokens, append `forced`, and sample what follows.
+
+    There is a constraint for that token, and one more for each token of `draft`; a number allows that token alone.
+    Sampling goes on for as long as it agrees with the draft. With no constraints, the prompt is only scored.
+    """
+
+    request: int
+    position: int
+    forced: tuple[int, ...]
+    draft: tuple[int, ...]
+    constraints: tuple[Constraint | int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Pause:
+    """No grant for now: do not wait for one, and give the blocks to others if they need them."""
+
+    request: int
+
+
+@dataclass(frozen=True, slots=True)
+class Release:
+    request: int
+
+
+@dataclass(frozen=True, slots=True)
+class Sampled:
+    request: int
+    tokens: tuple[int, ...]
+    overruled: tuple[bool, ...]
+    scores: tuple[Score, ...]
+    prompt_scores: tuple[Score, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    """This request cannot go on, and has been released."""
+
+    request: int
+    cause: str
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    running: int = 0
+    waiting: int = 0
+    used_blocks: int = 0
+    preemptions: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Loading:
+    news: str
+
+
+@dataclass(frozen=True, slots=True)
+class Refused:
+    cause: str
+
+
+@dataclass(frozen=True, slots=True)
+class Ready:
+    backend: str
+    device: str
+    vocabulary_size: int
+    context: int
+    blocks: int
+    cache_tokens: int
+    weights_digest: bytes
+
+
+ToBatcher = Admit | Grant | Pause | Release
+# Before any of these the batcher sends Loading any number of times, and then Ready or Refused.
+FromBatcher = Sampled | Failed | Load
+Message = ToBatcher | FromBatcher | Loading | Refused | Ready

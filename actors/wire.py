@@ -1,0 +1,82 @@
+"""Frames of messages over a byte stream. A frame is one msgpack array, and a message is `[kind, *fields]`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+from operator import attrgetter
+from typing import Any, get_args
+
+import msgpack
+import trio
+
+from actors.messages import Admit, Grant, Message, Sampled, Sampling, Score, Scoring
+from stopping import Constraint
+
+MAX_FRAME_BYTES = 1 << 30
+READ_BYTES = 1 << 16
+
+_KINDS: tuple[type[Message], ...] = get_args(Message)
+_TAGS = {kind: tag for tag, kind in enumerate(_KINDS)}
+_FIELDS = {kind: attrgetter("__class__", *(field.name for field in fields(kind))) for kind in _KINDS}
+
+
+class BadFrame(Exception):
+    pass
+
+
+def _admit(request: int, tokens: Any, prompt_length: int, sampling: Any, scoring: Any) -> Admit:
+    return Admit(request, tokens, prompt_length, Sampling(*sampling), Scoring(*scoring))
+
+
+def _grant(request: int, position: int, forced: Any, draft: Any, constraints: Any) -> Grant:
+    rebuilt = tuple([item if isinstance(item, int) else Constraint(*item) for item in constraints])
+    return Grant(request, position, forced, draft, rebuilt)
+
+
+def _sampled(request: int, tokens: Any, overruled: Any, scores: Any, prompt_scores: Any) -> Sampled:
+    if scores or prompt_scores:
+        scores, prompt_scores = tuple(map(Score._make, scores)), tuple(map(Score._make, prompt_scores))
+    return Sampled(request, tokens, overruled, scores, prompt_scores)
+
+
+_NESTED: dict[type[Message], Callable[..., Message]] = {Admit: _admit, Grant: _grant, Sampled: _sampled}
+_BUILDERS = {tag: _NESTED.get(kind, kind) for kind, tag in _TAGS.items()}
+
+
+def encode(frame: Sequence[Message]) -> bytes:
+    rows = (_FIELDS[type(message)](message) for message in frame)
+    packed: bytes = msgpack.packb([(_TAGS[row[0]], *row[1:]) for row in rows])
+    return packed
+
+
+class Decoder:
+    def __init__(self) -> None:
+        self._unpacker = msgpack.Unpacker(use_list=False, max_buffer_size=MAX_FRAME_BYTES, max_array_len=1 << 24)
+
+    def feed(self, data: bytes | bytearray) -> list[Message]:
+        """The messages of every frame that `data` completes."""
+        try:
+            self._unpacker.feed(data)
+            return [_BUILDERS[row[0]](*row[1:]) for frame in self._unpacker for row in frame]
+        except (msgpack.UnpackException, ValueError, TypeError, LookupError) as error:
+            raise BadFrame(type(error).__name__) from error
+
+
+class Wire(trio.abc.Channel[Sequence[Any]]):
+    """A `receive` may be cancelled with nothing lost, and may join several frames into one."""
+
+    def __init__(self, stream: trio.abc.Stream) -> None:
+        self._stream, self._decoder = stream, Decoder()
+
+    async def send(self, value: Sequence[Message]) -> None:
+        await self._stream.send_all(encode(value))
+
+    async def receive(self) -> Sequence[Message]:
+        while data := await self._stream.receive_some(READ_BYTES):
+            if messages := self._decoder.feed(data):
+                return messages
+        raise trio.EndOfChannel
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()

@@ -1,0 +1,115 @@
+"""A checkpoint's configs, tokenizer and chat template, read into plain data without torch."""
+
+from __future__ import annotations
+
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from service.chat import ChatTemplate
+from service.errors import CannotStart
+
+_NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
+_CONVERT = (
+    "import sys, transformers\n"
+    "loaded = transformers.AutoTokenizer.from_pretrained(sys.argv[1], trust_remote_code=sys.argv[2] == 'True')\n"
+    "sys.stdout.buffer.write(loaded.backend_tokenizer.to_str().encode())"
+)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    config: dict[str, Any]
+    generation_config: dict[str, Any]
+    tokenizer: Tokenizer
+    tokenizer_eos: int | None
+    template: ChatTemplate | None
+
+
+def read_json(path: Path, required: bool = False) -> dict[str, Any]:
+    if not path.is_file():
+        if required:
+            raise CannotStart(f"{path} is missing: is {path.parent} a model's folder?")
+        return {}
+    try:
+        # From bytes, json tells UTF-8, UTF-16 and their byte order marks apart.
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise CannotStart(f"{path} cannot be read as JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise CannotStart(f"{path} does not hold a JSON object")
+    return value
+
+
+def read_checkpoint(folder: Path, trust_remote_code: bool = False) -> Checkpoint:
+    config = read_json(folder / "config.json", required=True)
+    about = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+    tokenizer = _read_tokenizer(folder, trust_remote_code)
+    named = {name: spelling for name in _NAMED_TOKENS if (spelling := _spelling(about.get(name)))}
+    _mark_special(tokenizer, about, named)
+    source = _template_source(folder, about)
+    return Checkpoint(
+        config=config,
+        generation_config=read_json(folder / "generation_config.json"),
+        tokenizer=tokenizer,
+        tokenizer_eos=tokenizer.token_to_id(named["eos_token"]) if "eos_token" in named else None,
+        template=ChatTemplate(source, named) if source else None,
+    )
+
+
+def _read_tokenizer(folder: Path, trust_remote_code: bool) -> Tokenizer:
+    path = folder / "tokenizer.json"
+    if path.is_file():
+        data = path.read_bytes()
+    elif any((folder / name).is_file() for name in ("vocab.json", "vocab.txt", "tokenizer.model", "spiece.model")):
+        # In a process of its own, since importing transformers imports torch.
+        command = [sys.executable, "-P", "-c", _CONVERT, str(folder), str(trust_remote_code)]
+        result = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, check=False)
+        if result.returncode:
+            cause = " ".join(result.stderr.decode(errors="replace").strip().splitlines()[-1:])
+            raise CannotStart(f"{path} is missing, and transformers could not make one: {cause[:200]}")
+        data = result.stdout
+    else:
+        raise CannotStart(f"{path} is missing: the model's folder needs its tokenizer")
+    try:
+        tokenizer = Tokenizer.from_str(data.decode(json.detect_encoding(data)))
+    except Exception as error:
+        raise CannotStart(f"{path} is not a tokenizer: {error}") from None
+    # Saved from training, these would shorten or pad a prompt in silence.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def _spelling(token: object) -> str | None:
+    value = token.get("content") if isinstance(token, dict) else token
+    return value if isinstance(value, str) and value else None
+
+
+def _mark_special(tokenizer: Tokenizer, about: dict[str, Any], named: dict[str, str]) -> None:
+    """The tokenizer's config may call tokens special that tokenizer.json does not."""
+    listed = [entry for entry in (about.get("added_tokens_decoder") or {}).values() if entry.get("special")]
+    for key in ("additional_special_tokens", "extra_special_tokens"):
+        extra = about.get(key) or []
+        listed += extra.values() if isinstance(extra, dict) else extra
+    marked = {entry.content for entry in tokenizer.get_added_tokens_decoder().values() if entry.special}
+    spellings = {spelling for entry in listed if (spelling := _spelling(entry))} | set(named.values())
+    tokenizer.add_special_tokens(sorted(s for s in spellings - marked if tokenizer.token_to_id(s) is not None))
+
+
+def _template_source(folder: Path, about: dict[str, Any]) -> str | None:
+    if (path := folder / "chat_template.jinja").is_file():
+        data = path.read_bytes()
+        try:
+            return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise CannotStart(f"{path} is not UTF-8 at byte {error.start}: save it as UTF-8") from None
+    source = about.get("chat_template") or read_json(folder / "chat_template.json").get("chat_template")
+    if isinstance(source, list):
+        source = next((entry.get("template") for entry in source if entry.get("name") == "default"), None)
+    return source if isinstance(source, str) else None

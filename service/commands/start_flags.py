@@ -1,0 +1,140 @@
+"""Flags for every field of a `Start`."""
+
+from __future__ import annotations
+
+import argparse
+import codecs
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from service.settings import whole_number
+
+if TYPE_CHECKING:
+    from stopline.v1 import generation_pb2 as pb
+
+_count = whole_number(0)
+_ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "\\": "\\"}
+
+
+def read_text(data: bytes, source: str) -> str:
+    """UTF-8, or UTF-16 as Windows saves it, with any line ends."""
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise argparse.ArgumentTypeError(f"{source} is not UTF-8 at byte {error.start}: save it as UTF-8") from None
+    if "\0" in text:
+        raise argparse.ArgumentTypeError(f"{source} has NUL bytes, as UTF-16 has: save it as UTF-8")
+    return re.sub(r"\r\n?", "\n", text)
+
+
+def read_file(name: str) -> bytes:
+    try:
+        return Path(name).expanduser().read_bytes()
+    except OSError as error:
+        raise argparse.ArgumentTypeError(f"cannot read {name}: {error.strerror}") from None
+
+
+def text(value: str) -> str:
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise argparse.ArgumentTypeError(f"{value!r} is not UTF-8") from None
+    return value
+
+
+def _escaped(value: str) -> str:
+    return re.sub(r"\\([ntr\\])", lambda found: _ESCAPES[found[1]], text(value))
+
+
+def _file_text(name: str) -> str:
+    return read_text(read_file(name), name)
+
+
+def _schema(value: str) -> str:
+    return text(value) if value.lstrip().startswith("{") else _file_text(value)
+
+
+def _numbers(metavar: str, *readers: Any) -> dict[str, Any]:
+    def read(value: str) -> list[Any]:
+        try:
+            return [reader(word) for reader, word in zip(readers, re.split("[:=]", value), strict=True)]
+        except (ValueError, argparse.ArgumentTypeError):
+            raise argparse.ArgumentTypeError(f"{value!r} is not {metavar}") from None
+
+    return {"type": read, "metavar": metavar}
+
+
+def add_start_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("stopping").add_argument
+    tokens: dict[str, Any] = {"type": _count, "metavar": "N"}
+    add("--max-tokens", **tokens, help="the budget (default: the server's cap)")
+    add("--min-tokens", **tokens, help="no end or stop within this many tokens")
+    add("--stop", type=_escaped, action="append", metavar="TEXT", help=r"a stop string, with \n \t \r \\; repeatable")
+    add("--stop-token", type=_count, action="append", metavar="ID", help="a stop token; repeatable")
+    add("--stop-pattern", type=text, action="append", metavar="REGEX", help="a stop pattern; repeatable")
+    add("--include-stop", action="store_true", help="keep the stop in the text")
+    add("--ignore-eos", action="store_true", help="go on past end tokens")
+    add("--land-within", **tokens, help="in the last N tokens, end at a sentence's end")
+    add("--repetition", **_numbers("PERIOD:REPEATS", _count, _count), help="end when a block repeats")
+    add("--eos-bias", type=float, metavar="X", help="added to each end token's logit")
+    add("--eos-ramp", **_numbers("START:TARGET:BIAS", _count, _count, float), help="a bias that rises with the length")
+    add("--max-time-ms", **tokens, help="end after this long, keeping the text")
+    add("--fail-on-truncation", action=argparse.BooleanOptionalAction, help="have the server give OUT_OF_RANGE")
+
+    group = parser.add_argument_group("format")
+    add = group.add_mutually_exclusive_group().add_argument
+    add("--json-schema", type=_schema, metavar="FILE|JSON", help="answer in JSON that fits this schema")
+    add("--regex", type=text, help="answer in text that matches")
+    add("--grammar", type=_file_text, metavar="FILE", help="answer in text of this grammar")
+    group.add_argument("--no-landing", action="store_true", help="let a limit cut the format open")
+
+    add = parser.add_argument_group("reasoning").add_argument
+    add("--reasoning", action="store_true", help="look for a trace even if the chat template has no markers")
+    add("--reasoning-open", type=_escaped, metavar="TEXT", help="the open marker (default: the model's)")
+    add("--reasoning-close", type=_escaped, metavar="TEXT", help="the close marker (default: the model's)")
+    add("--reasoning-max-tokens", **tokens, help="the thinking budget")
+    add("--answer-reserve", **tokens, help="tokens that thinking must leave for the answer")
+
+    add = parser.add_argument_group("sampling (default: the model's generation config)").add_argument
+    add("--temperature", type=float, metavar="X", help="0 is greedy")
+    add("--top-k", **tokens)
+    for name in ("top-p", "min-p", "repetition-penalty", "presence-penalty", "frequency-penalty"):
+        add(f"--{name}", type=float, metavar="X")
+    add("--logit-bias", **_numbers("ID=BIAS", _count, float), action="append", help="repeatable")
+    add("--seed", type=whole_number(0, 2**64 - 1), metavar="N")
+
+
+def start_from(flags: argparse.Namespace) -> pb.Start:
+    """A `Start` with everything but its input."""
+    from stopline.v1 import generation_pb2 as pb
+
+    def given(*names: str, **renamed: Any) -> dict[str, Any]:
+        values = {name: getattr(flags, name) for name in names} | renamed
+        return {name: value for name, value in values.items() if value is not None and value is not False}
+
+    def record(values: list[Any] | None, *names: str) -> dict[str, Any] | None:
+        return dict(zip(names, values, strict=True)) if values else None
+
+    penalties = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+    sampling = given(
+        "temperature", "top_k", "top_p", "min_p", "seed", *penalties, logit_bias=dict(flags.logit_bias or ())
+    )
+    stopping = given(
+        *("max_tokens", "min_tokens", "include_stop", "ignore_eos", "land_within", "eos_bias", "max_time_ms"),
+        stop_strings=flags.stop,
+        stop_token_ids=flags.stop_token,
+        stop_patterns=flags.stop_pattern,
+        repetition=record(flags.repetition, "max_period", "repeats"),
+        eos_ramp=record(flags.eos_ramp, "start_tokens", "target_tokens", "bias"),
+    )
+    reasoning = given(
+        "answer_reserve", open=flags.reasoning_open, close=flags.reasoning_close, max_tokens=flags.reasoning_max_tokens
+    )
+    return pb.Start(
+        sampling=sampling,
+        stopping=stopping | {"fail_on_truncation": flags.fail_on_truncation},
+        reasoning=reasoning if reasoning or flags.reasoning else None,
+        format=given("json_schema", "regex", "grammar", "no_landing") or None,
+    )

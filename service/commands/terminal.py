@@ -1,0 +1,89 @@
+"""Showing a generation: the answer on standard output, and everything else on standard error."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from typing import TYPE_CHECKING, TextIO
+
+if TYPE_CHECKING:
+    from stopline.v1 import generation_pb2 as pb
+
+DIM, YELLOW, RED = "2", "1;33", "1;31"
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CAUSES = {
+    "EOS": "the model ended its answer",
+    "STOP_STRING": "stop string",
+    "STOP_TOKEN": "stop token",
+    "STOP_PATTERN": "stop pattern matched",
+    "FORMAT_COMPLETE": "the format is complete",
+    "MAX_TOKENS": "the budget ran out",
+    "CONTEXT": "the context is full",
+    "TIME": "the time ran out",
+    "REPETITION": "the model was repeating itself",
+    "CANCELLED": "cancelled",
+    "SHUTDOWN": "the server shut down",
+}
+
+
+class Terminal:
+    def __init__(self) -> None:
+        self._open_line: TextIO | None = None
+
+    def answer(self, text: str) -> None:
+        self._write(sys.stdout, text)
+
+    def aside(self, text: str) -> None:
+        self._write(sys.stderr, text, DIM)
+
+    def line(self, text: str, style: str = DIM) -> None:
+        self._end_line()
+        self._write(sys.stderr, text + "\n", style)
+
+    def ending(self, finish: pb.Finish) -> None:
+        self.line(f"[{explain(finish)}]", YELLOW if finish.truncated or finish.reasoning_open else DIM)
+
+    def _write(self, stream: TextIO, text: str, style: str = "") -> None:
+        if not text:
+            return
+        if self._open_line is not stream:
+            self._end_line()
+        self._open_line = None if text.endswith("\n") else stream
+        if stream.isatty():
+            # A model's text must not be able to drive the terminal.
+            text = _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+            if style and not os.environ.get("NO_COLOR"):
+                text = f"\x1b[{style}m{text}\x1b[0m"
+        stream.write(text)
+        stream.flush()
+
+    def _end_line(self) -> None:
+        # On standard error, so that a file of the answer holds the answer alone.
+        if self._open_line is not None:
+            print(file=sys.stderr, flush=True)
+        self._open_line = None
+
+
+def explain(finish: pb.Finish) -> str:
+    from stopline.v1 import generation_pb2 as pb
+
+    reason = pb.FinishReason.Name(finish.reason).removeprefix("FINISH_REASON_")
+    cause = _CAUSES.get(reason, "")
+    if finish.matched_text:
+        cause += f" {finish.matched_text!r}"
+    elif reason == "STOP_TOKEN":
+        cause += f" {finish.matched_token_id}"
+    notes = {
+        "landed on a clean end": finish.landed,
+        f"first cut at {finish.cut_pointer or 'the root'}": finish.HasField("cut_pointer"),
+        "the thinking was cut": finish.reasoning_cut,
+        "the thinking never closed, so there is no answer": finish.reasoning_open,
+    }
+    count = finish.usage.completion_tokens
+    parts = [
+        f"{reason}: {cause}",
+        *(note for note, holds in notes.items() if holds),
+        f"{count} token{'s' * (count != 1)}",
+    ]
+    return ("TRUNCATED by " if finish.truncated else "") + "; ".join(parts)

@@ -1,0 +1,32 @@
+"""The two ways in which the server says no."""
+
+from __future__ import annotations
+
+import enum
+
+# gRPC turns a status whose details pass 8 KiB into another status, and a character can take 12 bytes on the wire.
+MOST_DETAIL_CHARACTERS = 600
+
+
+class CannotStart(Exception):
+    """The message is one line, for the operator."""
+
+
+class Status(enum.Enum):
+    """The gRPC statuses that the server gives, with the HTTP status for each."""
+
+    INVALID_ARGUMENT = 400
+    UNAUTHENTICATED = 401
+    DEADLINE_EXCEEDED = 408
+    OUT_OF_RANGE = 422
+    RESOURCE_EXHAUSTED = 429
+    INTERNAL = 500
+    UNAVAILABLE = 503
+
+
+class CallError(Exception):
+    """Ends a call. The message is fit for the caller."""
+
+    def __init__(self, status: Status, message: str, retry_after: float | None = None) -> None:
+        super().__init__(message[:MOST_DETAIL_CHARACTERS])
+        self.status, self.retry_after = status, retry_after

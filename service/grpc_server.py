@@ -1,0 +1,58 @@
+"""The gRPC server, with health and reflection, as Trio code sees it."""
+
+from __future__ import annotations
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from service.bridge import in_asyncio
+from service.errors import CannotStart
+from service.grpc_api import SERVICE, GenerationService
+from service.ports import address, listen
+from service.settings import Settings
+from service.validation import MAX_MESSAGE_BYTES
+
+_OPTIONS = [
+    # On by default, which lets a second server take the same port in silence.
+    ("grpc.so_reuseport", 0),
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    # Finds a connection whose other end has vanished.
+    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+    # Past these, gRPC cancels calls that wait to be picked up, and a burst would never hear why.
+    ("grpc.server.max_pending_requests", 100_000),
+    ("grpc.server.max_pending_requests_hard_limit", 100_000),
+]
+
+
+class GrpcServer:
+    """The empty service name is SERVING while the process answers. The generation service's: when it is ready."""
+
+    def __init__(self, service: GenerationService, settings: Settings) -> None:
+        self._server = grpc.aio.server(handlers=[service.handler()], options=_OPTIONS)
+        self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
+        # gRPC does not say why it could not bind.
+        listen("--port", settings.host, settings.port).close()
+        try:
+            self.port = self._server.add_insecure_port(address(settings.host, settings.port))
+        except RuntimeError:
+            raise CannotStart(
+                f"cannot listen on {address(settings.host, settings.port)}: choose another --port"
+            ) from None
+
+    async def start(self) -> None:
+        await self.set_ready(False)
+        await in_asyncio(self._server.start())
+
+    async def set_ready(self, ready: bool) -> None:
+        response = health_pb2.HealthCheckResponse
+        await in_asyncio(self._health.set(SERVICE, response.SERVING if ready else response.NOT_SERVING))
+
+    async def stop(self, grace: float) -> None:
+        """Give replies that are on their way up to `grace` seconds, then cut whatever is left."""
+        await in_asyncio(self._server.stop(grace))

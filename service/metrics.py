@@ -1,0 +1,54 @@
+"""Prometheus metrics."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from actors.link import Link
+from service.errors import Status
+from stopping import Reason
+
+# A call that went away, by cancel, deadline or lost connection, before its end.
+DROPPED = "DROPPED"
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
+
+
+class Metrics(Collector):
+    def __init__(self, link: Link) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._link = link
+        self.blocks = 0
+        self.registry = registry = CollectorRegistry()
+        self.finished = Counter("stopline_finished", "Generations that got a Finish.", ["reason"], registry=registry)
+        self.failed = Counter("stopline_failed", "Calls that ended without a Finish.", ["status"], registry=registry)
+        self.prompt_tokens = Counter("stopline_prompt_tokens", "Prompt tokens of accepted requests.", registry=registry)
+        self.output_tokens = Counter("stopline_completion_tokens", "Tokens generated and kept.", registry=registry)
+        self.first_token = Histogram(
+            "stopline_time_to_first_token_seconds",
+            "From arrival to the first token.",
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        self.inter_token = Histogram(
+            "stopline_inter_token_seconds", "Between a request's steps.", buckets=_SECONDS, registry=registry
+        )
+        for reason in Reason:
+            self.finished.labels(reason.name.lower())
+        for status in (*(status.name for status in Status if status is not Status.OUT_OF_RANGE), DROPPED):
+            self.failed.labels(status.lower())
+        ProcessCollector(registry=registry)
+        registry.register(self)
+
+    def collect(self) -> Iterator[Metric]:
+        load = self._link.load
+        yield GaugeMetricFamily("stopline_requests_running", "Requests that hold KV cache blocks.", load.running)
+        yield GaugeMetricFamily("stopline_requests_waiting", "Accepted requests that hold none.", load.waiting)
+        usage = load.used_blocks / self.blocks if self.blocks else 0
+        yield GaugeMetricFamily("stopline_kv_cache_usage_ratio", "The share of blocks held by live requests.", usage)
+        yield CounterMetricFamily("stopline_preemptions", "Times that a request lost its blocks.", load.preemptions)
+        wasted = self._link.wasted_tokens
+        yield CounterMetricFamily("stopline_wasted_tokens", "Tokens computed after their request's end.", wasted)

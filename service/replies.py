@@ -1,0 +1,79 @@
+"""What the server knows, as API messages."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import stopline
+from actors.messages import Score
+from service.resume import write_resume_token
+from service.sampling import write_sampling
+from service.served import Served
+from service.validation import MAX_MESSAGE_BYTES, MAX_TOP_LOGPROBS, Request
+from stopline.v1 import generation_pb2 as pb
+from stopping import Finish
+from stopping.checks import MAX_STOP_LENGTH, MAX_STOP_STRINGS
+from stopping.patterns.limits import MAX_PATTERNS
+
+
+def write_logprobs(tokens: Iterable[int], scores: Iterable[Score]) -> list[pb.TokenLogprob]:
+    return [
+        pb.TokenLogprob(
+            token_id=token,
+            logprob=score.logprob,
+            top=[pb.TokenLogprob(token_id=other, logprob=logprob) for other, logprob in score.top],
+        )
+        for token, score in zip(tokens, scores, strict=True)
+    ]
+
+
+def write_finish(finish: Finish, request: Request, fingerprint: str) -> pb.Finish:
+    return pb.Finish(
+        reason=f"FINISH_REASON_{finish.reason.name}",
+        truncated=finish.reason.truncated,
+        landed=finish.landed,
+        matched_text=finish.matched_text,
+        matched_token_id=finish.matched_token_id,
+        usage=pb.Usage(
+            prompt_tokens=len(request.tokens),
+            completion_tokens=finish.completion_tokens,
+            reasoning_tokens=finish.reasoning_tokens,
+            overruled_tokens=finish.overruled_tokens,
+        ),
+        resume_token=write_resume_token(request.carried, finish.snapshot, fingerprint) if finish.snapshot else b"",
+        held_text=finish.held_text,
+        reasoning_cut=finish.reasoning_cut,
+        reasoning_open=finish.reasoning_open,
+        cut_pointer=finish.cut_pointer,
+    )
+
+
+def describe(served: Served) -> pb.DescribeResponse:
+    model, markers = served.model, served.template and served.template.markers
+    default_sampling = write_sampling(served.default_sampling)
+    default_sampling.ClearField("seed")
+    return pb.DescribeResponse(
+        model=served.name,
+        fingerprint=served.fingerprint,
+        server_version=stopline.__version__,
+        backend=served.engine.backend,
+        device=served.engine.device,
+        vocabulary_size=len(model.vocabulary),
+        has_chat_template=served.template is not None,
+        end_tokens=[
+            pb.EndToken(token_id=token, text=model.vocabulary.pieces[token].decode(errors="replace"), sources=sources)
+            for token, sources in sorted(served.end_token_sources.items())
+        ],
+        default_sampling=default_sampling,
+        reasoning=pb.Reasoning(open=markers[0], close=markers[1]) if markers else None,
+        limits=pb.Limits(
+            context_tokens=model.context,
+            max_tokens=model.cap,
+            kv_cache_tokens=served.engine.cache_tokens,
+            max_message_bytes=MAX_MESSAGE_BYTES,
+            max_stop_strings=MAX_STOP_STRINGS,
+            max_stop_string_length=MAX_STOP_LENGTH,
+            max_stop_patterns=MAX_PATTERNS,
+            max_top_logprobs=MAX_TOP_LOGPROBS,
+        ),
+    )

@@ -1,0 +1,114 @@
+"""Resume tokens. docs/api.md describes the format.
+
+A token is untrusted. It is opened into an ordinary `Start`, which then gets every check that any other does.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import asdict
+from typing import Any
+
+import msgpack
+from google.protobuf.message import DecodeError
+
+from stopline.v1 import generation_pb2 as pb
+from stopping import InvalidRequest, Snapshot
+
+VERSION = 1
+MAX_TOKEN_BYTES = 4 << 20
+
+# The type of each field of the state. A list is a list of that type.
+_STATE: dict[str, Any] = {
+    "tokens": [int],
+    "stop_strings": [str],
+    "answer_sent": int,
+    "trace_sent": int,
+    "forced": [int],
+    "reasoning_cut": bool,
+    "wrapping_up": bool,
+    "lost_choice": bool,
+    "cut_pointer": str | None,
+}
+_OWN_STOPPING = ("max_tokens", "max_time_ms")
+_DAMAGED = "resume_token is damaged: send the bytes of Finish.resume_token unchanged"
+
+
+def write_resume_token(carried: bytes, snapshot: Snapshot, fingerprint: str) -> bytes:
+    start = pb.Start.FromString(carried)
+    for name in (*_OWN_STOPPING, "stop_strings"):
+        start.stopping.ClearField(name)  # type: ignore[arg-type]
+    start.resumable = False
+    if start.HasField("logprobs"):
+        start.logprobs.prompt = False
+    body = msgpack.packb({"model": fingerprint, "start": start.SerializeToString(), "state": asdict(snapshot)})
+    token: bytes = msgpack.packb({"version": VERSION, "body": body, "checksum": _checksum(body)})
+    return token
+
+
+def read_resume_token(call: pb.Start, fingerprint: str) -> tuple[pb.Start, Snapshot]:
+    """The `Start` that the token carries, with the new call's own fields, and the state to go on from."""
+    if (size := len(call.resume_token)) > MAX_TOKEN_BYTES:
+        raise InvalidRequest(f"resume_token has {size} bytes but the limit is {MAX_TOKEN_BYTES}")
+    try:
+        start, snapshot = _open(call.resume_token, fingerprint)
+    except InvalidRequest:
+        raise
+    except (msgpack.UnpackException, DecodeError, ValueError, TypeError, LookupError):
+        raise InvalidRequest(_DAMAGED) from None
+    start.stopping.stop_strings[:] = snapshot.stop_strings
+    _refuse_changes(call, start)
+    for name in _OWN_STOPPING:
+        start.stopping.ClearField(name)  # type: ignore[arg-type]
+    start.resumable = call.resumable
+    # All else in `own` equals what is carried, or is unknown and about to be refused.
+    own = pb.Start()
+    own.CopyFrom(call)
+    own.ClearField("resume_token")
+    for name in ("stop_strings", "stop_token_ids", "stop_patterns"):
+        own.stopping.ClearField(name)
+    start.MergeFrom(own)
+    return start, snapshot
+
+
+def _open(token: bytes, fingerprint: str) -> tuple[pb.Start, Snapshot]:
+    envelope = msgpack.unpackb(token)
+    if type(version := envelope["version"]) is not int:
+        raise InvalidRequest(_DAMAGED)
+    if version != VERSION:
+        raise InvalidRequest(f"resume_token has format version {version} but this server reads version {VERSION}")
+    if envelope["checksum"] != _checksum(envelope["body"]):
+        raise InvalidRequest(_DAMAGED)
+    body = msgpack.unpackb(envelope["body"], use_list=False)
+    if body["model"] != fingerprint:
+        raise InvalidRequest("resume_token was made by another model: send it to a replica of that one")
+    state, start = body["state"], pb.Start.FromString(body["start"])
+    if start.WhichOneof("input") != "tokens" or not all(_is_a(state[name], kind) for name, kind in _STATE.items()):
+        raise InvalidRequest(_DAMAGED)
+    return start, Snapshot(**state)
+
+
+def _is_a(value: object, kind: Any) -> bool:
+    if isinstance(kind, list):
+        return isinstance(value, tuple) and all(type(item) is kind[0] for item in value)
+    return isinstance(value, kind)
+
+
+def _refuse_changes(call: pb.Start, carried: pb.Start) -> None:
+    """A caller may repeat its first request's rules, but not alter them. What it asks to be told is its own affair."""
+    for part in ("sampling", "stopping", "reasoning", "format"):
+        given, kept = getattr(call, part), getattr(carried, part)
+        if call.HasField(part) and not carried.HasField(part):
+            raise InvalidRequest(f"{part} cannot be added to a resumed generation: leave it out")
+        for field, value in given.ListFields():
+            own = part == "stopping" and field.name in _OWN_STOPPING
+            # Steering only ever adds stop strings, at the end.
+            before = (
+                getattr(kept, field.name)[: len(value)] if field.name == "stop_strings" else getattr(kept, field.name)
+            )
+            if not own and value != before:
+                raise InvalidRequest(f"{part}.{field.name} differs from what resume_token carries: leave it out")
+
+
+def _checksum(body: bytes) -> bytes:
+    return hashlib.sha256(body).digest()[:8]

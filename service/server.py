@@ -1,0 +1,148 @@
+"""The server's life: listen, load, serve, drain."""
+
+from __future__ import annotations
+
+import gc
+import logging
+import signal
+import sys
+from collections.abc import AsyncIterator, Callable
+from functools import partial
+from typing import TypeVar
+
+import trio
+
+from actors.link import BatcherLost, Link
+from service import bridge
+from service.batcher_process import BatcherProcess, open_batcher
+from service.checkpoint import read_checkpoint, read_json
+from service.compiler import Compiler
+from service.download import find_model
+from service.errors import CannotStart
+from service.front import Front
+from service.grpc_api import GenerationService
+from service.grpc_server import GrpcServer
+from service.http_api import HttpApi
+from service.metrics import Metrics
+from service.ports import address, listen
+from service.served import assemble
+from service.settings import Settings
+
+log = logging.getLogger("stopline")
+Result = TypeVar("Result")
+
+# How long the last replies may take to reach their callers.
+FLUSH_SECONDS = 2
+
+
+def serve(settings: Settings) -> int:
+    """Serve until a signal or a fault. Returns the exit status."""
+    # While a thread runs Python, the event loop waits this long each time that it wants the GIL back.
+    sys.setswitchinterval(0.0005)
+    return bridge.run(partial(_main, settings))
+
+
+async def _main(settings: Settings) -> int:
+    status = 0
+    try:
+        with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+            async with trio.open_nursery() as nursery:
+                try:
+                    await _Server(settings, nursery).run(signals)
+                finally:
+                    nursery.cancel_scope.cancel()
+    except* (CannotStart, BatcherLost) as faults:
+        fault: BaseException = faults
+        while isinstance(fault, BaseExceptionGroup):
+            fault = fault.exceptions[0]
+        log.error("%s", fault)
+        status = 1
+    return status
+
+
+class _Server:
+    def __init__(self, settings: Settings, nursery: trio.Nursery) -> None:
+        self._settings, self._nursery = settings, nursery
+        self._link, self._compiler = Link(), Compiler()
+        self._metrics = Metrics(self._link)
+        self._front = Front(nursery, self._link, self._metrics, self._compiler)
+        # Both ports come first: a taken one is known at once, and probes are answered while the model loads.
+        self._http = HttpApi(self._metrics)
+        self._listener = listen("--http-port", settings.host, settings.http_port)
+        self._http_port = self._listener.getsockname()[1]
+        self._grpc = GrpcServer(GenerationService(self._front, nursery), settings)
+
+    async def run(self, signals: AsyncIterator[int]) -> None:
+        self._nursery.start_soon(self._http.serve, self._listener)
+        await self._grpc.start()
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._load_and_serve)
+                if await anext(signals) == signal.SIGTERM and self._http.ready:
+                    await self._drain_unless_interrupted(signals)
+                await self._finish_calls()
+                nursery.cancel_scope.cancel()
+        finally:
+            with trio.CancelScope(shield=True):
+                self._front.fail_all("the server is shutting down")
+                await self._grpc.stop(FLUSH_SECONDS)
+                await self._compiler.aclose()
+
+    async def _load_and_serve(self) -> None:
+        settings = self._settings
+        folder = await _in_thread(find_model, settings.model, settings.revision, settings.trust_remote_code)
+        read_json(folder / "config.json", required=True)
+        async with open_batcher(folder, settings) as batcher:
+            checkpoint = await _in_thread(read_checkpoint, folder, settings.trust_remote_code)
+            served = await _in_thread(assemble, checkpoint, await batcher.wait_until_ready(), settings)
+            pieces = served.model.vocabulary.pieces
+            spelled = [f"{token} {pieces[token].decode(errors='replace')!r}" for token in served.end_token_sources]
+            log.info("end tokens: %s", ", ".join(spelled) or "none, so only stops and limits end a generation")
+            self._metrics.blocks = served.engine.blocks
+            self._front.serve(served)
+            # A full collection would walk the vocabulary, in the middle of somebody's stream.
+            gc.freeze()
+            await self._set_ready(True)
+            ports = (address(settings.host, port) for port in (self._grpc.port, self._http_port))
+            log.info("ready: %s on gRPC %s and HTTP %s", settings.model, *ports)
+            await self._carry_messages(batcher)
+
+    async def _carry_messages(self, batcher: BatcherProcess) -> None:
+        try:
+            await self._link.run(batcher.wire, batcher.wire, self._settings.step_timeout)  # type: ignore[arg-type]
+        except BatcherLost as error:
+            self._front.fail_all(str(error))
+            await self._set_ready(False)
+            raise
+
+    async def _drain_unless_interrupted(self, signals: AsyncIterator[int]) -> None:
+        async def drain() -> None:
+            log.info("draining")
+            await self._set_ready(False)
+            # Kubernetes sends the signal before it has stopped routing calls here.
+            await trio.sleep(self._settings.drain_delay)
+            self._front.refuse_new_calls("the server is shutting down")
+            with trio.move_on_after(self._settings.drain_grace):
+                await self._front.wait_until_idle()
+            nursery.cancel_scope.cancel()
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(drain)
+            await anext(signals)
+            nursery.cancel_scope.cancel()
+
+    async def _finish_calls(self) -> None:
+        log.info("shutting down")
+        self._front.refuse_new_calls("the server is shutting down")
+        await self._set_ready(False)
+        self._front.finish_all()
+        with trio.move_on_after(FLUSH_SECONDS):
+            await self._front.wait_until_idle()
+
+    async def _set_ready(self, ready: bool) -> None:
+        self._http.ready = ready
+        await self._grpc.set_ready(ready)
+
+
+async def _in_thread(function: Callable[..., Result], *arguments: object) -> Result:
+    return await trio.to_thread.run_sync(function, *arguments, abandon_on_cancel=True)

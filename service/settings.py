@@ -1,0 +1,135 @@
+"""The server's settings. Each is a flag of `stopline serve`, and an environment variable of the same name."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import MISSING, Field, dataclass, field, fields
+from typing import Any
+
+from service.errors import CannotStart
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_PORT = 50051
+PREFIX = "STOPLINE_"
+
+
+def whole_number(least: int, most: int = 2**32 - 1) -> Callable[[str], int]:
+    def read(text: str) -> int:
+        if not (text.strip().isascii() and text.strip().isdigit() and least <= int(text) <= most):
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} to {most}")
+        return int(text)
+
+    return read
+
+
+def seconds(text: str, above_zero: bool = False) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < math.inf or (above_zero and not value):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds{' above 0' if above_zero else ''}")
+    return value
+
+
+def some_seconds(text: str) -> float:
+    return seconds(text, above_zero=True)
+
+
+def _switch(text: str) -> bool:
+    word = text.strip().lower()
+    if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise argparse.ArgumentTypeError(f"{text!r} is not true or false")
+    return word in ("1", "true", "yes", "on")
+
+
+def _one_of(*choices: str) -> Callable[[str], str]:
+    def read(text: str) -> str:
+        if text.strip() not in choices:
+            raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(choices)}")
+        return text.strip()
+
+    return read
+
+
+def _words(text: str) -> tuple[str, ...]:
+    return tuple(word.strip() for word in text.split(",") if word.strip())
+
+
+def _setting(default: Any, read: Callable[[str], Any], metavar: str, help: str) -> Any:
+    return field(default=default, metadata={"read": read, "metavar": metavar, "help": help})
+
+
+_port, _count = whole_number(0, 65535), whole_number(1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    model: str = _setting(DEFAULT_MODEL, str, "NAME", "a Hugging Face model name, or a folder")
+    revision: str | None = _setting(None, str, "REV", "the hub model's branch, tag or commit")
+    trust_remote_code: bool = _setting(False, _switch, "", "run Python code that comes with the model")
+    host: str = _setting("127.0.0.1", str, "ADDRESS", "where to listen; 0.0.0.0 or :: for all interfaces")
+    port: int = _setting(DEFAULT_PORT, _port, "PORT", "the gRPC port; 0 takes a free one")
+    http_port: int = _setting(8000, _port, "PORT", "the HTTP port; 0 takes a free one")
+
+    backend: str = _setting(
+        "auto", _one_of("auto", "kernels", "torch"), "auto|kernels|torch", "auto takes the CPU kernels if they can"
+    )
+    device: str = _setting("auto", _one_of("auto", "cpu", "cuda"), "auto|cpu|cuda", "auto takes a GPU if there is one")
+    threads: int | None = _setting(None, whole_number(1, 1024), "N", "CPU threads (default: the usable cores)")
+    max_context: int | None = _setting(
+        None, whole_number(2), "TOKENS", "prompt and output together (default: the model's)"
+    )
+    max_tokens: int | None = _setting(None, _count, "TOKENS", "the cap on a request's budget (default: the context)")
+    kv_cache_tokens: int | None = _setting(
+        None, whole_number(2), "TOKENS", "the KV cache's size (default: one context, or 16384 if that is more and fits)"
+    )
+    step_tokens: int | None = _setting(None, _count, "TOKENS", "tokens in one step (default: 256, or 2048 on a GPU)")
+    max_running: int = _setting(256, _count, "N", "requests in one batch")
+
+    add_end_tokens: tuple[str, ...] = _setting((), _words, "LIST", "more end tokens: ids or spellings, with commas")
+    remove_end_tokens: tuple[str, ...] = _setting((), _words, "LIST", "tokens that are not to be end tokens")
+    fail_on_truncation: bool = _setting(False, _switch, "", "the default for stopping.fail_on_truncation")
+
+    step_timeout: float = _setting(120, some_seconds, "SECONDS", "a step that takes longer ends the server")
+    drain_delay: float = _setting(2, seconds, "SECONDS", "after SIGTERM, how long new calls are still taken")
+    drain_grace: float = _setting(20, seconds, "SECONDS", "and then, how long running calls may go on")
+
+
+def flag_of(setting: Field[Any]) -> str:
+    return "--" + setting.name.replace("_", "-")
+
+
+def variable_of(setting: Field[Any]) -> str:
+    return PREFIX + setting.name.upper()
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    for setting in fields(Settings):
+        read, help = setting.metadata["read"], setting.metadata["help"]
+        if read is _switch:
+            parser.add_argument(flag_of(setting), action=argparse.BooleanOptionalAction, help=help)
+            continue
+        shown = "" if setting.default in (None, (), MISSING) else f" (default: {setting.default})"
+        action = "extend" if read is _words else "store"
+        parser.add_argument(
+            flag_of(setting), type=read, action=action, metavar=setting.metadata["metavar"], help=help + shown
+        )
+
+
+def read_settings(flags: argparse.Namespace, environment: Mapping[str, str]) -> Settings:
+    """A flag wins over its variable."""
+    values: dict[str, Any] = {}
+    for setting in fields(Settings):
+        value, text = getattr(flags, setting.name), environment.get(variable_of(setting), "")
+        # Kubernetes sets STOPLINE_PORT=tcp://... in every pod that can see a Service named stopline.
+        if value is None and text.strip() and not text.startswith("tcp://"):
+            try:
+                value = setting.metadata["read"](text)
+            except argparse.ArgumentTypeError as error:
+                raise CannotStart(f"{variable_of(setting)}: {error}") from None
+        if value is not None:
+            values[setting.name] = tuple(value) if isinstance(value, list) else value
+    return Settings(**values)

@@ -1,0 +1,120 @@
+"""Rules that are refused, and rules that are obeyed with a warning."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from stopping.errors import InvalidRequest, excerpt
+from stopping.output import Output
+from stopping.patterns import Patterns, PatternScanner
+from stopping.request import Model, Rules
+
+MAX_STOP_STRINGS = 10_000
+MAX_STOP_LENGTH = 4096
+MAX_STOP_CHARACTERS = 131_072
+MAX_STOP_TOKENS = 4096
+MAX_MARKER_LENGTH = 256
+MAX_PERIOD = 1024
+MAX_BIAS = 1e9
+MAX_RISKY_STOP_WARNINGS = 8
+
+# A stop that is found in this would cut most answers short.
+ORDINARY_PROSE = (
+    "The quick answer is that it was not for you, and I know we have to be with them on this; they are all in a lazy "
+    "job of theirs, or at an extra one. It is as if he can, but she will do so. "
+)
+
+
+def check_tokens(field: str, tokens: Sequence[int], model: Model) -> None:
+    size = len(model.vocabulary)
+    if tokens and not (min(tokens) >= 0 and max(tokens) < size):
+        index = next(index for index, token in enumerate(tokens) if not 0 <= token < size)
+        raise InvalidRequest(f"{field}[{index}] is {tokens[index]} but the model's tokens are 0 to {size - 1}")
+
+
+def check_room(field: str, length: int, model: Model) -> None:
+    if not 0 < length < model.context:
+        way_out = "shorten it to leave room for an answer" if length else "give at least one"
+        raise InvalidRequest(f"{field} has {length} tokens and the model's context is {model.context}: {way_out}")
+
+
+def check_stop_strings(field: str, added: Sequence[str], rules: Rules, present: Sequence[str] = ()) -> None:
+    if added and rules.format:
+        raise InvalidRequest(f"{field} cannot be combined with a format, which a stop would cut open: drop one")
+    if (count := len(added) + len(present)) > MAX_STOP_STRINGS:
+        raise InvalidRequest(f"{field} makes {count} stop strings but the limit is {MAX_STOP_STRINGS}")
+    for index, string in enumerate(added):
+        if not string:
+            raise InvalidRequest(f"{field}[{index}] is empty, and would match at once: remove it")
+        if len(string) > MAX_STOP_LENGTH:
+            raise InvalidRequest(f"{field}[{index}] has {len(string)} characters but the limit is {MAX_STOP_LENGTH}")
+    if (total := sum(map(len, added)) + sum(map(len, present))) > MAX_STOP_CHARACTERS:
+        raise InvalidRequest(f"{field} makes {total} characters of stop strings but the limit is {MAX_STOP_CHARACTERS}")
+
+
+def check_rules(rules: Rules, model: Model, resumed: bool) -> None:
+    if rules.max_tokens is not None and rules.min_tokens > rules.max_tokens and not resumed:
+        raise InvalidRequest(
+            f"stopping.min_tokens is {rules.min_tokens} but stopping.max_tokens is {rules.max_tokens}: "
+            "lower the first or raise the second"
+        )
+    check_stop_strings("stopping.stop_strings", rules.stop_strings, rules)
+    if (count := len(rules.stop_token_ids)) > MAX_STOP_TOKENS:
+        raise InvalidRequest(f"stopping.stop_token_ids has {count} tokens but the limit is {MAX_STOP_TOKENS}")
+    check_tokens("stopping.stop_token_ids", rules.stop_token_ids, model)
+    check_range("stopping.eos_bias", rules.eos_bias, -MAX_BIAS, MAX_BIAS)
+    if ramp := rules.eos_ramp:
+        check_range("stopping.eos_ramp.bias", ramp.bias, 0, MAX_BIAS, above=True)
+        check_range("stopping.eos_ramp.target_tokens", ramp.target_tokens, ramp.start_tokens, 2**32, above=True)
+    if rules.repetition:
+        check_range("stopping.repetition.max_period", rules.repetition.max_period, 1, MAX_PERIOD)
+        check_range("stopping.repetition.repeats", rules.repetition.repeats, 2, 2**32)
+    if rules.reasoning:
+        for name, marker in (("open", rules.reasoning.open), ("close", rules.reasoning.close)):
+            if not marker.strip() or len(marker) > MAX_MARKER_LENGTH:
+                raise InvalidRequest(
+                    f"reasoning.{name} is {excerpt(marker)}: give a marker of at most {MAX_MARKER_LENGTH} characters "
+                    "that is more than white space"
+                )
+    if rules.format:
+        shown_stop = rules.include_stop and not model.vocabulary.special.issuperset(rules.stop_token_ids)
+        clashes = {"stop_patterns": rules.stop_patterns, "land_within": rules.land_within, "include_stop": shown_stop}
+        for name, given in clashes.items():
+            if given:
+                raise InvalidRequest(
+                    f"stopping.{name} cannot be combined with a format, which it would break: drop one"
+                )
+
+
+def check_range(field: str, value: float, least: float, most: float, above: bool = False) -> None:
+    """NaN is in no range."""
+    if not (least < value <= most if above else least <= value <= most):
+        bounds = f"above {least:.10g} and at most {most:.10g}" if above else f"from {least:.10g} to {most:.10g}"
+        raise InvalidRequest(f"{field} is {value:.7g} but must be {bounds}")
+
+
+def find_warnings(rules: Rules, model: Model, output: Output, patterns: Patterns | None) -> tuple[str, ...]:
+    warnings = _risky_stops(rules, model, patterns)[:MAX_RISKY_STOP_WARNINGS]
+    for name, asked in (("max_tokens", rules.max_tokens), ("min_tokens", rules.min_tokens - output.earlier)):
+        if asked is not None and asked > output.token_limit and output.token_limit != rules.max_tokens:
+            cause = "the context has room for" if output.token_limit == output.room else "the server's cap is"
+            warnings.append(f"stopping.{name} is {asked} but {cause} {output.token_limit} tokens")
+    if rules.resumable:
+        landings = {
+            "stopping.land_within": rules.land_within,
+            "reasoning.answer_reserve": rules.reasoning and rules.reasoning.answer_reserve,
+            "the format's landing": rules.format and not rules.format.no_landing,
+        }
+        warnings += [f"resumable switches off {name}" for name, given in landings.items() if given]
+    elif rules.format and rules.format.kind == "grammar" and not rules.format.no_landing:
+        warnings.append("a grammar has no closing plan, so a limit may leave the output unclosed")
+    return tuple(warnings)
+
+
+def _risky_stops(rules: Rules, model: Model, patterns: Patterns | None) -> list[str]:
+    texts = (model.vocabulary.texts[token] for token in rules.stop_token_ids)
+    risky = [f"the stop string {excerpt(string)}" for string in rules.stop_strings if string in ORDINARY_PROSE]
+    risky += [f"the stop token {excerpt(text)}" for text in texts if text and text in ORDINARY_PROSE]
+    if patterns and (span := PatternScanner(patterns).feed(ORDINARY_PROSE, True)):
+        risky.append(f"a stop pattern matches {excerpt(ORDINARY_PROSE[span[0] : span[1]])}, which")
+    return [f"{stop} is common in ordinary prose and may end the answer early" for stop in dict.fromkeys(risky)]

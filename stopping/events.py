@@ -1,0 +1,79 @@
+"""What a generation gives back."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Reason(enum.Enum):
+    EOS = enum.auto()
+    STOP_STRING = enum.auto()
+    STOP_TOKEN = enum.auto()
+    STOP_PATTERN = enum.auto()
+    FORMAT_COMPLETE = enum.auto()
+    MAX_TOKENS = enum.auto()
+    CONTEXT = enum.auto()
+    TIME = enum.auto()
+    REPETITION = enum.auto()
+    CANCELLED = enum.auto()
+    SHUTDOWN = enum.auto()
+
+    @property
+    def truncated(self) -> bool:
+        """True unless the model or one of the caller's stops ended the output."""
+        return self not in _COMPLETE
+
+
+_COMPLETE = {Reason.EOS, Reason.STOP_STRING, Reason.STOP_TOKEN, Reason.STOP_PATTERN, Reason.FORMAT_COMPLETE}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Snapshot:
+    """With the prompt and the rules, all that is needed to go on exactly. The rest is rebuilt from the tokens."""
+
+    tokens: tuple[int, ...]
+    # Every stop string, steered ones too.
+    stop_strings: tuple[str, ...]
+    answer_sent: int
+    trace_sent: int
+    forced: tuple[int, ...] = ()
+    reasoning_cut: bool = False
+    wrapping_up: bool = False
+    lost_choice: bool = False
+    cut_pointer: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Finish:
+    reason: Reason
+    completion_tokens: int
+    landed: bool = False
+    matched_text: str = ""
+    matched_token_id: int | None = None
+    cut_pointer: str | None = None
+    reasoning_tokens: int = 0
+    overruled_tokens: int = 0
+    reasoning_cut: bool = False
+    reasoning_open: bool = False
+    held_text: str = ""
+    snapshot: Snapshot | None = None
+
+
+class Progress(NamedTuple):
+    """The tokens that were kept, the text that became safe to show, and the end if it has come."""
+
+    tokens: tuple[int, ...]
+    text: str
+    reasoning_text: str
+    finish: Finish | None
+
+
+class Constraint(NamedTuple):
+    """What the model may choose next."""
+
+    # One bit a token, lowest bit first. None allows all.
+    mask: bytes | None = None
+    banned: tuple[int, ...] = ()
+    bias: tuple[tuple[int, float], ...] = ()

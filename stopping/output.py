@@ -1,0 +1,47 @@
+"""The output so far: the state that every rule reads."""
+
+from __future__ import annotations
+
+from stopping.events import Reason
+from stopping.request import Model, Rules
+from stopping.transcript import Transcript
+
+
+class Output:
+    def __init__(self, model: Model, rules: Rules, prompt_length: int, earlier: int) -> None:
+        # Every part's tokens. The first `earlier` came before this call resumed, and are not charged to its budget.
+        self.tokens: list[int] = []
+        self.earlier = earlier
+        self.answer = Transcript()
+        self.trace = Transcript()
+        self.end_tokens = frozenset() if rules.ignore_eos else model.end_tokens
+        self.final_tokens = self.end_tokens | frozenset(rules.stop_token_ids)
+        self.min_tokens = rules.min_tokens
+        # Tokens that go to the model in place of its own choice, the next one first.
+        self.forced: list[int] = []
+        # While earlier parts are replayed, rules only catch up.
+        self.replaying = False
+        self.wrapping_up = False
+        self.reasoning_cut = False
+        # The format refused a token for lack of room, first at `cut_pointer`.
+        self.lost_choice = False
+        self.cut_pointer: str | None = None
+        self.overruled = 0
+        self.room = model.context - prompt_length - earlier
+        self._cap = model.context if model.cap is None else model.cap
+        self.set_budget(rules.max_tokens)
+
+    def set_budget(self, max_tokens: int | None) -> None:
+        budget = self._cap if max_tokens is None else min(max_tokens, self._cap)
+        self.token_limit = min(budget, self.room)
+        self.limit_reason = Reason.MAX_TOKENS if budget <= self.room else Reason.CONTEXT
+        self.last_token = self.earlier + self.token_limit
+
+    @property
+    def left(self) -> int:
+        return self.last_token - len(self.tokens)
+
+    @property
+    def may_stop(self) -> bool:
+        """Whether a stop that the latest token completes counts."""
+        return len(self.tokens) > self.min_tokens and not self.replaying

@@ -1,0 +1,59 @@
+"""Landing on the end of a sentence, near a limit or when the caller asks to wrap up.
+
+A false end cuts a sentence in two while a missed one only waits for the next, so a doubtful full stop ends nothing.
+"""
+
+from __future__ import annotations
+
+import re
+
+from stopping.events import Reason
+from stopping.output import Output
+from stopping.rules import Rule, Verdict
+
+# Enough to see the longest abbreviation, or a list number and its indentation.
+LOOK_BACK = 80
+
+_END = re.compile(r"""[.!?]["'”’»›)\]}」』）]*(?=\s)|[。！？]""")
+_ABBREVIATIONS = (
+    "Mr Mrs Ms Mx Dr Prof Sr Jr St Mt Ft Rev Hon Gen Col Capt Lt Sgt Gov Sen Rep Pres Messrs Ph.D Inc Ltd Co Corp Bros "
+    "Ave Blvd Rd Dept Univ Fig Figs Eq Eqs Sec Ch Vol Nos Ref Jan Feb Mar Apr Jun Jul Aug Sep Sept Oct Nov Dec "
+    "Mon Tue Tues Wed Thu Thur Thurs Fri etc Etc vs Vs cf Cf viz al approx Approx ca dept est excl incl esp misc "
+    "p pp vol eq resp"
+)
+# Each of these matches at the end of the text before a full stop.
+_NO_END = re.compile(
+    "(?:"
+    rf"(?<![\w.])(?:{'|'.join(map(re.escape, _ABBREVIATIONS.split()))})"
+    r"|(?<![\w.])(?:[A-Za-z]\.)+[A-Za-z]"  # e.g, U.S.A, p.m
+    r"|(?<![\w.'’°/+#-])[A-HJ-Z]"  # An initial. "I" is more often a word.
+    r"|(?:^|\n)[ \t>#*(-]*(?:\d{1,3}(?:\.\d{1,3})*|[a-zI]|[ivx]{2,4}|[IVX]{2,4})"  # A list number that opens a line.
+    r"|[:;.!?][ \t]+\d{1,2}"  # A list number within a line.
+    r")\Z"
+)
+
+
+def first_sentence_end(text: str, known: int) -> int | None:
+    """The offset just past the first sentence end that the first `known` characters were not enough to show."""
+    for end in _END.finditer(text):
+        shown_by = end.end() + (end[0] not in "。！？")
+        if shown_by > known and not (end[0][0] == "." and _NO_END.search(text, 0, end.start())):
+            return end.end()
+    return None
+
+
+class SentenceEnd(Rule):
+    def __init__(self, output: Output, land_within: int) -> None:
+        self._output, self._land_within = output, land_within
+        self._read = 0
+
+    def check(self) -> Verdict | None:
+        output = self._output
+        read, self._read = self._read, output.answer.length
+        if not (output.wrapping_up or (self._land_within and output.left < self._land_within)) or not output.may_stop:
+            return None
+        start = max(0, read - LOOK_BACK)
+        end = first_sentence_end(output.answer.since(start), read - start)
+        if end is None:
+            return None
+        return Verdict(Reason.CANCELLED if output.wrapping_up else output.limit_reason, start + end, landed=True)

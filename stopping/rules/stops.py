@@ -1,0 +1,23 @@
+"""Stop strings and patterns, on the answer."""
+
+from __future__ import annotations
+
+from stopping.events import Reason
+from stopping.matcher import Matcher
+from stopping.output import Output
+from stopping.rules import Rule, Verdict
+
+
+class Stops(Rule):
+    def __init__(self, output: Output, matcher: Matcher, include_stop: bool) -> None:
+        self._output, self._matcher, self._include_stop = output, matcher, include_stop
+
+    def check(self) -> Verdict | None:
+        match = self._matcher.scan(self._output.may_stop)
+        if match is None:
+            return None
+        reason = Reason.STOP_PATTERN if match.by_pattern else Reason.STOP_STRING
+        return Verdict(reason, match.end if self._include_stop else match.start, matched_text=match.text)
+
+    def held_from(self) -> int:
+        return self._output.answer.length if self._include_stop else self._matcher.held_from()

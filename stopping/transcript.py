@@ -1,0 +1,61 @@
+"""One stream of text, the answer or the trace, and how much of it the caller has been given.
+
+Offsets count visible characters. A special token is a hidden piece: it has a spelling and a place, but no width.
+"""
+
+from __future__ import annotations
+
+
+class Transcript:
+    __slots__ = ("_unsent", "length", "pieces", "sent")
+
+    def __init__(self) -> None:
+        # (text, hidden, offset of its start)
+        self.pieces: list[tuple[str, bool, int]] = []
+        self.length = 0
+        self.sent = 0
+        self._unsent: list[str] = []
+
+    def add(self, text: str, hidden: bool = False) -> None:
+        if text:
+            self.pieces.append((text, hidden, self.length))
+            if not hidden:
+                self.length += len(text)
+                self._unsent.append(text)
+
+    def release(self, end: int) -> str:
+        """The text up to `end` that has not been released before."""
+        count = end - self.sent
+        if count <= 0:
+            return ""
+        text = "".join(self._unsent)
+        self._unsent = [text[count:]] if count < len(text) else []
+        self.sent = end
+        return text[:count]
+
+    def since(self, start: int) -> str:
+        """The visible text from `start` on."""
+        pieces = self.pieces[self.piece_at(start) :]
+        text = "".join(text for text, hidden, _ in pieces if not hidden)
+        return text[max(0, start - pieces[0][2]) :] if pieces else ""
+
+    def piece_at(self, offset: int) -> int:
+        """The index of a piece that starts before `offset`, as late as can be, or else 0."""
+        index = len(self.pieces) - 1
+        while index > 0 and self.pieces[index][2] >= offset:
+            index -= 1
+        return max(index, 0)
+
+    def look_back(self, pieces: int, characters: int, spelled: bool) -> tuple[int, int, int]:
+        """Go back some characters from the end of the first `pieces` pieces, hidden ones counting only if `spelled`.
+
+        Returns the offset there, then the piece and the place within it, which tell apart places of equal offset.
+        """
+        while True:
+            pieces -= 1
+            text, hidden, start = self.pieces[pieces]
+            if spelled or not hidden:
+                if characters <= len(text):
+                    within = len(text) - characters
+                    return start if hidden else start + within, pieces, within
+                characters -= len(text)
