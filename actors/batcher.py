@@ -9,9 +9,10 @@ from typing import assert_never
 
 import trio
 
-from actors.messages import Admit, Failed, FromBatcher, Grant, Load, Pause, Release, Sampled, Score, ToBatcher
+from actors.messages import Admit, Extend, Failed, FromBatcher, Grant, Load, Pause, Release, Sampled, Score, ToBatcher
 from engine import sampler
 from engine.core import Engine, Fault, Output, Scoring
+from stopping import Constraint
 
 # After a step, how long to wait for the requests that were in it. One that is late sits out a step.
 PATIENCE = 0.015
@@ -25,50 +26,74 @@ async def run_batcher(
     out: trio.abc.SendChannel[Sequence[FromBatcher]],
 ) -> None:
     """Step for as long as anyone has credit. Returns when the front end has gone."""
-    owing: set[int] = set()
+    credit = _Credit(engine)
     wait = math.inf
     with suppress(trio.EndOfChannel, trio.BrokenResourceError):
         while True:
             with trio.move_on_after(wait):
-                async for frame in inbox:
-                    for message in frame:
-                        _apply(engine, message)
-                        owing.discard(message.request)
-                    if not owing:
+                while True:
+                    for message in await inbox.receive():
+                        credit.apply(message)
+                    if not credit.owing:
                         break
-                else:
-                    return
             results = engine.step()
-            owing = {result.request for result in results or () if isinstance(result, Output)}
-            wait = math.inf if results is None else PATIENCE if owing else GLANCE
+            credit.spend(results or ())
+            wait = math.inf if results is None else PATIENCE if credit.owing else GLANCE
             await out.send([*map(_message, results or ()), _load(engine)])
 
 
-def _apply(engine: Engine, message: ToBatcher) -> None:
-    match message:
-        case Grant():
-            constraints = tuple(
-                sampler.Constraint(only=item) if isinstance(item, int) else sampler.Constraint(*item)
-                for item in message.constraints
-            )
-            engine.grant(message.request, message.position, constraints, message.forced, message.draft)
-        case Admit():
-            sampling, scoring = sampler.Sampling(**message.sampling._asdict()), Scoring(**message.scoring._asdict())
-            engine.admit(message.request, message.tokens, message.prompt_length, sampling, scoring)
-        case Pause():
-            engine.pause(message.request)
-        case Release():
-            engine.release(message.request)
-        case _:
-            assert_never(message)
+class _Credit:
+    """The engine holds credit for one output a request. Any more waits here."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._left: dict[int, int] = {}
+        # Those who were in the last step, and cannot be in the next until they answer.
+        self.owing: set[int] = set()
+
+    def apply(self, message: ToBatcher) -> None:
+        engine, request = self._engine, message.request
+        self.owing.discard(request)
+        match message:
+            case Grant():
+                constraints = tuple(map(_constraint, message.constraints))
+                engine.grant(request, message.position, constraints, message.forced, message.draft)
+                self._left[request] = 1
+            case Extend():
+                self._left[request] += 1
+                if self._left[request] == 1:
+                    engine.renew(request)
+            case Admit():
+                sampling, scoring = sampler.Sampling(**message.sampling._asdict()), Scoring(**message.scoring._asdict())
+                engine.admit(request, message.tokens, message.prompt_length, sampling, scoring, message.salt)
+            case Pause():
+                engine.pause(request)
+            case Release():
+                engine.release(request)
+                self._left.pop(request, None)
+            case _:
+                assert_never(message)
+
+    def spend(self, results: Sequence[Output | Fault]) -> None:
+        self.owing = set()
+        for result in results:
+            if isinstance(result, Output):
+                self._left[result.request] -= 1
+                if self._left[result.request]:
+                    self._engine.renew(result.request)
+                else:
+                    self.owing.add(result.request)
+
+
+def _constraint(given: Constraint | int) -> sampler.Constraint:
+    return sampler.Constraint(only=given) if isinstance(given, int) else sampler.Constraint(*given)
 
 
 def _message(result: Output | Fault) -> Sampled | Failed:
     if isinstance(result, Fault):
         return Failed(result.request, result.cause)
-    return Sampled(
-        result.request, result.tokens, result.overruled, _scores(result.scores), _scores(result.prompt_scores)
-    )
+    scores, prompt_scores = _scores(result.scores), _scores(result.prompt_scores)
+    return Sampled(result.request, result.tokens, result.overruled, scores, prompt_scores, result.cached)
 
 
 def _scores(scores: tuple[sampler.Score, ...]) -> tuple[Score, ...]:

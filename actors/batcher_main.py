@@ -49,7 +49,7 @@ def main() -> int:
 
     async def serve() -> None:
         wire = Wire(trio.SocketStream(trio.socket.from_stdlib_socket(connection)))
-        await run_batcher(engine, wire, wire)  # type: ignore[arg-type]
+        await run_batcher(engine, wire, wire)
 
     trio.run(serve)
     return 0

@@ -12,6 +12,7 @@ import trio
 
 from actors.messages import (
     Admit,
+    Extend,
     Failed,
     FromBatcher,
     Grant,
@@ -36,6 +37,7 @@ class Link:
         self.load = Load()
         # Tokens that were sampled for a request that had already ended.
         self.wasted_tokens = 0
+        self.accepted_drafts = self.rejected_drafts = 0
         self._ids = itertools.count()
         self._leases: dict[int, Lease] = {}
         # A request has at most a few messages here, since each grant waits for its reply.
@@ -50,11 +52,12 @@ class Link:
         prompt_length: int,
         sampling: Sampling,
         scoring: Scoring,
+        salt: bytes = b"",
     ) -> Lease:
-        """Give a request a place in the engine. The replies go to `owner`, which must always have room for one."""
+        """Give a request a place in the engine. The replies go to `owner`, which must always have room for two."""
         lease = Lease(self, next(self._ids), owner, len(tokens))
         self._leases[lease.request] = lease
-        self._send(Admit(lease.request, tokens, prompt_length, sampling, scoring))
+        self._send(Admit(lease.request, tokens, prompt_length, sampling, scoring, salt))
         return lease
 
     async def run(
@@ -100,14 +103,16 @@ class Link:
             if isinstance(message, Load):
                 self.load = message
                 continue
-            count = len(message.tokens) if isinstance(message, Sampled) else 0
+            # However long a draft, a step computes one token for certain.
+            computed = isinstance(message, Sampled) and bool(message.tokens)
             if (lease := self._leases.get(message.request)) is None:
-                self.wasted_tokens += count
+                self.wasted_tokens += computed
                 continue
-            lease.has_credit, lease.unread = False, count
+            lease.in_engine = lease.in_engine - 1 if isinstance(message, Sampled) else 0
+            lease.unread += computed
             with suppress(Closed):
                 lease.owner.try_tell(message)
-        self._silent_since = trio.current_time() if any(s.has_credit for s in self._leases.values()) else math.inf
+        self._silent_since = trio.current_time() if any(s.in_engine for s in self._leases.values()) else math.inf
 
 
 class Lease:
@@ -116,19 +121,34 @@ class Lease:
     def __init__(self, link: Link, request: int, owner: Handle[Sampled | Failed], position: int) -> None:
         self._link = link
         self.request, self.owner = request, owner
-        self.has_credit = False
-        self.unread = 0
+        # Credit is given, then spent by the engine, and then its tokens are read.
+        self.credit = self.in_engine = self.unread = 0
         self._position = position
+        self._guesses = 0
+
+    @property
+    def running(self) -> int:
+        """How many requests share the engine."""
+        return len(self._link._leases)
 
     def grant(self, forced: tuple[int, ...], draft: tuple[int, ...], constraints: tuple[Constraint | int, ...]) -> None:
-        self._link._send(Grant(self.request, self._position, forced, draft, constraints))
+        self._give(Grant(self.request, self._position, forced, draft, constraints))
         self._position += len(forced)
-        self.has_credit = True
+        self._guesses = len(draft) if draft and not isinstance(constraints[0], int) else 0
+
+    def extend(self) -> None:
+        self._give(Extend(self.request))
 
     def keep(self, count: int) -> None:
-        """Of the tokens last sampled, the first `count` stand. The next grant takes back the rest."""
+        """Of the tokens just read, the first `count` stand. The next grant takes back the rest."""
         self._position += count
-        self.unread = 0
+        self.credit -= 1
+        self.unread = max(0, self.unread - 1)
+        if self._guesses:
+            accepted = max(0, count - 1)
+            self._link.accepted_drafts += accepted
+            self._link.rejected_drafts += self._guesses - accepted
+            self._guesses = 0
 
     def pause(self) -> None:
         self._link._send(Pause(self.request))
@@ -137,7 +157,13 @@ class Lease:
         """Never blocks, may be repeated, and works in a cancelled task."""
         if self._link._leases.pop(self.request, None):
             self._link.wasted_tokens += self.unread
+            self._link.rejected_drafts += self._guesses
             self._link._send(Release(self.request))
+
+    def _give(self, message: Grant | Extend) -> None:
+        self.credit += 1
+        self.in_engine += 1
+        self._link._send(message)
 
     def __enter__(self) -> Self:
         return self

@@ -3,7 +3,8 @@
     front end                              batcher
     Admit, Grant           ------------>
                            <------------   Sampled, Load
-    Grant, Pause or Release ----------->
+    Grant, Extend,         ------------>
+    Pause or Release
 
 Positions count tokens from the start of the prompt.
 """
@@ -49,6 +50,8 @@ class Admit:
     prompt_length: int
     sampling: Sampling
     scoring: Scoring
+    # Only requests with the same salt share a cached prefix.
+    salt: bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +67,13 @@ class Grant:
     forced: tuple[int, ...]
     draft: tuple[int, ...]
     constraints: tuple[Constraint | int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Extend:
+    """Credit for one more `Sampled` under the last grant's constraint. Sent early, it lets the batcher run ahead."""
+
+    request: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +95,7 @@ class Sampled:
     overruled: tuple[bool, ...]
     scores: tuple[Score, ...]
     prompt_scores: tuple[Score, ...]
+    cached: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,7 +135,7 @@ class Ready:
     weights_digest: bytes
 
 
-ToBatcher = Admit | Grant | Pause | Release
+ToBatcher = Admit | Grant | Extend | Pause | Release
 # Before any of these the batcher sends Loading any number of times, and then Ready or Refused.
 FromBatcher = Sampled | Failed | Load
 Message = ToBatcher | FromBatcher | Loading | Refused | Ready

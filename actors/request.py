@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeVar, assert_never
+from typing import NamedTuple, Protocol, assert_never
 
 import trio
 
+from actors.drafter import Drafter
 from actors.link import Lease
-from actors.messages import Failed, Sampled, Score, Scoring
+from actors.messages import Failed, Sampled, Scoring
 from actors.runtime import Inbox, Reply
 from stopping import Constraint, Generation, Progress, Reason, Steer
 
-Result = TypeVar("Result")
-
-# One message of each kind at most is ever on its way.
+# At most two Sampled, and one message of each other kind, are ever on their way.
 INBOX_CAPACITY = 8
 # Forced tokens that are scored in one step.
 MOST_SCORED_AT_ONCE = 16
@@ -48,8 +46,8 @@ class ModelFault(Exception):
 
 
 class Outlet(Protocol):
-    def put(self, progress: Progress, scores: Sequence[Score], prompt_scores: Sequence[Score]) -> None:
-        """Never blocks."""
+    def put(self, progress: Progress, sampled: Sampled | None = None) -> None:
+        """Never blocks. `sampled` is where the tokens came from; it may have more than were kept."""
 
     def backed_up(self) -> bool:
         """Whether the reader is too far behind. After a yes, the actor is told `Drained` when it is not."""
@@ -63,6 +61,10 @@ class Terms:
     # On Trio's clock. From the first time on, the next token is the last. At the second, it is not waited for.
     end_from: float = math.inf
     end_at: float = math.inf
+    # Whether to give credit for a second token before the first is read, where the rules allow it.
+    runs_ahead: bool = False
+    # How many rows a step can have at little more than the cost of one. Those that are spare go to drafts.
+    cheap_rows: int = 0
 
 
 class _Turn(NamedTuple):
@@ -76,80 +78,94 @@ class _Turn(NamedTuple):
 
 
 async def run_request(
-    inbox: Inbox[RequestMessage], generation: Generation, lease: Lease, out: Outlet, terms: Terms
+    inbox: Inbox[RequestMessage],
+    generation: Generation,
+    lease: Lease,
+    out: Outlet,
+    terms: Terms,
+    drafter: Drafter | None = None,
 ) -> None:
     """Own one generation to its end. However that comes, cancellation included, the lease is released.
 
     Returns once `out` has the `Finish`. Raises `InvalidRequest` for a bad steer, and `ModelFault`.
     """
+    withheld: _Turn | None = None
 
-    async def work(function: Callable[[], Result]) -> Result:
-        return await trio.to_thread.run_sync(function) if terms.slow else function()
-
-    def ends(progress: Progress, scores: Sequence[Score] = (), prompt_scores: Sequence[Score] = ()) -> bool:
-        out.put(progress, scores, prompt_scores)
-        return progress.finish is not None
-
-    async def take(message: Sampled) -> bool:
-        turn = await work(lambda: _play(generation, message, terms.scoring.output))
-        kept = len(turn.sampled.tokens)
-        lease.keep(kept)
-        if ends(turn.sampled, message.scores[:kept], message.prompt_scores) or any(map(ends, turn.fed)):
+    async def take(message: Sampled | None) -> bool:
+        """Whether the generation is over."""
+        nonlocal withheld
+        spare_rows = terms.cheap_rows // lease.running - 1
+        arguments = (generation, message, terms.scoring.output, drafter, spare_rows)
+        turn = await trio.to_thread.run_sync(_play, *arguments) if terms.slow else _play(*arguments)
+        if message is not None:
+            lease.keep(len(turn.sampled.tokens))
+        out.put(turn.sampled, message)
+        for progress in turn.fed:
+            out.put(progress)
+        if (turn.fed[-1] if turn.fed else turn.sampled).finish is not None:
             return True
         if trio.current_time() >= terms.end_from:
-            return ends(generation.end(Reason.TIME))
-        if out.backed_up():
+            out.put(generation.end(Reason.TIME))
+            return True
+        withheld = turn if out.backed_up() else None
+        if withheld:
             lease.pause()
-            withheld.append(turn)
         else:
-            _grant(lease, turn)
+            give_credit(turn)
         return False
 
-    withheld: list[_Turn] = []
-    with lease:
-        with trio.move_on_at(terms.end_at) as out_of_time:
-            if terms.scoring.prompt:
-                lease.grant((), (), ())
-            elif await take(Sampled(lease.request, (), (), (), ())):
-                return
-            async for message in inbox:
-                match message:
-                    case Sampled():
-                        if await take(message):
-                            return
-                    case Drained():
-                        if withheld:
-                            _grant(lease, withheld.pop())
-                    case Steering(steer, done):
-                        # Added stops rebuild an automaton, which can take milliseconds.
-                        if ends(await trio.to_thread.run_sync(generation.steer, steer)):
-                            return
-                        done.send(None)
-                    case End(reason):
-                        ends(generation.end(reason))
+    def give_credit(turn: _Turn) -> None:
+        if not lease.credit:
+            forced = tuple(token for progress in turn.fed for token in progress.tokens) if turn.fed else ()
+            lease.grant(forced, turn.draft, turn.constraints)
+        if terms.runs_ahead and not turn.draft and lease.credit == 1 and generation.free_run() > 1:
+            lease.extend()
+
+    with lease, trio.move_on_at(terms.end_at) as out_of_time:
+        if terms.scoring.prompt:
+            lease.grant((), (), ())
+        elif await take(None):
+            return
+        async for message in inbox:
+            match message:
+                case Sampled():
+                    if await take(message):
                         return
-                    case Failed(_, cause):
-                        raise ModelFault(cause)
-                    case _:
-                        assert_never(message)
-        if out_of_time.cancelled_caught:
-            ends(generation.end(Reason.TIME))
+                case Drained():
+                    if withheld:
+                        give_credit(withheld)
+                        withheld = None
+                case Steering(steer, done):
+                    # Added stops rebuild an automaton, which can take milliseconds.
+                    out.put(progress := await trio.to_thread.run_sync(generation.steer, steer))
+                    if progress.finish is not None:
+                        return
+                    done.send(None)
+                case End(reason):
+                    out.put(generation.end(reason))
+                    return
+                case Failed(_, cause):
+                    raise ModelFault(cause)
+                case _:
+                    assert_never(message)
+    if out_of_time.cancelled_caught:
+        out.put(generation.end(Reason.TIME))
 
 
-def _play(generation: Generation, message: Sampled, scored: bool) -> _Turn:
-    sampled = last = generation.advance(message.tokens, message.overruled)
+def _play(
+    generation: Generation, message: Sampled | None, scored: bool, drafter: Drafter | None, spare_rows: int
+) -> _Turn:
+    sampled = last = generation.advance(message.tokens, message.overruled) if message else generation.advance(())
     fed: list[Progress] = []
     while last.finish is None:
-        forced = generation.forced()
-        if not forced:
-            return _Turn(sampled, fed, (), (generation.constraint(),))
+        if drafter:
+            drafter.extend(last.tokens)
+        if not (forced := generation.forced()):
+            if spare_rows <= 0:
+                return _Turn(sampled, fed, (), (generation.constraint(),))
+            return _Turn(sampled, fed, *generation.look_ahead(drafter.draft(spare_rows) if drafter else (), spare_rows))
         if scored:
-            forced = forced[:MOST_SCORED_AT_ONCE]
+            forced = forced[: min(MOST_SCORED_AT_ONCE, generation.left)]
             return _Turn(sampled, fed, forced[:-1], forced)
         fed.append(last := generation.advance(forced))
     return _Turn(sampled, fed, (), ())
-
-
-def _grant(lease: Lease, turn: _Turn) -> None:
-    forced = tuple(token for progress in turn.fed for token in progress.tokens) if turn.fed else ()
-    lease.grant(forced, turn.draft, turn.constraints)

@@ -25,8 +25,8 @@ class BadFrame(Exception):
     pass
 
 
-def _admit(request: int, tokens: Any, prompt_length: int, sampling: Any, scoring: Any) -> Admit:
-    return Admit(request, tokens, prompt_length, Sampling(*sampling), Scoring(*scoring))
+def _admit(request: int, tokens: Any, prompt_length: int, sampling: Any, scoring: Any, salt: bytes) -> Admit:
+    return Admit(request, tokens, prompt_length, Sampling(*sampling), Scoring(*scoring), salt)
 
 
 def _grant(request: int, position: int, forced: Any, draft: Any, constraints: Any) -> Grant:
@@ -34,10 +34,10 @@ def _grant(request: int, position: int, forced: Any, draft: Any, constraints: An
     return Grant(request, position, forced, draft, rebuilt)
 
 
-def _sampled(request: int, tokens: Any, overruled: Any, scores: Any, prompt_scores: Any) -> Sampled:
+def _sampled(request: int, tokens: Any, overruled: Any, scores: Any, prompt_scores: Any, cached: int) -> Sampled:
     if scores or prompt_scores:
         scores, prompt_scores = tuple(map(Score._make, scores)), tuple(map(Score._make, prompt_scores))
-    return Sampled(request, tokens, overruled, scores, prompt_scores)
+    return Sampled(request, tokens, overruled, scores, prompt_scores, cached)
 
 
 _NESTED: dict[type[Message], Callable[..., Message]] = {Admit: _admit, Grant: _grant, Sampled: _sampled}

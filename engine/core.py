@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -31,6 +32,8 @@ class Output:
     scores: tuple[Score, ...]
     # For every prompt token but the first. Sent once, with the first output.
     prompt_scores: tuple[Score, ...]
+    # How many of the tokens that it was admitted with were found in the cache.
+    cached: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,13 +52,12 @@ class _Request(Sequence):
     scoring: Scoring
     constraints: tuple[Constraint, ...] = ()
     prompt_scores: list[Score] = field(default_factory=list)
-    scoring_prompt: bool
 
 
 class Engine:
-    def __init__(self, backend: Backend, scheduler: Scheduler, context: int) -> None:
+    def __init__(self, backend: Backend, scheduler: Scheduler[Any], context: int) -> None:
         self.backend = backend
-        self.scheduler = scheduler
+        self.scheduler: Scheduler[_Request] = scheduler
         self.context = context
         self._requests: dict[int, _Request] = {}
 
@@ -63,7 +65,13 @@ class Engine:
         return len(self._requests)
 
     def admit(
-        self, request: int, tokens: Iterable[int], prompt_length: int, sampling: Sampling, scoring: Scoring
+        self,
+        request: int,
+        tokens: Iterable[int],
+        prompt_length: int,
+        sampling: Sampling,
+        scoring: Scoring,
+        salt: bytes = b"",
     ) -> None:
         """Take in a request, which does nothing until it has a grant. Tokens past `prompt_length` are its output."""
         self._requests[request] = state = _Request(
@@ -72,7 +80,8 @@ class Engine:
             prompt_length=prompt_length,
             sampling=sampling,
             scoring=scoring,
-            scoring_prompt=scoring.prompt,
+            salt=salt,
+            scored_from=0 if scoring.prompt else None,
         )
         self.scheduler.add(state)
 
@@ -93,8 +102,14 @@ class Engine:
             return
         state.tokens[position:] = forced
         state.computed = min(state.computed, position, len(state.tokens) - 1)
+        state.settled = len(state.tokens)
         state.tokens += draft
         state.constraints, state.credit, state.paused = constraints, 1 + len(draft), False
+
+    def renew(self, request: int) -> None:
+        """Give credit for one more token under the last grant's first constraint, keeping all that was sampled."""
+        if (state := self._requests.get(request)) is not None:
+            self.grant(request, len(state.tokens), state.constraints[:1])
 
     def pause(self, request: int) -> None:
         """No grant will come for a while, so others may have this request's blocks."""
@@ -110,12 +125,11 @@ class Engine:
         plan = self.scheduler.plan()
         if not plan:
             return None
-        requests = [state for state, _ in plan if isinstance(state, _Request)]
-        chunks = [_chunk(state, count) for state, (_, count) in zip(requests, plan, strict=True)]
+        chunks = [_chunk(state, count) for state, count in plan]
         logits = self.backend.forward(chunks)
         results: list[Output | Fault] = []
         row = 0
-        for state, chunk in zip(requests, chunks, strict=True):
+        for (state, _), chunk in zip(plan, chunks, strict=True):
             state.computed += len(chunk.tokens)
             if result := _read(state, logits[row : row + chunk.wanted]):
                 results.append(result)
@@ -127,10 +141,7 @@ class Engine:
 
 def _chunk(state: _Request, count: int) -> Chunk:
     end = state.computed + count
-    first_wanted = len(state.tokens) - state.credit
-    if state.scoring_prompt:
-        first_wanted = min(first_wanted, len(state.prompt_scores))
-    wanted = max(0, end - max(first_wanted, state.computed))
+    wanted = max(0, end - max(state.first_wanted, state.computed))
     return Chunk(state.tokens[state.computed : end], state.computed, state.blocks, wanted)
 
 
@@ -139,9 +150,10 @@ def _read(state: _Request, logits: Floats) -> Output | Fault | None:
     if not np.isfinite(logits).all():
         return Fault(state.id, "the model produced logits that are not finite")
     scoring = state.scoring
-    if state.scoring_prompt:
+    if state.scored_from is not None:
         following = state.tokens[state.computed - len(logits) + 1 : min(state.computed + 1, state.prompt_length)]
         state.prompt_scores += [score(row, t, scoring.top, ()) for row, t in zip(logits, following, strict=False)]
+        state.scored_from = len(state.prompt_scores)
     if state.computed < len(state.tokens):
         return None
     position = len(state.tokens) - state.credit + 1
@@ -161,5 +173,7 @@ def _read(state: _Request, logits: Floats) -> Output | Fault | None:
             break
     state.computed = min(state.computed, len(state.tokens) - 1)
     prompt_scores, state.prompt_scores = tuple(state.prompt_scores), []
-    state.credit, state.scoring_prompt = 0, False
-    return Output(state.id, tuple(state.tokens[position:]), tuple(overruled), tuple(scores), prompt_scores)
+    state.credit, state.scored_from = 0, None
+    return Output(
+        state.id, tuple(state.tokens[position:]), tuple(overruled), tuple(scores), prompt_scores, state.cached or 0
+    )

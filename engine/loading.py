@@ -33,6 +33,7 @@ class Options:
     kv_cache_tokens: int | None = None
     step_tokens: int | None = None
     max_running: int = 256
+    prefix_caching: bool = True
     trust_remote_code: bool = False
 
 
@@ -45,7 +46,7 @@ def load_engine(options: Options, report: Report) -> Engine:
     report("warming up (a first start also compiles the kernels)" if backend.name == "kernels" else "warming up")
     backend.forward([Chunk([0], 0, [0], 1)])
     step_tokens = options.step_tokens or (256 if backend.device == "cpu" else 2048)
-    return Engine(backend, Scheduler(blocks, step_tokens, options.max_running), context)
+    return Engine(backend, Scheduler(blocks, step_tokens, options.max_running, options.prefix_caching), context)
 
 
 def load_backend(options: Options, report: Report) -> Backend:

@@ -8,56 +8,83 @@ computed again later. The cache holds a full context, so the oldest always gets 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
-from engine.backend import blocks_for
+from engine.backend import BLOCK, blocks_for
+from engine.blocks import BlockPool, block_name
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
     tokens: list[int]
-    # How many tokens have their keys and values in the cache.
+    # Only sequences with the same salt share a cached prefix.
+    salt: bytes = b""
+    # How many tokens have their keys and values in the cache, and how many can no longer be taken back.
     computed: int = 0
+    settled: int = 0
     blocks: list[int] = field(default_factory=list)
     # With credit: the last this-many tokens run in one step, since each is sampled from. Without: 0.
     credit: int = 0
+    # Logits are needed from this token on too, so the cache cannot stand in for it.
+    scored_from: int | None = None
     paused: bool = False
+    # How many tokens were found in the cache when it first started.
+    cached: int | None = None
+    # The names of its first blocks, and how many of those the pool has been told.
+    names: list[bytes] = field(default_factory=list)
+    named: int = 0
+
+    @property
+    def first_wanted(self) -> int:
+        sampled_from = len(self.tokens) - self.credit
+        return sampled_from if self.scored_from is None else min(sampled_from, self.scored_from)
+
+    def name_of(self, index: int) -> bytes:
+        while (known := len(self.names)) <= index:
+            tokens = self.tokens[known * BLOCK : (known + 1) * BLOCK]
+            self.names.append(block_name(self.names[-1] if known else block_name(self.salt, ()), tokens))
+        return self.names[index]
 
 
-class Scheduler:
-    def __init__(self, blocks: int, step_tokens: int, max_running: int) -> None:
+Scheduled = TypeVar("Scheduled", bound=Sequence)
+
+
+class Scheduler(Generic[Scheduled]):
+    def __init__(self, blocks: int, step_tokens: int, max_running: int, prefix_caching: bool = True) -> None:
         self.total_blocks = blocks
         self.preemptions = 0
-        # A stack, so that an idle server keeps touching the same few pages.
-        self._free = list(reversed(range(blocks)))
-        self._step_tokens = step_tokens
-        self._max_running = max_running
-        self._sequences: dict[Sequence, None] = {}
+        self._pool = BlockPool(blocks)
+        self._step_tokens, self._max_running, self._prefix_caching = step_tokens, max_running, prefix_caching
+        self._sequences: dict[Scheduled, None] = {}
 
     @property
     def used_blocks(self) -> int:
-        return self.total_blocks - len(self._free)
+        return self.total_blocks - self._pool.free
 
     @property
     def running(self) -> int:
         return sum(1 for sequence in self._sequences if sequence.blocks)
 
-    def add(self, sequence: Sequence) -> None:
+    def add(self, sequence: Scheduled) -> None:
         self._sequences[sequence] = None
 
-    def remove(self, sequence: Sequence) -> None:
+    def remove(self, sequence: Scheduled) -> None:
+        sequence.settled = sequence.computed
         self._evict(sequence)
         del self._sequences[sequence]
 
-    def plan(self) -> list[tuple[Sequence, int]]:
+    def plan(self) -> list[tuple[Scheduled, int]]:
         """The sequences to run, and how many tokens of each. They all have the blocks for it."""
-        ready = self._seat()
+        ready = [s for s in self._sequences if s.credit and s.blocks and self._grow(s)]
         # Whoever is only decoding goes first, so a long prompt slows the others but never stops them.
-        decoding = [(s, left) for s in ready if (left := len(s.tokens) - s.computed) <= s.credit]
+        plan = [(s, left) for s in ready if (left := len(s.tokens) - s.computed) <= s.credit]
+        room = max(self._step_tokens - sum(count for _, count in plan), self._step_tokens // 4, 1)
+        seats = self._max_running - sum(1 for s in self._sequences if s.blocks and (s.credit or not s.paused))
         prefilling = [s for s in ready if len(s.tokens) - s.computed > s.credit]
-        room = max(self._step_tokens - sum(count for _, count in decoding), self._step_tokens // 4, 1)
-        plan = decoding
-        for sequence in prefilling:
-            if room <= 0:
+        newcomers = [s for s in self._sequences if s.credit and not s.blocks][: max(0, seats)]
+        for sequence in prefilling + newcomers:
+            # With a spare block for each that runs, starting one does not force another out a step later.
+            if room <= 0 or not (sequence.blocks or self._start(sequence, spare=len(plan))):
                 break
             left = len(sequence.tokens) - sequence.computed
             count = left if room > left - sequence.credit else room
@@ -65,27 +92,25 @@ class Scheduler:
             room -= count
         return plan
 
-    def _seat(self) -> list[Sequence]:
-        """Give blocks to as many sequences with credit as can have them."""
-        seats = self._max_running - sum(1 for s in self._sequences if s.blocks and not s.paused)
-        ready, newcomers = [], []
-        for sequence in self._sequences:
-            if not sequence.credit:
-                continue
-            if not sequence.blocks:
-                newcomers.append(sequence)
-            elif self._grow(sequence):
-                ready.append(sequence)
-        for sequence in newcomers[: max(0, seats)]:
-            # With a spare block for each that runs, starting one does not force another out a step later.
-            if not self._make_room(self._shortfall(sequence) + len(ready)):
+    def _start(self, sequence: Scheduled, spare: int) -> bool:
+        found: list[int] = []
+        for index in range(min(sequence.first_wanted, sequence.settled) // BLOCK if self._prefix_caching else 0):
+            if (block := self._pool.find(sequence.name_of(index))) is None:
                 break
-            self._take_blocks(sequence)
-            ready.append(sequence)
-        return ready
+            found.append(block)
+        missing = blocks_for(len(sequence.tokens)) - len(found) + spare
+        if not self._make_room(missing, found):
+            return False
+        for block in found:
+            self._pool.share(block)
+        sequence.blocks, sequence.named, sequence.computed = found, len(found), len(found) * BLOCK
+        sequence.cached = sequence.computed if sequence.cached is None else sequence.cached
+        self._take_blocks(sequence)
+        return True
 
-    def _grow(self, sequence: Sequence) -> bool:
-        while not self._make_room(self._shortfall(sequence)):
+    def _grow(self, sequence: Scheduled) -> bool:
+        self._name_blocks(sequence)
+        while not self._make_room(blocks_for(len(sequence.tokens)) - len(sequence.blocks), []):
             youngest = next(s for s in reversed(self._sequences) if s.blocks)
             self._preempt(youngest)
             if youngest is sequence:
@@ -93,27 +118,29 @@ class Scheduler:
         self._take_blocks(sequence)
         return True
 
-    def _make_room(self, blocks: int) -> bool:
-        """Free that many blocks, if taking those of paused sequences is enough."""
-        if blocks > len(self._free):
-            paused = [s for s in self._sequences if s.paused and s.blocks]
-            if blocks > len(self._free) + sum(len(s.blocks) for s in paused):
+    def _make_room(self, blocks: int, besides: list[int]) -> bool:
+        """Free that many blocks, at the cost of paused sequences if need be."""
+        while blocks > self._pool.free - self._pool.count_unheld(besides):
+            paused = next((s for s in reversed(self._sequences) if s.paused and s.blocks and not s.credit), None)
+            if paused is None:
                 return False
-            while blocks > len(self._free):
-                self._preempt(paused.pop())
+            self._preempt(paused)
         return True
 
-    def _shortfall(self, sequence: Sequence) -> int:
-        return blocks_for(len(sequence.tokens)) - len(sequence.blocks)
+    def _take_blocks(self, sequence: Scheduled) -> None:
+        while len(sequence.blocks) * BLOCK < len(sequence.tokens):
+            sequence.blocks.append(self._pool.take())
 
-    def _take_blocks(self, sequence: Sequence) -> None:
-        sequence.blocks += [self._free.pop() for _ in range(self._shortfall(sequence))]
+    def _name_blocks(self, sequence: Scheduled) -> None:
+        while self._prefix_caching and (sequence.named + 1) * BLOCK <= min(sequence.computed, sequence.settled):
+            self._pool.name(sequence.blocks[sequence.named], sequence.name_of(sequence.named))
+            sequence.named += 1
 
-    def _preempt(self, sequence: Sequence) -> None:
+    def _preempt(self, sequence: Scheduled) -> None:
         self.preemptions += 1
         self._evict(sequence)
 
-    def _evict(self, sequence: Sequence) -> None:
-        self._free += reversed(sequence.blocks)
-        sequence.blocks = []
-        sequence.computed = 0
+    def _evict(self, sequence: Scheduled) -> None:
+        self._name_blocks(sequence)
+        self._pool.give_back(sequence.blocks)
+        sequence.blocks, sequence.computed, sequence.named = [], 0, 0

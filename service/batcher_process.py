@@ -30,6 +30,7 @@ _ENGINE_SETTINGS = (
     "kv_cache_tokens",
     "step_tokens",
     "max_running",
+    "prefix_caching",
     "trust_remote_code",
 )
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import trio
 
-from actors.messages import Score
+from actors.messages import Sampled, Score
 from actors.request import INBOX_CAPACITY, Drained, End, RequestMessage, Steering
 from actors.runtime import Closed, Died, Handle, Inbox, mailbox
 from service.errors import CallError, Status
@@ -46,6 +46,7 @@ class Call:
         self._scores: list[Score] = []
         self._prompt_scores: Sequence[Score] = ()
         self._last_token_at: float | None = None
+        self._cached = 0
         self._paused = self._ending = False
 
     @property
@@ -106,22 +107,23 @@ class Call:
         if self._streaming:
             self._wake()
 
-    def put(self, progress: Progress, scores: Sequence[Score], prompt_scores: Sequence[Score]) -> None:
+    def put(self, progress: Progress, sampled: Sampled | None = None) -> None:
         if self.error is not None:
             return
         tokens, text, reasoning_text, finish = progress
         if tokens:
             self._tokens += tokens
-            self._scores += scores
             self._count(len(tokens))
         if text:
             self._text.append(text)
         if reasoning_text:
             self._reasoning_text.append(reasoning_text)
-        if prompt_scores:
-            self._prompt_scores = prompt_scores
+        if sampled is not None:
+            self._scores += sampled.scores[: len(tokens)]
+            self._prompt_scores = self._prompt_scores or sampled.prompt_scores
+            self._cached = sampled.cached
         if finish:
-            self.finish = write_finish(finish, self.request, self._fingerprint)
+            self.finish = write_finish(finish, self.request, self._cached, self._fingerprint)
             if self.request.fail_on_truncation and finish.reason.truncated and finish.reason is not Reason.CANCELLED:
                 cause = f"{finish.reason.name} after {finish.completion_tokens} tokens"
                 self.error = CallError(Status.OUT_OF_RANGE, f"the output was truncated by {cause}")

@@ -22,6 +22,7 @@ CPU_SECONDS = 5
 WALL_SECONDS = 60
 MOST_CACHED_BYTES = 16 << 20
 
+_OVERWHELMED = (-signal.SIGPROF, -signal.SIGSEGV, -signal.SIGABRT)
 _Key = tuple[tuple[str, ...], Format | None]
 
 
@@ -62,7 +63,7 @@ class Compiler:
         async with self._slots:
             reply = await self._ask(question)
         field = f"format.{key[1].kind}" if key[1] else "stopping.stop_patterns"
-        too_costly = f"{field} takes more than {CPU_SECONDS} s to compile: simplify it"
+        too_costly = f"{field} is too costly to compile (the limit is {CPU_SECONDS} s): simplify it"
         result: Compiled | str = too_costly if reply is None else await trio.to_thread.run_sync(pickle.loads, reply)
         size = len(question) + len(reply or b"")
         self._cache[key] = (result, size)
@@ -72,7 +73,7 @@ class Compiler:
         return result
 
     async def _ask(self, question: bytes) -> bytes | None:
-        """None if the worker ran out of CPU time."""
+        """None if the worker ran out of CPU time or stack."""
         self._idle = [worker for worker in self._idle if worker.poll() is None]
         worker = self._idle.pop() if self._idle else await _start_worker()
         assert worker.stdio
@@ -86,7 +87,7 @@ class Compiler:
                     data += more
         except BaseException as error:
             await _end(worker)
-            if isinstance(error, EOFError) and worker.returncode == -signal.SIGPROF:
+            if isinstance(error, EOFError) and worker.returncode in _OVERWHELMED:
                 return None
             raise
         self._idle.append(worker)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Callable
-from functools import partial
 
 import trio
 
+from actors.drafter import Drafter
 from actors.link import Link
 from actors.request import ModelFault, Terms, run_request
 from service.call import Call
@@ -19,6 +19,7 @@ from service.served import Served
 from service.validation import Request, read_request
 from stopline.v1 import generation_pb2 as pb
 from stopping import Generation, InvalidRequest, Reason
+from stopping.request import Compiled
 
 log = logging.getLogger("stopline")
 
@@ -26,6 +27,8 @@ log = logging.getLogger("stopline")
 STEP_GRACE = 0.1
 # A Finish goes out ahead of a deadline by this share of the time allowed, within these bounds in seconds.
 DEADLINE_SHARE, LEAST_MARGIN, MOST_MARGIN = 0.1, 0.03, 0.25
+# Up to this many rows, a step's time is mostly that of reading the weights.
+CHEAP_ROWS = {"cpu": 6, "cuda": 16}
 
 
 class Front:
@@ -95,13 +98,13 @@ class Front:
         arrived, served = trio.current_time(), self.served
         request = await trio.to_thread.run_sync(read_request, start, served, abandon_on_cancel=True)
         compiled = await self._compiler.compile(request.rules)
-        begin = partial(
-            Generation, served.model, request.rules, request.prompt, resume=request.resume, compiled=compiled
-        )
-        generation = await trio.to_thread.run_sync(begin, abandon_on_cancel=True)
+        generation, drafter = await trio.to_thread.run_sync(_begin, request, served, compiled, abandon_on_cancel=True)
         call.begin(request, generation, served.fingerprint)
-        lease = self._link.lease(call.handle, request.tokens, len(request.prompt), request.sampling, request.scoring)
-        await run_request(call.inbox, generation, lease, call, _terms(request, arrived, time_left))
+        salt = request.cache_salt.encode()
+        lease = self._link.lease(
+            call.handle, request.tokens, len(request.prompt), request.sampling, request.scoring, salt
+        )
+        await run_request(call.inbox, generation, lease, call, _terms(request, served, arrived, time_left), drafter)
 
     def _record(self, call: Call) -> None:
         if call.finish is not None:
@@ -111,11 +114,23 @@ class Front:
             self._metrics.failed.labels((call.error.status.name if call.error else DROPPED).lower()).inc()
 
 
-def _terms(request: Request, arrived: float, time_left: float | None) -> Terms:
+def _begin(request: Request, served: Served, compiled: Compiled) -> tuple[Generation, Drafter | None]:
+    generation = Generation(served.model, request.rules, request.prompt, resume=request.resume, compiled=compiled)
+    return generation, Drafter(request.tokens) if served.speculates and not request.rules.format else None
+
+
+def _terms(request: Request, served: Served, arrived: float, time_left: float | None) -> Terms:
     end_from = math.inf if request.max_time is None else arrived + request.max_time
     end_at = end_from + STEP_GRACE
     if time_left is not None:
         margin = min(max(DEADLINE_SHARE * time_left, LEAST_MARGIN), MOST_MARGIN, time_left / 2)
         end_at = min(end_at, arrived + time_left - margin)
         end_from = min(end_from, end_at - min(margin, STEP_GRACE, time_left / 4))
-    return Terms(request.scoring, slow=request.rules.format is not None, end_from=end_from, end_at=end_at)
+    return Terms(
+        request.scoring,
+        slow=request.rules.format is not None,
+        end_from=end_from,
+        end_at=end_at,
+        runs_ahead=served.runs_ahead,
+        cheap_rows=CHEAP_ROWS[served.engine.device] if served.speculates else 0,
+    )

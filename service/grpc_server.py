@@ -33,7 +33,7 @@ class GrpcServer:
 
     def __init__(self, service: GenerationService, settings: Settings) -> None:
         self._server = grpc.aio.server(handlers=[service.handler()], options=_OPTIONS)
-        self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
         # gRPC does not say why it could not bind.

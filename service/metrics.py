@@ -50,5 +50,9 @@ class Metrics(Collector):
         usage = load.used_blocks / self.blocks if self.blocks else 0
         yield GaugeMetricFamily("stopline_kv_cache_usage_ratio", "The share of blocks held by live requests.", usage)
         yield CounterMetricFamily("stopline_preemptions", "Times that a request lost its blocks.", load.preemptions)
+        drafts = CounterMetricFamily("stopline_draft_tokens", "Tokens guessed ahead of the model.", labels=["outcome"])
+        drafts.add_metric(["accepted"], self._link.accepted_drafts)
+        drafts.add_metric(["rejected"], self._link.rejected_drafts)
+        yield drafts
         wasted = self._link.wasted_tokens
         yield CounterMetricFamily("stopline_wasted_tokens", "Tokens computed after their request's end.", wasted)

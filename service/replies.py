@@ -27,7 +27,7 @@ def write_logprobs(tokens: Iterable[int], scores: Iterable[Score]) -> list[pb.To
     ]
 
 
-def write_finish(finish: Finish, request: Request, fingerprint: str) -> pb.Finish:
+def write_finish(finish: Finish, request: Request, cached: int, fingerprint: str) -> pb.Finish:
     return pb.Finish(
         reason=f"FINISH_REASON_{finish.reason.name}",
         truncated=finish.reason.truncated,
@@ -38,6 +38,7 @@ def write_finish(finish: Finish, request: Request, fingerprint: str) -> pb.Finis
             prompt_tokens=len(request.tokens),
             completion_tokens=finish.completion_tokens,
             reasoning_tokens=finish.reasoning_tokens,
+            cached_prompt_tokens=cached,
             overruled_tokens=finish.overruled_tokens,
         ),
         resume_token=write_resume_token(request.carried, finish.snapshot, fingerprint) if finish.snapshot else b"",

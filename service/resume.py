@@ -37,7 +37,7 @@ _DAMAGED = "resume_token is damaged: send the bytes of Finish.resume_token uncha
 def write_resume_token(carried: bytes, snapshot: Snapshot, fingerprint: str) -> bytes:
     start = pb.Start.FromString(carried)
     for name in (*_OWN_STOPPING, "stop_strings"):
-        start.stopping.ClearField(name)  # type: ignore[arg-type]
+        start.stopping.ClearField(name)
     start.resumable = False
     if start.HasField("logprobs"):
         start.logprobs.prompt = False
@@ -59,7 +59,7 @@ def read_resume_token(call: pb.Start, fingerprint: str) -> tuple[pb.Start, Snaps
     start.stopping.stop_strings[:] = snapshot.stop_strings
     _refuse_changes(call, start)
     for name in _OWN_STOPPING:
-        start.stopping.ClearField(name)  # type: ignore[arg-type]
+        start.stopping.ClearField(name)
     start.resumable = call.resumable
     # All else in `own` equals what is carried, or is unknown and about to be refused.
     own = pb.Start()

@@ -32,13 +32,15 @@ def read_sampling(given: pb.Sampling, defaults: Sampling, model: Model) -> Sampl
     merged = write_sampling(defaults._replace(seed=secrets.randbits(53)))
     merged.MergeFrom(given)
     values = {name: getattr(merged, name) for name in Sampling._fields}
-    sampling = Sampling(**values | {"logit_bias": tuple(sorted(merged.logit_bias.items()))})
+    sampling = Sampling(**values)._replace(logit_bias=tuple(sorted(merged.logit_bias.items())))
     check_sampling(sampling, model)
     return sampling._replace(temperature=0.0) if sampling.temperature < LEAST_TEMPERATURE else sampling
 
 
 def write_sampling(sampling: Sampling) -> pb.Sampling:
-    return pb.Sampling(**sampling._asdict() | {"logit_bias": dict(sampling.logit_bias)})
+    values = sampling._asdict()
+    values["logit_bias"] = dict(sampling.logit_bias)
+    return pb.Sampling(**values)
 
 
 def check_sampling(sampling: Sampling, model: Model) -> None:

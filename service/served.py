@@ -32,6 +32,8 @@ class Served:
     default_sampling: Sampling
     fail_on_truncation: bool
     fingerprint: str
+    speculates: bool
+    runs_ahead: bool
 
 
 def assemble(checkpoint: Checkpoint, engine: Ready, settings: Settings) -> Served:
@@ -60,6 +62,8 @@ def assemble(checkpoint: Checkpoint, engine: Ready, settings: Settings) -> Serve
         default_sampling=_default_sampling(checkpoint.generation_config, model),
         fail_on_truncation=settings.fail_on_truncation,
         fingerprint=_fingerprint(checkpoint.config, vocabulary, engine.weights_digest),
+        speculates=settings.speculation == "on" or (settings.speculation == "auto" and engine.backend == "kernels"),
+        runs_ahead=settings.run_ahead == "on" or (settings.run_ahead == "auto" and engine.device == "cuda"),
     )
 
 

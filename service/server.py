@@ -6,6 +6,7 @@ import gc
 import logging
 import signal
 import sys
+import threading
 from collections.abc import AsyncIterator, Callable
 from functools import partial
 from typing import TypeVar
@@ -39,6 +40,8 @@ def serve(settings: Settings) -> int:
     """Serve until a signal or a fault. Returns the exit status."""
     # While a thread runs Python, the event loop waits this long each time that it wants the GIL back.
     sys.setswitchinterval(0.0005)
+    # llguidance recurses through 6 MiB of stack, which is more than some platforms give a thread.
+    threading.stack_size(16 << 20)
     return bridge.run(partial(_main, settings))
 
 
@@ -109,7 +112,7 @@ class _Server:
 
     async def _carry_messages(self, batcher: BatcherProcess) -> None:
         try:
-            await self._link.run(batcher.wire, batcher.wire, self._settings.step_timeout)  # type: ignore[arg-type]
+            await self._link.run(batcher.wire, batcher.wire, self._settings.step_timeout)
         except BatcherLost as error:
             self._front.fail_all(str(error))
             await self._set_ready(False)

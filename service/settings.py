@@ -88,6 +88,16 @@ class Settings:
     )
     step_tokens: int | None = _setting(None, _count, "TOKENS", "tokens in one step (default: 256, or 2048 on a GPU)")
     max_running: int = _setting(256, _count, "N", "requests in one batch")
+    prefix_caching: bool = _setting(True, _switch, "", "reuse the KV cache of a prompt's start (default: on)")
+    speculation: str = _setting(
+        "auto",
+        _one_of("auto", "on", "off"),
+        "auto|on|off",
+        "draft tokens from the text so far; auto: on the CPU kernels",
+    )
+    run_ahead: str = _setting(
+        "auto", _one_of("auto", "on", "off"), "auto|on|off", "start a step before the last is judged; auto: on a GPU"
+    )
 
     add_end_tokens: tuple[str, ...] = _setting((), _words, "LIST", "more end tokens: ids or spellings, with commas")
     remove_end_tokens: tuple[str, ...] = _setting((), _words, "LIST", "tokens that are not to be end tokens")

@@ -20,6 +20,7 @@ from stopping.errors import excerpt
 MAX_MESSAGE_BYTES = 16 << 20
 MAX_CHAT_MESSAGES = 10_000
 MAX_TOP_LOGPROBS = 20
+MAX_SALT_LENGTH = 256
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
@@ -34,6 +35,7 @@ class Request:
     trace_eos: bool
     fail_on_truncation: bool
     max_time: float | None
+    cache_salt: str
     # A serialized Start with every default filled in, for a resume token to carry.
     carried: bytes
 
@@ -52,6 +54,7 @@ def read_request(start: pb.Start, served: Served) -> Request:
     sampling = read_sampling(start.sampling, served.default_sampling, served.model)
     rules, stopping = _read_rules(start, served), start.stopping
     check_range("logprobs.top", start.logprobs.top, 0, MAX_TOP_LOGPROBS)
+    check_range("the length of cache_salt", len(start.cache_salt), 0, MAX_SALT_LENGTH)
     logprobs = start.HasField("logprobs")
     watched = tuple(served.model.end_tokens) if start.trace_eos else ()
     fails = stopping.fail_on_truncation if stopping.HasField("fail_on_truncation") else served.fail_on_truncation
@@ -73,6 +76,7 @@ def read_request(start: pb.Start, served: Served) -> Request:
         trace_eos=start.trace_eos,
         fail_on_truncation=fails,
         max_time=stopping.max_time_ms / 1000 if stopping.HasField("max_time_ms") else None,
+        cache_salt=start.cache_salt,
         carried=carried.SerializeToString(),
     )
 

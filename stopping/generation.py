@@ -68,6 +68,7 @@ class Generation:
         )
         self._route = thinking.route if thinking else output.answer.add
         formatted = Formatted(output, model, compiled.format, thinking, lands) if compiled.format else None
+        self._formatted = formatted
         biased = rules.min_tokens or rules.eos_bias or rules.eos_ramp
         in_order: list[Rule | None] = [
             formatted,
@@ -100,6 +101,27 @@ class Generation:
         for guide in self._guides:
             constraint = guide.constrain(constraint)
         return constraint
+
+    @property
+    def left(self) -> int:
+        """How many more tokens the budget and the context allow."""
+        return self._output.left
+
+    def free_run(self) -> int:
+        """How many tokens can be chosen under the present constraint with none replaced, if nothing ends first."""
+        return self._output.left if self._is_steady() and not self._thinking else 1
+
+    def look_ahead(self, guess: Sequence[int], most: int) -> tuple[tuple[int, ...], tuple[Constraint, ...]]:
+        """A draft of the next tokens, with the constraint before each of them and after the last.
+
+        The draft is text that the format leaves little choice about, or else as much of `guess` as can be checked.
+        """
+        first, most = self.constraint(), min(most, self._output.left - 1)
+        if self._formatted:
+            draft, masks = self._formatted.look_ahead(most)
+            return draft, (first, *(Constraint(mask) for mask in masks))
+        draft = tuple(guess[:most]) if self._is_steady() else ()
+        return draft, (first,) * (len(draft) + 1)
 
     def advance(self, tokens: Sequence[int], overruled: Sequence[bool] = ()) -> Progress:
         """Take tokens one at a time, up to the end or to one that a rule replaces.
@@ -136,6 +158,10 @@ class Generation:
         """End for a reason that is not in the tokens: `TIME`, `CANCELLED` or `SHUTDOWN`."""
         self._require_unfinished()
         return self._progress((), Verdict(reason))
+
+    def _is_steady(self) -> bool:
+        """Whether the constraint will stay as it is."""
+        return not (self._formatted or self._rules.eos_ramp or len(self._output.tokens) < self._rules.min_tokens)
 
     def _require_unfinished(self) -> None:
         if self._finished:

@@ -40,7 +40,7 @@ def _normalize(turn: Turn, sizes: Sizes, weights: Pointer, rows: Integers, work:
 
 @kernel
 def _apply_panel(
-    matrix: Matrix, layer: int, index: int, x: Floats, rows: int, out: Pointer, stride: int, adds: bool
+    matrix: Matrix, layer: int, index: int, x: Floats, rows: int, out: Pointer, stride: int, adds: np.bool_
 ) -> None:
     """16 columns of x @ matrix + bias, written to `out` or added to it."""
     _, panels, depth, line = matrix.panels.shape
@@ -54,7 +54,7 @@ def _apply_panel(
 
 
 @kernel
-def _project(turn: Turn, matrix: Matrix, layer: int, x: Floats, rows: int, out: Floats, adds: bool) -> Turn:
+def _project(turn: Turn, matrix: Matrix, layer: int, x: Floats, rows: int, out: Floats, adds: np.bool_) -> Turn:
     items, done = matrix.panels.shape[1], 0
     item = claim(turn, items)
     while item >= 0:
@@ -96,7 +96,7 @@ def run_step(
     turn = Turn(at(board, 0), thread, threads)
     sizes, rows, width = model.sizes, len(every_row), model.norms.shape[1]
     # Typed values, since numba would compile a function anew for each literal.
-    writes, adds, only = np.bool_(0), np.bool_(1), np.int64(0)
+    writes, adds, only = np.bool_(0), np.bool_(1), int(np.intp(0))
     for layer in range(sizes.layers):
         turn = _normalize(turn, sizes, at(model.norms, 2 * layer * width), every_row, work)
         turn = _project(turn, model.qkv, layer, work.normed, rows, work.qkv, writes)

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from llguidance import LLMatcher
+from numpy.typing import NDArray
 
 from stopping.errors import InvalidRequest
 from stopping.formats.compiled import CompiledFormat
@@ -19,6 +21,9 @@ from stopping.formats.planner import planner_for
 from stopping.formats.rehearsal import first_line
 from stopping.formats.tokens import FormatVocabulary, Speller
 from stopping.formats.walker import Walker
+
+# Inside a fixed name a mask allows only the name's prefixes, and no more than this.
+NARROW = 16
 
 
 @dataclass(slots=True)
@@ -64,9 +69,8 @@ class Document:
         Raises `InvalidRequest` if the document can neither go on nor end, which `fits` never lets happen.
         """
         if self._mask is None:
-            bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+            bits = self._usable_bits(self._matcher)
             self._check()
-            bits = bits[: len(self._usable)] & self._usable
             if not bits.any() and not self.may_end:
                 raise InvalidRequest(f"{self._field} needs text that no usable token spells: check the stop tokens")
             self._mask = bits.tobytes()
@@ -109,6 +113,21 @@ class Document:
         count = self._speller.count(after.closing)
         return count is not None and count <= left and (after.verified or self._verified([token], after) is not None)
 
+    def look_ahead(self, most: int) -> tuple[tuple[int, ...], list[bytes]]:
+        """The plan's first tokens, for as long as the format leaves little else, with the mask after each."""
+        mask = self.mask()
+        if most <= 0 or not _is_narrow(mask):
+            return (), []
+        plan, ahead, masks = self.plan() or (), self._matcher.deep_copy(), []
+        for token in plan[:most]:
+            if not (_is_narrow(mask) and ahead.consume_token(token)) or ahead.is_accepting():
+                break
+            mask = self._usable_bits(ahead).tobytes()
+            if ahead.is_error():
+                break
+            masks.append(mask)
+        return plan[: len(masks)], masks
+
     def pointer(self, refused: int | None = None) -> str | None:
         """The JSON Pointer of the first value that closing from here cuts or fills in; None if the format is not JSON.
 
@@ -118,6 +137,9 @@ class Document:
             return None
         wanted = self._vocabulary.pieces[refused] if refused is not None and self.allows(refused) else b""
         return self._planner.pointer(self._now.state, self._now.closing or b"", wanted)
+
+    def _usable_bits(self, matcher: LLMatcher) -> NDArray[np.uint8]:
+        return np.frombuffer(matcher.compute_bitmask(), np.uint8)[: len(self._usable)] & self._usable
 
     def _after(self, token: int) -> _Progress | None:
         """Kept, because a token is asked about and then pushed."""
@@ -154,3 +176,7 @@ class Document:
     def _check(self) -> None:
         if self._matcher.is_error():
             raise InvalidRequest(f"{self._field} is too complex ({first_line(self._matcher.get_error())}): simplify it")
+
+
+def _is_narrow(mask: bytes) -> bool:
+    return len(mask) - mask.count(0) <= NARROW and int.from_bytes(mask).bit_count() <= NARROW

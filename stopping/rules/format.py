@@ -85,6 +85,9 @@ class Formatted(Guide):
         extra = [*self._openings, *(final_tokens if self._document.may_end else ())]
         return constraint._replace(mask=_allowing(self._document.mask(), extra))
 
+    def look_ahead(self, most: int) -> tuple[tuple[int, ...], list[bytes]]:
+        return self._document.look_ahead(most) if self._phase is Phase.ANSWERING else ((), [])
+
     def vet(self, token: int) -> Verdict | tuple[int, ...]:
         output, document = self._output, self._document
         if self._thinking and self._phase is Phase.THINKING:
