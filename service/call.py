@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import math
+import secrets
 import time
-import uuid
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 import trio
 
 from actors.messages import Sampled, Score
 from actors.request import INBOX_CAPACITY, Drained, End, RequestMessage, Steering
 from actors.runtime import Closed, Died, Handle, Inbox, mailbox
+from service.callers import Caller
 from service.errors import CallError, Status
 from service.metrics import Metrics
-from service.replies import write_finish, write_logprobs
+from service.replies import write_finish, write_logprobs, write_steer
 from service.validation import Request
 from stopline.v1 import generation_pb2 as pb
-from stopping import Generation, Progress, Reason, Steer
+from stopping import Generation, InvalidRequest, Progress, Reason, Steer
 
 # A reader that is this many tokens behind gets no more until it catches up.
 MOST_UNREAD_TOKENS = 256
@@ -26,27 +28,34 @@ MOST_UNREAD_TOKENS = 256
 class Call:
     """The transport waits for `wake`, and then takes `started`, `take_delta()`, `finish` and `error`, in that order.
 
+    With no `stall_timeout` the call is not streamed: it wakes the transport only at its end.
     Only `steer` is async. The rest may also be used from asyncio code on the same thread.
     """
 
-    def __init__(self, wake: Callable[[], None], streaming: bool, metrics: Metrics) -> None:
-        self.id = uuid.uuid4().hex
+    def __init__(
+        self, caller: Caller, operation: str, wake: Callable[[], None], stall_timeout: float | None, metrics: Metrics
+    ) -> None:
+        self.id, self.caller, self.operation = secrets.token_hex(16), caller, operation
         self.arrived = time.monotonic()
+        self.first_token_at: float | None = None
         self.started: pb.Started | None = None
         self.finish: pb.Finish | None = None
         self.error: CallError | None = None
-        self.scope = trio.CancelScope()
         self.handle: Handle[RequestMessage]
         self.inbox: Inbox[RequestMessage]
         self.handle, self.inbox = mailbox(INBOX_CAPACITY)
-        self._wake, self._streaming, self._metrics = wake, streaming, metrics
+        self._scope = trio.CancelScope()
+        self._wake, self._stall_timeout, self._metrics = wake, stall_timeout, metrics
         self._tokens: list[int] = []
         self._text: list[str] = []
         self._reasoning_text: list[str] = []
         self._scores: list[Score] = []
         self._prompt_scores: Sequence[Score] = ()
-        self._last_token_at: float | None = None
-        self._cached = 0
+        self._interventions: list[pb.Intervention] = []
+        self._position = self._cached = 0
+        # In a replay, characters that the caller already has.
+        self._known_text = self._known_reasoning = 0
+        self._last_token_at = 0.0
         self._paused = self._ending = False
 
     @property
@@ -56,18 +65,24 @@ class Call:
     # From the transport.
 
     def take_delta(self) -> pb.Delta | None:
-        if not (self._tokens or self._text or self._reasoning_text or self._prompt_scores):
+        if not (self._tokens or self._text or self._reasoning_text or self._prompt_scores or self._interventions):
             return None
-        delta = pb.Delta(text="".join(self._text), token_ids=self._tokens, reasoning_text="".join(self._reasoning_text))
-        if self.request.trace_eos:
+        delta = pb.Delta(text="".join(self._text), token_ids=self._tokens)
+        self._text = []
+        if self._reasoning_text:
+            delta.reasoning_text, self._reasoning_text = "".join(self._reasoning_text), []
+        if self._scores and self.request.trace_eos:
             delta.eos_probabilities.extend(score.watched_probability for score in self._scores)
-        if self.request.logprobs:
+        if self._scores and self.request.logprobs:
             delta.logprobs.extend(write_logprobs(self._tokens, self._scores))
         if self._prompt_scores:
             delta.prompt_logprobs.extend(write_logprobs(self.request.prompt[1:], self._prompt_scores))
-        self._tokens, self._text, self._reasoning_text, self._scores, self._prompt_scores = [], [], [], [], ()
+        if self._interventions:
+            delta.interventions.extend(self._interventions)
+            self._interventions = []
+        self._tokens, self._scores, self._prompt_scores = [], [], ()
         if self._paused:
-            self._paused = False
+            self._paused, self._scope.deadline = False, math.inf
             self._tell(Drained())
         return delta
 
@@ -90,27 +105,56 @@ class Call:
 
     def drop(self) -> None:
         """Free whatever the call still holds."""
-        self.scope.cancel()
+        self._scope.cancel()
 
     # From the front and the request actor.
 
-    def begin(self, request: Request, generation: Generation, fingerprint: str) -> None:
-        self.request, self._fingerprint = request, fingerprint
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """The block is cancelled when the call is dropped, or when its reader has stalled for too long."""
+        with self._scope, self.inbox:
+            yield
+        if trio.current_time() >= self._scope.deadline:
+            raise CallError(Status.DEADLINE_EXCEEDED, f"the stream was not read for {self._stall_timeout:g} s")
+
+    def begin(
+        self,
+        request: Request,
+        generation: Generation,
+        fingerprint: str,
+        replayed: Progress | None,
+        on_first_token: Callable[[], None],
+    ) -> None:
+        self.request, self._on_first_token = request, on_first_token
+        if request.replay and replayed:
+            self._position = len(request.replay.tokens)
+            self._known_text, self._known_reasoning = request.replay.text_length, request.replay.reasoning_length
+            beyond = self._known_text > len(replayed.text) or self._known_reasoning > len(replayed.reasoning_text)
+            # A time limit releases held text, and the call may have been lost between that and its Finish.
+            if beyond and request.max_time is None:
+                raise InvalidRequest("replay.text_length or reasoning_length is more than replay.token_ids gave")
         self.started = pb.Started(
             request_id=self.id,
             prompt_tokens=len(request.tokens),
             token_limit=generation.token_limit,
             warnings=generation.warnings,
             seed=request.sampling.seed,
+            fingerprint=fingerprint,
         )
         self._metrics.prompt_tokens.inc(self.started.prompt_tokens)
-        if self._streaming:
+        if replayed:
+            self.put(replayed)
+        if self._stall_timeout:
             self._wake()
 
     def put(self, progress: Progress, sampled: Sampled | None = None) -> None:
         if self.error is not None:
             return
         tokens, text, reasoning_text, finish = progress
+        if self._known_text or self._known_reasoning:
+            text, self._known_text = text[self._known_text :], max(0, self._known_text - len(text))
+            known = self._known_reasoning
+            reasoning_text, self._known_reasoning = reasoning_text[known:], max(0, known - len(reasoning_text))
         if tokens:
             self._tokens += tokens
             self._count(len(tokens))
@@ -119,26 +163,41 @@ class Call:
         if reasoning_text:
             self._reasoning_text.append(reasoning_text)
         if sampled is not None:
-            self._scores += sampled.scores[: len(tokens)]
-            self._prompt_scores = self._prompt_scores or sampled.prompt_scores
-            self._cached = sampled.cached
+            self._note(sampled, len(tokens), finished=finish is not None)
         if finish:
-            self.finish = write_finish(finish, self.request, self._cached, self._fingerprint)
+            assert self.started is not None
+            cached = min(self._cached, self.started.prompt_tokens)
+            self.finish = write_finish(finish, self.request, cached, self.started.fingerprint)
             if self.request.fail_on_truncation and finish.reason.truncated and finish.reason is not Reason.CANCELLED:
                 cause = f"{finish.reason.name} after {finish.completion_tokens} tokens"
                 self.error = CallError(Status.OUT_OF_RANGE, f"the output was truncated by {cause}")
-        if finish or self._streaming:
+        if finish or self._stall_timeout:
             self._wake()
 
+    def steered(self, steer: Steer) -> None:
+        self._interventions.append(pb.Intervention(position=self._position, steer=write_steer(steer)))
+
     def backed_up(self) -> bool:
-        self._paused = self._streaming and len(self._tokens) >= MOST_UNREAD_TOKENS
+        if self._stall_timeout and not self._paused and len(self._tokens) >= MOST_UNREAD_TOKENS:
+            self._paused, self._scope.deadline = True, trio.current_time() + self._stall_timeout
         return self._paused
+
+    def _note(self, sampled: Sampled, kept: int, finished: bool) -> None:
+        self._cached = sampled.cached
+        if sampled.scores or sampled.prompt_scores:
+            self._scores += sampled.scores[:kept]
+            self._prompt_scores = self._prompt_scores or sampled.prompt_scores
+        if kept < len(sampled.tokens) and not finished:
+            self._interventions.append(pb.Intervention(position=self._position, refused_token_id=sampled.tokens[kept]))
 
     def _count(self, tokens: int) -> None:
         now, metrics = time.monotonic(), self._metrics
+        self._position += tokens
         metrics.output_tokens.inc(tokens)
-        if self._last_token_at is None:
+        if self.first_token_at is None:
+            self.first_token_at = now
             metrics.first_token.observe(now - self.arrived)
+            self._on_first_token()
         else:
             metrics.inter_token.observe(now - self._last_token_at)
         self._last_token_at = now

@@ -1,24 +1,25 @@
-"""The front: where every transport's calls come in, are checked, and get a request actor."""
+"""The front: where every transport's calls come in, are admitted and checked, and get a request actor."""
 
 from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable
 
 import trio
 
 from actors.drafter import Drafter
 from actors.link import Link
 from actors.request import ModelFault, Terms, run_request
+from service.admission import Admission
 from service.call import Call
 from service.compiler import Compiler
 from service.errors import CallError, Status
-from service.metrics import DROPPED, Metrics
+from service.records import Records
+from service.replay import catch_up
 from service.served import Served
 from service.validation import Request, read_request
 from stopline.v1 import generation_pb2 as pb
-from stopping import Generation, InvalidRequest, Reason
+from stopping import Generation, InvalidRequest, Progress, Reason
 from stopping.request import Compiled
 
 log = logging.getLogger("stopline")
@@ -29,35 +30,41 @@ STEP_GRACE = 0.1
 DEADLINE_SHARE, LEAST_MARGIN, MOST_MARGIN = 0.1, 0.03, 0.25
 # Up to this many rows, a step's time is mostly that of reading the weights.
 CHEAP_ROWS = {"cpu": 6, "cuda": 16}
+_LOADING = "the model is still loading"
 
 
 class Front:
-    def __init__(self, nursery: trio.Nursery, link: Link, metrics: Metrics, compiler: Compiler) -> None:
-        self._nursery, self._link, self._metrics, self._compiler = nursery, link, metrics, compiler
+    def __init__(
+        self, nursery: trio.Nursery, link: Link, compiler: Compiler, admission: Admission, records: Records
+    ) -> None:
+        self._nursery, self._link, self._compiler = nursery, link, compiler
+        self._admission, self._records = admission, records
         self._served: Served | None = None
-        self._refusal: str | None = "the model is still loading"
+        self._refusal: str | None = _LOADING
         self._calls: set[Call] = set()
         self._idle = trio.Event()
 
     @property
     def served(self) -> Served:
         if self._served is None:
-            raise CallError(Status.UNAVAILABLE, "the model is still loading")
+            raise CallError(Status.UNAVAILABLE, _LOADING)
         return self._served
 
     def serve(self, served: Served) -> None:
         self._served, self._refusal = served, None
 
-    def open(self, start: pb.Start, time_left: float | None, wake: Callable[[], None], streaming: bool) -> Call:
+    def open(self, call: Call, start: pb.Start, time_left: float | None) -> None:
         """Start a call, which the transport must `drop` in the end. May be used from asyncio code on this thread."""
-        call = Call(wake, streaming, self._metrics)
-        if self._refusal:
-            call.fail(CallError(Status.UNAVAILABLE, self._refusal))
-            self._record(call)
+        try:
+            if self._refusal:
+                raise CallError(Status.UNAVAILABLE, self._refusal)
+            self._admission.check(len(self._calls))
+        except CallError as error:
+            call.fail(error)
+            self._records.write(call, self._served)
         else:
             self._calls.add(call)
             self._nursery.start_soon(self._run, call, start, time_left)
-        return call
 
     def refuse_new_calls(self, cause: str) -> None:
         self._refusal = cause
@@ -78,45 +85,49 @@ class Front:
 
     async def _run(self, call: Call, start: pb.Start, time_left: float | None) -> None:
         """A call's failure is that call's alone."""
+        about = {"fields": {"request_id": call.id}}
         try:
-            with call.scope, call.inbox:
+            with call.running():
                 await self._generate(call, start, time_left)
+        except CallError as error:
+            call.fail(error)
         except InvalidRequest as error:
             call.fail(CallError(Status.INVALID_ARGUMENT, str(error)))
         except ModelFault as error:
-            log.error("request %s failed: %s", call.id, error)
+            log.error("%s", error, extra=about)
             call.fail(CallError(Status.INTERNAL, str(error)))
         except Exception:
-            log.exception("request %s failed", call.id)
+            log.exception("a fault in the server", extra=about)
             call.fail(CallError(Status.INTERNAL, f"the server failed; its log has the cause under request {call.id}"))
         finally:
+            self._admission.dequeue(call)
             self._calls.remove(call)
             self._idle.set()
-            self._record(call)
+            self._records.write(call, self._served)
 
     async def _generate(self, call: Call, start: pb.Start, time_left: float | None) -> None:
         arrived, served = trio.current_time(), self.served
         request = await trio.to_thread.run_sync(read_request, start, served, abandon_on_cancel=True)
+        tokens = request.tokens + request.replay.tokens if request.replay else request.tokens
+        self._admission.enqueue(call, len(tokens))
         compiled = await self._compiler.compile(request.rules)
-        generation, drafter = await trio.to_thread.run_sync(_begin, request, served, compiled, abandon_on_cancel=True)
-        call.begin(request, generation, served.fingerprint)
-        salt = request.cache_salt.encode()
-        lease = self._link.lease(
-            call.handle, request.tokens, len(request.prompt), request.sampling, request.scoring, salt
+        generation, replayed, drafter = await trio.to_thread.run_sync(
+            _begin, request, tokens, served, compiled, abandon_on_cancel=True
         )
+        call.begin(request, generation, served.fingerprint, replayed, lambda: self._admission.dequeue(call))
+        if call.over:
+            return
+        salt = f"{call.caller.name if call.caller.proven else ''}\0{request.cache_salt}".encode()
+        lease = self._link.lease(call.handle, tokens, len(request.prompt), request.sampling, request.scoring, salt)
         await run_request(call.inbox, generation, lease, call, _terms(request, served, arrived, time_left), drafter)
 
-    def _record(self, call: Call) -> None:
-        if call.finish is not None:
-            reason = pb.FinishReason.Name(call.finish.reason).removeprefix("FINISH_REASON_")
-            self._metrics.finished.labels(reason.lower()).inc()
-        else:
-            self._metrics.failed.labels((call.error.status.name if call.error else DROPPED).lower()).inc()
 
-
-def _begin(request: Request, served: Served, compiled: Compiled) -> tuple[Generation, Drafter | None]:
+def _begin(
+    request: Request, tokens: tuple[int, ...], served: Served, compiled: Compiled
+) -> tuple[Generation, Progress | None, Drafter | None]:
     generation = Generation(served.model, request.rules, request.prompt, resume=request.resume, compiled=compiled)
-    return generation, Drafter(request.tokens) if served.speculates and not request.rules.format else None
+    replayed = catch_up(generation, request.replay) if request.replay else None
+    return generation, replayed, Drafter(tokens) if served.speculates and not request.rules.format else None
 
 
 def _terms(request: Request, served: Served, arrived: float, time_left: float | None) -> Terms:

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import grpc
 import trio
@@ -12,39 +15,83 @@ from google.protobuf.message import DecodeError, Message
 
 from service.bridge import in_trio
 from service.call import Call
+from service.callers import Caller, Callers
 from service.errors import CallError, Status
 from service.front import Front
+from service.metrics import Metrics
 from service.replies import describe
-from service.validation import read_steer
+from service.settings import Settings
+from service.validation import MAX_STEERS, MAX_STEERS_A_SECOND, read_steer
 from stopline.v1 import generation_pb2 as pb
 from stopping import InvalidRequest, Reason
+
+log = logging.getLogger("stopline")
 
 SERVICE = pb.DESCRIPTOR.services_by_name["GenerationService"].full_name
 
 Context = grpc.aio.ServicerContext[Any, Any]
+Method = Callable[[Any, Context, Caller], Awaitable[bytes | None]]
 Parsed = TypeVar("Parsed", bound=Message)
 
 
 class GenerationService:
     """Messages come and go as bytes: grpcio would answer one that does not parse with its own exception's text."""
 
-    def __init__(self, front: Front, nursery: trio.Nursery) -> None:
-        self._front, self._nursery = front, nursery
+    def __init__(
+        self, front: Front, nursery: trio.Nursery, callers: Callers, metrics: Metrics, settings: Settings
+    ) -> None:
+        self._front, self._nursery, self._callers, self._metrics = front, nursery, callers, metrics
+        self._settings = settings
 
     def handler(self) -> grpc.GenericRpcHandler:
         methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
-            "Generate": grpc.stream_stream_rpc_method_handler(partial(_with_status, self._generate)),
-            "Complete": grpc.unary_unary_rpc_method_handler(partial(_with_status, self._complete)),
-            "Describe": grpc.unary_unary_rpc_method_handler(partial(_with_status, self._describe)),
+            "Generate": grpc.stream_stream_rpc_method_handler(partial(self._handle, self._generate)),
+            "Complete": grpc.unary_unary_rpc_method_handler(partial(self._handle, self._complete)),
+            "Describe": grpc.unary_unary_rpc_method_handler(partial(self._handle, self._describe)),
         }
         return grpc.method_handlers_generic_handler(SERVICE, methods)
 
-    async def _generate(self, _: object, context: Context) -> None:
-        first = await _read(context)
+    async def _handle(self, method: Method, request: Any, context: Context) -> bytes | None:
+        """Every method's way in and out: the caller is known first, and only our own words go back."""
+        try:
+            return await method(request, context, self._identify(context))
+        except InvalidRequest as refusal:
+            error = CallError(Status.INVALID_ARGUMENT, str(refusal))
+        except CallError as failure:
+            error = failure
+        except grpc.aio.BaseError:
+            return None  # The call is over, and there is nobody to tell.
+        except Exception:
+            if context.done():
+                return None
+            log.exception("a fault in the server")
+            error = CallError(Status.INTERNAL, "the server failed; its log has the cause")
+        # The first tells a client this status from one that a proxy or a broken connection made up.
+        trailers = [("stopline-status", error.status.name)]
+        if error.retry_after:
+            trailers.append(("grpc-retry-pushback-ms", str(round(error.retry_after * 1000))))
+        return await context.abort(grpc.StatusCode[error.status.name], str(error), tuple(trailers))
+
+    def _identify(self, context: Context) -> Caller:
+        headers = {name: value for name, value in context.invocation_metadata() or () if isinstance(value, str)}
+        names = (context.peer_identities() or ()) if self._settings.tls_client_ca else ()
+        try:
+            return self._callers.identify(headers, next((name.decode(errors="replace") for name in names), None))
+        except CallError as error:
+            self._metrics.failed.labels(error.status.name.lower()).inc()
+            raise
+
+    async def _generate(self, _: object, context: Context, caller: Caller) -> None:
+        try:
+            async with asyncio.timeout(self._settings.idle_timeout):
+                first = await _read(context)
+        except TimeoutError:
+            raise CallError(
+                Status.DEADLINE_EXCEEDED, f"no start came within {self._settings.idle_timeout:g} s"
+            ) from None
         if first is None or first.WhichOneof("kind") != "start":
-            raise CallError(Status.INVALID_ARGUMENT, "the first message must be start")
-        news = asyncio.Event()
-        call = self._front.open(first.start, context.time_remaining(), news.set, streaming=True)
+            raise InvalidRequest("the first message must be start")
+        call, news = self._open(first.start, context, caller, self._settings.stall_timeout)
         listener = asyncio.create_task(self._listen(call, context))
         try:
             await _send_replies(call, news, context)
@@ -53,9 +100,8 @@ class GenerationService:
             call.drop()
             listener.cancel()
 
-    async def _complete(self, data: bytes, context: Context) -> bytes:
-        start, over = _parse(pb.CompleteRequest, data).start, asyncio.Event()
-        call = self._front.open(start, context.time_remaining(), over.set, streaming=False)
+    async def _complete(self, data: bytes, context: Context, caller: Caller) -> bytes:
+        call, over = self._open(_parse(pb.CompleteRequest, data).start, context, caller, None)
         try:
             await over.wait()
         finally:
@@ -65,13 +111,23 @@ class GenerationService:
         output = call.take_delta() or pb.Delta()
         return pb.CompleteResponse(started=call.started, output=output, finish=call.finish).SerializeToString()
 
-    async def _describe(self, data: bytes, context: Context) -> bytes:
+    async def _describe(self, data: bytes, context: Context, caller: Caller) -> bytes:
         return describe(self._front.served).SerializeToString()
+
+    def _open(
+        self, start: pb.Start, context: Context, caller: Caller, stall_timeout: float | None
+    ) -> tuple[Call, asyncio.Event]:
+        news, operation = asyncio.Event(), "chat" if start.HasField("chat") else "text_completion"
+        call = Call(caller, operation, news.set, stall_timeout, self._metrics)
+        self._front.open(call, start, context.time_remaining())
+        return call, news
 
     async def _listen(self, call: Call, context: Context) -> None:
         """Pass on what the caller sends after its start. A half-close only means that there is no more."""
+        times: list[float] = []
         try:
             while (message := await _read(context)) is not None:
+                _count_message(times)
                 match message.WhichOneof("kind"):
                     case "steer":
                         await in_trio(self._nursery, partial(call.steer, read_steer(message.steer)))
@@ -81,8 +137,18 @@ class GenerationService:
                         raise InvalidRequest("after start, a message must be steer or cancel")
         except InvalidRequest as error:
             call.fail(CallError(Status.INVALID_ARGUMENT, str(error)))
+        except CallError as error:
+            call.fail(error)
         except grpc.aio.BaseError:
             pass  # The call is over.
+
+
+def _count_message(times: list[float]) -> None:
+    times.append(now := time.monotonic())
+    if len(times) > MAX_STEERS:
+        raise CallError(Status.RESOURCE_EXHAUSTED, f"a call may send at most {MAX_STEERS} steers")
+    if len(times) > MAX_STEERS_A_SECOND and now - times[-1 - MAX_STEERS_A_SECOND] < 1:
+        raise CallError(Status.RESOURCE_EXHAUSTED, f"a call may send at most {MAX_STEERS_A_SECOND} steers a second")
 
 
 async def _send_replies(call: Call, news: asyncio.Event, context: Context) -> None:
@@ -115,16 +181,3 @@ def _parse(kind: type[Parsed], data: bytes) -> Parsed:
         return kind.FromString(data)
     except DecodeError:
         raise InvalidRequest(f"the message is not a valid {kind.__name__}: is each string UTF-8?") from None
-
-
-async def _with_status(method: Any, request: Any, context: Context) -> Any:
-    try:
-        return await method(request, context)
-    except InvalidRequest as error:
-        await _abort(context, CallError(Status.INVALID_ARGUMENT, str(error)))
-    except CallError as error:
-        await _abort(context, error)
-
-
-async def _abort(context: Context, error: CallError) -> NoReturn:
-    await context.abort(grpc.StatusCode[error.status.name], str(error))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
@@ -31,19 +33,25 @@ _OPTIONS = [
 class GrpcServer:
     """The empty service name is SERVING while the process answers. The generation service's: when it is ready."""
 
-    def __init__(self, service: GenerationService, settings: Settings) -> None:
-        self._server = grpc.aio.server(handlers=[service.handler()], options=_OPTIONS)
+    def __init__(self, service: GenerationService, settings: Settings, tls: grpc.ServerCredentials | None) -> None:
+        options = list(_OPTIONS)
+        if settings.max_connection_age:
+            # With no grace set, calls on an old connection run to their end.
+            options.append(
+                ("grpc.max_connection_age_ms", min(math.ceil(settings.max_connection_age * 1000), 2**31 - 1))
+            )
+        self._server = grpc.aio.server(handlers=[service.handler()], options=options)
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
         # gRPC does not say why it could not bind.
         listen("--port", settings.host, settings.port).close()
+        where = address(settings.host, settings.port)
         try:
-            self.port = self._server.add_insecure_port(address(settings.host, settings.port))
+            self.port = self._server.add_secure_port(where, tls) if tls else self._server.add_insecure_port(where)
         except RuntimeError:
-            raise CannotStart(
-                f"cannot listen on {address(settings.host, settings.port)}: choose another --port"
-            ) from None
+            way_out = "choose another --port, or an RSA or ECDSA --tls-key" if tls else "choose another --port"
+            raise CannotStart(f"cannot listen on {where}: {way_out}") from None
 
     async def start(self) -> None:
         await self.set_ready(False)

@@ -11,7 +11,7 @@ from service.sampling import write_sampling
 from service.served import Served
 from service.validation import MAX_MESSAGE_BYTES, MAX_TOP_LOGPROBS, Request
 from stopline.v1 import generation_pb2 as pb
-from stopping import Finish
+from stopping import Finish, Steer
 from stopping.checks import MAX_STOP_LENGTH, MAX_STOP_STRINGS
 from stopping.patterns.limits import MAX_PATTERNS
 
@@ -25,6 +25,10 @@ def write_logprobs(tokens: Iterable[int], scores: Iterable[Score]) -> list[pb.To
         )
         for token, score in zip(tokens, scores, strict=True)
     ]
+
+
+def write_steer(steer: Steer) -> pb.Steer:
+    return pb.Steer(max_tokens=steer.max_tokens, add_stop_strings=steer.add_stop_strings, wrap_up=steer.wrap_up)
 
 
 def write_finish(finish: Finish, request: Request, cached: int, fingerprint: str) -> pb.Finish:

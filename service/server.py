@@ -15,7 +15,9 @@ import trio
 
 from actors.link import BatcherLost, Link
 from service import bridge
+from service.admission import Admission
 from service.batcher_process import BatcherProcess, open_batcher
+from service.callers import Callers
 from service.checkpoint import read_checkpoint, read_json
 from service.compiler import Compiler
 from service.download import find_model
@@ -26,8 +28,10 @@ from service.grpc_server import GrpcServer
 from service.http_api import HttpApi
 from service.metrics import Metrics
 from service.ports import address, listen
+from service.records import Records
 from service.served import assemble
 from service.settings import Settings
+from service.tls import read_tls
 
 log = logging.getLogger("stopline")
 Result = TypeVar("Result")
@@ -67,16 +71,22 @@ class _Server:
     def __init__(self, settings: Settings, nursery: trio.Nursery) -> None:
         self._settings, self._nursery = settings, nursery
         self._link, self._compiler = Link(), Compiler()
-        self._metrics = Metrics(self._link)
-        self._front = Front(nursery, self._link, self._metrics, self._compiler)
-        # Both ports come first: a taken one is known at once, and probes are answered while the model loads.
+        admission = Admission(settings.max_requests, settings.max_waiting_tokens)
+        self._metrics = Metrics(self._link, admission)
+        self._records = Records(settings, self._metrics)
+        self._front = Front(nursery, self._link, self._compiler, admission, self._records)
+        callers, tls = Callers(settings.token_file), read_tls(settings)
+        # The ports come first: a taken one is known at once, and probes are answered while the model loads.
         self._http = HttpApi(self._metrics)
-        self._listener = listen("--http-port", settings.host, settings.http_port)
-        self._http_port = self._listener.getsockname()[1]
-        self._grpc = GrpcServer(GenerationService(self._front, nursery), settings)
+        listener = listen("--http-port", settings.host, settings.http_port)
+        self._http_port = listener.getsockname()[1]
+        nursery.start_soon(self._http.serve, listener, tls.for_http if tls else None)
+        if settings.probe_port:
+            nursery.start_soon(self._http.serve, listen("--probe-port", settings.host, settings.probe_port))
+        service = GenerationService(self._front, nursery, callers, self._metrics, settings)
+        self._grpc = GrpcServer(service, settings, tls.for_grpc if tls else None)
 
     async def run(self, signals: AsyncIterator[int]) -> None:
-        self._nursery.start_soon(self._http.serve, self._listener)
         await self._grpc.start()
         try:
             async with trio.open_nursery() as nursery:
@@ -90,6 +100,8 @@ class _Server:
                 self._front.fail_all("the server is shutting down")
                 await self._grpc.stop(FLUSH_SECONDS)
                 await self._compiler.aclose()
+                with trio.move_on_after(FLUSH_SECONDS):
+                    await _in_thread(self._records.close)
 
     async def _load_and_serve(self) -> None:
         settings = self._settings

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import argparse
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING, Field, dataclass, field, fields
+from pathlib import Path
 from typing import Any
 
 from service.errors import CannotStart
@@ -54,6 +56,18 @@ def _one_of(*choices: str) -> Callable[[str], str]:
     return read
 
 
+def _path(text: str) -> Path:
+    if not text.strip():
+        raise argparse.ArgumentTypeError("the file's name is empty")
+    return Path(text).expanduser()
+
+
+def _url(text: str) -> str:
+    if not re.fullmatch(r"https?://[^\s/]+/?", text.strip()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not like http://collector:4317")
+    return text.strip()
+
+
 def _words(text: str) -> tuple[str, ...]:
     return tuple(word.strip() for word in text.split(",") if word.strip())
 
@@ -73,9 +87,12 @@ class Settings:
     host: str = _setting("127.0.0.1", str, "ADDRESS", "where to listen; 0.0.0.0 or :: for all interfaces")
     port: int = _setting(DEFAULT_PORT, _port, "PORT", "the gRPC port; 0 takes a free one")
     http_port: int = _setting(8000, _port, "PORT", "the HTTP port; 0 takes a free one")
+    probe_port: int | None = _setting(
+        None, whole_number(1, 65535), "PORT", "a port for probes and metrics, never with TLS"
+    )
 
     backend: str = _setting(
-        "auto", _one_of("auto", "kernels", "torch"), "auto|kernels|torch", "auto takes the CPU kernels if they can"
+        "auto", _one_of("auto", "kernels", "triton", "torch"), "auto|kernels|triton|torch", "auto: the fastest that can"
     )
     device: str = _setting("auto", _one_of("auto", "cpu", "cuda"), "auto|cpu|cuda", "auto takes a GPU if there is one")
     threads: int | None = _setting(None, whole_number(1, 1024), "N", "CPU threads (default: the usable cores)")
@@ -103,9 +120,27 @@ class Settings:
     remove_end_tokens: tuple[str, ...] = _setting((), _words, "LIST", "tokens that are not to be end tokens")
     fail_on_truncation: bool = _setting(False, _switch, "", "the default for stopping.fail_on_truncation")
 
+    max_requests: int = _setting(2048, _count, "N", "calls that may be open at once")
+    max_waiting_tokens: int = _setting(32_768, _count, "TOKENS", "prompt tokens that may wait for their first token")
+    idle_timeout: float = _setting(30, some_seconds, "SECONDS", "how long a stream may take to send its start")
+    stall_timeout: float = _setting(120, some_seconds, "SECONDS", "how long a stream may go unread")
+    max_connection_age: float | None = _setting(None, some_seconds, "SECONDS", "ask clients to reconnect after this")
     step_timeout: float = _setting(120, some_seconds, "SECONDS", "a step that takes longer ends the server")
     drain_delay: float = _setting(2, seconds, "SECONDS", "after SIGTERM, how long new calls are still taken")
     drain_grace: float = _setting(20, seconds, "SECONDS", "and then, how long running calls may go on")
+
+    tls_cert: Path | None = _setting(None, _path, "FILE", "a PEM certificate chain, for both the gRPC and HTTP ports")
+    tls_key: Path | None = _setting(None, _path, "FILE", "its private key")
+    tls_client_ca: Path | None = _setting(None, _path, "FILE", "require client certificates that these have signed")
+    token_file: Path | None = _setting(None, _path, "FILE", "require a bearer token from these lines of `name token`")
+
+    log_format: str = _setting("text", _one_of("text", "json"), "text|json", "the form of the log on standard error")
+    log_level: str = _setting(
+        "info", _one_of("debug", "info", "warning"), "debug|info|warning", "info has a line a call"
+    )
+    log_prompts: bool = _setting(False, _switch, "", "put prompts in the log, the request log and spans")
+    request_log: Path | None = _setting(None, _path, "FILE", "append a line of JSON for each finished request")
+    otlp_endpoint: str | None = _setting(None, _url, "URL", "send a span for each call here, over OTLP/gRPC")
 
 
 def flag_of(setting: Field[Any]) -> str:

@@ -9,6 +9,7 @@ from google.protobuf.message import Message
 
 from actors.messages import Sampling, Scoring
 from service.chat import KNOWN_MARKERS
+from service.replay import Replay
 from service.resume import read_resume_token
 from service.sampling import read_sampling, write_sampling
 from service.served import Served
@@ -21,6 +22,8 @@ MAX_MESSAGE_BYTES = 16 << 20
 MAX_CHAT_MESSAGES = 10_000
 MAX_TOP_LOGPROBS = 20
 MAX_SALT_LENGTH = 256
+MAX_STEERS = 1000
+MAX_STEERS_A_SECOND = 100
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
@@ -31,6 +34,7 @@ class Request:
     scoring: Scoring
     rules: Rules
     resume: Snapshot | None
+    replay: Replay | None
     logprobs: bool
     trace_eos: bool
     fail_on_truncation: bool
@@ -61,6 +65,7 @@ def read_request(start: pb.Start, served: Served) -> Request:
 
     carried = pb.Start()
     carried.CopyFrom(start)
+    carried.ClearField("replay")
     carried.tokens.ids[:] = prompt
     carried.sampling.CopyFrom(write_sampling(sampling))
     carried.stopping.fail_on_truncation = fails
@@ -72,6 +77,7 @@ def read_request(start: pb.Start, served: Served) -> Request:
         scoring=Scoring(logprobs or start.trace_eos, start.logprobs.prompt, start.logprobs.top, watched),
         rules=rules,
         resume=resume,
+        replay=_read_replay(start, served) if start.HasField("replay") else None,
         logprobs=logprobs,
         trace_eos=start.trace_eos,
         fail_on_truncation=fails,
@@ -98,6 +104,25 @@ def refuse_unknown_fields(message: Message, name: str) -> None:
     message.DiscardUnknownFields()
     if message.ByteSize() != size:
         raise InvalidRequest(f"{name} has a field that this server does not know: upgrade the server, or leave it out")
+
+
+def _read_replay(start: pb.Start, served: Served) -> Replay:
+    replay = start.replay
+    if replay.fingerprint != served.fingerprint:
+        raise InvalidRequest("replay.fingerprint is another model's: send the call to a replica of that one")
+    if not start.sampling.HasField("seed"):
+        raise InvalidRequest("replay needs sampling.seed: set it to the first call's Started.seed")
+    check_range("the number of replay.token_ids", len(replay.token_ids), 0, served.model.context)
+    check_range("the number of replay.interventions", len(replay.interventions), 0, served.model.context + MAX_STEERS)
+    steers = sum(item.HasField("steer") for item in replay.interventions)
+    check_range("the number of steers in replay.interventions", steers, 0, MAX_STEERS)
+    check_tokens("replay.token_ids", replay.token_ids, served.model)
+    check_tokens("replay.interventions", [item.refused_token_id for item in replay.interventions], served.model)
+    interventions = tuple(
+        (item.position, item.refused_token_id if item.HasField("refused_token_id") else read_steer(item.steer))
+        for item in replay.interventions
+    )
+    return Replay(tuple(replay.token_ids), replay.text_length, replay.reasoning_length, interventions)
 
 
 def _read_prompt(start: pb.Start, served: Served, resumed: bool) -> tuple[int, ...]:

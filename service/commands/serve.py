@@ -11,6 +11,7 @@ import os
 import sys
 
 from service.errors import CannotStart
+from service.logs import configure_logging
 from service.settings import add_flags, read_settings
 
 __all__ = ["add_flags", "run"]
@@ -27,8 +28,7 @@ def run(flags: argparse.Namespace) -> int:
         return 2
     for name, value in _QUIET_LIBRARIES.items():
         os.environ.setdefault(name, value)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("stopline").setLevel(logging.INFO)
+    configure_logging(settings.log_format, settings.log_level)
 
     from service.server import serve
 

@@ -71,7 +71,7 @@ class CompleteResponse(_message.Message):
     def __init__(self, started: _Optional[_Union[Started, _Mapping]] = ..., output: _Optional[_Union[Delta, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("prompt", "tokens", "chat", "resume_token", "sampling", "stopping", "reasoning", "format", "resumable", "trace_eos", "logprobs", "cache_salt")
+    __slots__ = ("prompt", "tokens", "chat", "resume_token", "sampling", "stopping", "reasoning", "format", "resumable", "trace_eos", "logprobs", "cache_salt", "replay")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     CHAT_FIELD_NUMBER: _ClassVar[int]
@@ -84,6 +84,7 @@ class Start(_message.Message):
     TRACE_EOS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    REPLAY_FIELD_NUMBER: _ClassVar[int]
     prompt: str
     tokens: TokenIds
     chat: Chat
@@ -96,7 +97,32 @@ class Start(_message.Message):
     trace_eos: bool
     logprobs: Logprobs
     cache_salt: str
-    def __init__(self, prompt: _Optional[str] = ..., tokens: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., resume_token: _Optional[bytes] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., reasoning: _Optional[_Union[Reasoning, _Mapping]] = ..., format: _Optional[_Union[Format, _Mapping]] = ..., resumable: _Optional[bool] = ..., trace_eos: _Optional[bool] = ..., logprobs: _Optional[_Union[Logprobs, _Mapping]] = ..., cache_salt: _Optional[str] = ...) -> None: ...
+    replay: Replay
+    def __init__(self, prompt: _Optional[str] = ..., tokens: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., resume_token: _Optional[bytes] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., reasoning: _Optional[_Union[Reasoning, _Mapping]] = ..., format: _Optional[_Union[Format, _Mapping]] = ..., resumable: _Optional[bool] = ..., trace_eos: _Optional[bool] = ..., logprobs: _Optional[_Union[Logprobs, _Mapping]] = ..., cache_salt: _Optional[str] = ..., replay: _Optional[_Union[Replay, _Mapping]] = ...) -> None: ...
+
+class Replay(_message.Message):
+    __slots__ = ("fingerprint", "token_ids", "text_length", "reasoning_length", "interventions")
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    TEXT_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    REASONING_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    INTERVENTIONS_FIELD_NUMBER: _ClassVar[int]
+    fingerprint: str
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    text_length: int
+    reasoning_length: int
+    interventions: _containers.RepeatedCompositeFieldContainer[Intervention]
+    def __init__(self, fingerprint: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., text_length: _Optional[int] = ..., reasoning_length: _Optional[int] = ..., interventions: _Optional[_Iterable[_Union[Intervention, _Mapping]]] = ...) -> None: ...
+
+class Intervention(_message.Message):
+    __slots__ = ("position", "steer", "refused_token_id")
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    STEER_FIELD_NUMBER: _ClassVar[int]
+    REFUSED_TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
+    position: int
+    steer: Steer
+    refused_token_id: int
+    def __init__(self, position: _Optional[int] = ..., steer: _Optional[_Union[Steer, _Mapping]] = ..., refused_token_id: _Optional[int] = ...) -> None: ...
 
 class Logprobs(_message.Message):
     __slots__ = ("top", "prompt")
@@ -244,34 +270,38 @@ class Cancel(_message.Message):
     def __init__(self) -> None: ...
 
 class Started(_message.Message):
-    __slots__ = ("request_id", "prompt_tokens", "token_limit", "warnings", "seed")
+    __slots__ = ("request_id", "prompt_tokens", "token_limit", "warnings", "seed", "fingerprint")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_LIMIT_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     prompt_tokens: int
     token_limit: int
     warnings: _containers.RepeatedScalarFieldContainer[str]
     seed: int
-    def __init__(self, request_id: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., token_limit: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., seed: _Optional[int] = ...) -> None: ...
+    fingerprint: str
+    def __init__(self, request_id: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., token_limit: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., seed: _Optional[int] = ..., fingerprint: _Optional[str] = ...) -> None: ...
 
 class Delta(_message.Message):
-    __slots__ = ("text", "token_ids", "reasoning_text", "eos_probabilities", "logprobs", "prompt_logprobs")
+    __slots__ = ("text", "token_ids", "reasoning_text", "eos_probabilities", "logprobs", "prompt_logprobs", "interventions")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     REASONING_TEXT_FIELD_NUMBER: _ClassVar[int]
     EOS_PROBABILITIES_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    INTERVENTIONS_FIELD_NUMBER: _ClassVar[int]
     text: str
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     reasoning_text: str
     eos_probabilities: _containers.RepeatedScalarFieldContainer[float]
     logprobs: _containers.RepeatedCompositeFieldContainer[TokenLogprob]
     prompt_logprobs: _containers.RepeatedCompositeFieldContainer[TokenLogprob]
-    def __init__(self, text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., reasoning_text: _Optional[str] = ..., eos_probabilities: _Optional[_Iterable[float]] = ..., logprobs: _Optional[_Iterable[_Union[TokenLogprob, _Mapping]]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[TokenLogprob, _Mapping]]] = ...) -> None: ...
+    interventions: _containers.RepeatedCompositeFieldContainer[Intervention]
+    def __init__(self, text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., reasoning_text: _Optional[str] = ..., eos_probabilities: _Optional[_Iterable[float]] = ..., logprobs: _Optional[_Iterable[_Union[TokenLogprob, _Mapping]]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[TokenLogprob, _Mapping]]] = ..., interventions: _Optional[_Iterable[_Union[Intervention, _Mapping]]] = ...) -> None: ...
 
 class TokenLogprob(_message.Message):
     __slots__ = ("token_id", "logprob", "top")

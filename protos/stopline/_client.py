@@ -1,0 +1,100 @@
+"""The client for threads."""
+
+from __future__ import annotations
+
+import queue
+import time
+from collections.abc import Generator, Iterator, Sequence
+from types import ModuleType
+from typing import Any, Self
+
+import grpc
+
+from stopline._errors import Error, from_grpc
+from stopline._replicas import Replicas
+from stopline._session import Patience, Session
+from stopline.v1 import generation_pb2 as pb
+
+Metadata = Sequence[tuple[str, str]]
+
+
+class Stream(Session):
+    """Iterate for the `Delta`s; then `finish` is set, or `Error` has been raised. The call starts at the first read.
+
+    `steer` and `cancel` may be called from any thread. Leaving a `with` block drops a call that has not ended.
+    """
+
+    def __init__(self, start: pb.Start, stubs: Iterator[Any], patience: Patience, metadata: Metadata) -> None:
+        super().__init__(start, patience)
+        self._deltas = self._run(stubs, tuple(metadata))
+
+    def __iter__(self) -> Iterator[pb.Delta]:
+        return self._deltas
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._deltas.close()
+
+    def _run(self, stubs: Iterator[Any], metadata: Metadata) -> Generator[pb.Delta, None, None]:
+        for stub in stubs:
+            requests: queue.SimpleQueue[pb.GenerateRequest | None] = queue.SimpleQueue()
+            call = stub.Generate(iter(requests.get, None), timeout=self._patience.time_left, metadata=metadata)
+            error = None
+            try:
+                self._connect(requests.put)
+                for reply in call:
+                    if (delta := self._receive(reply)) is not None:
+                        yield delta
+            except grpc.RpcError as failure:
+                error = from_grpc(failure)
+            finally:
+                call.cancel()
+                self._disconnect()
+            if (delay := self._delay_after(error)) is None:
+                return
+            time.sleep(delay)
+
+
+class Client(Replicas):
+    """Calls one or more replicas in turn, and moves a generation to another when its own is lost. Thread-safe."""
+
+    def generate(self, start: pb.Start, *, timeout: float | None = None, metadata: Metadata = ()) -> Stream:
+        """`timeout` is in seconds, over all attempts. The server finishes ahead of it, with the text so far."""
+        return Stream(start, *self._attempts(timeout), (*self._metadata, *metadata))
+
+    def complete(
+        self, start: pb.Start, *, timeout: float | None = None, metadata: Metadata = ()
+    ) -> pb.CompleteResponse:
+        with self.generate(start, timeout=timeout, metadata=metadata) as stream:
+            for _ in stream:
+                pass
+        return stream._joined()
+
+    def describe(self, *, timeout: float | None = None) -> pb.DescribeResponse:
+        stubs, patience = self._attempts(timeout)
+        while True:
+            try:
+                call = next(stubs).Describe
+                answer: pb.DescribeResponse = call(pb.DescribeRequest(), patience.time_left, self._metadata)
+            except grpc.RpcError as failure:
+                error: Error = from_grpc(failure)
+            else:
+                return answer
+            if (delay := patience.delay_after(error)) is None:
+                raise error
+            time.sleep(delay)
+
+    def close(self) -> None:
+        for channel in self._channels:
+            channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _library(self) -> ModuleType:
+        return grpc

@@ -1,0 +1,186 @@
+"""One generation over as many calls as it takes, without I/O. The sync and async streams both drive this.
+
+It keeps all that it has passed on. When a call is lost or shut down, the next one carries that as a `Replay`, and the
+server sends only what follows. So nothing is doubled or dropped, and no resume token is needed.
+"""
+
+from __future__ import annotations
+
+import random
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+
+import grpc
+
+from stopline._errors import Error
+from stopline.v1 import generation_pb2 as pb
+
+FIRST_DELAY, LONGEST_DELAY = 0.05, 1.0
+
+# Takes a call's next message, or None for its last.
+Send = Callable[[pb.GenerateRequest | None], None]
+
+
+class Patience:
+    """Whether to try again after an error, and how soon."""
+
+    def __init__(self, timeout: float | None, patience: float, replicas: int) -> None:
+        self._deadline = None if timeout is None else time.monotonic() + timeout
+        self._patience, self._replicas = patience, replicas
+        self._failures, self._failing_since = 0, 0.0
+
+    @property
+    def time_left(self) -> float | None:
+        return None if self._deadline is None else max(0.0, self._deadline - time.monotonic())
+
+    def renew(self) -> None:
+        self._failures = 0
+
+    def delay_after(self, error: Error) -> float | None:
+        """None if the error is final."""
+        if error.code is not grpc.StatusCode.UNAVAILABLE and error.retry_after is None:
+            return None
+        now = time.monotonic()
+        self._failing_since = self._failing_since if self._failures else now
+        self._failures += 1
+        # Every replica gets a try before there is any waiting.
+        rounds, untried = divmod(self._failures, self._replicas)
+        delay = 0.0 if untried else error.retry_after or min(FIRST_DELAY * 2 ** min(rounds - 1, 10), LONGEST_DELAY)
+        delay *= random.uniform(1, 1.5)
+        ends = [self._failing_since + self._patience, *([] if self._deadline is None else [self._deadline])]
+        return delay if now + delay < min(ends) else None
+
+
+class Session:
+    """What a caller can ask of a generation, and read from it."""
+
+    def __init__(self, start: pb.Start, patience: Patience) -> None:
+        self.started: pb.Started | None = None
+        self.finish: pb.Finish | None = None
+        # All the Deltas so far, joined, but for their text.
+        self._received = pb.Delta()
+        self._text: list[str] = []
+        self._reasoning_text: list[str] = []
+        self._start = pb.Start()
+        self._start.CopyFrom(start)
+        if start.HasField("replay"):
+            raise ValueError("start.replay is the client's own to set")
+        self._patience, self._began = patience, time.monotonic()
+        # A SHUTDOWN is the Finish only if no other replica takes over.
+        self._shutdown: pb.Finish | None = None
+        self._lock = threading.Lock()
+        self._send: Send | None = None
+        self._unconfirmed: deque[pb.Steer] = deque()
+        self._cancelled = False
+
+    @property
+    def text(self) -> str:
+        """The answer so far."""
+        return "".join(self._text)
+
+    @property
+    def reasoning_text(self) -> str:
+        return "".join(self._reasoning_text)
+
+    def steer(
+        self, *, max_tokens: int | None = None, add_stop_strings: Sequence[str] = (), wrap_up: bool = False
+    ) -> None:
+        """Change the budget, add stops, or ask for a clean end. Never blocks, and does nothing after the end."""
+        stops = [add_stop_strings] if isinstance(add_stop_strings, str) else add_stop_strings
+        steer = pb.Steer(max_tokens=max_tokens, add_stop_strings=stops, wrap_up=wrap_up)
+        with self._lock:
+            self._unconfirmed.append(steer)
+            if self._send:
+                self._send(pb.GenerateRequest(steer=steer))
+
+    def cancel(self) -> None:
+        """Ask for a `Finish` now. Go on reading to get it."""
+        with self._lock:
+            if self._send and not self._cancelled:
+                self._send(pb.GenerateRequest(cancel=pb.Cancel()))
+            self._cancelled = True
+
+    def _connect(self, send: Send) -> None:
+        with self._lock:
+            self._send = send
+            send(pb.GenerateRequest(start=self._next_start()))
+            for steer in self._unconfirmed:
+                send(pb.GenerateRequest(steer=steer))
+            if self._cancelled:
+                send(pb.GenerateRequest(cancel=pb.Cancel()))
+
+    def _disconnect(self) -> None:
+        with self._lock:
+            if self._send:
+                self._send(None)
+            self._send = None
+
+    def _receive(self, reply: pb.GenerateResponse) -> pb.Delta | None:
+        if reply.HasField("started"):
+            self.started = self.started or reply.started
+        elif reply.HasField("finish"):
+            if reply.finish.reason == pb.FINISH_REASON_SHUTDOWN:
+                self._shutdown = reply.finish
+            else:
+                self.finish = reply.finish
+        elif reply.HasField("delta"):
+            self._keep(reply.delta)
+            return reply.delta
+        return None
+
+    def _delay_after(self, error: Error | None) -> float | None:
+        """After a call's end: how long to wait before the next, or None if the generation is over. May raise."""
+        truncated = error is not None and error.code is grpc.StatusCode.OUT_OF_RANGE
+        if self.finish is None:
+            lost = Error(grpc.StatusCode.UNAVAILABLE, "the call ended without a Finish")
+            if (delay := self._patience.delay_after(lost if error is None or truncated else error)) is not None:
+                return delay
+            if self._shutdown is None:
+                raise error or lost
+            self.finish = self._shutdown
+        # The status that follows a Finish may have been lost, with its connection or to a later attempt.
+        asked = self._start.stopping.fail_on_truncation and self.finish.reason != pb.FINISH_REASON_CANCELLED
+        if error and truncated:
+            raise error
+        if asked and self.finish.truncated:
+            reason = pb.FinishReason.Name(self.finish.reason).removeprefix("FINISH_REASON_")
+            raise Error(grpc.StatusCode.OUT_OF_RANGE, f"the output was truncated by {reason}")
+        return None
+
+    def _joined(self) -> pb.CompleteResponse:
+        response = pb.CompleteResponse(started=self.started, output=self._received, finish=self.finish)
+        response.output.text, response.output.reasoning_text = self.text, self.reasoning_text
+        return response
+
+    def _keep(self, delta: pb.Delta) -> None:
+        self._patience.renew()
+        self._shutdown = None
+        self._received.MergeFrom(delta)
+        self._text.append(delta.text)
+        self._reasoning_text.append(delta.reasoning_text)
+        for intervention in delta.interventions:
+            if intervention.HasField("steer"):
+                with self._lock:
+                    self._unconfirmed.popleft()
+
+    def _next_start(self) -> pb.Start:
+        start = pb.Start()
+        start.CopyFrom(self._start)
+        if start.stopping.HasField("max_time_ms"):
+            spent = int((time.monotonic() - self._began) * 1000)
+            start.stopping.max_time_ms = max(0, start.stopping.max_time_ms - spent)
+        if self.started is not None:
+            start.sampling.seed = self.started.seed
+            if self._received.prompt_logprobs:
+                start.logprobs.prompt = False
+            replay = pb.Replay(
+                fingerprint=self.started.fingerprint,
+                token_ids=self._received.token_ids,
+                text_length=len(self.text),
+                reasoning_length=len(self.reasoning_text),
+                interventions=self._received.interventions,
+            )
+            start.replay.CopyFrom(replay)
+        return start

@@ -1,0 +1,102 @@
+"""Who is calling: bearer tokens from a file, or a client certificate's name, or the caller's own word."""
+
+from __future__ import annotations
+
+import codecs
+import hashlib
+import logging
+import re
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from service.errors import CallError, CannotStart, Status
+
+log = logging.getLogger("stopline")
+
+ANONYMOUS = "anonymous"
+CALLER_HEADER = "stopline-caller"
+RELOAD_SECONDS = 1
+_NAME = re.compile(r"[A-Za-z0-9][\w.@-]{0,63}", re.ASCII)
+_TOKEN = re.compile(r"[!-~]{8,512}")
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    name: str = ANONYMOUS
+    # False for a name that the caller merely claims. Only a proven one keeps its cached prefixes to itself.
+    proven: bool = False
+    traceparent: str | None = None
+
+
+class Callers:
+    def __init__(self, token_file: Path | None) -> None:
+        self._file = token_file
+        self._data = _read(token_file) if token_file else b""
+        self._names = _parse(self._data, token_file) if token_file else {}
+        self._checked = time.monotonic()
+
+    def identify(self, headers: Mapping[str, str], certificate_name: str | None) -> Caller:
+        """Raises `CallError` if a token is needed and none that is known was sent."""
+        traceparent = headers.get("traceparent")
+        if self._file:
+            self._reload(self._file)
+            scheme, _, token = headers.get("authorization", "").strip().partition(" ")
+            if scheme.lower() != "bearer":
+                raise CallError(Status.UNAUTHENTICATED, "send the header authorization: Bearer TOKEN")
+            if (name := self._names.get(_digest(token.strip()))) is None:
+                raise CallError(Status.UNAUTHENTICATED, "the bearer token is not known to this server")
+            return Caller(name, True, traceparent)
+        if certificate_name:
+            return Caller(certificate_name, True, traceparent)
+        claimed = headers.get(CALLER_HEADER, "")
+        return Caller(claimed if _NAME.fullmatch(claimed) else ANONYMOUS, False, traceparent)
+
+    def _reload(self, file: Path) -> None:
+        """So that a token can be added or withdrawn without a restart."""
+        if time.monotonic() < self._checked + RELOAD_SECONDS:
+            return
+        self._checked = time.monotonic()
+        try:
+            if (data := _read(file)) != self._data:
+                self._data = data
+                self._names = _parse(data, file)
+                log.info("read %d tokens from %s", len(self._names), file)
+        except CannotStart as error:
+            log.error("keeping the tokens that were read before: %s", error)
+
+
+def _read(file: Path) -> bytes:
+    try:
+        return file.read_bytes()
+    except OSError as error:
+        raise CannotStart(f"--token-file: cannot read {file}: {error.strerror}") from None
+
+
+def _parse(data: bytes, file: Path) -> dict[bytes, str]:
+    """Lines of `name token`, or of a token alone. No message quotes the file, since any word may be a secret."""
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    names: dict[bytes, str] = {}
+    for number, line in enumerate(data.decode("utf-16" if wide else "utf-8-sig", "replace").splitlines(), start=1):
+        words = re.sub(r"(^|\s)#.*", "", line).split()
+        if not words:
+            continue
+        where = f"--token-file: {file} line {number}"
+        name, token = words[0] if len(words) > 1 else "default", words[-1]
+        if len(words) > 2 or not _NAME.fullmatch(name) or re.search("[,;:\"']", token):
+            raise CannotStart(
+                f"{where} is not `name token`: a name of letters, digits and ._@-, a space, and no quotes"
+            )
+        if not _TOKEN.fullmatch(token):
+            raise CannotStart(f"{where}: a token must be 8 to 512 visible ASCII characters")
+        if names.setdefault(_digest(token), name) != name:
+            raise CannotStart(f"{where} gives an earlier line's token to another caller")
+    if not names:
+        raise CannotStart(f"--token-file: {file} has no tokens: add a line `name token`")
+    return names
+
+
+def _digest(token: str) -> bytes:
+    """Looked up by hash, so that the time taken says nothing about a token."""
+    return hashlib.sha256(token.encode(errors="replace")).digest()

@@ -1,0 +1,35 @@
+"""The server's log, on standard error: lines for people, or JSON."""
+
+from __future__ import annotations
+
+import json
+import logging
+from datetime import UTC, datetime
+
+
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {"time": timestamp(record.created), "level": record.levelname, "message": record.getMessage()}
+        if record.exc_info:
+            line["exception"] = self.formatException(record.exc_info)
+        return json.dumps(line | getattr(record, "fields", {}))
+
+
+class _Text(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        # As JSON, a caller's text cannot start a line of its own or drive a terminal.
+        fields = (f" {name}={json.dumps(value)}" for name, value in getattr(record, "fields", {}).items() if value)
+        return f"{self.formatTime(record, '%H:%M:%S')} {record.levelname} {record.message}{''.join(fields)}"
+
+
+def configure_logging(form: str, level: str) -> None:
+    """A record may carry `extra={"fields": {...}}`."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Json() if form == "json" else _Text())
+    logging.basicConfig(handlers=[handler])
+    logging.captureWarnings(True)
+    logging.getLogger("stopline").setLevel(level.upper())

@@ -1,0 +1,48 @@
+"""Going on with a call whose server was lost, from what its caller had received.
+
+The tokens and interventions go through a fresh `Generation` in their first order. So held text, matchers, reasoning
+and formats come out as they were, and nothing is taken on trust.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass
+
+from stopping import Generation, InvalidRequest, Progress, Steer
+
+
+@dataclass(frozen=True, slots=True)
+class Replay:
+    tokens: tuple[int, ...]
+    text_length: int
+    reasoning_length: int
+    # Each after that many tokens: a steer, or the model's token that a rule refused.
+    interventions: tuple[tuple[int, Steer | int], ...]
+
+
+def catch_up(generation: Generation, replay: Replay) -> Progress:
+    """All the text of the replayed tokens, and the `Finish` if they end the generation."""
+    due = deque(replay.interventions)
+    steps = [generation.advance(())]
+    position = 0
+    while steps[-1].finish is None and (due or position < len(replay.tokens)):
+        # As in the first call, where this came before any steer could.
+        if steps[-1].tokens or len(steps) == 1:
+            generation.forced()
+        if due and due[0][0] == position:
+            what = due.popleft()[1]
+            steps.append(generation.steer(what) if isinstance(what, Steer) else generation.advance((what,)))
+            if steps[-1].tokens:
+                raise InvalidRequest(f"replay.interventions: these rules refuse no token at position {position}")
+        elif position < len(replay.tokens):
+            steps.append(generation.advance(replay.tokens[position : position + 1]))
+            if not steps[-1].tokens:
+                raise InvalidRequest(f"replay.token_ids[{position}] cannot have come from these rules")
+            position += 1
+        else:
+            break
+    if due or position < len(replay.tokens):
+        raise InvalidRequest("replay goes on past the generation's end, or is out of order: send it as it was received")
+    text, reasoning_text = "".join(step.text for step in steps), "".join(step.reasoning_text for step in steps)
+    return Progress((), text, reasoning_text, steps[-1].finish)
