@@ -1,0 +1,8 @@
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: stopline
+  labels:
+    pod-security.kubernetes.io/enforce: restricted
+    # Enforcement sees only pods. This makes `kubectl apply` speak up about a Deployment whose pods would be refused.
+    pod-security.kubernetes.io/warn: restricted
