@@ -2,8 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Iprotos stopline/v1/generation.proto
+TOOLS := .tools
+GHZ := $(TOOLS)/bin/ghz
 
-.PHONY: install run test lint check check-all stubs constraints
+.PHONY: install run test lint check check-all deployment-tools load load-short stubs constraints
 
 install: $(VENV)/.installed
 
@@ -33,8 +35,46 @@ lint: install
 
 check: lint test
 
-check-all: check
+check-all: check deployment-tools load-short
 	$(BIN)/python -m pytest -m slow
+
+load: install $(GHZ)
+	$(BIN)/python -m bench.load $(ARGS)
+
+load-short: install $(GHZ)
+	$(BIN)/python -m bench.load --short
+
+need = @command -v $(1) >/dev/null || { echo "$(1) is not on PATH: install it, so that make can fetch $(2)" >&2; exit 1; }
+
+$(GHZ):
+	$(call need,go,ghz)
+	GOBIN="$(abspath $(@D))" go install github.com/bojand/ghz/cmd/ghz@v0.121.0
+
+deployment-tools: $(TOOLS)/kubernetes/bin/kube-apiserver $(TOOLS)/bin/promtool $(TOOLS)/crds
+
+$(TOOLS)/kubernetes/bin/kube-apiserver:
+	$(call need,micromamba,a Kubernetes API server)
+	micromamba create --yes --quiet --prefix "$(abspath $(TOOLS)/kubernetes)" --channel conda-forge \
+	  kubernetes-server=1.34 kubernetes-client=1.34 etcd
+
+# conda-forge's Prometheus has no promtool. Take the one on PATH, or else unpack Debian's.
+$(TOOLS)/bin/promtool:
+	@mkdir -p $(@D)
+	@if command -v promtool >/dev/null; then ln -sf "$$(command -v promtool)" $@; else \
+	  work=$$(mktemp -d) && trap 'rm -r "$$work"' EXIT \
+	  && (cd $$work && { apt-get download promtool 2>/dev/null || apt-get download prometheus; } && dpkg-deb -x *.deb .) \
+	  && cp $$work/usr/bin/promtool $@ \
+	  || { echo "promtool is not on PATH, and apt-get did not give it: install Prometheus, or run apt-get update" >&2; exit 1; }; fi
+
+# The schemas of ServiceMonitor and PrometheusRule, from the Prometheus Operator's Go module.
+OPERATOR := github.com/prometheus-operator/prometheus-operator@v0.85.0
+$(TOOLS)/crds:
+	$(call need,go,the schemas of the Prometheus Operator)
+	go mod download $(OPERATOR)
+	mkdir -p $@.new
+	install -m 644 $(foreach kind,servicemonitors prometheusrules,\
+	  "$$(go env GOMODCACHE)/$(OPERATOR)"/example/prometheus-operator-crd/*_$(kind).yaml) $@.new
+	mv $@.new $@
 
 stubs: install
 	$(PROTOC) --python_out=protos --pyi_out=protos --grpc_python_out=protos

@@ -1,0 +1,1 @@
+"""Load tests with ghz. docs/load-testing.md has the method."""
