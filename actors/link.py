@@ -25,6 +25,7 @@ from actors.messages import (
     ToBatcher,
 )
 from actors.runtime import Closed, Handle
+from actors.wire import BadFrame
 from stopping import Constraint
 
 
@@ -66,7 +67,7 @@ class Link:
         inbox: trio.abc.ReceiveChannel[Sequence[FromBatcher]],
         step_timeout: float = math.inf,
     ) -> None:
-        """Carry messages until cancelled. Raises `BatcherLost` if the wire closes, or a step outlasts the timeout."""
+        """Carry messages until cancelled. Raises `BatcherLost` if the wire fails, or a step outlasts the timeout."""
         cause = "the batcher has exited"
         async with trio.open_nursery() as nursery:
 
@@ -79,9 +80,12 @@ class Link:
 
             nursery.start_soon(watch)
             nursery.start_soon(self._write, out)
-            with suppress(trio.BrokenResourceError):
-                async for frame in inbox:
-                    self._deliver(frame)
+            try:
+                with suppress(trio.BrokenResourceError):
+                    async for frame in inbox:
+                        self._deliver(frame)
+            except BadFrame:
+                cause = "the batcher has sent something unreadable"
             nursery.cancel_scope.cancel()
         raise BatcherLost(cause)
 

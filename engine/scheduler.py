@@ -8,6 +8,7 @@ computed again later. The cache holds a full context, so the oldest always gets 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Generic, TypeVar
 
 from engine.backend import BLOCK, blocks_for
@@ -75,7 +76,8 @@ class Scheduler(Generic[Scheduled]):
 
     def plan(self) -> list[tuple[Scheduled, int]]:
         """The sequences to run, and how many tokens of each. They all have the blocks for it."""
-        ready = [s for s in self._sequences if s.credit and s.blocks and self._grow(s)]
+        # A paused sequence's seat is given away, so more than there are seats for may have both blocks and credit.
+        ready = list(islice((s for s in self._sequences if s.credit and s.blocks and self._grow(s)), self._max_running))
         # Whoever is only decoding goes first, so a long prompt slows the others but never stops them.
         plan = [(s, left) for s in ready if (left := len(s.tokens) - s.computed) <= s.credit]
         room = max(self._step_tokens - sum(count for _, count in plan), self._step_tokens // 4, 1)

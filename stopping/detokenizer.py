@@ -14,7 +14,7 @@ from typing import Protocol
 from stopping.vocabulary import Vocabulary
 
 REPLACEMENT = "\ufffd"
-# How many earlier tokens a general decoder is shown, and how many may wait for the rest of a character.
+# How many earlier tokens a general decoder is shown, and how many in a row may complete no character.
 WINDOW = 8
 
 
@@ -56,14 +56,15 @@ class _Window:
 
     def __init__(self, decode: Callable[[Sequence[int]], str], before: list[int]) -> None:
         self._decode = decode
-        self._shown = 0
+        self._shown = self._waited = 0
         self._settle(before)
 
     def push(self, token: int) -> str:
         self._pending.append(token)
         text = self._pending_text()
         whole = text.rstrip(REPLACEMENT)
-        if len(whole) < len(text) and len(self._pending) < WINDOW:
+        self._waited = 0 if len(whole) > self._shown else self._waited + 1
+        if len(whole) < len(text) and self._waited < WINDOW:
             fresh, self._shown = whole[self._shown :], max(self._shown, len(whole))
             return fresh
         return self.flush()
@@ -85,4 +86,4 @@ class _Window:
             self._before = self._before[1:]
             self._prefix = self._decode(self._before)
         self._pending: list[int] = []
-        self._shown = 0
+        self._shown = self._waited = 0

@@ -21,7 +21,7 @@ def find_end_tokens(
     render: Render | None,
 ) -> dict[int, tuple[str, ...]]:
     """Each end token, with the places that name it."""
-    nested = config.get("text_config") or {}
+    nested = text_config if isinstance(text_config := config.get("text_config"), Mapping) else {}
     places = {
         "config.json": [*_ids(config.get("eos_token_id")), *_ids(nested.get("eos_token_id"))],
         "generation_config.json": _ids(generation_config.get("eos_token_id")),
@@ -41,11 +41,14 @@ def _turn_closer(vocabulary: Vocabulary, render: Render) -> int | None:
     """The special token that comes straight after an assistant's words, white space aside."""
     turns = [("user", _QUESTION), ("assistant", _ANSWER), ("user", _NEXT)]
     spelling = vocabulary.special_spelling
-    if found := spelling.match((render(turns[:2]) or "").partition(_ANSWER)[2].lstrip()):
-        return vocabulary.special_by_spelling[found[0]]
-    # Some templates leave the last turn open. What follows an earlier one closes it, unless it opens the user's.
     before, _, after = (render(turns) or "").partition(_ANSWER)
     between = after.partition(_NEXT)[0].lstrip()
+    last = (render(turns[:2]) or "").partition(_ANSWER)[2].strip()
+    # Some templates always end by opening the assistant's next turn, which closes nothing.
+    reopens = last == before.partition(_QUESTION)[2].strip() and not between.startswith(last)
+    if (found := spelling.match(last)) and not reopens:
+        return vocabulary.special_by_spelling[found[0]]
+    # Some templates leave the last turn open. What follows an earlier one closes it, unless it opens the user's.
     if (found := spelling.match(between)) and not before.partition(_QUESTION)[0].endswith(between):
         return vocabulary.special_by_spelling[found[0]]
     return None

@@ -40,6 +40,7 @@ class Snapshot:
     trace_sent: int
     forced: tuple[int, ...] = ()
     reasoning_cut: bool = False
+    reasoning_barred: bool = False
     wrapping_up: bool = False
     lost_choice: bool = False
     cut_pointer: str | None = None

@@ -77,7 +77,8 @@ class Generation:
             Loop(output, rules.repetition) if rules.repetition else None,
             Limit(output),
         ]
-        guides = [EosControl(output, model, rules) if biased else None, thinking, formatted]
+        self._eos_control = EosControl(output, model, rules) if biased else None
+        guides = [self._eos_control, thinking, formatted]
         self._checks = [rule.check for rule in in_order if rule]
         self._guides: list[Guide] = [guide for guide in guides if guide]
         self._finished = False
@@ -116,10 +117,13 @@ class Generation:
 
         The draft is text that the format leaves little choice about, or else as much of `guess` as can be checked.
         """
-        first, most = self.constraint(), min(most, self._output.left - 1)
+        first, most = self.constraint(), max(0, min(most, self._output.left - 1))
         if self._formatted:
             draft, masks = self._formatted.look_ahead(most)
-            return draft, (first, *(Constraint(mask) for mask in masks))
+            later = [Constraint(mask) for mask in masks]
+            if self._eos_control:
+                later = [self._eos_control.constrain(constraint, ahead) for ahead, constraint in enumerate(later, 1)]
+            return draft, (first, *later)
         draft = tuple(guess[:most]) if self._is_steady() else ()
         return draft, (first,) * (len(draft) + 1)
 
@@ -247,6 +251,7 @@ class Generation:
             trace_sent=output.trace.sent,
             forced=tuple(output.forced),
             reasoning_cut=output.reasoning_cut,
+            reasoning_barred=output.reasoning_barred,
             wrapping_up=output.wrapping_up and verdict.reason is not Reason.CANCELLED,
             lost_choice=output.lost_choice,
             cut_pointer=output.cut_pointer,
@@ -255,6 +260,11 @@ class Generation:
     def _replay(self, snapshot: Snapshot, model: Model) -> None:
         output = self._output
         checks.check_tokens("resume_token: output", snapshot.tokens + snapshot.forced, model)
+        if snapshot.forced and not (self._thinking or self._formatted):
+            raise InvalidRequest("resume_token: it has forced tokens, and no rule that could have forced them")
+        if snapshot.reasoning_barred and self._thinking:
+            output.reasoning_barred = True
+            self._thinking.decline()
         output.replaying = True
         for token in snapshot.tokens:
             if self._take(token):

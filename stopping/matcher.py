@@ -53,8 +53,8 @@ class Matcher:
             view.fed = len(recent)
         self._views = views + self._pattern_views
 
-    def scan(self, may_stop: bool) -> Match | None:
-        """Read what the transcript has gained. Unless `may_stop`, matches are passed over."""
+    def scan(self, may_stop: bool, after_pieces: int = 0) -> Match | None:
+        """Read what the transcript has gained. A match counts if `may_stop`, and it ends past `after_pieces` pieces."""
         pieces = self._transcript.pieces
         while self._read < len(pieces):
             text, hidden, _ = pieces[self._read]
@@ -63,7 +63,7 @@ class Matcher:
             for view in self._views:
                 if view.spelled or not hidden:
                     view.fed += len(text)
-                    if span := view.scanner.feed(text, may_stop):
+                    if span := view.scanner.feed(text, may_stop and self._read > after_pieces):
                         found.append(self._locate(view, *span))
             if found:
                 return min(found)[-1]

@@ -21,8 +21,12 @@ class Output:
         self.forced: list[int] = []
         # While earlier parts are replayed, rules only catch up.
         self.replaying = False
+        # No stop ends in the answer's first this-many pieces: they were said within `min_tokens`, though added later.
+        self.unstoppable_pieces = 0
         self.wrapping_up = False
         self.reasoning_cut = False
+        # The format left no room to reason, so an open marker is plain text.
+        self.reasoning_barred = False
         # The format refused a token for lack of room, first at `cut_pointer`.
         self.lost_choice = False
         self.cut_pointer: str | None = None

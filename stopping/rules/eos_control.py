@@ -14,8 +14,8 @@ class EosControl(Guide):
         self._end_tokens = sorted(model.end_tokens)
         self._final_tokens = tuple(sorted(output.final_tokens))
 
-    def constrain(self, constraint: Constraint) -> Constraint:
-        count, bias, ramp = len(self._output.tokens), self._rules.eos_bias, self._rules.eos_ramp
+    def constrain(self, constraint: Constraint, ahead: int = 0) -> Constraint:
+        count, bias, ramp = len(self._output.tokens) + ahead, self._rules.eos_bias, self._rules.eos_ramp
         if count < self._rules.min_tokens:
             constraint = constraint._replace(banned=self._final_tokens)
         if ramp:

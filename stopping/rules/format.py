@@ -51,6 +51,7 @@ class Formatted(Guide):
                 opening = len(output.forced) if self._phase is Phase.UNDECIDED else 0
                 needed += opening + len(thinking.closing_tokens())
             elif not self._openings:
+                output.reasoning_barred = True
                 thinking.decline()
         if needed > output.left:
             raise InvalidRequest(
@@ -63,7 +64,7 @@ class Formatted(Guide):
         if self._read < len(output.tokens):
             self._read = len(output.tokens)
             self._take(output.tokens[-1])
-        if self._phase is Phase.THINKING or not document.may_end:
+        if not self._may_end:
             return None
         if output.wrapping_up and (output.lost_choice or not document.complete):
             self._lose_choice(None)
@@ -107,7 +108,7 @@ class Formatted(Guide):
 
     def amend(self, verdict: Verdict) -> Verdict:
         output = self._output
-        if self._phase is Phase.THINKING or not self._document.may_end:
+        if not self._may_end:
             return verdict
         if output.lost_choice and not verdict.reason.truncated:
             return Verdict(output.limit_reason, landed=True)
@@ -119,6 +120,12 @@ class Formatted(Guide):
     @property
     def _phase(self) -> Phase:
         return self._thinking.phase if self._thinking else Phase.ANSWERING
+
+    @property
+    def _may_end(self) -> bool:
+        """A format that the empty text satisfies is not met while a marker is half said."""
+        reasoning = self._phase is Phase.THINKING or (self._phase is Phase.UNDECIDED and bool(self._output.tokens))
+        return not reasoning and self._document.may_end
 
     def _take(self, token: int) -> None:
         """Give the document its part of a token that has just been routed."""

@@ -11,6 +11,8 @@ from __future__ import annotations
 import enum
 from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import islice
+from typing import NamedTuple
 
 from stopping.detokenizer import Detokenizer, detokenizer_after
 from stopping.errors import InvalidRequest, excerpt
@@ -28,6 +30,12 @@ class Phase(enum.Enum):
     UNDECIDED = enum.auto()
     THINKING = enum.auto()
     ANSWERING = enum.auto()
+
+
+class _Piece(NamedTuple):
+    text: str
+    hidden: bool
+    within_min_tokens: bool
 
 
 class Thinking(Guide):
@@ -50,8 +58,9 @@ class Thinking(Guide):
             raise InvalidRequest(f"reasoning.close is {excerpt(self.close)}, which this model's tokens cannot spell")
         self._matcher = Matcher(output.trace, vocabulary, [self.close])
         self._open_is_spelled = bool(vocabulary.special_spelling.search(self.open))
+        self._close_is_spelled = bool(vocabulary.special_spelling.search(self.close))
         # While undecided: the pieces so far, and their text less leading white space.
-        self._waiting: list[tuple[str, bool]] = []
+        self._waiting: list[_Piece] = []
         self._lead = ""
         # The length of the trace before each of its tokens.
         self._token_starts: list[int] = []
@@ -60,11 +69,14 @@ class Thinking(Guide):
 
     @property
     def token_count(self) -> int:
+        """Half of a marker that the server is feeding is left out, as the whole of it will be."""
+        if self.phase is Phase.THINKING and self._output.reasoning_cut:
+            return bisect_left(self._token_starts, self._matcher.held_from())
         return len(self._token_starts)
 
     @property
     def waiting_text(self) -> str:
-        return "".join(text for text, hidden in self._waiting if not hidden)
+        return "".join(piece.text for piece in self._waiting if not piece.hidden)
 
     def route(self, text: str, hidden: bool) -> None:
         """Put one token's text in the trace or the answer."""
@@ -83,8 +95,11 @@ class Thinking(Guide):
         """Settle that the reasoning will not open."""
         if self.phase is Phase.UNDECIDED:
             self.phase = Phase.ANSWERING
-            for text, hidden in self._waiting:
-                self._output.answer.add(text, hidden)
+            output = self._output
+            for piece in self._waiting:
+                output.answer.add(piece.text, piece.hidden)
+                if piece.within_min_tokens:
+                    output.unstoppable_pieces = len(output.answer.pieces)
             self._waiting = []
 
     def release(self, final: bool) -> str:
@@ -97,9 +112,10 @@ class Thinking(Guide):
     def force(self) -> tuple[int, ...]:
         if self.phase is not Phase.THINKING:
             return ()
-        output, length = self._output, len(self.close_tokens)
-        spent = self._budget is not None and self.token_count >= self._budget
-        last_moment = self.reserve is not None and length <= output.left <= length + self.reserve
+        output = self._output
+        spent = self._budget is not None and len(self._token_starts) >= self._budget
+        near = self.reserve is not None and output.left <= len(self.close_tokens) + self.reserve
+        last_moment = near and len(self.closing_tokens()) <= output.left
         if not (spent or last_moment or output.wrapping_up):
             return ()
         output.reasoning_cut = True
@@ -108,19 +124,38 @@ class Thinking(Guide):
     def closing_tokens(self) -> tuple[int, ...]:
         """The close marker, less those of its tokens that the model has just said itself."""
         tokens, marker = self._output.tokens, self.close_tokens
-        begun = (n for n in range(min(len(marker) - 1, self.token_count), 0, -1) if tuple(tokens[-n:]) == marker[:n])
-        return marker[next(begun, 0) :]
+        most = min(len(marker) - 1, len(self._token_starts))
+        closing = marker[next((n for n in range(most, 0, -1) if tuple(tokens[-n:]) == marker[:n]), 0) :]
+        # A marker that overlaps itself, as "##" does after "#", would end early and leave its rest in the answer.
+        if spill := self.beyond_close(*closing):
+            data = b"".join(self._vocabulary.pieces[token] for token in closing)
+            return self._vocabulary.spell(data[: -len(spill)], self._output.final_tokens) or closing
+        return closing
 
-    def beyond_close(self, token: int) -> bytes:
-        """What `token` would put in the answer if it came now and closed the reasoning."""
-        held = self._output.trace.since(self._matcher.held_from())
-        return (held.encode() + self._vocabulary.pieces[token]).partition(self.close.encode())[2]
+    def beyond_close(self, *tokens: int) -> bytes:
+        """What `tokens` would put in the answer if they came now and closed the reasoning.
+
+        In bytes, because the marker may have begun in half a character or in a special token.
+        """
+        close, tail = self.close.encode(), b""
+        for token in islice(reversed(self._output.tokens), len(self._token_starts)):
+            tail = self._seen_by_close(token) + tail
+            if len(tail) >= len(close):
+                break
+        tail = tail[max(0, len(tail) - len(close) + 1) :]
+        return (tail + b"".join(map(self._seen_by_close, tokens))).partition(close)[2]
+
+    def _seen_by_close(self, token: int) -> bytes:
+        return (
+            self._vocabulary.pieces[token] if self._close_is_spelled or token not in self._vocabulary.special else b""
+        )
 
     def _decide(self, text: str, hidden: bool) -> None:
         lead = (self._lead + text).lstrip()
+        piece = _Piece(text, hidden, len(self._output.tokens) <= self._output.min_tokens)
         if hidden and not (self._open_is_spelled and (lead.startswith(self.open) or self.open.startswith(lead))):
             if self._waiting:
-                self._waiting.append((text, hidden))
+                self._waiting.append(piece)
             else:
                 self._output.answer.add(text, hidden)
         elif lead.startswith(self.open):
@@ -128,7 +163,7 @@ class Thinking(Guide):
             if rest := lead[len(self.open) :]:
                 self._think(rest, hidden)
         else:
-            self._waiting.append((text, hidden))
+            self._waiting.append(piece)
             self._lead = lead
             if not self.open.startswith(lead):
                 self.decline()

@@ -13,6 +13,8 @@ from stopping.rules import Rule, Verdict
 
 # Enough to see the longest abbreviation, or a list number and its indentation.
 LOOK_BACK = 80
+# How far apart two numbers within a line can be, and still be taken for one list.
+LONGEST_ITEM = 400
 
 _END = re.compile(r"""[.!?]["'”’»›)\]}」』）]*(?=\s)|[。！？]""")
 _ABBREVIATIONS = (
@@ -28,18 +30,33 @@ _NO_END = re.compile(
     r"|(?<![\w.])(?:[A-Za-z]\.)+[A-Za-z]"  # e.g, U.S.A, p.m
     r"|(?<![\w.'’°/+#-])[A-HJ-Z]"  # An initial. "I" is more often a word.
     r"|(?:^|\n)[ \t>#*(-]*(?:\d{1,3}(?:\.\d{1,3})*|[a-zI]|[ivx]{2,4}|[IVX]{2,4})"  # A list number that opens a line.
-    r"|[:;.!?][ \t]+\d{1,2}"  # A list number within a line.
+    r"|[:;.!?][ \t]+1|[;.][ \t]+\d{1,2}"  # Within a line: a list's first number, or a number that stands alone.
     r")\Z"
 )
+_NUMBER = re.compile(r"(?<!\S)([0-9]{1,2})\.(?=\s)")
 
 
 def first_sentence_end(text: str, known: int) -> int | None:
     """The offset just past the first sentence end that the first `known` characters were not enough to show."""
-    for end in _END.finditer(text):
+    for end in _END.finditer(text, max(0, known - LOOK_BACK)):
         shown_by = end.end() + (end[0] not in "。！？")
-        if shown_by > known and not (end[0][0] == "." and _NO_END.search(text, 0, end.start())):
+        if shown_by > known and not (end[0][0] == "." and _ends_nothing(text, end.start())):
             return end.end()
     return None
+
+
+def _ends_nothing(text: str, full_stop: int) -> bool:
+    if _NO_END.search(text, max(0, full_stop - LOOK_BACK), full_stop):
+        return True
+    # A number that is the next of a list: the 2 of "Steps: 1. Mix 2. Bake".
+    following = None
+    for number in _NUMBER.finditer(text, max(0, full_stop - LONGEST_ITEM), full_stop + 2):
+        at = number.end(1)
+        if int(number[1]) == following or _NO_END.search(text, max(0, at - LOOK_BACK), at):
+            if at == full_stop:
+                return True
+            following = int(number[1]) + 1
+    return False
 
 
 class SentenceEnd(Rule):
@@ -52,7 +69,7 @@ class SentenceEnd(Rule):
         read, self._read = self._read, output.answer.length
         if not (output.wrapping_up or (self._land_within and output.left < self._land_within)) or not output.may_stop:
             return None
-        start = max(0, read - LOOK_BACK)
+        start = max(0, read - LONGEST_ITEM - 2 * LOOK_BACK)
         end = first_sentence_end(output.answer.since(start), read - start)
         if end is None:
             return None

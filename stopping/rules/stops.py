@@ -13,7 +13,7 @@ class Stops(Rule):
         self._output, self._matcher, self._include_stop = output, matcher, include_stop
 
     def check(self) -> Verdict | None:
-        match = self._matcher.scan(self._output.may_stop)
+        match = self._matcher.scan(self._output.may_stop, self._output.unstoppable_pieces)
         if match is None:
             return None
         reason = Reason.STOP_PATTERN if match.by_pattern else Reason.STOP_STRING
