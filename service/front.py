@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import logging
 import math
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
 import trio
 
@@ -23,6 +26,7 @@ from stopping import Generation, InvalidRequest, Progress, Reason
 from stopping.request import Compiled
 
 log = logging.getLogger("stopline")
+Result = TypeVar("Result")
 
 # How long after a time limit the step in flight is still waited for, so that its work is not thrown away.
 STEP_GRACE = 0.1
@@ -30,6 +34,8 @@ STEP_GRACE = 0.1
 DEADLINE_SHARE, LEAST_MARGIN, MOST_MARGIN = 0.1, 0.03, 0.25
 # Up to this many rows, a step's time is mostly that of reading the weights.
 CHEAP_ROWS = {"cpu": 6, "cuda": 16}
+LIGHT_BYTES = 1024
+_HEAVY_FIELDS = ("format", "resume_token", "replay")
 _LOADING = "the model is still loading"
 
 
@@ -107,19 +113,29 @@ class Front:
 
     async def _generate(self, call: Call, start: pb.Start, time_left: float | None) -> None:
         arrived, served = trio.current_time(), self.served
-        request = await trio.to_thread.run_sync(read_request, start, served, abandon_on_cancel=True)
+        # For a small, plain request the work is less than a trip to a thread would be.
+        is_light = start.ByteSize() <= LIGHT_BYTES and not any(map(start.HasField, _HEAVY_FIELDS))
+        run = _here if is_light and not start.stopping.stop_patterns else _in_thread
+        request = await run(partial(read_request, start, served))
         tokens = request.tokens + request.replay.tokens if request.replay else request.tokens
         self._admission.enqueue(call, len(tokens))
         compiled = await self._compiler.compile(request.rules)
-        generation, replayed, drafter = await trio.to_thread.run_sync(
-            _begin, request, tokens, served, compiled, abandon_on_cancel=True
-        )
+        generation, replayed, drafter = await run(partial(_begin, request, tokens, served, compiled))
         call.begin(request, generation, served.fingerprint, replayed, lambda: self._admission.dequeue(call))
         if call.over:
             return
         salt = f"{call.caller.name if call.caller.proven else ''}\0{request.cache_salt}".encode()
         lease = self._link.lease(call.handle, tokens, len(request.prompt), request.sampling, request.scoring, salt)
         await run_request(call.inbox, generation, lease, call, _terms(request, served, arrived, time_left), drafter)
+
+
+async def _here(work: Callable[[], Result]) -> Result:
+    await trio.lowlevel.checkpoint_if_cancelled()
+    return work()
+
+
+async def _in_thread(work: Callable[[], Result]) -> Result:
+    return await trio.to_thread.run_sync(work, abandon_on_cancel=True)
 
 
 def _begin(

@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 import argparse
+import importlib
+import importlib.util
 import os
 import sys
 from collections.abc import Sequence
 
 import stopline
-from service.commands import generate, serve
+from service.commands.connection import NoServer
 
 INTERRUPTED = 130
+COMMANDS = ("serve", "generate", "doctor", "batch", "report", "calibrate")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("stopline", description="An LLM inference server whose generations end correctly.")
     parser.add_argument("--version", action="version", version=f"stopline {stopline.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (serve, generate):
-        name = command.__name__.rpartition(".")[2]
+    for name in COMMANDS:
+        if not importlib.util.find_spec(f"{__name__}.{name}"):
+            continue
+        command = importlib.import_module(f"{__name__}.{name}")
         summary, _, more = (command.__doc__ or "").partition("\n\n")
         subparser = commands.add_parser(name, help=summary, description=summary, epilog=more, allow_abbrev=False)
         subparser.set_defaults(run=command.run)
@@ -28,6 +33,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     try:
         return int(flags.run(flags))
+    except NoServer as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:

@@ -1,0 +1,1 @@
+"""Speed and memory. Each module is a command: `python -m bench.NAME`."""

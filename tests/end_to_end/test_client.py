@@ -1,0 +1,226 @@
+import asyncio
+import contextlib
+import signal
+import socket
+import threading
+
+import grpc
+import pytest
+
+import stopline
+from stopline import Start
+from stopline.v1 import generation_pb2 as pb
+from tests import random_models
+from tests.running import SMOL, eventually, serving
+from tests.workloads import essence, free_port, hard_requests, restart_under_load
+
+REQUESTS = hard_requests(90)
+ENDLESS = Start(prompt="go", sampling={"seed": 1}, stopping={"ignore_eos": True})
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return random_models.build(tmp_path_factory.mktemp("long"), max_position_embeddings=200_000)
+
+
+@pytest.fixture(scope="module")
+def server(model):
+    with serving(model) as running:
+        yield running
+
+
+@pytest.fixture
+def client(server):
+    with stopline.Client(server.address) as made:
+        yield made
+
+
+@contextlib.contextmanager
+def flaky_link(port, every):
+    """A way to the server on which each connection is cut after `every` bytes of replies."""
+    cuts = []
+
+    def carry(source, target, most):
+        with contextlib.suppress(OSError):
+            while most > 0 and (data := source.recv(min(most, 4096))):
+                target.sendall(data)
+                most -= len(data)
+        cuts.extend([1] * (most <= 0))
+        for end in (source, target):
+            with contextlib.suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+
+    def accept():
+        with contextlib.suppress(OSError):
+            while True:
+                near = stack.enter_context(listener.accept()[0])
+                far = stack.enter_context(socket.create_connection(("127.0.0.1", port)))
+                threading.Thread(target=carry, args=(near, far, 1 << 40), daemon=True).start()
+                threading.Thread(target=carry, args=(far, near, every), daemon=True).start()
+
+    with contextlib.ExitStack() as stack:
+        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        threading.Thread(target=accept, daemon=True).start()
+        yield f"127.0.0.1:{listener.getsockname()[1]}", cuts
+
+
+def replay_of(start, started, deltas):
+    again = Start()
+    again.CopyFrom(start)
+    again.sampling.seed, again.replay.fingerprint = started.seed, started.fingerprint
+    for delta in deltas:
+        again.replay.token_ids.extend(delta.token_ids)
+        again.replay.text_length += len(delta.text)
+        again.replay.reasoning_length += len(delta.reasoning_text)
+        again.replay.interventions.extend(delta.interventions)
+    return again
+
+
+def test_the_deltas_join_to_the_unary_answer(server, client):
+    with client.generate(REQUESTS["held"]) as stream:
+        text = "".join(delta.text for delta in stream)
+    unary = server.stub.Complete(pb.CompleteRequest(start=REQUESTS["held"]))
+    assert text == stream.text == unary.output.text
+    assert stream.finish.reason == pb.FINISH_REASON_MAX_TOKENS
+    assert client.describe().fingerprint == stream.started.fingerprint
+
+
+@pytest.mark.parametrize("name", REQUESTS)
+def test_a_replay_from_any_delta_gives_the_rest_of_the_answer(server, client, name):
+    with client.generate(REQUESTS[name]) as stream:
+        deltas = list(stream)
+    whole = essence(client.complete(REQUESTS[name]))
+    assert stream.finish.landed == (name == "schema")
+    for cut in range(len(deltas) + 1):
+        start = replay_of(REQUESTS[name], stream.started, deltas[:cut])
+        text, reasoning, tokens, finish = essence(server.stub.Complete(pb.CompleteRequest(start=start)))
+        assert "".join(delta.text for delta in deltas[:cut]) + text == whole[0]
+        assert "".join(delta.reasoning_text for delta in deltas[:cut]) + reasoning == whole[1]
+        assert ([*start.replay.token_ids, *tokens], finish) == whole[2:]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "field"),
+    [
+        (lambda start: setattr(start.replay, "fingerprint", "another"), "replay.fingerprint"),
+        (lambda start: start.sampling.ClearField("seed"), "sampling.seed"),
+        (lambda start: start.replay.token_ids.append(10**6), "replay.token_ids"),
+        (lambda start: start.replay.token_ids.extend([70] * 200), "replay goes on past"),
+        (lambda start: setattr(start.replay, "text_length", 10**6), "replay.text_length"),
+        (lambda start: start.replay.interventions.add(position=0, refused_token_id=70), "replay.interventions"),
+        (lambda start: start.replay.interventions.add(position=80, steer={"wrap_up": True}), "out of order"),
+    ],
+)
+def test_a_replay_that_cannot_have_happened_is_refused(server, client, spoil, field):
+    start = replay_of(REQUESTS["greedy"], client.complete(REQUESTS["greedy"]).started, [])
+    spoil(start)
+    with pytest.raises(grpc.RpcError) as caught:
+        server.stub.Complete(pb.CompleteRequest(start=start))
+    assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+    assert field in caught.value.details()
+
+
+@pytest.mark.parametrize("name", REQUESTS)
+def test_an_answer_is_whole_over_a_connection_that_keeps_breaking(server, client, name):
+    start = hard_requests(300)[name]
+    with flaky_link(server.port, 1500) as (address, cuts), stopline.Client(address) as flaky:
+        assert essence(flaky.complete(start)) == essence(client.complete(start))
+    assert cuts
+
+
+def test_the_servers_seed_and_a_steer_survive_lost_connections(server, client):
+    start = Start(prompt="go", stopping={"ignore_eos": True})
+    with flaky_link(server.port, 1500) as (address, cuts), stopline.Client(address) as flaky:
+        stream = flaky.generate(start)
+        stream.steer(max_tokens=400)
+        tokens = [token for delta in stream for token in delta.token_ids]
+    start.sampling.seed, start.stopping.max_tokens = stream.started.seed, 400
+    assert cuts
+    assert (stream.text, tokens) == essence(client.complete(start))[::2]
+
+
+def test_the_async_client_resumes_steers_and_cancels(server, client):
+    async def main():
+        with flaky_link(server.port, 1500) as (address, cuts):
+            async with stopline.AsyncClient(address) as flaky:
+                answer = await flaky.complete(hard_requests(300)["held"])
+                assert cuts
+        async with stopline.AsyncClient(server.address) as steady:
+            assert (await steady.describe()).backend == "kernels"
+            reasons = []
+            for act in (lambda stream: stream.cancel(), lambda stream: stream.steer(max_tokens=1)):
+                async with steady.generate(ENDLESS) as stream:
+                    deltas = aiter(stream)
+                    await anext(deltas)
+                    act(stream)
+                    async for _ in deltas:
+                        pass
+                reasons.append(stream.finish.reason)
+            with pytest.raises(stopline.Error, match="INVALID_ARGUMENT: start has no input"):
+                await steady.complete(Start())
+        return answer, reasons
+
+    answer, reasons = asyncio.run(main())
+    assert essence(answer) == essence(client.complete(hard_requests(300)["held"]))
+    assert reasons == [pb.FINISH_REASON_CANCELLED, pb.FINISH_REASON_MAX_TOKENS]
+
+
+def test_leaving_a_stream_frees_its_request(server, client):
+    with client.generate(ENDLESS) as stream:
+        next(iter(stream))
+    server.wait_until_idle()
+    assert stream.finish is None
+
+
+def test_a_timeout_keeps_the_text_so_far(client):
+    answer = client.complete(ENDLESS, timeout=2.5)
+    assert answer.finish.reason == pb.FINISH_REASON_TIME
+    assert answer.output.text
+
+
+def test_truncation_is_raised_after_the_finish_when_asked_for(client):
+    stream = client.generate(Start(prompt="go", stopping={"max_tokens": 0, "fail_on_truncation": True}))
+    with pytest.raises(stopline.Error) as caught:
+        list(stream)
+    assert caught.value.code == grpc.StatusCode.OUT_OF_RANGE
+    assert stream.finish.truncated
+
+
+def test_calls_go_to_each_replica_in_turn_and_pass_over_a_dead_one(server, model):
+    with serving(model) as second, stopline.Client([server.address, second.address]) as both:
+        for _ in range(6):
+            both.complete(REQUESTS["greedy"])
+        assert second.metric("stopline_finished_total") == 3
+    with stopline.Client([second.address, server.address]) as both:
+        assert all(both.complete(REQUESTS["greedy"]).output.text for _ in range(2))
+
+
+def test_with_no_replica_left_the_client_says_so():
+    with stopline.Client(f"127.0.0.1:{free_port()}", patience=0.2) as client, pytest.raises(stopline.Error) as caught:
+        client.complete(ENDLESS)
+    assert caught.value.code == grpc.StatusCode.UNAVAILABLE
+
+
+def test_a_shutdown_that_nobody_takes_over_is_the_finish(model):
+    flags = ("--drain-delay", 0, "--drain-grace", 0)
+    with serving(model, *flags) as only, stopline.Client(only.address, patience=0.2) as client:
+        stream = client.generate(ENDLESS)
+        next(iter(stream))
+        only.process.terminate()
+        list(stream)
+        assert eventually(lambda: only.process.poll() == 0)
+    assert (stream.finish.reason, stream.finish.truncated) == (pb.FINISH_REASON_SHUTDOWN, True)
+    assert stream.finish.resume_token
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens"), [("tiny", 400), pytest.param(SMOL, 96, marks=pytest.mark.slow)], ids=["tiny", "SmolLM2"]
+)
+def test_answers_do_not_change_while_replicas_are_restarted_and_killed(model, name, tokens):
+    signals = [signal.SIGTERM, signal.SIGKILL, signal.SIGKILL, signal.SIGTERM]
+    result = restart_under_load(model if name == "tiny" else name, tokens, signals, streams=10)
+    print(f"{len(result['answers'])} answers, {result['interrupted']} calls interrupted")
+    assert result["undisturbed"]["schema"][3].landed
+    assert result["interrupted"] >= len(signals)
+    assert {name for name, _ in result["answers"]} == set(REQUESTS)
+    assert [name for name, same in result["answers"] if not same] == []
