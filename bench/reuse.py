@@ -11,9 +11,9 @@ from tests.running import SMOL, serving
 
 PASSAGE = (
     "The harbour authority met on Tuesday to decide the future of the old swing bridge. Engineers said that its "
-    "bearings had worn faster than expected, and that a full repair would close the channel for eleven weeks. The fishing "
-    "cooperative asked for the work to wait until February, when most boats are laid up. A vote was put off until "
-    "the surveyor has priced a temporary pontoon."
+    "bearings had worn faster than expected, and that a full repair would close the channel for eleven weeks. The "
+    "fishing cooperative asked for the work to wait until February, when most boats are laid up. A vote was put off"
+    " until the surveyor has priced a temporary pontoon."
 )
 CODE = inspect.getsource(textwrap.dedent)[-900:]
 BUDGET = {"max_tokens": 96}

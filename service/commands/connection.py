@@ -1,4 +1,4 @@
-"""How a command reaches a server: a running one, or one that it starts for itself."""
+"""How every command reaches a server: a running one, or one that it starts for itself."""
 
 from __future__ import annotations
 
@@ -13,12 +13,14 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Any
 
 from service.commands.start_flags import read_file
 from service.settings import DEFAULT_PORT, PREFIX
 
 if TYPE_CHECKING:
+    import grpc
+
     from stopline import Client
 
 _READY = re.compile(r"ready: .* on gRPC (\S+) and")
@@ -30,13 +32,11 @@ class NoServer(Exception):
     """The message is one line, for the user."""
 
 
-def add_connection_flags(parser: argparse.ArgumentParser, embedded: bool) -> None:
+def add_connection_flags(parser: argparse.ArgumentParser, embedded: bool = False) -> None:
     group = parser.add_argument_group("server")
     where = group.add_mutually_exclusive_group().add_argument
     server = os.environ.get(f"{PREFIX}SERVER") or f"127.0.0.1:{DEFAULT_PORT}"
-    where(
-        "--server", default=server, metavar="HOST:PORT", help="or STOPLINE_SERVER; with commas (default: %(default)s)"
-    )
+    where("--server", default=server, metavar="HOST:PORT", help="or STOPLINE_SERVER (default: %(default)s)")
     if embedded:
         where("--model", metavar="NAME", help="start a private server on this model or folder instead")
         group.add_argument(
@@ -45,42 +45,76 @@ def add_connection_flags(parser: argparse.ArgumentParser, embedded: bool) -> Non
     else:
         parser.set_defaults(model=None, serve_flags="")
     add = group.add_argument
-    add("--token", default=os.environ.get(f"{PREFIX}TOKEN"), help="a bearer token; better given as STOPLINE_TOKEN")
     add("--tls", action="store_true", help="use TLS, trusting the usual authorities")
-    add("--ca", type=read_file, metavar="FILE", help="use TLS, trusting these")
-    add("--cert", type=read_file, metavar="FILE", help="a client certificate, for mutual TLS")
-    add("--key", type=read_file, metavar="FILE", help="its private key")
+    add("--tls-ca", type=read_file, metavar="FILE", help="use TLS, trusting these")
+    add("--tls-cert", type=read_file, metavar="FILE", help="a client certificate, for mutual TLS")
+    add("--tls-key", type=read_file, metavar="FILE", help="its private key")
+    group.description = "A bearer token is taken from STOPLINE_TOKEN."
+    parser.set_defaults(refuse=parser.error)
+
+
+def check_connection_flags(flags: argparse.Namespace) -> None:
+    if (flags.tls_cert is None) != (flags.tls_key is None):
+        flags.refuse("--tls-cert and --tls-key go together")
+    if flags.serve_flags and not flags.model:
+        flags.refuse("--serve-flags needs --model")
+    if flags.model and _uses_tls(flags):
+        flags.refuse("the --tls flags are for --server: a private server is on loopback, without TLS")
+    if not re.fullmatch("[!-~]*", _token()):
+        flags.refuse("STOPLINE_TOKEN must be visible ASCII characters")
 
 
 @contextmanager
 def connect(flags: argparse.Namespace, patience: float = 30) -> Iterator[Client]:
     """A client whose server has answered once. Raises `NoServer`."""
-    import grpc
-
     from stopline import Client, Error
 
-    if (flags.cert is None) != (flags.key is None):
-        raise NoServer("--cert and --key go together")
-    secure = flags.tls or flags.ca or flags.cert
-    if flags.serve_flags and not flags.model:
-        raise NoServer("--serve-flags needs --model")
-    if secure and flags.model:
-        raise NoServer("TLS is for --server: a private server is on loopback, without it")
-    if flags.token and not re.fullmatch(r"\s*[!-~]+\s*", flags.token):
-        raise NoServer("the token must be visible ASCII characters")
-    tls = grpc.ssl_channel_credentials(flags.ca, flags.key, flags.cert) if secure else None
+    check_connection_flags(flags)
     with ExitStack() as stack:
         where = stack.enter_context(_private_server(flags.model, flags.serve_flags)) if flags.model else flags.server
-        addresses = [address.strip() for address in where.split(",")]
+        addresses, token, tls = [address.strip() for address in where.split(",")], _token(), _credentials(flags)
         try:
-            with Client(addresses, token=flags.token, tls=tls, patience=0.5) as probe:
+            with Client(addresses, token=token, tls=tls, patience=0.5) as probe:
                 probe.describe(timeout=20)
         except Error as error:
-            if error.code.name == "UNAUTHENTICATED" or "loading" in error.details:
-                raise NoServer(str(error)) from None
-            way_out = "check the TLS flags" if secure else "start one with `stopline serve`, or pass --server"
-            raise NoServer(f"no server answers at {where}: {way_out}") from None
-        yield stack.enter_context(Client(addresses, token=flags.token, tls=tls, patience=patience))
+            raise NoServer(_explain(error.code.name, error.details, where)) from None
+        yield stack.enter_context(Client(addresses, token=token, tls=tls, patience=patience))
+
+
+def open_channel(flags: argparse.Namespace) -> grpc.Channel:
+    """For a command that shows one call's replies as they are, with no second attempt."""
+    import grpc
+
+    options, tls = [("grpc.max_receive_message_length", -1)], _credentials(flags)
+    return grpc.secure_channel(flags.server, tls, options) if tls else grpc.insecure_channel(flags.server, options)
+
+
+def metadata() -> tuple[tuple[str, str], ...]:
+    return (("authorization", f"Bearer {_token()}"),) if _token() else ()
+
+
+def explain_error(error: Any, server: str) -> str:
+    return _explain(error.code().name, error.details() or "", server)
+
+
+def _explain(status: str, details: str, server: str) -> str:
+    if status == "UNAVAILABLE" and re.search("connect to|resolv", details):
+        return f"no server answers at {server}: start one with `stopline serve`, or check --server and the --tls flags"
+    return f"{status}: {details}" + (": set STOPLINE_TOKEN to yours" if status == "UNAUTHENTICATED" else "")
+
+
+def _token() -> str:
+    return os.environ.get(f"{PREFIX}TOKEN", "").strip()
+
+
+def _uses_tls(flags: argparse.Namespace) -> bool:
+    return bool(flags.tls or flags.tls_ca is not None or flags.tls_cert is not None)
+
+
+def _credentials(flags: argparse.Namespace) -> grpc.ChannelCredentials | None:
+    import grpc
+
+    return grpc.ssl_channel_credentials(flags.tls_ca, flags.tls_key, flags.tls_cert) if _uses_tls(flags) else None
 
 
 @contextmanager
