@@ -34,7 +34,8 @@ def free_memory(root: Path = ROOT) -> int:
             words = _words(folder / "memory.stat")
             stat = dict(zip(words[::2], words[1::2], strict=False))
             # Page cache, the checkpoint's among it, gives way under pressure and is not counted.
-            room.append(int(limit[0]) - int(stat.get("anon") or stat.get("total_rss") or 0))
+            held = ("anon", "shmem") if "anon" in stat else ("total_rss", "total_shmem")
+            room.append(int(limit[0]) - sum(int(stat.get(kind, 0)) for kind in held))
     return max(0, min(room))
 
 
@@ -45,16 +46,21 @@ def require_memory(what: str, size: int, free: int, way_out: str) -> None:
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     """This process's cgroup and those above it, any of which may hold a limit. Versions 1 and 2."""
-    for line in _words(root / "proc/self/cgroup"):
+    for line in _text(root / "proc/self/cgroup").splitlines():
         _, controllers, path = (*line.split(":", 2), "", "")[:3]
         if not controllers or controller in controllers.split(","):
             own = Path(path.lstrip("/"))
-            for folder in (own, *own.parents):
-                yield root / "sys/fs/cgroup" / controllers / folder
+            # A shared mount is not always named in the order listed, but each controller has a link to it.
+            for mount in {controllers, controllers and controller}:
+                yield from (root / "sys/fs/cgroup" / mount / folder for folder in (own, *own.parents))
 
 
 def _words(path: Path) -> list[str]:
+    return _text(path).split()
+
+
+def _text(path: Path) -> str:
     try:
-        return path.read_text().split()
+        return os.fsdecode(path.read_bytes())
     except OSError:
-        return []
+        return ""

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import json
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +15,7 @@ import transformers
 from engine import machine
 from engine.backend import CannotServe, Chunk, Floats, blocks_for
 from engine.torch_attention import Cache, Paged, paged_attention
+from engine.weights import INDEX
 
 ATTENTION = "stopline_paged"
 PROBE_TOKENS = 24
@@ -34,7 +38,7 @@ class TorchBackend:
         try:
             self._check_against_own_attention()
         except Exception as error:
-            raise CannotServe(f"{type(self._model).__name__} cannot be served: {_first_line(error)}") from error
+            raise CannotServe(f"{type(self._model).__name__} cannot be served: {_one_line(error)}") from error
 
     def free_memory(self) -> int:
         # A GPU keeps a tenth back for activations.
@@ -93,24 +97,51 @@ def _load(folder: Path, device: str, trust_remote_code: bool) -> Any:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
-        model, found = transformers.AutoModelForCausalLM.from_pretrained(
-            folder,
-            dtype=torch.float32 if device == "cpu" else "auto",
-            use_safetensors=True,
-            trust_remote_code=trust_remote_code,
-            attn_implementation="eager",
-            output_loading_info=True,
-        )
+        with _in_plain_utf8(folder) as readable:
+            model, found = transformers.AutoModelForCausalLM.from_pretrained(
+                readable,
+                dtype=torch.float32 if device == "cpu" else "auto",
+                use_safetensors=True,
+                trust_remote_code=trust_remote_code,
+                attn_implementation="eager",
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+            )
         model = model.to(device).eval()
     except Exception as error:
         if "trust_remote_code" in str(error):
             raise CannotServe("the model brings its own code: pass --trust-remote-code if you trust it") from error
-        raise CannotServe(f"transformers cannot load the model: {_first_line(error)}") from error
+        raise CannotServe(f"transformers cannot load the model: {_one_line(error)}") from error
     if missing := sorted(found["missing_keys"]):
         raise CannotServe(f"the checkpoint lacks {len(missing)} of the model's tensors, among them {missing[0]}")
+    # Left to transformers, this error would only point to a report that is not shown.
+    if mismatched := sorted(found["mismatched_keys"]):
+        name, stored, wanted = mismatched[0]
+        raise CannotServe(f"{name} has the shape {tuple(stored)} but config.json calls for {tuple(wanted)}")
     if not model.is_backend_compatible():
         raise CannotServe(f"{type(model).__name__} cannot be served: it does not take a custom attention function")
+    for module in model.modules():
+        # Llama 4 scales a query by its row in the step, not by its position. Within the context served, the scale is 1.
+        if hasattr(module, "attn_temperature_tuning"):
+            module.attn_temperature_tuning = False
     return model
+
+
+@contextmanager
+def _in_plain_utf8(folder: Path) -> Iterator[Path]:
+    """transformers cannot read JSON with a byte order mark or in UTF-16, so such a folder gets a stand-in of links."""
+    configs = [folder / name for name in ("config.json", "generation_config.json", INDEX)]
+    odd = [path for path in configs if path.is_file() and json.detect_encoding(path.read_bytes()) != "utf-8"]
+    if not odd:
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as stand_in:
+        for path in folder.iterdir():
+            if path in odd:
+                Path(stand_in, path.name).write_text(json.dumps(json.loads(path.read_bytes())))
+            else:
+                Path(stand_in, path.name).symlink_to(path.absolute())
+        yield Path(stand_in)
 
 
 def _context(config: Any) -> int:
@@ -119,9 +150,15 @@ def _context(config: Any) -> int:
         raise CannotServe("config.json does not give the model's context: add max_position_embeddings to it")
     rope = getattr(config, "rope_parameters", None) or {}
     # Past these lengths a token's result would depend on what it is batched with, or on a mask that is not built.
+    limits = [context, getattr(config, "attention_chunk_size", None)]
     if rope.get("rope_type") == "longrope":
-        context = min(context, rope["original_max_position_embeddings"])
-    return int(min(context, getattr(config, "attention_chunk_size", None) or context))
+        limits.append(rope["original_max_position_embeddings"])
+    if getattr(config, "attn_temperature_tuning", False):
+        limits.append(config.floor_scale - 1)
+    if config.model_type == "moshi":
+        # Its own cache keeps to the window but its mask does not, so past that it has no one right answer.
+        limits.append(config.sliding_window)
+    return int(min(filter(None, limits)))
 
 
 def _windows(config: Any) -> list[int | None]:
@@ -136,5 +173,6 @@ def _windows(config: Any) -> list[int | None]:
     return [window if kind == "sliding_attention" else None for kind in kinds]
 
 
-def _first_line(error: Exception) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
+def _one_line(error: Exception) -> str:
+    first, *rest = str(error).strip().splitlines() or [type(error).__name__]
+    return (f"{first} {rest[0].strip()}" if rest and first.endswith(":") else first)[:300]

@@ -20,6 +20,8 @@ from engine.backend import CannotServe, Floats
 
 DTYPES: dict[str, type[np.generic]] = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32}
 INDEX = "model.safetensors.index.json"
+# The format's own limit.
+MOST_HEADER_BYTES = 100_000_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,13 +41,13 @@ class Stored:
 
 
 def list_tensors(folder: Path) -> dict[str, Stored]:
-    names = ["model.safetensors"]
-    if not (folder / names[0]).exists() and (folder / INDEX).exists():
+    files = {folder / "model.safetensors"}
+    if not (folder / "model.safetensors").exists() and (folder / INDEX).exists():
         try:
-            names = sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))
+            files = {folder / name for name in json.loads((folder / INDEX).read_bytes())["weight_map"].values()}
         except (ValueError, KeyError, TypeError, AttributeError):
             raise CannotServe(f"{folder / INDEX} is damaged: download the model again") from None
-    return {name: stored for file in names for name, stored in _read_header(folder / file).items()}
+    return {name: stored for file in sorted(files) for name, stored in _read_header(file).items()}
 
 
 def widen(values: NDArray[Any]) -> Floats:
@@ -60,18 +62,27 @@ def _read_header(file: Path) -> dict[str, Stored]:
     size = file.stat().st_size
     try:
         with file.open("rb") as stream:
-            length = int.from_bytes(stream.read(8), "little")
-            header = json.loads(stream.read(length) if length < size else b"")
+            if (opening := stream.read(8)) == b"version ":
+                raise CannotServe(f"{file} is a Git LFS pointer, not the weights: run git lfs pull")
+            length = int.from_bytes(opening, "little")
+            header = json.loads(stream.read(length) if length < min(size, MOST_HEADER_BYTES) else b"")
         header.pop("__metadata__", None)
-        if 8 + length + max(entry["data_offsets"][1] for entry in header.values()) > size:
-            raise ValueError("cut short")
-        return {
+        tensors = {
             name: Stored(file, entry["dtype"], tuple(entry["shape"]), 8 + length + start, end - start)
             for name, entry in header.items()
             for start, end in [entry["data_offsets"]]
         }
+        if not all(_is_whole(stored, 8 + length, size) for stored in tensors.values()):
+            raise ValueError("a tensor is out of place")
     except (ValueError, KeyError, TypeError, AttributeError):
         raise CannotServe(f"{file} is not a whole safetensors file: download it again") from None
+    return tensors
+
+
+def _is_whole(stored: Stored, first: int, end: int) -> bool:
+    if stored.dtype in DTYPES and stored.size != stored.count * np.dtype(DTYPES[stored.dtype]).itemsize:
+        return False
+    return first <= stored.offset <= stored.offset + stored.size <= end
 
 
 def digest(tensors: dict[str, Stored]) -> bytes:

@@ -74,29 +74,50 @@ def read_architecture(folder: Path, tensors: dict[str, Stored], trust_remote_cod
         architecture = _architecture(_DEFAULTS[family] | config, tensors)
     except KeyError as key:
         raise Unsupported(f"its config.json has no {key}") from None
-    _check_tensors(architecture, tensors)
+    except (TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        raise Unsupported(f"its config.json has a value that makes no sense: {error}") from None
+    _check_tensors(architecture, tensors, _biased(config))
     return architecture
 
 
 def _architecture(config: dict[str, Any], tensors: dict[str, Stored]) -> Architecture:
     heads = config["num_attention_heads"]
     head_size = config.get("head_dim") or config["hidden_size"] // heads
+    kv_heads = config.get("num_key_value_heads") or heads
+    # The kernels check no bounds, so what they index by is checked here.
+    counts = (heads, kv_heads, head_size, config["num_hidden_layers"], config["max_position_embeddings"])
+    windows = _windows(config)
+    if not all(isinstance(count, int) and count > 0 for count in (*counts, *windows)):
+        raise ValueError("sizes must be positive whole numbers")
+    if heads % kv_heads:
+        raise ValueError(f"{heads} heads cannot share {kv_heads} KV heads")
+    if len(windows) != config["num_hidden_layers"]:
+        raise ValueError("layer_types does not list every layer")
     frequencies, rotation_scale = _rotation(config, head_size)
     return Architecture(
         vocabulary=config["vocab_size"],
         hidden=config["hidden_size"],
         inner=config["intermediate_size"],
         heads=heads,
-        kv_heads=config.get("num_key_value_heads") or heads,
+        kv_heads=kv_heads,
         head_size=head_size,
         context=config["max_position_embeddings"],
-        epsilon=config.get("rms_norm_eps", 1e-6),
-        windows=_windows(config),
+        epsilon=float(config.get("rms_norm_eps", 1e-6)),
+        windows=windows,
         frequencies=frequencies,
         rotation_scale=rotation_scale,
         head_norms=config["model_type"] == "qwen3",
         head=EMBEDDING if config.get("tie_word_embeddings") and HEAD not in tensors else HEAD,
     )
+
+
+def _biased(config: dict[str, Any]) -> tuple[str, ...]:
+    """How the names of the matrices with a bias begin."""
+    family = config["model_type"]
+    if family == "qwen2":
+        return "self_attn.q", "self_attn.k", "self_attn.v"
+    attention = ("self_attn.",) if family != "mistral" and config.get("attention_bias") else ()
+    return attention + (("mlp.",) if family == "llama" and config.get("mlp_bias") else ())
 
 
 def _windows(config: dict[str, Any]) -> tuple[int, ...]:
@@ -114,39 +135,42 @@ def _windows(config: dict[str, Any]) -> tuple[int, ...]:
 def _rotation(config: dict[str, Any], head_size: int) -> tuple[Floats, float]:
     """RoPE: the angle that each pair of a head turns by per position, and a factor on its length."""
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if any(isinstance(value, dict) for value in rope.values()):
+        raise Unsupported("its RoPE differs from layer to layer")
     kind = rope.get("rope_type") or rope.get("type") or "default"
     theta = rope.get("rope_theta") or config.get("rope_theta") or 10_000.0
     if (rope.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1) != 1 or head_size % 2:
         raise Unsupported("it rotates only part of each head")
-    pairs = np.arange(head_size // 2)
-    plain = np.float32(1) / (theta ** (2 * pairs / head_size)).astype(np.float32)
+    # Rounded to float32 at the same steps as in transformers, since a position multiplies any difference.
+    pairs = np.arange(head_size // 2, dtype=np.float32)
+    plain = np.float32(1) / (theta ** (2 * pairs / head_size).astype(np.float64)).astype(np.float32)
     # Dynamic scaling changes nothing until the context is exceeded, which it never is.
     if kind in ("default", "dynamic"):
         return plain, 1.0
     trained = config.get("original_max_position_embeddings") or rope.get("original_max_position_embeddings")
     trained = trained or config["max_position_embeddings"]
     factor, scale = rope.get("factor") or config["max_position_embeddings"] / trained, 1.0
-    # Each scheme slows every pair by `factor` to some degree: 1 is fully, 0 is not at all.
+    # Each scheme slows every pair by `factor` to some degree: `kept` is the share of it that is not slowed.
     if kind == "linear":
-        slowed = np.ones(len(pairs))
+        kept = np.zeros_like(pairs)
     elif kind == "llama3":
         turns = trained * plain / (2 * math.pi)
-        slowed = (rope["high_freq_factor"] - turns) / (rope["high_freq_factor"] - rope["low_freq_factor"])
+        kept = (turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])
     elif kind == "yarn" and not rope.get("mscale") and rope.get("truncate", True):
         fast, slow = (
             head_size * math.log(trained / (2 * math.pi * turns)) / (2 * math.log(theta))
             for turns in (rope.get("beta_fast") or 32, rope.get("beta_slow") or 1)
         )
         first, last = max(math.floor(fast), 0), min(math.ceil(slow), head_size - 1)
-        slowed = (pairs - first) / (last - first or 0.001)
+        kept = 1 - (pairs - first) / (last - first or 0.001)
         scale = rope.get("attention_factor") or 1 + 0.1 * math.log(max(factor, 1))
     else:
         raise Unsupported(f"its RoPE scaling is a kind of {kind}")
-    slowed = slowed.clip(0, 1)
-    return (plain * (1 - slowed + slowed / factor)).astype(np.float32), scale
+    kept = kept.clip(0, 1)
+    return (plain / factor * (1 - kept) + plain * kept).astype(np.float32), scale
 
 
-def _check_tensors(model: Architecture, tensors: dict[str, Stored]) -> None:
+def _check_tensors(model: Architecture, tensors: dict[str, Stored], biased: tuple[str, ...]) -> None:
     table = (model.vocabulary, model.hidden)
     shapes: dict[str, tuple[int, ...]] = {EMBEDDING: table, model.head: table, FINAL_NORM: (model.hidden,)}
     norms = dict.fromkeys(("input_layernorm", "post_attention_layernorm"), model.hidden)
@@ -157,8 +181,10 @@ def _check_tensors(model: Architecture, tensors: dict[str, Stored]) -> None:
         shapes |= {f"{prefix}.{name}.weight": (size,) for name, size in norms.items()}
         for name, shape in model.matrices().items():
             shapes[f"{prefix}.{name}.weight"] = shape
-            if f"{prefix}.{name}.bias" in tensors:
+            if name.startswith(biased):
                 shapes[f"{prefix}.{name}.bias"] = shape[:1]
+            elif f"{prefix}.{name}.bias" in tensors:
+                raise Unsupported(f"its config.json does not call for {prefix}.{name}.bias")
     for name, expected in shapes.items():
         if name not in tensors or tensors[name].shape != expected:
             raise Unsupported(f"it has no tensor {name} of shape {expected}")

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import os
+import platform
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -14,11 +15,19 @@ from numba.core.codegen import get_host_cpu_features
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_FEATURES = (numba.config.CPU_FEATURES or get_host_cpu_features()).split(",")
-X86 = "+sse2" in _FEATURES
-# A tile keeps one vector of sums a row, and all of them must stay in registers: two each of AVX2's 16, one each of
-# AVX-512's 32, four each of NEON's 32.
-TILE_ROWS = 12 if "+avx512f" in _FEATURES else 6
+
+def tile_rows(features: Sequence[str]) -> int:
+    """A tile keeps one vector of sums a row, and all of them must stay in registers.
+
+    A vector takes two of AVX2's 16, one of AVX-512's 32, or four of NEON's 32.
+    """
+    return 12 if "+avx512f" in features else 6
+
+
+# NUMBA_CPU_NAME=generic leaves an empty list, which means no features, not the host's.
+_FEATURES = (get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES).split(",")
+X86 = platform.machine().lower() in ("x86_64", "amd64")
+TILE_ROWS = tile_rows(_FEATURES)
 WIDENS_FLOAT16 = not X86 or "+f16c" in _FEATURES
 
 
@@ -27,6 +36,9 @@ def _cache_folder() -> str | None:
     source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     folder = Path(os.environ.get("NUMBA_CACHE_DIR") or home, "stopline", hashlib.sha256(source).hexdigest()[:16])
+    if folder.parts[0] == "~":
+        # A container's user may have no home at all.
+        return None
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

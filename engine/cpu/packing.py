@@ -53,7 +53,7 @@ def pack_model(model: Architecture, tensors: dict[str, Stored], report: Callable
         head_size=model.head_size,
         padded_head=padded(model.head_size),
         head_norms=model.head_norms,
-        epsilon=float(model.epsilon),
+        epsilon=model.epsilon,
     )
     weights = Model(
         sizes=sizes,

@@ -53,8 +53,7 @@ def _emit_widen(builder: Any, weights: Any) -> Any:
     return builder.fpext(emit_load(builder, weights, ir.VectorType(ir.HalfType(), LANES)), VECTOR)
 
 
-@instruction(types.void, types.int64, *[None, types.int64] * 4, types.int64)
-def _tile(
+def emit_tile(
     builder: Any,
     rows: Any,
     out: Any,
@@ -66,11 +65,12 @@ def _tile(
     ahead: Any,
     ahead_bytes: Any,
     depth: Any,
+    most_rows: int = TILE_ROWS,
 ) -> None:
     """One loop for each number of rows, so that every row's sums have registers of their own."""
     done = builder.append_basic_block("done")
     switch = builder.switch(rows, done)
-    for count in range(1, TILE_ROWS + 1):
+    for count in range(1, most_rows + 1):
         case = builder.append_basic_block(f"rows{count}")
         switch.add_case(I64(count), case)
         builder.position_at_end(case)
@@ -88,6 +88,9 @@ def _tile(
             emit_store(builder, place, builder.fadd(emit_load(builder, place), builder.load(running)))
         builder.branch(done)
     builder.position_at_end(done)
+
+
+_tile = instruction(types.void, types.int64, *[None, types.int64] * 4, types.int64)(emit_tile)
 
 
 @instruction(types.int64, None)

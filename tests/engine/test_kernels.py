@@ -1,0 +1,112 @@
+"""What the CPU kernels promise beyond right answers: the same bits every time, on any host, compiled once."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from engine.backend import Chunk
+from engine.cpu import compiler
+from tests.engine.driving import TOLERANCE, backend_for, error, in_chunks, logits_of, random_tokens, reference
+from tests.random_models import build
+
+TOKENS = random_tokens(150)
+START = """
+import sys, numpy
+from engine.backend import Chunk
+from engine.cpu.step import run_step
+from engine.loading import Options, load_backend
+
+backend = load_backend(Options(sys.argv[1], backend="kernels", threads=1), lambda news: None)
+backend.allocate(10)
+numpy.save(sys.argv[2], backend.forward([Chunk(list(range(150)), 0, range(10), 150)]))
+print("cached" if run_step.stats.cache_hits else "compiled", "torch" in sys.modules)
+"""
+
+
+@pytest.fixture(scope="module", params=["llama", "mistral", "qwen3"])
+def folder(request, tmp_path_factory):
+    config = {"llama": {}, "mistral": {"sliding_window": 21}, "qwen3": {"head_dim": 22}}[request.param]
+    return build(tmp_path_factory.mktemp(request.param), request.param, **config)
+
+
+def start(folder, scratch, **environment):
+    """Run the kernels in a new process and check their logits. Returns what it says of itself."""
+    command = [sys.executable, "-c", START, str(folder), str(scratch / "logits.npy")]
+    said = subprocess.check_output(command, env=os.environ | environment, cwd=Path(__file__).parents[2], text=True)
+    assert error(np.load(scratch / "logits.npy"), logits_of(reference(folder), list(range(150)))) < TOLERANCE
+    return said.split()
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_logits_have_the_same_bits_however_they_are_chunked_batched_or_threaded(folder, threads):
+    want = in_chunks(backend_for(folder, "kernels"), TOKENS, (), company=False).tobytes()
+    backend, random = backend_for(folder, "kernels", threads), np.random.default_rng(threads)
+    assert in_chunks(backend, TOKENS, [1] * 149).tobytes() == want
+    for _ in range(8):
+        assert in_chunks(backend, TOKENS, random.integers(1, 25, 6).tolist()).tobytes() == want
+
+
+def test_logits_have_the_same_bits_in_a_batch_of_any_size(folder):
+    backend = backend_for(folder, "kernels")
+    want = backend.forward([Chunk(TOKENS[:9], 0, [0], 1)]).tobytes()
+    for others in range(30):
+        chunks = [Chunk([other], 0, [1 + other], 1) for other in range(others)]
+        assert backend.forward([*chunks, Chunk(TOKENS[8:9], 8, [0], 1)])[-1].tobytes() == want
+
+
+def test_the_second_start_loads_the_compiled_kernels_and_never_imports_torch(tiny_llama, tmp_path):
+    in_chunks(backend_for(tiny_llama, "kernels"), TOKENS, ())
+    assert start(tiny_llama, tmp_path) == ["cached", "False"]
+
+
+@pytest.mark.slow
+def test_a_home_that_cannot_be_written_costs_only_the_compiling(tiny_llama, tmp_path):
+    # Under a file nothing can be made, even by root.
+    (tmp_path / "home").touch()
+    said = start(tiny_llama, tmp_path, HOME=str(tmp_path / "home"), XDG_CACHE_HOME="", NUMBA_CACHE_DIR="")
+    assert said[0] == "compiled"
+
+
+def test_a_user_with_no_home_gets_no_cache_folder(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(os.path, "expanduser", lambda path: path)
+    assert compiler._cache_folder() is None
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not compiler.X86, reason="names an x86 processor")
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_host_without_avx_or_fma_gives_right_answers(tmp_path, dtype):
+    folder = build(tmp_path / "model", dtype=dtype)
+    start(folder, tmp_path, NUMBA_CPU_NAME="generic", NUMBA_CACHE_DIR=str(tmp_path))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not compiler.X86, reason="names an x86 processor")
+def test_the_whole_step_compiles_for_avx512(tiny_llama, tmp_path):
+    script = """
+import sys, numba
+from engine.backend import Chunk
+from engine.cpu import backend, step
+from engine.loading import Options, load_backend
+
+def compile_only(*arguments):
+    types = tuple(map(numba.typeof, arguments))
+    step.run_step.compile(types)
+    print(step.run_step.inspect_asm(types), flush=True)
+    sys.exit()
+
+backend.run_step = compile_only
+loaded = load_backend(Options(sys.argv[1], backend="kernels", threads=1), lambda news: None)
+loaded.allocate(1)
+loaded.forward([Chunk([0], 0, [0], 1)])
+"""
+    target = {"NUMBA_CPU_NAME": "skylake-avx512", "NUMBA_CPU_FEATURES": "+avx512f,+f16c"}
+    environment = os.environ | target | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    assert b"%zmm" in subprocess.check_output([sys.executable, "-c", script, tiny_llama], env=environment)
