@@ -71,7 +71,7 @@ class ChatTemplate:
             return self._template.render(messages=messages, add_generation_prompt=prompting, **options)
         except jinja2.TemplateError as error:
             raise InvalidRequest(f"chat.messages: the model's chat template refuses them: {error}") from None
-        except (TypeError, ValueError, LookupError, AttributeError):
+        except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RecursionError):
             raise InvalidRequest("chat.messages: the model's chat template cannot render them") from None
 
     def render_history(self, turns: Turns) -> str | None:
@@ -113,9 +113,8 @@ class ChatEncoder:
         rendered = self._template.render([(role, self._wedged(text)) for role, text in turns], True, **options)
         aliased = self._vocabulary.special_spelling.sub(lambda found: self._aliases[found[0]], rendered)
         tokens: list[int] = []
-        for token in self._tokenizer.encode_batch_fast([aliased.replace(self._wedge, "")], add_special_tokens=False)[
-            0
-        ].ids:
+        [encoded] = self._tokenizer.encode_batch_fast([aliased.replace(self._wedge, "")], add_special_tokens=False)
+        for token in encoded.ids:
             if token in self._vocabulary.special and token != self._unknown:
                 # A Unigram model has its special tokens among its pieces, and finds them without being asked.
                 tokens += self._vocabulary.spell(self._vocabulary.pieces[token]) or ()

@@ -47,19 +47,38 @@ def read_json(path: Path, required: bool = False) -> dict[str, Any]:
 
 
 def read_checkpoint(folder: Path, trust_remote_code: bool = False) -> Checkpoint:
-    config = read_json(folder / "config.json", required=True)
+    config = _read_config(folder / "config.json", required=True)
     about = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
     tokenizer = _read_tokenizer(folder, trust_remote_code)
     named = {name: spelling for name in _NAMED_TOKENS if (spelling := _spelling(about.get(name)))}
-    _mark_special(tokenizer, about, named)
-    source = _template_source(folder, about)
+    try:
+        _mark_special(tokenizer, about, named)
+        source = _template_source(folder, about)
+    except (AttributeError, TypeError):
+        raise CannotStart(
+            f"{folder / 'tokenizer_config.json'}: its tokens or chat template are not as transformers saves them"
+        ) from None
+    except OSError as error:
+        raise CannotStart(f"{error.filename} cannot be read: {error.strerror}") from None
     return Checkpoint(
         config=config,
-        generation_config=read_json(folder / "generation_config.json"),
+        generation_config=_read_config(folder / "generation_config.json"),
         tokenizer=tokenizer,
         tokenizer_eos=tokenizer.token_to_id(named["eos_token"]) if "eos_token" in named else None,
         template=ChatTemplate(source, named) if source else None,
     )
+
+
+def _read_config(path: Path, required: bool = False) -> dict[str, Any]:
+    """An end token written as 2.0 or "2" must not be passed over, or the model would never stop."""
+    config = read_json(path, required)
+    for part in (config, config.get("text_config")):
+        if isinstance(part, dict) and (given := part.get("eos_token_id")) is not None:
+            tokens = given if isinstance(given, list) else [given]
+            if not all(type(token) in (int, float) and token % 1 == 0 for token in tokens):
+                raise CannotStart(f"{path}: eos_token_id is {given!r}: give a token's id, or a list of ids")
+            part["eos_token_id"] = list(map(int, given)) if isinstance(given, list) else int(given)
+    return config
 
 
 def _read_tokenizer(folder: Path, trust_remote_code: bool) -> Tokenizer:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import hashlib
 from dataclasses import asdict
-from typing import Any
+from typing import Any, get_args, get_origin, get_type_hints
 
 import msgpack
 from google.protobuf.message import DecodeError
@@ -18,18 +18,8 @@ from stopping import InvalidRequest, Snapshot
 VERSION = 1
 MAX_TOKEN_BYTES = 4 << 20
 
-# The type of each field of the state. A list is a list of that type.
-_STATE: dict[str, Any] = {
-    "tokens": [int],
-    "stop_strings": [str],
-    "answer_sent": int,
-    "trace_sent": int,
-    "forced": [int],
-    "reasoning_cut": bool,
-    "wrapping_up": bool,
-    "lost_choice": bool,
-    "cut_pointer": str | None,
-}
+# A field added to the state needs a default, which is what a stored token without it gets.
+_STATE = get_type_hints(Snapshot)
 _OWN_STOPPING = ("max_tokens", "max_time_ms")
 _DAMAGED = "resume_token is damaged: send the bytes of Finish.resume_token unchanged"
 
@@ -83,14 +73,16 @@ def _open(token: bytes, fingerprint: str) -> tuple[pb.Start, Snapshot]:
     if body["model"] != fingerprint:
         raise InvalidRequest("resume_token was made by another model: send it to a replica of that one")
     state, start = body["state"], pb.Start.FromString(body["start"])
-    if start.WhichOneof("input") != "tokens" or not all(_is_a(state[name], kind) for name, kind in _STATE.items()):
+    snapshot = Snapshot(**state)
+    if start.WhichOneof("input") != "tokens" or not all(_is_a(value, _STATE[name]) for name, value in state.items()):
         raise InvalidRequest(_DAMAGED)
-    return start, Snapshot(**state)
+    return start, snapshot
 
 
 def _is_a(value: object, kind: Any) -> bool:
-    if isinstance(kind, list):
-        return isinstance(value, tuple) and all(type(item) is kind[0] for item in value)
+    if get_origin(kind) is tuple:
+        item_kind = get_args(kind)[0]
+        return isinstance(value, tuple) and all(type(item) is item_kind for item in value)
     return isinstance(value, kind)
 
 
@@ -102,11 +94,13 @@ def _refuse_changes(call: pb.Start, carried: pb.Start) -> None:
             raise InvalidRequest(f"{part} cannot be added to a resumed generation: leave it out")
         for field, value in given.ListFields():
             own = part == "stopping" and field.name in _OWN_STOPPING
-            # Steering only ever adds stop strings, at the end.
-            before = (
-                getattr(kept, field.name)[: len(value)] if field.name == "stop_strings" else getattr(kept, field.name)
-            )
-            if not own and value != before:
+            before = getattr(kept, field.name)
+            if field.name == "stop_strings":
+                # Steering only ever adds them, at the end.
+                before = before[: len(value)]
+            # A budget of 0 reads the same as none.
+            added = field.has_presence and not kept.HasField(field.name)
+            if not own and (added or value != before):
                 raise InvalidRequest(f"{part}.{field.name} differs from what resume_token carries: leave it out")
 
 

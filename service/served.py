@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,11 +44,12 @@ def assemble(checkpoint: Checkpoint, engine: Ready, settings: Settings) -> Serve
     sources = find_end_tokens(
         vocabulary, checkpoint.config, checkpoint.generation_config, checkpoint.tokenizer_eos, render
     )
-    for word in settings.add_end_tokens:
-        token = _token("--add-end-tokens", word, checkpoint.tokenizer, vocabulary)
+    for token in _tokens("--add-end-tokens", settings.add_end_tokens, checkpoint.tokenizer, vocabulary):
         sources[token] = (*sources.get(token, ()), "operator")
-    for word in dict.fromkeys(settings.remove_end_tokens):
-        if not sources.pop(_token("--remove-end-tokens", word, checkpoint.tokenizer, vocabulary), None):
+    for token, word in _tokens(
+        "--remove-end-tokens", settings.remove_end_tokens, checkpoint.tokenizer, vocabulary
+    ).items():
+        if not sources.pop(token, None):
             raise CannotStart(f"--remove-end-tokens: {word!r} is not an end token; they are {sorted(sources)}")
     cap = min(settings.max_tokens or engine.context, engine.context)
     model = Model(vocabulary, frozenset(sources), engine.context, cap)
@@ -67,18 +69,22 @@ def assemble(checkpoint: Checkpoint, engine: Ready, settings: Settings) -> Serve
     )
 
 
-def _token(flag: str, word: str, tokenizer: Tokenizer, vocabulary: Vocabulary) -> int:
-    token = int(word) if word.isascii() and word.isdigit() else tokenizer.token_to_id(word)
-    if token is None or token >= len(vocabulary):
-        raise CannotStart(f"{flag}: {word!r} is neither the id nor the spelling of one of the model's tokens")
-    return token
+def _tokens(flag: str, words: tuple[str, ...], tokenizer: Tokenizer, vocabulary: Vocabulary) -> dict[int, str]:
+    """Each token once, with a word that named it."""
+    tokens = {}
+    for word in words:
+        token = int(word) if word.isascii() and word.isdigit() else tokenizer.token_to_id(word)
+        if token is None or token >= len(vocabulary):
+            raise CannotStart(f"{flag}: {word!r} is neither the id nor the spelling of one of the model's tokens")
+        tokens[token] = word
+    return tokens
 
 
 def _default_sampling(config: dict[str, Any], model: Model) -> Sampling:
     names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
     given = {name: config[name] for name in names if config.get(name) is not None}
     for name, value in given.items():
-        if not isinstance(value, int | float):
+        if not isinstance(value, int | float) or not -math.inf < value < math.inf:
             raise CannotStart(f"generation_config.json: {name} is {value!r}, which is not a number")
     if "top_k" in given:
         given["top_k"] = max(0, int(given["top_k"]))

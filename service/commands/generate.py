@@ -8,104 +8,122 @@ truncated one, 1 for an error, 2 for bad flags. At a terminal, Ctrl-C cancels, a
 from __future__ import annotations
 
 import argparse
+import base64
 import os
 import queue
+import shlex
 import signal
-import sys
 import threading
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from service.commands.start_flags import add_start_flags, read_file, read_text, start_from, text
+from service.commands import connection
+from service.commands.start_flags import add_start_flags, escaped, read_file, read_text, start_from, text
 from service.commands.terminal import RED, YELLOW, Terminal
-from service.settings import DEFAULT_PORT, some_seconds, whole_number
+from service.settings import some_seconds, whole_number
 
 if TYPE_CHECKING:
     from stopline.v1 import generation_pb2 as pb
 
 TRUNCATED = 3
+# gRPC takes a deadline that overflows its clock for one that has passed.
+LONGEST_TIMEOUT = 1e8
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("prompt", nargs="?", type=text, help="the user's message; - reads standard input")
-    server = os.environ.get("STOPLINE_SERVER") or f"127.0.0.1:{DEFAULT_PORT}"
-    add("--server", default=server, metavar="HOST:PORT", help="or STOPLINE_SERVER (default: %(default)s)")
     add("--system", type=text, metavar="TEXT", help="a system message")
     add("--raw", action="store_true", help="send the prompt as it is, with no chat template")
     add("--thinking", action=argparse.BooleanOptionalAction, help="the chat template's switch for reasoning")
     add("--timeout", type=some_seconds, metavar="SECONDS", help="the call's deadline; the text so far is kept")
     add("--save-resume", type=Path, metavar="FILE", help="write a resume token here if the answer is truncated")
-    add("--resume", type=read_file, metavar="FILE", help="go on from a resume token, in place of a prompt")
+    add("--resume", type=_resume_token, metavar="FILE", help="go on from a resume token, in place of a prompt")
     add("--json", action="store_true", help="print each reply as a line of JSON")
     add("--trace-eos", action="store_true", help="show each token's probability of ending")
     add("--logprobs", type=whole_number(0), metavar="N", help="with --json: log probabilities, and the N likeliest")
+    connection.add_connection_flags(parser)
     add_start_flags(parser)
     parser.set_defaults(refuse=parser.error)
 
 
-def run(flags: argparse.Namespace) -> int:
-    import grpc
-
-    from stopline.v1 import generation_pb2 as pb
-    from stopline.v1.generation_pb2_grpc import GenerationServiceStub
-
+def check_flags(flags: argparse.Namespace) -> None:
     if (flags.prompt is None) == (flags.resume is None):
         flags.refuse("give a prompt or --resume, and not both")
     if (flags.raw or flags.resume is not None) and (flags.system is not None or flags.thinking is not None):
         flags.refuse("--system and --thinking are for a chat, so they cannot go with --raw or --resume")
     if flags.logprobs is not None and not flags.json:
         flags.refuse("--logprobs needs --json")
-    if flags.save_resume and (flags.save_resume.is_dir() or not os.access(flags.save_resume.parent, os.W_OK)):
-        flags.refuse(f"--save-resume: cannot write {flags.save_resume}")
-    terminal = Terminal()
+    if flags.no_landing and flags.json_schema is flags.regex is flags.grammar is None:
+        flags.refuse("--no-landing needs --json-schema, --regex or --grammar")
+    if (path := flags.save_resume) and (
+        path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)
+    ):
+        flags.refuse(f"--save-resume: cannot write {path}")
+    connection.check_connection_flags(flags)
+
+
+def run(flags: argparse.Namespace) -> int:
+    check_flags(flags)
+
+    import grpc
+
+    from stopline.v1 import generation_pb2 as pb
+    from stopline.v1.generation_pb2_grpc import GenerationServiceStub
+
+    terminal, metadata = Terminal(), connection.metadata()
+    timeout = flags.timeout and min(flags.timeout, LONGEST_TIMEOUT)
     requests: queue.SimpleQueue[pb.GenerateRequest | None] = queue.SimpleQueue()
-    finish = None
-    with grpc.insecure_channel(flags.server, [("grpc.max_receive_message_length", -1)]) as channel:
+    finish = failure = None
+    with connection.open_channel(flags) as channel:
         stub = GenerationServiceStub(channel)
         try:
-            chats = not flags.raw and stub.Describe(pb.DescribeRequest(), timeout=10).has_chat_template
-            requests.put(pb.GenerateRequest(start=_start(flags, chats)))
+            chats = not flags.raw and stub.Describe(pb.DescribeRequest(), 10, metadata).has_chat_template
+            requests.put(pb.GenerateRequest(start=start_from(flags, chats)))
             _pass_on_steering(requests, terminal, reads_lines=flags.prompt != "-")
-            for reply in stub.Generate(iter(requests.get, None), timeout=flags.timeout):
+            for reply in stub.Generate(iter(requests.get, None), timeout, metadata):
                 _show(reply, flags, terminal)
                 finish = reply.finish if reply.HasField("finish") else finish
         except grpc.RpcError as error:
-            if finish is None:
-                terminal.line(f"error: {_explain_error(error, flags.server)}", RED)
-                return 1
+            # Once the Finish is here, a lost connection has cost nothing.
+            if finish is None or error.code() is grpc.StatusCode.OUT_OF_RANGE:
+                failure = f"error: {connection.explain_error(error, flags.server)}"
         finally:
             requests.put(None)
-    assert finish is not None
-    terminal.ending(finish)
-    if flags.save_resume and finish.resume_token:
-        flags.save_resume.write_bytes(finish.resume_token)
-        terminal.line(f"go on with: stopline generate --resume {flags.save_resume}")
+    if finish is not None:
+        terminal.ending(finish)
+    if failure or finish is None:
+        terminal.line(failure or "error: the call ended with no Finish", RED)
+    if finish is None or (flags.save_resume and not _save(finish.resume_token, flags, terminal)):
+        return 1
     return TRUNCATED if finish.truncated else 0
 
 
-def _start(flags: argparse.Namespace, chats: bool) -> pb.Start:
-    start = start_from(flags)
-    start.resumable, start.trace_eos = flags.save_resume is not None, flags.trace_eos
-    if flags.logprobs is not None:
-        start.logprobs.SetInParent()
-        start.logprobs.top = flags.logprobs
-    if flags.resume is not None:
-        start.resume_token = flags.resume
-        return start
+def _resume_token(name: str) -> bytes:
+    """A token's bytes, or their base64 as JSON output has it."""
+    data = read_file(name)
     try:
-        prompt = read_text(sys.stdin.buffer.read(), "standard input") if flags.prompt == "-" else flags.prompt
-    except argparse.ArgumentTypeError as error:
-        flags.refuse(str(error))
-    if not chats and flags.system is None and flags.thinking is None:
-        start.prompt = prompt
-        return start
-    if flags.system is not None:
-        start.chat.messages.add(role="system", content=flags.system)
-    start.chat.messages.add(role="user", content=prompt)
-    if flags.thinking is not None:
-        start.chat.enable_thinking = flags.thinking
-    return start
+        return base64.b64decode("".join(read_text(data, name).split()).strip('"'), validate=True)
+    except (ValueError, argparse.ArgumentTypeError):
+        return data
+
+
+def _save(token: bytes, flags: argparse.Namespace, terminal: Terminal) -> bool:
+    path: Path = flags.save_resume
+    try:
+        if token:
+            # It holds the prompt and the answer.
+            with open(path, "wb", opener=lambda name, mode: os.open(name, mode, 0o600)) as file:
+                file.write(token)
+            words = ["--server", flags.server, "--resume", str(path), "--save-resume", str(path)]
+            terminal.line(f"go on with: stopline generate {shlex.join(words)}")
+        elif path.is_file() and path.read_bytes() == flags.resume:
+            # Left there, it would give the last part a second time.
+            path.unlink()
+    except OSError as error:
+        terminal.line(f"error: --save-resume: cannot write {path}: {error.strerror}", RED)
+        return False
+    return True
 
 
 def _pass_on_steering(
@@ -126,7 +144,7 @@ def _pass_on_steering(
                 case ["budget", count] if count.isascii() and count.isdigit() and len(count) < 10:
                     requests.put(pb.GenerateRequest(steer=pb.Steer(max_tokens=int(count))))
                 case ["stop", stop] if stop:
-                    requests.put(pb.GenerateRequest(steer=pb.Steer(add_stop_strings=[stop])))
+                    requests.put(pb.GenerateRequest(steer=pb.Steer(add_stop_strings=[escaped(stop)])))
                 case words if words != [""]:
                     terminal.line('to steer, type "wrap", "budget N" or "stop TEXT"', YELLOW)
 
@@ -154,10 +172,3 @@ def _show(reply: pb.GenerateResponse, flags: argparse.Namespace, terminal: Termi
     terminal.answer(reply.delta.text)
     for token, probability in zip(reply.delta.token_ids, reply.delta.eos_probabilities, strict=False):
         terminal.line(f"token {token}: probability of ending {probability:.4f}")
-
-
-def _explain_error(error: Any, server: str) -> str:
-    status, details = error.code().name, error.details() or ""
-    if status == "UNAVAILABLE" and ("connect" in details or "resolv" in details):
-        return f"no server answers at {server}: start one with `stopline serve`, or pass --server"
-    return f"{status}: {details}"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import codecs
 import re
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,13 +16,17 @@ if TYPE_CHECKING:
 
 _count = whole_number(0)
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "\\": "\\"}
+_MARKED = (
+    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
+    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+)
 
 
 def read_text(data: bytes, source: str) -> str:
-    """UTF-8, or UTF-16 as Windows saves it, with any line ends."""
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    """UTF-8, or what a byte order mark says it is, with any line ends."""
+    encoding = next((name for marks, name in _MARKED if data.startswith(marks)), "utf-8-sig")
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        text = data.decode(encoding)
     except UnicodeDecodeError as error:
         raise argparse.ArgumentTypeError(f"{source} is not UTF-8 at byte {error.start}: save it as UTF-8") from None
     if "\0" in text:
@@ -44,7 +49,7 @@ def text(value: str) -> str:
     return value
 
 
-def _escaped(value: str) -> str:
+def escaped(value: str) -> str:
     return re.sub(r"\\([ntr\\])", lambda found: _ESCAPES[found[1]], text(value))
 
 
@@ -71,7 +76,7 @@ def add_start_flags(parser: argparse.ArgumentParser) -> None:
     tokens: dict[str, Any] = {"type": _count, "metavar": "N"}
     add("--max-tokens", **tokens, help="the budget (default: the server's cap)")
     add("--min-tokens", **tokens, help="no end or stop within this many tokens")
-    add("--stop", type=_escaped, action="append", metavar="TEXT", help=r"a stop string, with \n \t \r \\; repeatable")
+    add("--stop", type=escaped, action="append", metavar="TEXT", help=r"a stop string, with \n \t \r \\; repeatable")
     add("--stop-token", type=_count, action="append", metavar="ID", help="a stop token; repeatable")
     add("--stop-pattern", type=text, action="append", metavar="REGEX", help="a stop pattern; repeatable")
     add("--include-stop", action="store_true", help="keep the stop in the text")
@@ -92,8 +97,8 @@ def add_start_flags(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("reasoning").add_argument
     add("--reasoning", action="store_true", help="look for a trace even if the chat template has no markers")
-    add("--reasoning-open", type=_escaped, metavar="TEXT", help="the open marker (default: the model's)")
-    add("--reasoning-close", type=_escaped, metavar="TEXT", help="the close marker (default: the model's)")
+    add("--reasoning-open", type=escaped, metavar="TEXT", help="the open marker (default: the model's)")
+    add("--reasoning-close", type=escaped, metavar="TEXT", help="the close marker (default: the model's)")
     add("--reasoning-max-tokens", **tokens, help="the thinking budget")
     add("--answer-reserve", **tokens, help="tokens that thinking must leave for the answer")
 
@@ -106,8 +111,40 @@ def add_start_flags(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=whole_number(0, 2**64 - 1), metavar="N")
 
 
-def start_from(flags: argparse.Namespace) -> pb.Start:
-    """A `Start` with everything but its input."""
+def start_from(flags: argparse.Namespace, chats: bool) -> pb.Start:
+    """With `chats`, the prompt is a user's message."""
+    start = _rules_from(flags)
+    start.resumable, start.trace_eos = flags.save_resume is not None, flags.trace_eos
+    if flags.logprobs is not None:
+        start.logprobs.SetInParent()
+        start.logprobs.top = flags.logprobs
+    if flags.resume is not None:
+        start.resume_token = flags.resume
+        return start
+    prompt = _standard_input(flags) if flags.prompt == "-" else flags.prompt
+    if not chats and flags.system is None and flags.thinking is None:
+        start.prompt = prompt
+        return start
+    if flags.system is not None:
+        start.chat.messages.add(role="system", content=flags.system)
+    # The newline that ends a file is no part of a message. A plain prompt is continued, so there it counts.
+    start.chat.messages.add(role="user", content=prompt.rstrip() if flags.prompt == "-" else prompt)
+    if flags.thinking is not None:
+        start.chat.enable_thinking = flags.thinking
+    return start
+
+
+def _standard_input(flags: argparse.Namespace) -> str:
+    try:
+        prompt = read_text(sys.stdin.buffer.read() if sys.stdin else b"", "standard input")
+    except argparse.ArgumentTypeError as error:
+        flags.refuse(str(error))
+    if not prompt:
+        flags.refuse("standard input is empty: pipe a prompt into it")
+    return prompt
+
+
+def _rules_from(flags: argparse.Namespace) -> pb.Start:
     from stopline.v1 import generation_pb2 as pb
 
     def given(*names: str, **renamed: Any) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import re
 import sys
@@ -30,6 +31,9 @@ _CAUSES = {
 class Terminal:
     def __init__(self) -> None:
         self._open_line: TextIO | None = None
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            # A file or a pipe gets the exact text, whatever the locale. A terminal gets what it can show.
+            sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
 
     def answer(self, text: str) -> None:
         self._write(sys.stdout, text)
