@@ -1,0 +1,99 @@
+"""Patterns and formats are compiled in workers that are shared, cached, and killed when nobody waits."""
+
+import os
+import signal
+
+import pytest
+import trio
+
+from service import compiler as module
+from service.compiler import Compiler
+from stopping import Format, InvalidRequest, Rules
+
+DIGITS = Rules(stop_patterns=("[0-9]+;",))
+
+
+@pytest.fixture
+def workers(monkeypatch):
+    """Each worker that is started, and a signal to send to the next ones."""
+    start = module._start_worker
+
+    class Workers(list):
+        signal = None
+
+    async def start_and_note():
+        started.append(worker := await start())
+        if started.signal:
+            os.kill(worker.pid, started.signal)
+        return worker
+
+    started = Workers()
+    monkeypatch.setattr(module, "_start_worker", start_and_note)
+    return started
+
+
+@pytest.fixture
+async def compiler(workers):
+    yield (compiler := Compiler())
+    await compiler.aclose()
+    assert None not in [worker.returncode for worker in workers]
+
+
+async def test_plain_rules_need_no_worker(compiler, workers):
+    assert await compiler.compile(Rules(stop_strings=("a",))) == (None, None)
+    assert not workers
+
+
+async def test_a_burst_of_one_pattern_is_compiled_once(compiler, workers):
+    results = []
+
+    async def ask():
+        results.append(await compiler.compile(DIGITS))
+
+    async with trio.open_nursery() as nursery:
+        for _ in range(8):
+            nursery.start_soon(ask)
+    assert len(workers) == len(set(map(id, results))) == 1
+
+
+async def test_a_refusal_comes_back_and_the_worker_goes_on(compiler, workers, monkeypatch):
+    monkeypatch.setattr(module, "MOST_CACHED_BYTES", 0)
+    with pytest.raises(InvalidRequest, match=r"format\.regex"):
+        await compiler.compile(Rules(format=Format("regex", "(")))
+    assert await compiler.compile(DIGITS) is not await compiler.compile(DIGITS)
+    assert len(workers) == 1
+
+
+async def test_a_cancelled_call_kills_its_worker_and_fails_no_other(compiler, workers):
+    workers.signal = signal.SIGSTOP
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(compiler.compile, DIGITS)
+        while not workers:  # noqa: ASYNC110
+            await trio.sleep(0.01)
+        nursery.cancel_scope.cancel()
+    assert workers[0].returncode == -signal.SIGKILL
+    workers.signal = None
+    assert (await compiler.compile(DIGITS)).patterns
+
+
+async def test_a_worker_that_runs_out_of_time_means_a_refusal(compiler, workers):
+    workers.signal = signal.SIGSTOP
+    async with trio.open_nursery() as nursery:
+
+        @nursery.start_soon
+        async def run_out_of_time():
+            await trio.sleep(0.2)
+            while not workers:  # noqa: ASYNC110
+                await trio.sleep(0.01)
+            for number in (signal.SIGPROF, signal.SIGCONT):
+                workers[0].send_signal(number)
+
+        with pytest.raises(InvalidRequest, match=r"stopping\.stop_patterns is too costly"):
+            await compiler.compile(DIGITS)
+
+
+async def test_a_worker_that_died_while_idle_is_replaced(compiler, workers):
+    await compiler.compile(DIGITS)
+    workers[0].kill()
+    await workers[0].wait()
+    assert (await compiler.compile(Rules(stop_patterns=("b+c",)))).patterns
