@@ -6,22 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
-from engine.backend import Backend, Chunk, Floats
-from engine.sampler import Constraint, NothingAllowed, Sampling, Score, sample, score
+from engine.backend import Backend, Chunk
+from engine.choosing import Answer, Chooser, Question, choose_on_host
+from engine.choosing import Scoring as Scoring
+from engine.sampler import Constraint, Sampling, Score
 from engine.scheduler import Scheduler, Sequence
-
-
-@dataclass(frozen=True, slots=True)
-class Scoring:
-    """Which scores a request wants with its tokens."""
-
-    output: bool = False
-    prompt: bool = False
-    top: int = 0
-    # The tokens whose probability, summed, is Score.watched_probability.
-    watched: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +48,7 @@ class Engine:
         self.backend = backend
         self.scheduler: Scheduler[_Request] = scheduler
         self.context = context
+        self._chooser = backend if isinstance(backend, Chooser) else None
         self._requests: dict[int, _Request] = {}
 
     def __len__(self) -> int:
@@ -126,16 +116,19 @@ class Engine:
         if not plan:
             return None
         chunks = [_chunk(state, count) for state, count in plan]
-        logits = self.backend.forward(chunks)
+        questions = [_question(state, chunk) for (state, _), chunk in zip(plan, chunks, strict=True)]
+        if self._chooser:
+            answers = self._chooser.choose(chunks, questions)
+        else:
+            answers = choose_on_host(self.backend.forward(chunks), questions)
         results: list[Output | Fault] = []
-        row = 0
-        for (state, _), chunk in zip(plan, chunks, strict=True):
-            state.computed += len(chunk.tokens)
-            if result := _read(state, logits[row : row + chunk.wanted]):
-                results.append(result)
-                if isinstance(result, Fault):
-                    self.release(state.id)
-            row += chunk.wanted
+        for (state, count), answer in zip(plan, answers, strict=True):
+            state.computed += count
+            if answer.fault:
+                results.append(Fault(state.id, answer.fault))
+                self.release(state.id)
+            elif output := _accept(state, answer):
+                results.append(output)
         return results
 
 
@@ -145,35 +138,25 @@ def _chunk(state: _Request, count: int) -> Chunk:
     return Chunk(state.tokens[state.computed : end], state.computed, state.blocks, wanted)
 
 
-def _read(state: _Request, logits: Floats) -> Output | Fault | None:
-    """Turn the logits of a request's last computed tokens into its output, if that is due."""
-    if not np.isfinite(logits).all():
-        return Fault(state.id, "the model produced logits that are not finite")
-    scoring = state.scoring
+def _question(state: _Request, chunk: Chunk) -> Question:
+    end, tokens = chunk.start + len(chunk.tokens), state.tokens
+    following = () if state.scored_from is None else tokens[end - chunk.wanted + 1 : min(end + 1, state.prompt_length)]
+    due = state.constraints[: state.credit] if end == len(tokens) else ()
+    drafted = state.credit - 1
+    return Question(chunk.wanted, following, tokens, drafted, due, state.prompt_length, state.sampling, state.scoring)
+
+
+def _accept(state: _Request, answer: Answer) -> Output | None:
+    """Take in the answer for a request's last computed tokens. Returns its output, if that is due."""
     if state.scored_from is not None:
-        following = state.tokens[state.computed - len(logits) + 1 : min(state.computed + 1, state.prompt_length)]
-        state.prompt_scores += [score(row, t, scoring.top, ()) for row, t in zip(logits, following, strict=False)]
+        state.prompt_scores += answer.prompt_scores
         state.scored_from = len(state.prompt_scores)
     if state.computed < len(state.tokens):
         return None
-    position = len(state.tokens) - state.credit + 1
-    draft: list[int | None] = [*state.tokens[position:], None]
-    del state.tokens[position:]
-    overruled, scores = [], []
-    for row, constraint, guess in zip(logits[-state.credit :], state.constraints, draft, strict=False):
-        try:
-            token, masked = sample(row, state.sampling, constraint, state.tokens, state.prompt_length)
-        except NothingAllowed:
-            return Fault(state.id, "the request's rules leave no token that the model may choose")
-        state.tokens.append(token)
-        overruled.append(masked)
-        if scoring.output:
-            scores.append(score(row, token, scoring.top, scoring.watched))
-        if token != guess:
-            break
+    state.tokens[len(state.tokens) - state.credit + 1 :] = answer.tokens
     state.computed = min(state.computed, len(state.tokens) - 1)
     prompt_scores, state.prompt_scores = tuple(state.prompt_scores), []
     state.credit, state.scored_from = 0, None
     return Output(
-        state.id, tuple(state.tokens[position:]), tuple(overruled), tuple(scores), prompt_scores, state.cached or 0
+        state.id, tuple(answer.tokens), tuple(answer.overruled), tuple(answer.scores), prompt_scores, state.cached or 0
     )

@@ -1,0 +1,99 @@
+"""What a step asks of each request's logits, and the answer.
+
+`choose_on_host` defines the meaning. A back end whose logits are too far away to fetch is a `Chooser`, and gives the
+same answers itself.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol, runtime_checkable
+
+import numpy as np
+
+from engine.backend import Chunk, Floats
+from engine.sampler import Constraint, NothingAllowed, Sampling, Score, sample, score
+
+NOT_FINITE = "the model produced logits that are not finite"
+NOTHING_ALLOWED = "the request's rules leave no token that the model may choose"
+
+
+@dataclass(frozen=True, slots=True)
+class Scoring:
+    """Which scores a request wants with its tokens."""
+
+    output: bool = False
+    prompt: bool = False
+    top: int = 0
+    # The tokens whose probability, summed, is Score.watched_probability.
+    watched: tuple[int, ...] = ()
+
+
+@dataclass(slots=True)
+class Question:
+    """Goes with one chunk's rows of logits. The first rows score the prompt, and the last are sampled from."""
+
+    rows: int
+    # The prompt tokens to score, one for each of the first rows.
+    following: Sequence[int]
+    # All the request's tokens. The last `drafted` are guesses, and sampling stops at the first that is wrong.
+    tokens: Sequence[int]
+    drafted: int
+    # One for each of the last drafted + 1 rows, or none if no token is due.
+    constraints: tuple[Constraint, ...]
+    prompt_length: int
+    sampling: Sampling
+    scoring: Scoring
+
+    def before(self, index: int) -> Sequence[int]:
+        """The tokens that the `index`th sampled token follows."""
+        return self.tokens if index == self.drafted else self.tokens[: index - self.drafted]
+
+    def guess(self, index: int) -> int | None:
+        return self.tokens[index - self.drafted] if index < self.drafted else None
+
+
+@dataclass(slots=True)
+class Answer:
+    tokens: list[int] = field(default_factory=list)
+    overruled: list[bool] = field(default_factory=list)
+    scores: list[Score] = field(default_factory=list)
+    prompt_scores: list[Score] = field(default_factory=list)
+    # Why the request cannot go on.
+    fault: str | None = None
+
+
+@runtime_checkable
+class Chooser(Protocol):
+    def choose(self, chunks: Sequence[Chunk], questions: Sequence[Question]) -> list[Answer]:
+        """Do as `Backend.forward` does, but return an answer for each chunk in place of the logits."""
+
+
+def choose_on_host(logits: Floats, questions: Sequence[Question]) -> list[Answer]:
+    answers, row = [], 0
+    for question in questions:
+        answers.append(_answer(logits[row : row + question.rows], question))
+        row += question.rows
+    return answers
+
+
+def _answer(logits: Floats, question: Question) -> Answer:
+    if not np.isfinite(logits).all():
+        return Answer(fault=NOT_FINITE)
+    answer, scoring = Answer(), question.scoring
+    for index, token in enumerate(question.following):
+        answer.prompt_scores.append(score(logits[index], token, scoring.top, ()))
+    for index, constraint in enumerate(question.constraints):
+        row = logits[index - question.drafted - 1]
+        try:
+            token, masked = sample(row, question.sampling, constraint, question.before(index), question.prompt_length)
+        except NothingAllowed:
+            return Answer(fault=NOTHING_ALLOWED)
+        answer.tokens.append(token)
+        answer.overruled.append(masked)
+        if scoring.output:
+            answer.scores.append(score(row, token, scoring.top, scoring.watched))
+        if token != question.guess(index):
+            break
+    return answer
