@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import shutil
 from collections.abc import Callable
@@ -13,12 +14,13 @@ from engine.backend import BLOCK, Backend, CannotServe, Chunk, blocks_for, gigab
 from engine.core import Engine
 from engine.cpu.architecture import Unsupported, read_architecture
 from engine.scheduler import Scheduler
-from engine.weights import list_tensors
+from engine.weights import Stored, list_tensors
 
-# The default cache: this many tokens if they fit in half the free memory, and never less than one context.
+# The default cache on a CPU: this many tokens if they fit in half the free memory, and never less than one context.
 DEFAULT_CACHE_TOKENS = 16_384
 # Left free for activations, logits and the front end.
 HEADROOM = 300_000_000
+CPU_STEP_TOKENS, GPU_STEP_TOKENS = 256, 2048
 
 Report = Callable[[str], None]
 
@@ -38,14 +40,18 @@ class Options:
 
 
 def load_engine(options: Options, report: Report) -> Engine:
-    backend = load_backend(options, report)
+    return start_engine(load_backend(options, report), options, report)
+
+
+def start_engine(backend: Backend, options: Options, report: Report) -> Engine:
+    """Give a loaded back end its cache and its scheduler."""
     context, blocks = _size_cache(backend, options)
     size = gigabytes(blocks * BLOCK * backend.cache_bytes_per_token)
     report(f"context of {context} tokens; KV cache of {blocks * BLOCK} tokens, {size} when full")
     backend.allocate(blocks)
     report("warming up (a first start also compiles the kernels)" if backend.name == "kernels" else "warming up")
     backend.forward([Chunk([0], 0, [0], 1)])
-    step_tokens = options.step_tokens or (256 if backend.device == "cpu" else 2048)
+    step_tokens = options.step_tokens or (CPU_STEP_TOKENS if backend.device == "cpu" else GPU_STEP_TOKENS)
     return Engine(backend, Scheduler(blocks, step_tokens, options.max_running, options.prefix_caching), context)
 
 
@@ -56,6 +62,11 @@ def load_backend(options: Options, report: Report) -> Backend:
     if options.backend == "kernels" and options.device == "cuda":
         raise CannotServe("--backend kernels runs on the CPU only: drop it, or drop --device cuda")
     on_cpu = options.backend == "kernels" or options.device == "cpu" or (options.device == "auto" and not _has_cuda())
+    if options.backend == "triton" and on_cpu:
+        cause = "--device is cpu" if options.device == "cpu" else "none was found"
+        raise CannotServe(f"--backend triton runs on a GPU only, but {cause}: use --backend auto")
+    if not on_cpu and options.backend != "torch" and (backend := _load_triton(options, tensors, report)):
+        return backend
     if on_cpu and options.backend != "torch":
         try:
             architecture = read_architecture(folder, tensors, options.trust_remote_code)
@@ -75,9 +86,28 @@ def load_backend(options: Options, report: Report) -> Backend:
     return TorchBackend(folder, sum(t.count for t in tensors.values()), device, threads, options.trust_remote_code)
 
 
+def _load_triton(options: Options, tensors: dict[str, Stored], report: Report) -> Backend | None:
+    """Returns None, and reports why, if the model is left to torch."""
+    if not _has_cuda():
+        raise CannotServe("--device is cuda but torch finds no CUDA device: use --device cpu")
+    try:
+        architecture = read_architecture(Path(options.folder), tensors, options.trust_remote_code)
+        if importlib.util.find_spec("triton") is None:
+            raise Unsupported("the triton package is not installed")
+    except Unsupported as reason:
+        if options.backend == "triton":
+            raise CannotServe(f"the Triton kernels cannot run this model ({reason}): use --backend torch") from None
+        report(f"the Triton kernels cannot run this model ({reason}), so torch will")
+        return None
+    from engine.gpu.backend import open_backend
+
+    step_tokens = options.step_tokens or GPU_STEP_TOKENS
+    return open_backend(architecture, tensors, "cuda", step_tokens, options.max_running, report)
+
+
 def _has_cuda() -> bool:
     # Importing torch takes seconds and much memory, which a machine without the driver need not pay.
-    if not (os.path.exists("/dev/nvidiactl") or os.path.exists("/dev/kfd") or shutil.which("nvidia-smi")):
+    if not (any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))) or shutil.which("nvidia-smi")):
         return False
     import torch
 
@@ -91,7 +121,11 @@ def _size_cache(backend: Backend, options: Options) -> tuple[int, int]:
         raise CannotServe(f"--max-context is {context} but the model's context is {backend.context}: lower it")
     free = max(0, backend.free_memory() - HEADROOM)
     if tokens is None:
-        tokens = max(context, min(DEFAULT_CACHE_TOKENS, free // 2 // backend.cache_bytes_per_token))
+        # A GPU is the server's own, so there the cache grows until every running request could fill its context.
+        useful = DEFAULT_CACHE_TOKENS if backend.device == "cpu" else options.max_running * context
+        # Only the Triton back end knows what its steps need, and has already set that aside.
+        room = free if backend.name == "triton" else free // 2
+        tokens = max(context, min(useful, room // backend.cache_bytes_per_token // BLOCK * BLOCK))
     elif options.max_context and tokens < context:
         raise CannotServe(f"--kv-cache-tokens is {tokens} but --max-context is {context}: it must hold one context")
     size = blocks_for(tokens) * BLOCK * backend.cache_bytes_per_token

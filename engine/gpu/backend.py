@@ -1,0 +1,146 @@
+"""The Triton kernels behind the back-end interface. A step is one transfer up, the model, sampling, and one down."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from engine import machine
+from engine.backend import BLOCK, Chunk, Floats, blocks_for
+from engine.choosing import Answer, Question, choose_on_host
+from engine.cpu.architecture import Architecture
+from engine.gpu import sampling
+from engine.gpu.attention import tile_rows
+from engine.gpu.batch import Batch, lay_out
+from engine.gpu.checks import LONG, check_kernels, check_sampling, require_close
+from engine.gpu.graphs import Graphs
+from engine.gpu.model import Model, read_stored
+from engine.gpu.questions import GROUP, make_groups, read_answers
+from engine.gpu.staging import Arrays, Staging, Tensors
+from engine.weights import Stored
+
+# The most that sampling holds at once for each logit of a group, most of it for sorting.
+SAMPLING_BYTES = 80
+# For the graphs, cuBLAS's workspaces, and what the allocator loses to fragments.
+SPARE_BYTES = 1 << 30
+
+Report = Callable[[str], None]
+
+
+def open_backend(
+    architecture: Architecture,
+    tensors: dict[str, Stored],
+    device: str,
+    step_tokens: int,
+    max_running: int,
+    report: Report,
+) -> TritonBackend | None:
+    """Returns None, after a warning, if the kernels do not work on this device."""
+    report("checking the Triton kernels (a first start also compiles them)")
+    try:
+        check_kernels(architecture, device, torch.bfloat16)
+    except Exception as error:
+        report(f"warning: the Triton kernels failed their check ({_first_line(error)}), so torch will run the model")
+        return None
+    size = 2 * sum(stored.count for stored in tensors.values())
+    machine.require_memory("the weights need", size, _free_memory(device), "use a smaller model")
+    report(f"loading weights for the Triton kernels, on {device}")
+    model = Model(architecture, partial(read_stored, tensors), device, torch.bfloat16)
+    return TritonBackend(model, step_tokens, max_running, report)
+
+
+class TritonBackend:
+    name = "triton"
+
+    def __init__(self, model: Model, step_tokens: int, max_running: int, report: Report) -> None:
+        shape = model.architecture
+        self.device, self.vocabulary_size, self.context = model.device, shape.vocabulary, shape.context
+        self.cache_bytes_per_token = len(shape.windows) * 2 * shape.kv_heads * shape.head_size * model.dtype.itemsize
+        self._model, self._report, self._tile_rows = model, report, tile_rows(shape)
+        # Room for a draft beside each decoded token.
+        self._decode_rows = 2 * max_running
+        self._step_rows = step_tokens + self._decode_rows
+        # Enough for a mask and a full block table on every row.
+        each = shape.vocabulary // 8 + 4 * blocks_for(shape.context)
+        self._staging = Staging((1 << 20) + self._decode_rows * each, model.device)
+        self._graphs: Graphs | None = None
+        self._samples_on_device = True
+        try:
+            check_sampling(self._choose_from, shape.vocabulary, model.device, model.dtype)
+        except Exception as error:
+            self._samples_on_device = False
+            report(f"warning: sampling on the device failed its check ({_first_line(error)}), so the host will sample")
+
+    def free_memory(self) -> int:
+        shape = self._model.architecture
+        row = shape.vocabulary + 5 * shape.inner + 6 * shape.hidden + 24 * shape.heads * shape.head_size
+        step = self._step_rows * row * self._model.dtype.itemsize + GROUP * shape.vocabulary * SAMPLING_BYTES
+        return max(0, _free_memory(self.device) - step - SPARE_BYTES)
+
+    def allocate(self, blocks: int) -> None:
+        """Also records the graphs, which hold the cache's address."""
+        self._graphs = None
+        self._model.allocate(blocks)
+        try:
+            self._graphs = self._record_graphs(min(LONG, self.context, blocks * BLOCK))
+        except Exception as error:
+            self._report(f"warning: CUDA graphs failed their check ({_first_line(error)}), so decoding will be slower")
+
+    def forward(self, chunks: Sequence[Chunk]) -> Floats:
+        logits, _ = self._run(chunks, [])
+        return logits.float().cpu().numpy()
+
+    def choose(self, chunks: Sequence[Chunk], questions: Sequence[Question]) -> list[Answer]:
+        if not self._samples_on_device:
+            return choose_on_host(self.forward(chunks), questions)
+        groups = make_groups(questions, self.vocabulary_size)
+        logits, sent = self._run(chunks, [group.arrays for group in groups])
+        return read_answers(sampling.choose(logits, groups, sent).cpu().numpy(), questions, groups)
+
+    def _choose_from(self, logits: Tensor, questions: Sequence[Question]) -> list[Answer]:
+        groups = make_groups(questions, self.vocabulary_size)
+        sent = self._staging.send([group.arrays for group in groups])
+        return read_answers(sampling.choose(logits, groups, sent).cpu().numpy(), questions, groups)
+
+    def _run(self, chunks: Sequence[Chunk], extras: list[Arrays]) -> tuple[Tensor, list[Tensors]]:
+        """The wanted logits, and the extras, which travel to the device with the chunks."""
+        size = self._graphs.size_for(chunks) if self._graphs else 0
+        batch, sent = self._stage(chunks, size, extras)
+        if self._graphs and size and self._staging.holds(batch.tokens):
+            logits = self._graphs.replay(size)
+        else:
+            logits = self._model.run(batch)
+        return logits[: sum(chunk.wanted for chunk in chunks)], sent
+
+    def _stage(self, chunks: Sequence[Chunk], size: int, extras: list[Arrays]) -> tuple[Batch, list[Tensors]]:
+        fields, *sent = self._staging.send([lay_out(chunks, self._tile_rows, size), *extras])
+        return Batch(**fields), sent
+
+    def _record_graphs(self, length: int) -> Graphs:
+        """Record each size on one batch, then compare its replay with an eager run on another."""
+        graphs = Graphs(self._model, self._decode_rows)
+        tokens, blocks = [(7 * index + 3) % self.vocabulary_size for index in range(length)], range(blocks_for(length))
+        self._model.run(self._stage([Chunk(tokens, 0, blocks, 0)], 0, [])[0])
+        # Largest first, so that the others fit in its memory.
+        for size in reversed(graphs.sizes):
+            graphs.record(self._stage([Chunk(tokens[:1], 0, blocks[:1], 1)], size, [])[0])
+            positions = [(length - 1 - row) % length for row in range(size)]
+            batch, _ = self._stage([Chunk([tokens[p]], p, blocks, 1) for p in positions], size, [])
+            got, want = graphs.replay(size), self._model.run(batch)
+            # Logits that are not finite in both are a matter for each request, not for start-up.
+            require_close(f"a replay of {size} rows", got.nan_to_num(0, 0, 0), want.nan_to_num(0, 0, 0))
+        return graphs
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
+
+
+def _free_memory(device: str) -> int:
+    if device == "cpu":
+        return machine.free_memory()
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info()[0]

@@ -1,0 +1,54 @@
+"""What each kernel computes, in plain torch and float32. The kernels are checked against these."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from engine.backend import BLOCK, Chunk
+from engine.cpu.architecture import Architecture
+
+
+def norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    x = x.float()
+    return x * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt() * weight.float()
+
+
+def gate(joined: Tensor) -> Tensor:
+    left, right = joined.float().chunk(2, dim=1)
+    return torch.nn.functional.silu(left) * right
+
+
+def rotate_and_cache(
+    model: Architecture, qkv: Tensor, cache: Tensor, chunks: Sequence[Chunk], rotations: Tensor, norms: Tensor | None
+) -> Tensor:
+    """Returns the queries, as [row][head][head size]."""
+    heads = qkv.float().view(len(qkv), -1, model.head_size)
+    queries, keys, values = heads.split([model.heads, model.kv_heads, model.kv_heads], dim=1)
+    if norms is not None:
+        queries, keys = norm(queries, norms[0], model.epsilon), norm(keys, norms[1], model.epsilon)
+    places = [(chunk, chunk.start + index) for chunk in chunks for index in range(len(chunk.tokens))]
+    cosine, sine = rotations[[position for _, position in places]].split(1, dim=1)
+    queries, keys = (
+        torch.cat([low * cosine - high * sine, high * cosine + low * sine], dim=2)
+        for low, high in (queries.chunk(2, dim=2), keys.chunk(2, dim=2))
+    )
+    blocks, offsets = [chunk.blocks[p // BLOCK] for chunk, p in places], [p % BLOCK for _, p in places]
+    cache[0][blocks, :, offsets], cache[1][blocks, :, offsets] = keys.to(cache.dtype), values.to(cache.dtype)
+    return queries
+
+
+def attend(model: Architecture, queries: Tensor, cache: Tensor, chunks: Sequence[Chunk], window: int) -> Tensor:
+    results = []
+    for chunk, own in zip(chunks, queries.split([len(chunk.tokens) for chunk in chunks]), strict=True):
+        positions = torch.arange(chunk.start + len(own), device=cache.device)
+        # [keys, values][KV head][position][head size], and then a copy for each query head.
+        held = cache[:, list(chunk.blocks)].transpose(1, 2).flatten(2, 3)[:, :, : len(positions)].float()
+        keys, values = held.repeat_interleave(model.heads // model.kv_heads, dim=1)
+        scores = own.transpose(0, 1) @ keys.transpose(1, 2) * model.head_size**-0.5
+        distances = positions[chunk.start :, None] - positions
+        weights = scores.masked_fill((distances < 0) | (distances >= window), -torch.inf).softmax(2)
+        results.append((weights @ values).transpose(0, 1).flatten(1))
+    return torch.cat(results)

@@ -1,0 +1,61 @@
+"""These tests run the kernels on CPU tensors, under Triton's interpreter."""
+
+import importlib.util
+import os
+
+import numpy as np
+import pytest
+
+if importlib.util.find_spec("triton"):
+    # Read whenever a kernel is defined.
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def _interpreter(monkeypatch):
+    import triton
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    # If torch imported Triton first, Triton's own functions, such as tl.sum, were defined for the compiler.
+    for module in (tl, tl.standard):
+        for name, value in list(vars(module).items()):
+            if isinstance(value, triton.JITFunction):
+                setattr(module, name, interpreter.InterpretedFunction(value.fn))
+
+    # The interpreter keeps bfloat16 as uint16, and its dot would multiply those as integers.
+    def widened(handle):
+        if handle.dtype.scalar != tl.bfloat16:
+            return handle
+        return interpreter.TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+    dot = interpreter.InterpreterBuilder.create_dot
+    monkeypatch.setattr(
+        interpreter.InterpreterBuilder, "create_dot", lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
+    )
+
+    # It also cuts float32 short where a GPU rounds it.
+    def converted(values, source, target, rounding):
+        if (source, target) != (tl.float32, tl.bfloat16):
+            return convert(values, source, target, rounding)
+        import torch
+
+        return torch.tensor(values).bfloat16().view(torch.uint16).numpy()
+
+    convert = interpreter._convert_float
+    monkeypatch.setattr(interpreter, "_convert_float", converted)
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """Stands in for CUDA's capture. As with a graph, a replay sees only the tensors that it was recorded with."""
+    from engine.gpu import graphs
+
+    made = []
+
+    class Recorder:
+        def record(self, run):
+            return lambda: made.append(run())
+
+    monkeypatch.setattr(graphs, "Recorder", Recorder)
+    return made

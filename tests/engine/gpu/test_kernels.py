@@ -1,0 +1,78 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+import torch
+
+from engine.backend import BLOCK, Chunk, blocks_for
+from engine.gpu import attention, checks, plain
+from engine.gpu.batch import Batch, lay_out
+from tests.engine.gpu.shapes import REAL, shape
+
+# What a block may use on the GPUs from Ampere on that have the least. An H100 allows 227 KiB.
+SHARED_MEMORY = 99 * 1024
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        shape(heads=3, kv_heads=1, head_size=24, hidden=72, inner=2100, head_norms=True),
+        slow(shape(heads=2, kv_heads=2, head_size=8)),
+        slow(shape(heads=20, kv_heads=1)),
+        slow(REAL["SmolLM2-135M"]),
+        slow(REAL["Llama-3.1-8B"]),
+    ],
+)
+def test_every_kernel_computes_what_plain_torch_does(model, monkeypatch):
+    monkeypatch.setattr(checks, "TOLERANCE", 1e-5)
+    checks.check_kernels(model, "cpu", torch.float32)
+
+
+@pytest.mark.slow
+def test_rounding_to_bfloat16_is_well_within_the_start_up_tolerance(monkeypatch):
+    monkeypatch.setattr(checks, "TOLERANCE", checks.TOLERANCE / 3)
+    checks.check_kernels(REAL["Qwen3-8B"], "cpu", torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("start", "count", "window"),
+    [(4500, 1, 8192), (128, 1, 512), (400, 3, 130), (60, 70, 512), (100, 70, 5), (9, 9, 1)],
+)
+def test_attention_reads_its_own_keys_and_no_others(start, count, window):
+    torch.manual_seed(0)
+    model, end = shape(heads=2, kv_heads=1), start + count
+    blocks = (1 + torch.randperm(blocks_for(end))).tolist()
+    chunks = [Chunk([0] * count, start, blocks, 0)]
+    cache = torch.full((2, len(blocks) + 1, 1, BLOCK, model.head_size), torch.nan)
+    for position in range(max(0, start - window + 1), end):
+        cache[:, blocks[position // BLOCK], :, position % BLOCK] = torch.randn(2, 1, model.head_size)
+    qkv = torch.randn(count + 1, 4, model.head_size)
+    arrays = lay_out(chunks, attention.tile_rows(model), padded_to=count + 1)
+    got = attention.attend(model, qkv, cache, Batch(**{k: torch.from_numpy(v) for k, v in arrays.items()}), window)
+    want = plain.attend(model, qkv[:count, :2], cache.nan_to_num(), chunks, window)
+    torch.testing.assert_close(got[:count], want, atol=1e-5, rtol=1e-5)
+    assert not got[count].any()
+
+
+@pytest.mark.parametrize("name", [name if name == "Llama-3.1-8B" else slow(name) for name in REAL])
+def test_each_kernel_compiles_once_for_hopper_and_fits(name, tmp_path):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", "tests.engine.gpu.compile_kernels", name]
+    kernels = json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[3]))
+    names = ["_add_and_norm", "_attend", "_attend", "_gate", "_merge", "_rotate_and_cache"]
+    assert sorted(kernel["name"] for kernel in kernels) == names
+    for kernel in kernels:
+        assert kernel["shared"] <= SHARED_MEMORY, kernel
+        assert kernel["stack"] == 0, kernel
+        assert kernel["wide_loads"], kernel
+    assert sorted(kernel["products"] for kernel in kernels if kernel["name"] == "_attend") == [["mma"], ["wgmma"]]

@@ -1,0 +1,91 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from engine.choosing import NOT_FINITE, NOTHING_ALLOWED, Question, Scoring, choose_on_host
+from engine.gpu import sampling
+from engine.gpu.questions import GROUP, make_groups, read_answers
+from engine.gpu.staging import Staging
+from engine.sampler import Constraint, Sampling
+
+pytest.importorskip("triton")
+
+from engine.gpu.checks import check_sampling, same_answer
+
+
+def choose(logits, questions):
+    groups = make_groups(questions, logits.shape[1])
+    sent = Staging(1 << 16, "cpu").send([group.arrays for group in groups])
+    return read_answers(sampling.choose(logits, groups, sent).numpy(), questions, groups)
+
+
+def random_question(chance, vocabulary):
+    def some(most):
+        return tuple(chance.sample(range(8), chance.randrange(most + 1)))
+
+    def constraint():
+        return Constraint(
+            mask=chance.choice(
+                [None, None, chance.randbytes(vocabulary // 8 + 2), chance.randbytes(1), b"\x80", b"\0"]
+            ),
+            banned=some(2),
+            bias=tuple((token, chance.uniform(-4, 4)) for token in some(2)),
+            only=chance.choice([None] * 6 + [chance.randrange(8)]),
+        )
+
+    settings = Sampling(
+        temperature=chance.choice([0, 1e-6, 0.7, 1, 2]),
+        top_k=chance.choice([0, 0, 1, 5, 40, vocabulary - 1, vocabulary + 1]),
+        top_p=chance.choice([1, 1, 0.95, 0.41, 1e-9]),
+        min_p=chance.choice([0, 0, 0.1, 1]),
+        repetition_penalty=chance.choice([1, 1.3, 0.8]),
+        presence_penalty=chance.choice([0, 0.5]),
+        frequency_penalty=chance.choice([0, -0.3]),
+        logit_bias=tuple((token, chance.uniform(-4, 4)) for token in some(2)),
+        seed=chance.getrandbits(64),
+    )
+    following, drafted = some(2), chance.randrange(4)
+    tokens = chance.choices(range(4), k=6 + drafted)
+    constraints = tuple(constraint() for _ in range(chance.choice([0, 1, drafted + 1, drafted + 1])))
+    scoring = Scoring(output=chance.random() < 0.5, top=chance.choice([0, 1, 5]), watched=some(3))
+    rows = len(following) + chance.randrange(2) + drafted + 1
+    return Question(rows, following, tokens, drafted, constraints, chance.choice([3, 6]), settings, scoring)
+
+
+@pytest.mark.parametrize("vocabulary", [13, 300, 2 * sampling.FEW + 3])
+@pytest.mark.parametrize("batch", [1, 3, 2 * GROUP])
+def test_the_device_gives_the_hosts_answers(vocabulary, batch):
+    chance = random.Random(vocabulary + batch)
+    torch.manual_seed(0)
+    for _ in range(2 * GROUP // batch):
+        questions = [random_question(chance, vocabulary) for _ in range(batch)]
+        # Coarse logits tie often, and likely draft tokens are often accepted.
+        logits = (6 * torch.randn(sum(q.rows for q in questions), vocabulary)).round().bfloat16() / 4
+        logits[:, :4] += 4
+        wanted = choose_on_host(logits.float().numpy(), questions)
+        for question, got, want in zip(questions, choose(logits, questions), wanted, strict=True):
+            assert same_answer(got, want), (question, got, want)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("vocabulary", [32_000, 49_152, 128_256, 151_936])
+def test_the_start_up_check_passes_on_real_vocabularies(vocabulary):
+    check_sampling(choose, vocabulary, "cpu", torch.bfloat16)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_a_fault_is_one_requests_alone(value):
+    settings, scoring = Sampling(temperature=1, top_k=3, top_p=0.9), Scoring(output=True, top=2)
+    constraints = [Constraint(), Constraint(b"\0\0"), Constraint(b"\x04")]
+    logits = torch.randn(3, 16)
+    logits[0, 5] = value
+    answers = choose(logits, [Question(1, (), [1], 0, (each,), 1, settings, scoring) for each in constraints])
+    assert [answer.fault for answer in answers] == [NOT_FINITE, NOTHING_ALLOWED, None]
+    assert answers[2].tokens == [2]
+
+
+def test_a_step_that_wants_no_logits_has_empty_answers():
+    (answer,) = choose(torch.empty(0, 16), [Question(0, (), [1], 0, (), 1, Sampling(), Scoring())])
+    assert (answer.tokens, answer.fault) == ([], None)
