@@ -5,7 +5,7 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -Iprotos stopline/v1/generation.prot
 TOOLS := .tools
 GHZ := $(TOOLS)/bin/ghz
 
-.PHONY: install run test lint check check-all deployment-tools load load-short stubs constraints
+.PHONY: install run test lint check check-all deployment-tools load load-short bench stubs constraints
 
 install: $(VENV)/.installed
 
@@ -37,12 +37,17 @@ check: lint test
 
 check-all: check deployment-tools load-short
 	$(BIN)/python -m pytest -m slow
+	$(BIN)/python -m bench.soak --requests 5000
 
 load: install $(GHZ)
 	$(BIN)/python -m bench.load $(ARGS)
 
 load-short: install $(GHZ)
 	$(BIN)/python -m bench.load --short
+
+bench: install
+	@test -n "$(LLAMA_SERVER)" || { echo "usage: make bench LLAMA_SERVER=path/to/llama-server" >&2; exit 2; }
+	$(BIN)/python -m bench.race "$(LLAMA_SERVER)" $(ARGS)
 
 need = @command -v $(1) >/dev/null || { echo "$(1) is not on PATH: install it, so that make can fetch $(2)" >&2; exit 1; }
 

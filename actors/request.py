@@ -49,6 +49,9 @@ class Outlet(Protocol):
     def put(self, progress: Progress, sampled: Sampled | None = None) -> None:
         """Never blocks. `sampled` is where the tokens came from; it may have more than were kept."""
 
+    def steered(self, steer: Steer) -> None:
+        """This steer takes effect after the tokens that have been put so far."""
+
     def backed_up(self) -> bool:
         """Whether the reader is too far behind. After a yes, the actor is told `Drained` when it is not."""
 
@@ -137,7 +140,9 @@ async def run_request(
                         withheld = None
                 case Steering(steer, done):
                     # Added stops rebuild an automaton, which can take milliseconds.
-                    out.put(progress := await trio.to_thread.run_sync(generation.steer, steer))
+                    progress = await trio.to_thread.run_sync(generation.steer, steer)
+                    out.steered(steer)
+                    out.put(progress)
                     if progress.finish is not None:
                         return
                     done.send(None)

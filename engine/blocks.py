@@ -57,6 +57,11 @@ class BlockPool:
         if name not in self._by_name and block not in self._names:
             self._by_name[name], self._names[block] = block, name
 
+    def unname(self, block: int) -> None:
+        """For a block that is held."""
+        if block in self._names:
+            del self._by_name[self._names.pop(block)]
+
     def find(self, name: bytes) -> int | None:
         return self._by_name.get(name)
 

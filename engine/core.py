@@ -126,6 +126,7 @@ class Engine:
             state.computed += count
             if answer.fault:
                 results.append(Fault(state.id, answer.fault))
+                self.scheduler.spoil(state)
                 self.release(state.id)
             elif output := _accept(state, answer):
                 results.append(output)

@@ -74,6 +74,12 @@ class Scheduler(Generic[Scheduled]):
         self._evict(sequence)
         del self._sequences[sequence]
 
+    def spoil(self, sequence: Scheduled) -> None:
+        """Let nobody find this sequence's blocks. A value that is not finite spreads to all that is computed with it."""
+        sequence.computed = 0
+        for block in sequence.blocks:
+            self._pool.unname(block)
+
     def plan(self) -> list[tuple[Scheduled, int]]:
         """The sequences to run, and how many tokens of each. They all have the blocks for it."""
         # A paused sequence's seat is given away, so more than there are seats for may have both blocks and credit.

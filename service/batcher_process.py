@@ -44,7 +44,8 @@ class BatcherProcess:
             for message in frame:
                 match message:
                     case Loading(news):
-                        log.info("%s", news)
+                        level = logging.WARNING if news.startswith("warning: ") else logging.INFO
+                        log.log(level, "%s", news.removeprefix("warning: "))
                     case Refused(cause):
                         raise CannotStart(cause)
                     case Ready():

@@ -101,7 +101,7 @@ class Settings:
     )
     max_tokens: int | None = _setting(None, _count, "TOKENS", "the cap on a request's budget (default: the context)")
     kv_cache_tokens: int | None = _setting(
-        None, whole_number(2), "TOKENS", "the KV cache's size (default: one context, or 16384 if that is more and fits)"
+        None, whole_number(2), "TOKENS", "default: 16384 on a CPU, free memory on a GPU, and at least one context"
     )
     step_tokens: int | None = _setting(None, _count, "TOKENS", "tokens in one step (default: 256, or 2048 on a GPU)")
     max_running: int = _setting(256, _count, "N", "requests in one batch")

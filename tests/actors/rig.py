@@ -88,6 +88,9 @@ class Caller:
             self.prompt_logprobs += [score.logprob for score in sampled.prompt_scores]
             self.cached = sampled.cached
 
+    def steered(self, steer):
+        pass
+
     def backed_up(self):
         self._paused = self._stalled and len(self.answer.tokens) >= MOST_UNREAD
         return self._paused

@@ -148,7 +148,6 @@ def test_logits_that_are_not_finite_fail_that_request_only(poisoned, backend):
     assert engine.scheduler.used_blocks == 0
 
 
-@pytest.mark.xfail(strict=True, reason="the blocks of a request that failed can still be found by name")
 @pytest.mark.parametrize("step_tokens", [256, 24])
 def test_a_failed_request_does_not_spoil_the_prefix_that_it_shares(poisoned, backend, step_tokens):
     engine, prefix = engine_for(poisoned, backend, step_tokens=step_tokens), random_tokens(17)
