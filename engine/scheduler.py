@@ -75,7 +75,7 @@ class Scheduler(Generic[Scheduled]):
         del self._sequences[sequence]
 
     def spoil(self, sequence: Scheduled) -> None:
-        """Let nobody find this sequence's blocks. A value that is not finite spreads to all that is computed with it."""
+        """Let nobody find this sequence's blocks: a value that is not finite spreads to all computed with it."""
         sequence.computed = 0
         for block in sequence.blocks:
             self._pool.unname(block)
