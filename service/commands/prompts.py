@@ -188,6 +188,13 @@ def _csv_rows(
             f"{head[0][1].strip()[:80]!r}: pass --column NAME, or --input-format text for a prompt on each line"
         )
     index, (delimiter, columns) = found
+    above = head[index - 1][1].split(delimiter) if index else []
+    if sum(bool(cell.strip()) for cell in above) >= len(columns) > 1:
+        # A cell that happens to say "text" must not turn the rows above it into a title.
+        raise BadInput(
+            f"{path}:{head[index][0]}: this could be the header or a row: pass --column NAME if the header is above "
+            "it, or delete the lines above it"
+        )
     if twice := next((name for name in columns if name and columns.count(name) > 1), None):
         raise BadInput(f"{path}:{head[index][0]}: two columns are named {twice!r}: rename one")
     for number, cells in _records(chain(head[index + 1 :], rest), delimiter):

@@ -1,0 +1,41 @@
+"""Run a file of prompts, and write each result with the way it ended.
+
+IN is JSON Lines, CSV or plain text. OUT is JSON Lines, for `stopline report`. After an interruption, the same command
+carries on. Exit status: 0 when every row has a result, 4 when bad rows were left out, 3 for a truncated result under
+--fail-on-truncation, 1 for an error, 2 for bad flags, 130 after Ctrl-C.
+"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from service.commands import connection
+from service.commands.prompts import add_prompt_flags
+from service.commands.start_flags import add_start_flags
+from service.settings import whole_number
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("input", type=Path, metavar="IN", help="the prompts")
+    add("output", type=Path, metavar="OUT", help="the results; only ever added to")
+    add("--concurrency", type=whole_number(1, 1024), default=16, metavar="N", help="rows at once (default: 16)")
+    add("--trace-eos", action="store_true", help="record each token's probability of ending")
+    add("--thinking", action=argparse.BooleanOptionalAction, help="the chat template's switch for reasoning")
+    add("--progress", action=argparse.BooleanOptionalAction, help="show a progress bar (default: at a terminal)")
+    add_prompt_flags(parser)
+    connection.add_connection_flags(parser, embedded=True)
+    add_start_flags(parser)
+    parser.set_defaults(refuse=parser.error)
+
+
+def run(flags: argparse.Namespace) -> int:
+    if flags.raw and flags.thinking is not None:
+        flags.refuse("--thinking is for a chat, so it cannot go with --raw")
+    if flags.no_landing and flags.json_schema is flags.regex is flags.grammar is None:
+        flags.refuse("--no-landing needs --json-schema, --regex or --grammar")
+
+    from service.commands.batch.job import run_job
+
+    return run_job(flags)

@@ -1,0 +1,132 @@
+"""A run from start to end: survey the input, check the results so far, and answer the rows that are left.
+
+Threads make the calls, and the main thread alone writes. Memory is the rows in flight, and nine bytes for each other.
+"""
+
+from __future__ import annotations
+
+import argparse
+import queue
+import shlex
+import sys
+import threading
+from array import array
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+from tqdm import tqdm
+
+from service.commands.batch.calls import Calls, Refused
+from service.commands.batch.results import BAD_ROW, CannotGoOn, Results, digest
+from service.commands.connection import connect
+from service.commands.prompts import BadInput, Prompt, read_prompts
+
+TRUNCATED, ROWS_LEFT_OUT = 3, 4
+_MOST_WARNINGS = 5
+
+_Answer = tuple[int, Prompt, dict[str, Any] | Refused | Exception]
+
+
+def run_job(flags: argparse.Namespace) -> int:
+    try:
+        digests = _survey(flags)
+        with Results(flags.output, digests) as results, connect(flags) as client:
+            calls = Calls(client, flags)
+            results.begin(calls.settings())
+            if results.count:
+                _say(f"{results.count:,} of {len(digests):,} rows are in {flags.output} already")
+            try:
+                _answer_all(flags, digests, calls, results)
+            except (KeyboardInterrupt, CannotGoOn, BadInput):
+                if results.count or sys.exc_info()[0] is KeyboardInterrupt:
+                    _say(f"stopped with {results.count:,} of {len(digests):,} rows saved: the same command carries on")
+                raise
+            finally:
+                calls.cancel()
+                results.sync()
+    except (BadInput, CannotGoOn) as error:
+        _say(f"error: {error}")
+        return 1
+    left_out = len(digests) - results.count
+    _say(f"{results.count:,} of {len(digests):,} rows are in {flags.output}; {results.truncated:,} truncated")
+    if results.truncated:
+        _say(f"see why with: stopline report {shlex.quote(str(flags.output))}")
+    if left_out:
+        _say(f"{left_out:,} left out: mend the lines named above, and the same command runs only those")
+        return ROWS_LEFT_OUT
+    return TRUNCATED if flags.fail_on_truncation and results.truncated else 0
+
+
+def _say(line: str) -> None:
+    tqdm.write(line, file=sys.stderr)
+
+
+def _survey(flags: argparse.Namespace) -> Sequence[int]:
+    """Each row's digest. Bad rows are named here, before any time is spent."""
+    if flags.input.exists() and not flags.input.is_file():
+        raise CannotGoOn(f"{flags.input} is not a regular file: it is read twice, so save the prompts in one")
+    if flags.input.exists() and flags.output.exists() and flags.input.samefile(flags.output):
+        raise CannotGoOn(f"{flags.output} is the input: write the results to another file")
+    digests = array("Q")
+    for prompt in read_prompts(flags.input, flags):
+        if isinstance(prompt, BadInput):
+            _say(f"error: {prompt}")
+        digests.append(BAD_ROW if isinstance(prompt, BadInput) else digest(prompt))
+    if not any(digests):
+        raise CannotGoOn(f"no row of {flags.input} can be run")
+    return digests
+
+
+def _waiting(flags: argparse.Namespace, digests: Sequence[int], results: Results) -> Iterator[tuple[int, Prompt]]:
+    prompts = read_prompts(flags.input, flags)
+    for row, known in enumerate(digests, 1):
+        prompt = next(prompts, None)
+        if known != BAD_ROW and not results.has(row):
+            if not isinstance(prompt, Prompt) or digest(prompt) != known:
+                raise CannotGoOn(f"{flags.input} changed during the run, at row {row}")
+            yield row, prompt
+
+
+def _answers(calls: Calls, rows: Iterator[tuple[int, Prompt]], concurrency: int) -> Iterator[_Answer]:
+    """In the order in which they end."""
+    ended: queue.SimpleQueue[_Answer] = queue.SimpleQueue()
+
+    def answer(row: int, prompt: Prompt) -> None:
+        try:
+            ended.put((row, prompt, calls.answer(row, prompt)))
+        except Exception as error:
+            ended.put((row, prompt, error))
+
+    running = 0
+    while True:
+        for item in islice(rows, concurrency - running):
+            # Ctrl-C must not wait for a server that has gone silent.
+            threading.Thread(target=answer, args=item, daemon=True).start()
+            running += 1
+        if not running:
+            return
+        yield ended.get()
+        running -= 1
+
+
+def _answer_all(flags: argparse.Namespace, digests: Sequence[int], calls: Calls, results: Results) -> None:
+    warned: set[str] = set()
+    hidden = None if flags.progress is None else not flags.progress
+    total = sum(known != BAD_ROW for known in digests)
+    with tqdm(total=total, initial=results.count, unit="row", disable=hidden, dynamic_ncols=True) as bar:
+        for row, prompt, answer in _answers(calls, _waiting(flags, digests, results), flags.concurrency):
+            if isinstance(answer, Exception):
+                raise answer
+            if not isinstance(answer, Refused):
+                results.add(row, prompt, answer)
+                for warning in answer["warnings"]:
+                    if warning not in warned and len(warned) < _MOST_WARNINGS:
+                        warned.add(warning)
+                        _say(f"warning: {flags.input}:{prompt.line}: {warning}")
+            elif answer.blames_settings and not results.count:
+                raise CannotGoOn(f"the server refuses the settings, at {flags.input}:{prompt.line}: {answer.cause}")
+            else:
+                _say(f"error: {flags.input}:{prompt.line}: {answer.cause}")
+            bar.set_postfix_str(f"{results.truncated:,} truncated", refresh=False)
+            bar.update()

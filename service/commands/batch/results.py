@@ -1,0 +1,164 @@
+"""The results file, which is also the only record of a run's progress.
+
+Each line stands alone: it names its row, a digest of that row, and the settings that made it. A file is carried on only
+if every line agrees with this run, and nothing in it is touched until all have been checked.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import json
+import os
+import stat
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from service.commands.prompts import Prompt
+
+FORMAT, VERSION = "stopline-results", 1
+BAD_ROW = 0
+_OPENING = json.dumps({"format": FORMAT}).encode()[:-1]
+_SECONDS_BETWEEN_SYNCS = 5
+_ELSEWHERE = "write to another file"
+
+
+class CannotGoOn(Exception):
+    """The message is one line, for the user."""
+
+
+def digest(prompt: Prompt) -> int:
+    """Of what a row says, not of how its file was saved. Never `BAD_ROW`."""
+    content = json.dumps([prompt.id, prompt.text, prompt.messages, prompt.extra], sort_keys=True)
+    return int.from_bytes(hashlib.sha256(content.encode()).digest()[:8]) or 1
+
+
+class Results:
+    """Holds the file's lock while it is open. `digests` has one for each row of the input."""
+
+    def __init__(self, path: Path, digests: Sequence[int]) -> None:
+        self.path, self.count, self.truncated = path, 0, 0
+        self._digests, self._done = digests, bytearray(len(digests))
+        self._settings: dict[str, Any] | None = None
+        self._torn_at: int | None = None
+        self._lacks_newline, self._synced = False, time.monotonic()
+
+    def __enter__(self) -> Self:
+        try:
+            self._file = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
+        except OSError as error:
+            raise CannotGoOn(f"cannot write {self.path}: {error.strerror}") from None
+        try:
+            self._lock()
+            self._read()
+        except BaseException:
+            os.close(self._file)
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._file)
+
+    def has(self, row: int) -> bool:
+        return bool(self._done[row - 1])
+
+    def begin(self, settings: dict[str, Any]) -> None:
+        """Refuses settings other than the file's. Then mends the last line, if a crash tore it."""
+        if self._settings is not None and self._settings != settings:
+            changes = _changes(self._settings, settings)
+            raise CannotGoOn(f"{self.path} was made with other settings ({changes}): use those, or {_ELSEWHERE}")
+        self._settings = settings
+        if self._torn_at is not None:
+            os.ftruncate(self._file, self._torn_at)
+        elif self._lacks_newline:
+            self._write(b"\n")
+
+    def add(self, row: int, prompt: Prompt, fields: dict[str, Any]) -> None:
+        line = {"format": FORMAT, "version": VERSION, "row": row, "line": prompt.line, "id": prompt.id}
+        if prompt.messages is None:
+            line["prompt"] = prompt.text
+        else:
+            line["messages"] = [{"role": role, "content": content} for role, content in prompt.messages]
+        line |= fields | {"extra": prompt.extra, "digest": f"{digest(prompt):016x}", "settings": self._settings}
+        text = json.dumps(line, ensure_ascii=False)
+        # JSON allows these in a string, but some readers end a line at them.
+        for separator in "\x85\u2028\u2029":
+            text = text.replace(separator, f"\\u{ord(separator):04x}")
+        self._write(text.encode() + b"\n")
+        self._count(row, fields["truncated"])
+        if time.monotonic() - self._synced > _SECONDS_BETWEEN_SYNCS:
+            self.sync()
+
+    def sync(self) -> None:
+        try:
+            os.fsync(self._file)
+        except OSError as error:
+            raise CannotGoOn(f"cannot write {self.path}: {error.strerror}") from None
+        self._synced = time.monotonic()
+
+    def _write(self, data: bytes) -> None:
+        try:
+            while data:
+                data = data[os.write(self._file, data) :]
+        except OSError as error:
+            raise CannotGoOn(f"cannot write {self.path}: {error.strerror}") from None
+
+    def _count(self, row: int, truncated: bool) -> None:
+        self._done[row - 1] = 1
+        self.count += 1
+        self.truncated += truncated
+
+    def _lock(self) -> None:
+        if not stat.S_ISREG(os.fstat(self._file).st_mode):
+            raise CannotGoOn(f"{self.path} is not a regular file: results are read back to carry a run on")
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise CannotGoOn(f"another run is writing {self.path}: wait for it, or {_ELSEWHERE}") from None
+        except OSError as error:
+            raise CannotGoOn(f"cannot lock {self.path}: {error.strerror}") from None
+
+    def _read(self) -> None:
+        offset = 0
+        with open(self._file, "rb", closefd=False) as file:
+            for number, line in enumerate(file, 1):
+                self._lacks_newline = not line.endswith(b"\n")
+                try:
+                    result = json.loads(line.decode("utf-8-sig"))
+                except (ValueError, RecursionError):
+                    result = None
+                # A power cut can leave zeros where the last bytes should be.
+                opening = line.rstrip(b"\0")[: len(_OPENING)]
+                if result is None and self._lacks_newline and _OPENING.startswith(opening) and (opening or self.count):
+                    self._torn_at = offset
+                elif line.strip():
+                    self._check(result, f"{self.path}:{number}")
+                offset += len(line)
+
+    def _check(self, result: Any, where: str) -> None:
+        match result:
+            case {"format": str(name), "version": int(version)} if name == FORMAT and version > VERSION:
+                raise CannotGoOn(f"{where}: results of version {version} are newer than this stopline's: upgrade it")
+            case {"row": int(row), "digest": str(known), "settings": dict(settings), "truncated": bool(truncated)}:
+                if not 1 <= row <= len(self._digests) or known != f"{self._digests[row - 1]:016x}":
+                    raise CannotGoOn(f"{where}: row {row} came from other input: use that input, or {_ELSEWHERE}")
+                if self.has(row):
+                    raise CannotGoOn(f"{where}: row {row} has a second result: delete one, or {_ELSEWHERE}")
+                if self._settings not in (None, settings):
+                    raise CannotGoOn(f"{where}: the file holds results of two runs' settings: {_ELSEWHERE}")
+                self._settings = settings
+                self._count(row, truncated)
+            case _ if self.count:
+                raise CannotGoOn(f"{where}: the line is damaged: delete it, and its row will run again")
+            case _:
+                raise CannotGoOn(f"{where}: this is not a result of `stopline batch` in UTF-8: {_ELSEWHERE}")
+
+
+def _changes(old: dict[str, Any], new: dict[str, Any]) -> str:
+    def shown(settings: dict[str, Any], name: str) -> str:
+        return json.dumps(settings[name]) if name in settings else "unset"
+
+    names = [name for name in old | new if old.get(name) != new.get(name)]
+    return "; ".join(f"{name} was {shown(old, name)} and is now {shown(new, name)}" for name in names)

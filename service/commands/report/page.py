@@ -1,0 +1,102 @@
+"""The HTML page. All that comes from a row is escaped by the template, and the page's policy allows no script."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+import jinja2
+
+from service.commands.report import charts, findings
+from service.commands.report.rows import Row
+from service.commands.report.tally import Tally
+
+# Of a long output the end is kept, since that is what the page is about.
+_MOST_TOKENS, _MOST_CHARACTERS, _MOST_PROMPT_CHARACTERS = 600, 3000, 300
+# Probabilities are drawn on a log scale, from 10**-DECADES to 1.
+DECADES = 12
+_VISIBLE = {code: 0x2400 + code for code in range(32) if chr(code) not in "\n\t"} | {0x7F: 0x2421}
+
+
+@dataclass(frozen=True)
+class Token:
+    text: str
+    probability: float
+
+    @property
+    def height(self) -> float:
+        return max(0.0, 1 + math.log10(max(self.probability, 1e-30)) / DECADES)
+
+    @property
+    def shade(self) -> int:
+        return sum(self.probability >= least for least in (0.001, 0.01, 0.1, 0.5))
+
+
+@dataclass(frozen=True)
+class Sample:
+    row: Row
+    name: str
+    prompt: str
+    thinking: str
+    text: str
+    tokens: list[Token]
+    tokens_left_out: int
+
+
+def render(tally: Tally, names: Sequence[str], verdict: findings.Verdict | None) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: round(value, 2) if isinstance(value, float) else value,
+    )
+    environment.filters |= {"percent": findings.percent, "count": "{:,}".format}
+    starts = tally.timeline.shares
+    days = sorted({f"{datetime.fromtimestamp(pick(starts), UTC):%Y-%m-%d}" for pick in (min, max)}) if starts else []
+    return environment.get_template("page.html").render(
+        tally=tally,
+        names=names,
+        days=days,
+        verdict=verdict,
+        findings=findings,
+        charts=charts,
+        decades=DECADES,
+        samples=[_sample(row) for row in tally.samples()],
+    )
+
+
+def _sample(row: Row) -> Sample:
+    fields = row.fields
+    match fields:
+        case {"prompt": str(prompt)} | {"messages": [*_, {"content": str(prompt)}]}:
+            pass
+        case _:
+            prompt = ""
+    tokens = _tokens(fields.get("pieces"), fields.get("eos_probabilities"))
+    return Sample(
+        row,
+        name=_end(str(fields.get("id", row.line)), 60),
+        prompt=_end(prompt, _MOST_PROMPT_CHARACTERS),
+        thinking=_end(str(fields.get("reasoning_text") or ""), _MOST_CHARACTERS),
+        text=_end(fields["text"], _MOST_CHARACTERS),
+        tokens=tokens[-_MOST_TOKENS:],
+        tokens_left_out=max(0, len(tokens) - _MOST_TOKENS),
+    )
+
+
+def _tokens(pieces: Any, probabilities: Any) -> list[Token]:
+    if not isinstance(pieces, list) or not isinstance(probabilities, list) or len(pieces) != len(probabilities):
+        return []
+    if not all(isinstance(value, int | float) and 0 <= value < 1.01 for value in probabilities):
+        return []
+    pairs = zip(pieces, probabilities, strict=True)
+    return [Token(_end(str(piece), _MOST_CHARACTERS), min(1.0, value)) for piece, value in pairs]
+
+
+def _end(text: str, most: int) -> str:
+    return (text if len(text) <= most else f"…{text[-most:]}").translate(_VISIBLE)

@@ -1,0 +1,109 @@
+"""Batch results and request logs, read a line at a time into one checked shape."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from service.commands.batch.results import FORMAT, VERSION
+from service.commands.prompts import BadInput, read_lines
+
+# The newest that can be read here. It is raised when this module has learnt the new version, not when the server has.
+REQUEST_LOG_VERSION = 1
+_REASON = re.compile(r"[A-Z_]{1,32}")
+_LAST_TIME = datetime(9000, 1, 1, tzinfo=UTC).timestamp()
+
+
+@dataclass(slots=True)
+class Row:
+    path: Path
+    line: int
+    reason: str
+    truncated: bool
+    landed: bool
+    reasoning_cut: bool
+    reasoning_open: bool
+    prompt_tokens: int
+    completion_tokens: int
+    reasoning_tokens: int
+    budget: int
+    time: float | None
+    # The whole line, unchecked.
+    fields: dict[str, Any]
+
+
+def read_rows(path: Path) -> Iterator[Row | BadInput]:
+    """Yields a damaged line. Raises for a file that is unreadable, too new, or nothing but damage."""
+    first_damage, any_rows = None, False
+    for number, line in read_lines(path):
+        if line.isspace() or not line:
+            continue
+        try:
+            row = _row(path, number, line)
+        except ValueError as error:
+            damage = BadInput(f"{path}:{number}: {error}")
+            first_damage = first_damage or damage
+            yield damage
+        else:
+            any_rows = True
+            yield row
+    if first_damage and not any_rows:
+        raise BadInput(f"{first_damage}; the file must be results of `stopline batch`, or a server's --request-log")
+
+
+def _row(path: Path, number: int, line: str) -> Row:
+    try:
+        fields = json.loads(line)
+    except (ValueError, RecursionError):
+        raise ValueError("not a whole line of JSON") from None
+    if not isinstance(fields, dict) or type(version := fields.get("version")) is not int or version < 1:
+        raise ValueError("it has no format version")
+    kind, newest = ("results", VERSION) if fields.get("format") == FORMAT else ("a request log", REQUEST_LOG_VERSION)
+    if version > newest:
+        raise BadInput(f"{path}:{number}: {kind} of version {version}; this stopline reads up to {newest}: upgrade it")
+    reason = fields.get("reason")
+    if not isinstance(reason, str) or not _REASON.fullmatch(reason):
+        raise ValueError("it has no reason")
+    return Row(
+        path,
+        number,
+        reason,
+        _flag(fields, "truncated"),
+        _flag(fields, "landed", False),
+        _flag(fields, "reasoning_cut", False),
+        _flag(fields, "reasoning_open", False),
+        _count(fields, "prompt_tokens"),
+        _count(fields, "completion_tokens"),
+        _count(fields, "reasoning_tokens", 0),
+        _count(fields, "token_limit" if fields.get("max_tokens") is None else "max_tokens"),
+        _time(fields.get("time")),
+        fields,
+    )
+
+
+def _flag(fields: dict[str, Any], name: str, default: bool | None = None) -> bool:
+    if not isinstance(value := fields.get(name, default), bool):
+        raise ValueError(f"{name} is not true or false")
+    return value
+
+
+def _count(fields: dict[str, Any], name: str, default: int | None = None) -> int:
+    value: Any = fields.get(name, default)
+    # A trip through a data frame turns 12 into 12.0.
+    if type(value) not in (int, float) or not 0 <= value < 2**32 or value % 1:
+        raise ValueError(f"{name} is not a count")
+    return int(value)
+
+
+def _time(value: Any) -> float | None:
+    try:
+        moment = datetime.fromisoformat(value)
+    except (TypeError, ValueError):
+        return None
+    seconds = (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+    return seconds if 0 <= seconds < _LAST_TIME else None

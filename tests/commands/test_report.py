@@ -1,0 +1,223 @@
+import json
+import os
+import random
+import re
+import shutil
+import subprocess
+import sys
+from datetime import UTC, datetime
+from html import unescape
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+from scipy import stats
+
+from service import records
+from service.commands import main
+from service.commands.report import rows as reading
+from service.commands.report.findings import percent
+from service.commands.report.scores import Scores
+from service.commands.report.tally import Share, Tally
+
+STORED = Path(__file__).with_name("results_v1.jsonl")
+IN, PAGE = Path("in.jsonl"), Path("in.report.html")
+MARKUP = '"></p></svg></style></title><script>document.title="ran"</script><img src="data:,"> {{ 7*7 }} &amp;'
+
+
+def row(truncated=False, tokens=10, **fields):
+    usual = {"version": 1, "time": "2026-01-02T03:04:05.000Z", "prompt_tokens": 5, "max_tokens": 64}
+    ending = {"reason": "MAX_TOKENS" if truncated else "EOS", "truncated": truncated, "completion_tokens": tokens}
+    return usual | ending | fields
+
+
+def rows_of_markup():
+    fields = dict.fromkeys(("text", "reasoning_text", "prompt", "id", "model"), MARKUP)
+    return [row(**fields), row(True, **fields, pieces=[MARKUP, "x" * 500], eos_probabilities=[0, 1])]
+
+
+def write(rows):
+    with IN.open("w") as file:
+        file.writelines((line if isinstance(line, str) else json.dumps(line)) + "\n" for line in rows)
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def report(capsys):
+    def report(rows, *words):
+        write(rows)
+        status = main(["report", str(IN), "--json", *words])
+        out, err = capsys.readouterr()
+        return status, json.loads(out or "null"), err
+
+    return report
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_results_of_version_1_keep_opening(encoding, capsys):
+    IN.write_text(STORED.read_text(), encoding, newline="\r\n")
+    assert main(["report", str(IN), "--match", "contains"]) == 0
+    assert capsys.readouterr().out.startswith("2 of 4 truncated: 50%")
+    assert PAGE.read_text().count('class="trace"') == 4
+
+
+def test_the_report_knows_the_log_that_the_server_writes():
+    assert reading.REQUEST_LOG_VERSION == records.REQUEST_LOG_VERSION
+
+
+def test_a_score_is_given_with_and_without_truncated_rows_and_with_its_bounds(report):
+    rows = [row(score=1), row(extra={"Score": "0,5"}), row(score=False), row(True, score=0), row(True, score="25%")]
+    _, summary, said = report([*rows, row(), row(score="1,000")])
+    means = {"mean": 0.35, "mean_complete": 0.5, "mean_truncated": 0.125}
+    assert summary["score"] == {"rows": 5, **means, "bounds": [0.3, 0.7]}
+    assert "in.jsonl:7: score '1,000'" in said
+
+
+def test_bounds_need_the_range_of_the_scores(report):
+    rows = [row(score=80), row(True, score=10)]
+    _, summary, said = report(rows)
+    assert (summary["score"]["bounds"], "--score-range" in said) == (None, True)
+    assert report(rows, "--score-range", "0:100")[1]["score"]["bounds"] == [40, 90]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected", "exact", "contains"),
+    [(" paris\n", "Paris", 1, 1), ("It is 4.", 4, 0, 1), ("42 or 4.5", "4", 0, 0), ("b", ["a", "B"], 1, 1)],
+)
+def test_answers_can_be_scored_against_what_was_expected(report, text, expected, exact, contains):
+    rows = [row(text=text, extra={"expected": expected})]
+    assert [report(rows, "--match", how)[1]["score"]["mean"] for how in ("exact", "contains")] == [exact, contains]
+
+
+@pytest.mark.parametrize(
+    ("truncated", "damaged", "limit", "status"),
+    [(7, 0, "7%", 0), (8, 0, "7%", 3), (7, 0, "0.07", 0), (0, 0, "0", 0), (7, 1, "7%", 1), (5, 1, "7%", 0)],
+)
+def test_the_gate_passes_only_what_is_surely_within_it(report, truncated, damaged, limit, status):
+    rows = [row(index < truncated) for index in range(100)] + ['{"version": 1, "rea'] * damaged
+    assert report(rows, "--max-truncation", limit)[0] == status
+    assert PAGE.exists()
+
+
+@pytest.mark.parametrize("limit", ["1", "5", "101%", "-1%", "nan"])
+def test_a_doubtful_gate_is_refused(report, limit):
+    with pytest.raises(SystemExit, match="2"):
+        report([row()], f"--max-truncation={limit}")
+
+
+def test_damaged_lines_are_named_and_left_out(report):
+    damage = ["{", "[]", row(tokens=-1), row(tokens=float("nan")), row(truncated="no"), row(reason="<b>")]
+    status, summary, said = report([row(), *damage, row(time="soon", tokens=3.0)])
+    assert (status, summary["rows"], summary["damaged_lines"]) == (0, 2, 6)
+    assert "in.jsonl:2: " in said
+    assert "in.jsonl:2: " in PAGE.read_text()
+
+
+@pytest.mark.parametrize(
+    ("rows", "words", "cause"),
+    [
+        ([], ["--max-truncation", "1%"], "no results"),
+        ([{"prompt": "Hi"}], [], "must be results"),
+        ([row(), row(version=2)], [], "in.jsonl:2: a request log of version 2"),
+        ([{"format": "stopline-results", "version": 2}], [], "results of version 2"),
+        ([row()], ["--score", "grade"], "no row has a field named grade"),
+        ([row()], ["--html", "in.jsonl"], "not an HTML page"),
+        ([row()], ["--html", "no/such.html"], "cannot write"),
+    ],
+)
+def test_what_cannot_be_reported_is_an_error(report, rows, words, cause):
+    status, summary, said = report(rows, *words)
+    assert (status, summary, PAGE.exists()) == (1, None, False)
+    assert cause in said
+
+
+def test_the_curve_and_the_interval_are_scipys():
+    draw, tally = random.Random(0), Tally(Scores("score", None, 0, 1), 0)
+    pairs = [(int(draw.lognormvariate(3.5, 0.8)), draw.choice([20, 50, 90])) for _ in range(500)]
+    seen, cut = [min(pair) for pair in pairs], [needed > budget for needed, budget in pairs]
+    write(map(row, cut, seen))
+    for line in reading.read_rows(IN):
+        tally.add(line)
+    lengths, shares = zip(*tally.survival(), strict=True)
+    assert shares == pytest.approx(stats.ecdf(stats.CensoredData.right_censored(seen, cut)).sf.evaluate(lengths))
+    for count in (0, 3, 40):
+        assert Share(40, count).interval() == pytest.approx(stats.binomtest(count, 40).proportion_ci(method="wilson"))
+
+
+def test_a_rate_is_never_rounded_to_none_or_all():
+    assert [percent(rate) for rate in (0, 1e-6, 0.1, 0.99999, 1)] == ["0%", "0.0001%", "10%", "99.999%", "100%"]
+
+
+def test_each_chart_groups_the_rows_by_its_own_measure(report):
+    later = {"prompt_tokens": 900, "max_tokens": 10, "time": "2026-01-12T00:00:00Z"}
+    report([row(), row(), row(True, **later), row(**later), row(**later)])
+    for group in ("512+", "10", "2026-01-12"):
+        assert f"<title>{group}: 1 of 3 truncated" in PAGE.read_text()
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 2**32 - 1])
+def test_extreme_rows_are_drawn(report, tokens):
+    extreme = row(True, tokens, prompt_tokens=tokens, max_tokens=tokens, text="\ud800", time="8999-01-01")
+    assert report([extreme])[0] == report([extreme, row()])[0] == 0
+
+
+def test_model_output_stays_text(report):
+    report(rows_of_markup())
+    parser, tags, text = HTMLParser(), set(), []
+    parser.handle_starttag, parser.handle_data = lambda tag, _: tags.add(tag), text.append
+    parser.feed(PAGE.read_text())
+    assert not tags & {"script", "img", "link", "a"}
+    assert "".join(text).count(MARKUP) == 6
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")
+@pytest.mark.parametrize("width", [320, 1280])
+def test_in_a_browser_the_page_fits_and_model_output_stays_text(report, width):
+    report([*STORED.read_text().splitlines(), *rows_of_markup()], "--match", "contains")
+    # A frame can be narrower than a window, and lets a script outside the page look into it.
+    Path("frame.html").write_text(f"""<iframe src="{PAGE}" width="{width}" height="800"></iframe><pre></pre><script>
+        onload = () => {{
+            const page = frames[0].document, all = query => [...page.querySelectorAll(query)];
+            const fetched = frames[0].performance.getEntriesByType("resource");
+            document.querySelector("pre").textContent = JSON.stringify({{
+                overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
+                foreign: all("script, [src], [href]").length + fetched.length,
+                charts: all("section svg").filter(svg => svg.getBoundingClientRect().height > 100).length,
+                text: page.body.innerText,
+            }});
+        }}</script>""")
+    quiet = ["--no-first-run", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
+    command = ["chromium", "--headless", "--disable-gpu", "--disable-quic", *quiet, "--allow-file-access-from-files"]
+    command += ["--no-sandbox"] if os.geteuid() == 0 else []
+    command += [f"--user-data-dir={Path('profile').resolve()}", "--dump-dom", Path("frame.html").resolve().as_uri()]
+    dom = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
+    seen = json.loads(unescape(re.search("<pre>(.*?)</pre>", dom, re.DOTALL)[1]))
+    assert (seen["overflow"], seen["foreign"], seen["charts"]) == (0, 0, 5)
+    assert seen["text"].count(MARKUP) == 6
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+def test_a_million_rows_are_summarised_in_bounded_memory():
+    def varied(index):
+        time = datetime.fromtimestamp(1.7e9 + 7 * index, UTC).isoformat()
+        fields = {"prompt_tokens": index, "max_tokens": index, "model": f"m{index}", "text": "word", "score": index % 2}
+        return row(index % 10 == 0, index, time=time, **fields)
+
+    def peak_megabytes(count):
+        write(map(varied, range(count)))
+        script = "from service.commands import main; main(); print(open('/proc/self/status').read())"
+        out = subprocess.check_output([sys.executable, "-c", script, "report", IN], text=True)
+        IN.unlink()
+        assert out.startswith(f"{count // 10:,} of {count:,} truncated")
+        return int(re.search(r"VmHWM:\s*(\d+)", out)[1]) / 1024
+
+    few, many = peak_megabytes(20_000), peak_megabytes(1_000_000)
+    print(f"peak memory: {few:.0f} MB for 20,000 rows, {many:.0f} MB for a million")
+    assert many < few + 6
+    assert PAGE.stat().st_size < 100_000
