@@ -141,7 +141,7 @@ class Call:
             seed=request.sampling.seed,
             fingerprint=fingerprint,
         )
-        self._metrics.prompt_tokens.inc(self.started.prompt_tokens)
+        self._metrics.prompt_tokens += self.started.prompt_tokens
         if replayed:
             self.put(replayed)
         if self._stall_timeout:
@@ -193,7 +193,7 @@ class Call:
     def _count(self, tokens: int) -> None:
         now, metrics = time.monotonic(), self._metrics
         self._position += tokens
-        metrics.output_tokens.inc(tokens)
+        metrics.output_tokens += tokens
         if self.first_token_at is None:
             self.first_token_at = now
             metrics.first_token.observe(now - self.arrived)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterator
+from itertools import accumulate
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client import CollectorRegistry, Counter, ProcessCollector, disable_created_metrics
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from actors.link import Link
@@ -18,6 +20,21 @@ DROPPED = "DROPPED"
 # Later callers share the label "other".
 MOST_CALLER_LABELS = 100
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
+
+
+class _Histogram:
+    """For one thread."""
+
+    def __init__(self) -> None:
+        self._counts, self._sum = [0] * (len(_SECONDS) + 1), 0.0
+
+    def observe(self, seconds: float) -> None:
+        self._counts[bisect_left(_SECONDS, seconds)] += 1
+        self._sum += seconds
+
+    def family(self, name: str, meaning: str) -> HistogramMetricFamily:
+        bounds = [*(str(float(bound)) for bound in _SECONDS), "+Inf"]
+        return HistogramMetricFamily(name, meaning, list(zip(bounds, accumulate(self._counts), strict=True)), self._sum)
 
 
 class Metrics(Collector):
@@ -35,17 +52,9 @@ class Metrics(Collector):
             registry=registry,
         )
         self.failed = Counter("stopline_failed", "Calls that ended without a Finish.", ["status"], registry=registry)
-        self.prompt_tokens = Counter("stopline_prompt_tokens", "Prompt tokens of accepted requests.", registry=registry)
-        self.output_tokens = Counter("stopline_completion_tokens", "Tokens generated and kept.", registry=registry)
-        self.first_token = Histogram(
-            "stopline_time_to_first_token_seconds",
-            "From arrival to the first token.",
-            buckets=_SECONDS,
-            registry=registry,
-        )
-        self.inter_token = Histogram(
-            "stopline_inter_token_seconds", "Between a request's steps.", buckets=_SECONDS, registry=registry
-        )
+        # These change with every token, where the library's locks would be a tenth of the front end's work.
+        self.prompt_tokens = self.output_tokens = 0
+        self.first_token, self.inter_token = _Histogram(), _Histogram()
         for reason in Reason:
             self.finished.labels(reason.name.lower())
         for status in (*(status.name for status in Status if status is not Status.OUT_OF_RANGE), DROPPED):
@@ -62,6 +71,10 @@ class Metrics(Collector):
         ).inc()
 
     def collect(self) -> Iterator[Metric]:
+        yield CounterMetricFamily("stopline_prompt_tokens", "Prompt tokens of accepted requests.", self.prompt_tokens)
+        yield CounterMetricFamily("stopline_completion_tokens", "Tokens generated and kept.", self.output_tokens)
+        yield self.first_token.family("stopline_time_to_first_token_seconds", "From arrival to the first token.")
+        yield self.inter_token.family("stopline_inter_token_seconds", "Between a request's steps.")
         load = self._link.load
         yield GaugeMetricFamily("stopline_requests_running", "Requests that hold KV cache blocks.", load.running)
         yield GaugeMetricFamily("stopline_requests_waiting", "Accepted requests that hold none.", load.waiting)
