@@ -28,6 +28,8 @@ def run(flags: argparse.Namespace) -> int:
         return 2
     for name, value in _QUIET_LIBRARIES.items():
         os.environ.setdefault(name, value)
+    if settings.log_format == "json":
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     configure_logging(settings.log_format, settings.log_level)
 
     from service.server import serve
