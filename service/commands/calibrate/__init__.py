@@ -1,0 +1,97 @@
+"""Recommend a budget and an end-token bias for a file of prompts.
+
+Each prompt is answered under the stopping and sampling flags given, with --max-tokens as the cap on the trial.
+Exit status: 0 if all that was asked has an answer, 3 if the data cannot support one, 1 for an error, 2 for bad flags.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+from pathlib import Path
+
+from service.commands import connection
+from service.commands.prompts import BadInput, Prompt, add_prompt_flags, read_prompts
+from service.commands.start_flags import add_start_flags, escaped
+from service.commands.terminal import RED, Terminal
+from service.settings import whole_number
+
+UNSUPPORTED = 3
+DEFAULT_CAP = 1024
+MOST_BAD_ROWS_SHOWN = 10
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("prompts", type=Path, metavar="PROMPTS", help="a file of prompts: JSON Lines, CSV or plain text")
+    add("--target-truncation", type=_share, default=0.05, metavar="RATE", help="as 1%% or 0.01 (default: 5%%)")
+    add("--confidence", type=_share, default=0.95, metavar="LEVEL", help="of every interval (default: 95%%)")
+    add("--target-length", type=whole_number(1), metavar="N", help="find the eos_bias for this mean length in tokens")
+    add("--try-stop", type=escaped, action="append", metavar="TEXT", help="count a stop string, unused; repeatable")
+    add("--concurrency", type=whole_number(1, 1024), default=32, metavar="N", help="calls at once (default: 32)")
+    add("--json", action="store_true", help="print the result as JSON")
+    add_prompt_flags(parser)
+    connection.add_connection_flags(parser, embedded=True)
+    add_start_flags(parser)
+    parser.set_defaults(refuse=parser.error, max_tokens=DEFAULT_CAP)
+
+
+def run(flags: argparse.Namespace) -> int:
+    _check_flags(flags)
+    terminal = Terminal()
+    prompts, problems = _read(flags)
+    if problems:
+        # Leaving rows out would calibrate for other prompts than the user's.
+        for problem in problems[:MOST_BAD_ROWS_SHOWN]:
+            terminal.line(f"error: {problem}", RED)
+        if (more := len(problems) - MOST_BAD_ROWS_SHOWN) > 0:
+            terminal.line(f"and {more} more", RED)
+        return 1
+
+    from service.commands.calibrate.calibration import calibrate
+    from service.commands.calibrate.summary import as_json, as_text
+    from service.commands.calibrate.trials import TrialFailed
+
+    try:
+        with connection.connect(flags) as client:
+            result = calibrate(client, prompts, flags)
+    except TrialFailed as error:
+        terminal.line(f"error: {error}", RED)
+        return 1
+    terminal.answer((json.dumps(as_json(result), indent=2) if flags.json else as_text(result)) + "\n")
+    return 0 if result.answered else UNSUPPORTED
+
+
+def _check_flags(flags: argparse.Namespace) -> None:
+    if not flags.max_tokens:
+        flags.refuse("--max-tokens is the cap on the trial, so it must be at least 1")
+    if flags.ignore_eos:
+        flags.refuse("--ignore-eos leaves no natural length to measure: drop it")
+    if flags.target_length and flags.target_length >= flags.max_tokens:
+        flags.refuse(f"--target-length is {flags.target_length} but --max-tokens is {flags.max_tokens}: raise the cap")
+    for stop in flags.try_stop or ():
+        if not stop:
+            flags.refuse("--try-stop is empty")
+        if applied := next((applied for applied in flags.stop or () if applied and applied in stop), None):
+            flags.refuse(f"--try-stop {stop!r} could never be seen, since --stop {applied!r} is applied: drop one")
+    connection.check_connection_flags(flags)
+
+
+def _read(flags: argparse.Namespace) -> tuple[list[Prompt], list[str]]:
+    try:
+        rows = list(read_prompts(flags.prompts, flags))
+    except BadInput as error:
+        return [], [str(error)]
+    return [row for row in rows if isinstance(row, Prompt)], [str(row) for row in rows if isinstance(row, BadInput)]
+
+
+def _share(text: str) -> float:
+    word = text.strip()
+    try:
+        value = float(word.removesuffix("%")) / (100 if word.endswith("%") else 1)
+    except ValueError:
+        value = math.nan
+    if not 1e-9 <= value <= 1 - 1e-9:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a share between 0 and 1: write it as 5% or 0.05")
+    return value

@@ -1,0 +1,55 @@
+"""What ordinary answers say about ending early: the empty answer's odds, and stop strings that would fire in them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from service.commands.calibrate.budget import Rate, rate_of
+from service.commands.calibrate.trials import Answer
+
+CONTEXT_CHARACTERS = 30
+
+
+@dataclass(frozen=True)
+class EmptyAnswer:
+    # Prompts for which an end token at once is likelier than the whole of the model's answer.
+    likelier: int
+    # Cut answers that were still the likelier when they were cut. Their rest could only have lowered that.
+    undecided: int
+    # Prompts that the model did answer with nothing but an end token.
+    chosen: int
+    # Counts `chosen` too. The upper end allows for every undecided answer.
+    rate: Rate
+
+
+@dataclass(frozen=True)
+class StopCount:
+    stop: str
+    answers: int
+    rate: Rate
+    # The share of all the answers' text that lies at or after the stop.
+    text_lost: float
+    example: str | None
+
+
+def weigh_empty_answer(answers: Sequence[Answer], confidence: float) -> EmptyAnswer:
+    said = [answer for answer in answers if answer.end_token is None or answer.length > 1]
+    beaten = [len(answer.ending) > 0 and bool(answer.ending[0] > answer.logprob) for answer in said]
+    undecided = sum(answer.cut and not lost for answer, lost in zip(said, beaten, strict=True))
+    likelier, chosen = sum(beaten), len(answers) - len(said)
+    least, most = (rate_of(likelier + chosen + more, len(answers), confidence) for more in (0, undecided))
+    return EmptyAnswer(likelier, undecided, chosen, Rate(least.estimate, least.low, most.high))
+
+
+def count_stop(stop: str, answers: Sequence[Answer], end_tokens: Mapping[int, str], confidence: float) -> StopCount:
+    count, lost, example = 0, 0, None
+    for answer in answers:
+        # A stop that holds a special token's whole spelling sees that token.
+        ending = "" if answer.end_token is None else end_tokens.get(answer.end_token, "")
+        text = answer.text + (ending if ending in stop else "")
+        if (at := text.find(stop)) >= 0:
+            count, lost = count + 1, lost + len(answer.text[at:])
+            example = example or text[max(0, at - CONTEXT_CHARACTERS) : at + len(stop) + CONTEXT_CHARACTERS]
+    characters = sum(len(answer.text) for answer in answers)
+    return StopCount(stop, count, rate_of(count, len(answers), confidence), lost / max(1, characters), example)

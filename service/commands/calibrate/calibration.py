@@ -1,0 +1,75 @@
+"""One calibration, from prompts to its result."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from service.commands.calibrate.answers import EmptyAnswer, StopCount, count_stop, weigh_empty_answer
+from service.commands.calibrate.bias import Bias, find_bias
+from service.commands.calibrate.budget import Budget, find_budget
+from service.commands.calibrate.trials import TrialFailed, Trials
+from service.commands.prompts import Prompt, set_input
+from service.commands.start_flags import _rules_from
+from stopline import Client, Error
+from stopline.v1 import generation_pb2 as pb
+
+
+@dataclass(frozen=True)
+class Calibration:
+    model: str
+    prompts: int
+    cap: int
+    cut: int
+    mean_length: float
+    confidence: float
+    budget: Budget
+    bias: Bias | None
+    empty_answer: EmptyAnswer
+    stop_strings: list[StopCount]
+    warnings: list[str]
+
+    @property
+    def answered(self) -> bool:
+        return not self.budget.unsupported and not (self.bias and self.bias.unsupported)
+
+
+def calibrate(client: Client, prompts: Sequence[Prompt], flags: argparse.Namespace) -> Calibration:
+    try:
+        model = client.describe()
+    except Error as error:
+        raise TrialFailed(str(error)) from None
+    cap = min(flags.max_tokens, model.limits.max_tokens)
+    starts = [(prompt.line, _start(prompt, number, flags, model, cap)) for number, prompt in enumerate(prompts)]
+    trials, first_bias = Trials(client, starts, model, flags.concurrency), flags.eos_bias or 0.0
+    answers = trials.run(first_bias, rivals=flags.target_length is not None)
+    lengths, cut = [answer.length for answer in answers], [answer.cut for answer in answers]
+    bias = None
+    if flags.target_length is not None:
+        temperature = model.default_sampling.temperature if flags.temperature is None else flags.temperature
+        bias = find_bias(trials.run, answers, first_bias, flags.target_length, temperature, flags.confidence)
+    end_tokens = {entry.token_id: entry.text for entry in model.end_tokens}
+    stops = dict.fromkeys(flags.try_stop or ())
+    return Calibration(
+        model=model.model,
+        prompts=len(prompts),
+        cap=cap,
+        cut=sum(cut),
+        mean_length=sum(lengths) / len(lengths),
+        confidence=flags.confidence,
+        budget=find_budget(lengths, cut, flags.target_truncation, flags.confidence),
+        bias=bias,
+        empty_answer=weigh_empty_answer(answers, flags.confidence),
+        stop_strings=[count_stop(stop, answers, end_tokens, flags.confidence) for stop in stops],
+        warnings=list(trials.warnings),
+    )
+
+
+def _start(prompt: Prompt, number: int, flags: argparse.Namespace, model: pb.DescribeResponse, cap: int) -> pb.Start:
+    start = _rules_from(flags)
+    set_input(start, prompt, flags, model.has_chat_template)
+    start.stopping.max_tokens = cap
+    # With one seed for all, every answer would use the same draws, and the intervals assume independence.
+    start.sampling.seed = ((flags.seed or 0) + number) % 2**64
+    return start

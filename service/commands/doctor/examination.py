@@ -1,0 +1,103 @@
+"""One run of the doctor: the checkpoint's files, then the running model."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shlex
+from dataclasses import dataclass, field
+
+from service import settings
+from service.checkpoint import Checkpoint, read_checkpoint
+from service.commands import connection
+from service.commands.doctor.probes import Probe, Prober
+from service.download import find_model
+from service.errors import CannotStart
+from service.findings import Finding, end_token_sources, static_findings, static_notes, turn_marks
+from stopline import Error
+from stopping import Vocabulary
+
+
+@dataclass(frozen=True)
+class EndToken:
+    token_id: int
+    text: str
+    sources: tuple[str, ...]
+
+
+@dataclass
+class Examination:
+    model: str
+    accepted: list[str]
+    end_tokens: list[EndToken] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    probes: list[Probe] = field(default_factory=list)
+    # Why the examination stopped short. What it had found by then is kept.
+    error: str | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.error is None and all(finding.kind in self.accepted for finding in self.findings)
+
+
+def examine(flags: argparse.Namespace) -> Examination:
+    result = Examination(flags.model or "", flags.accept or [])
+    try:
+        _fill_in(result, flags)
+    except (CannotStart, connection.NoServer, Error) as error:
+        result.error = str(error)
+    return result
+
+
+def _fill_in(result: Examination, flags: argparse.Namespace) -> None:
+    vocabulary = marks = None
+    if flags.model:
+        checkpoint = _read(flags)
+        vocabulary = Vocabulary.from_tokenizer(checkpoint.tokenizer, _vocabulary_size(checkpoint))
+        marks = turn_marks(checkpoint, vocabulary)
+        result.end_tokens = [
+            EndToken(token, vocabulary.pieces[token].decode(errors="replace"), sources)
+            for token, sources in end_token_sources(checkpoint, vocabulary).items()
+        ]
+        result.findings += static_findings(checkpoint, vocabulary)
+        result.notes += static_notes(checkpoint, vocabulary)
+        if flags.static:
+            return
+        if checkpoint.template is None or any(finding.kind == "template-fails" for finding in result.findings):
+            result.notes.append("no probe chats were run: the model has no chat template that works")
+            return
+    else:
+        result.notes.append("the checkpoint's files were not compared: that needs --model")
+    with connection.connect(flags) as client:
+        model = client.describe()
+        result.model = model.model
+        # The server's own list has the operator's changes too.
+        result.end_tokens = [EndToken(entry.token_id, entry.text, tuple(entry.sources)) for entry in model.end_tokens]
+        if not model.has_chat_template:
+            result.notes.append("no probe chats were run: the model has no chat template")
+            return
+        verdict = Prober(client, model, vocabulary, marks, flags.system).examine(flags.probe_tokens)
+    result.probes = verdict.probes
+    result.findings += verdict.findings
+    result.notes += verdict.notes
+
+
+def _read(flags: argparse.Namespace) -> Checkpoint:
+    """The same files as the private server will read."""
+    parser = argparse.ArgumentParser("stopline doctor --serve-flags", usage="%(prog)s=FLAGS", allow_abbrev=False)
+    settings.add_flags(parser)
+    try:
+        words = shlex.split(flags.serve_flags)
+    except ValueError as error:
+        flags.refuse(f"--serve-flags: {error}")
+    chosen = settings.read_settings(parser.parse_args([f"--model={flags.model}", *words]), os.environ)
+    folder = find_model(chosen.model, chosen.revision, chosen.trust_remote_code)
+    return read_checkpoint(folder, chosen.trust_remote_code)
+
+
+def _vocabulary_size(checkpoint: Checkpoint) -> int | None:
+    for config in (checkpoint.config.get("text_config"), checkpoint.config):
+        if isinstance(config, dict) and type(size := config.get("vocab_size")) is int and size > 0:
+            return size
+    return None

@@ -1,0 +1,42 @@
+"""An examination as text and as JSON."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import Any
+
+from service.commands.doctor.examination import Examination
+from service.commands.doctor.probes import Probe
+from service.findings import Finding
+
+JSON_VERSION = 1
+SHOWN_CHARACTERS = 50
+
+
+def as_json(result: Examination) -> dict[str, Any]:
+    return {"version": JSON_VERSION, "passed": result.passed, **asdict(result)}
+
+
+def as_text(result: Examination) -> str:
+    tokens = [f"{entry.token_id} {entry.text!r}: {', '.join(entry.sources)}" for entry in result.end_tokens]
+    sections = {
+        f"End tokens of {result.model}": tokens or ["none"],
+        "Probe chats": [_probe(probe) for probe in result.probes],
+        "Notes": result.notes,
+        "Findings": [_finding(finding, finding.kind in result.accepted) for finding in result.findings],
+    }
+    count = len(result.findings)
+    outcome = "Passed" if result.passed else "FAILED" if result.error is None else "NOT FINISHED"
+    verdict = f"{outcome}: {count or 'no'} finding{'s' * (count != 1)}"
+    return "\n\n".join([*("\n  ".join([title, *lines]) for title, lines in sections.items() if lines), verdict])
+
+
+def _probe(probe: Probe) -> str:
+    more = "..." if len(probe.answer) > SHOWN_CHARACTERS else ""
+    return (
+        f"{probe.reason:<10} {probe.tokens:>4} tokens  {probe.question:<37} {probe.answer[:SHOWN_CHARACTERS]!r}{more}"
+    )
+
+
+def _finding(finding: Finding, accepted: bool) -> str:
+    return f"[{finding.kind}{', accepted' * accepted}] {finding.problem}\n    fix: {finding.fix}"

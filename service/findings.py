@@ -1,0 +1,196 @@
+"""Where a checkpoint's configs, tokenizer and chat template disagree about how an answer ends.
+
+This server ends at any token that any of them names, so most disagreements do no harm here. They do elsewhere:
+transformers reads generation_config.json alone, and converters to other formats often read config.json alone.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from service.checkpoint import Checkpoint
+from stopping import InvalidRequest, Vocabulary
+from stopping.end_tokens import find_end_tokens
+
+CONFIG, GENERATION, TOKENIZER, TEMPLATE = "config.json", "generation_config.json", "tokenizer", "chat template"
+_QUESTION, _ANSWER, _NEXT = "probe-question", "probe-answer", "probe-next"
+_MARKER = re.compile(r"<[^\s<>]+>|\[/?[A-Z_]+\]")
+
+Sources = Mapping[int, tuple[str, ...]]
+
+
+@dataclass(frozen=True)
+class Finding:
+    # A lasting name for this sort of fault.
+    kind: str
+    problem: str
+    fix: str
+
+
+@dataclass(frozen=True)
+class TurnMarks:
+    """What the chat template writes after an assistant's words, special tokens spelled out. Either may be empty."""
+
+    closer: str
+    user_opener: str
+
+
+def end_token_sources(checkpoint: Checkpoint, vocabulary: Vocabulary) -> Sources:
+    render = checkpoint.template.render_history if checkpoint.template else None
+    return find_end_tokens(
+        vocabulary, checkpoint.config, checkpoint.generation_config, checkpoint.tokenizer_eos, render
+    )
+
+
+def static_findings(checkpoint: Checkpoint, vocabulary: Vocabulary) -> list[Finding]:
+    """The faults that can be seen without running the model."""
+    sources = end_token_sources(checkpoint, vocabulary)
+    return [
+        *_impossible_tokens(checkpoint, vocabulary, sources),
+        *_missing_tokens(checkpoint, vocabulary, sources),
+        *_template_faults(checkpoint, vocabulary, sources),
+    ]
+
+
+def static_notes(checkpoint: Checkpoint, vocabulary: Vocabulary) -> list[str]:
+    """Differences that many sound checkpoints have."""
+    sources, notes = end_token_sources(checkpoint, vocabulary), []
+    for token, places in sources.items():
+        name = _name(token, vocabulary)
+        if places == (GENERATION,):
+            notes.append(f"{name} is in {GENERATION} only: what reads {CONFIG} alone will not end there")
+        if TEMPLATE in places and checkpoint.tokenizer_eos not in (None, token):
+            notes.append(
+                f"the tokenizer's eos_token is not {name}, which closes a turn: a trainer that appends eos_token "
+                "teaches another ending"
+            )
+        if TOKENIZER in places and token == checkpoint.config.get("pad_token_id"):
+            notes.append(f"{name} is also the pad token: a fine-tune that masks padding by id would unlearn its ending")
+    if checkpoint.tokenizer_eos is None:
+        notes.append("the tokenizer names no eos_token that is in its vocabulary")
+    for key in ("max_length", "max_new_tokens", "stop_strings"):
+        if checkpoint.generation_config.get(key):
+            notes.append(f"{GENERATION} sets {key}, which transformers applies and this server leaves to the request")
+    return notes
+
+
+def turn_marks(checkpoint: Checkpoint, vocabulary: Vocabulary) -> TurnMarks:
+    if checkpoint.template is None:
+        return TurnMarks("", "")
+    render, turns = checkpoint.template.render_history, [("user", _QUESTION), ("assistant", _ANSWER), ("user", _NEXT)]
+    before, _, after = (render(turns) or "").partition(_ANSWER)
+    between = after.partition(_NEXT)[0].strip()
+    last = (render(turns[:2]) or "").partition(_ANSWER)[2].strip()
+    found = vocabulary.special_spelling.match(between) or _MARKER.match(between)
+    # What also comes before the first question only opens a turn, unless it follows the last answer too.
+    if not found or (before.partition(_QUESTION)[0].rstrip().endswith(between) and not last.startswith(found[0])):
+        return TurnMarks("", between)
+    return TurnMarks(found[0], between[found.end() :].strip())
+
+
+def _impossible_tokens(checkpoint: Checkpoint, vocabulary: Vocabulary, sources: Sources) -> Iterator[Finding]:
+    eos = checkpoint.tokenizer_eos
+    for place, tokens in (_configured(checkpoint) | {TOKENIZER: [] if eos is None else [eos]}).items():
+        for token in tokens:
+            if not 0 <= token < len(vocabulary):
+                yield Finding(
+                    "no-such-token",
+                    f"{place} names end token {token}, but the model's tokens are 0 to {len(vocabulary) - 1}",
+                    "name a token that the model has, or resize its embeddings and train the new token",
+                )
+    if not sources:
+        yield Finding(
+            "no-end-token",
+            "nothing names an end token, so only stops and limits can end an answer",
+            f"set eos_token_id in {CONFIG} and {GENERATION}, or serve with --add-end-tokens",
+        )
+    added = checkpoint.tokenizer.get_added_tokens_decoder()
+    for token, places in sources.items():
+        if token not in vocabulary.special and token not in added:
+            yield Finding(
+                "ordinary-token",
+                f"end token {_name(token, vocabulary)}, from {' and '.join(places)}, is ordinary text: an answer that "
+                "comes to it is cut there, and looks complete",
+                f"take {token} out of eos_token_id, or serve with --remove-end-tokens {token}",
+            )
+
+
+def _missing_tokens(checkpoint: Checkpoint, vocabulary: Vocabulary, sources: Sources) -> Iterator[Finding]:
+    configured = _configured(checkpoint)
+    # transformers falls back on config.json only when there is no generation config at all.
+    files = [CONFIG, GENERATION] if checkpoint.generation_config else [CONFIG]
+    has_closer = any(TEMPLATE in places for places in sources.values())
+    wanted = [token for token in sources if token in vocabulary.special or TOKENIZER in sources[token]]
+    for token in wanted:
+        places = sources[token]
+        if TEMPLATE in places or (TOKENIZER in places and not has_closer):
+            # A config.json with no end token misleads nobody, so long as the generation config has it.
+            lacking = [file for file in files if file not in places and (configured[file] or file == files[-1])]
+        else:
+            lacking = [file for file in files[-1:] if file not in places]
+        if not lacking:
+            continue
+        name = _name(token, vocabulary)
+        instead = " and ".join(
+            f"{file} names {', '.join(_name(other, vocabulary) for other in configured[file]) or 'no end token'}"
+            for file in lacking
+        )
+        edits = ", and ".join(
+            f"to {sorted({token, *(other for other in configured[file] if other in wanted)})} in {file}"
+            for file in lacking
+        )
+        said = "the chat template closes a turn with" if TEMPLATE in places else f"{' and '.join(places)} ends at"
+        yield Finding(
+            "turn-closer-missing" if TEMPLATE in places else "end-token-missing",
+            f"{said} {name}, but {instead}: a server that trusts {'them' if lacking[1:] else 'it'} runs past the end",
+            f"set eos_token_id {edits}",
+        )
+
+
+def _template_faults(checkpoint: Checkpoint, vocabulary: Vocabulary, sources: Sources) -> Iterator[Finding]:
+    if checkpoint.template is None:
+        return
+    try:
+        checkpoint.template.render([("user", _QUESTION)], prompting=True)
+    except InvalidRequest as error:
+        cause = str(error).removeprefix("chat.messages: ").replace("them", "one user message", 1)
+        yield Finding("template-fails", cause, "correct the template, or every such chat will be refused")
+        return
+    if any(TEMPLATE in places for places in sources.values()):
+        return
+    closer = turn_marks(checkpoint, vocabulary).closer
+    token = checkpoint.tokenizer.token_to_id(closer) if closer else None
+    if not closer or token in sources:
+        return
+    if token is not None and token < len(vocabulary):
+        yield Finding(
+            "turn-closer-not-special",
+            f"the chat template closes a turn with {_name(token, vocabulary)}, which is neither special nor an end "
+            "token, so it will be shown and the answer will go on",
+            f"mark it special in tokenizer_config.json and add {token} to eos_token_id, or serve with "
+            f"--add-end-tokens {token}",
+        )
+    else:
+        yield Finding(
+            "turn-closer-not-a-token",
+            f"the chat template closes a turn with {closer!r}, which is not one of the model's tokens",
+            f"use the template that the model was trained with; if this is it, send {closer!r} as a stop string",
+        )
+
+
+def _configured(checkpoint: Checkpoint) -> dict[str, list[int]]:
+    def ids(config: Any) -> list[int]:
+        value = config.get("eos_token_id") if isinstance(config, dict) else None
+        return [] if value is None else value if isinstance(value, list) else [value]
+
+    both = ids(checkpoint.config) + ids(checkpoint.config.get("text_config"))
+    return {CONFIG: list(dict.fromkeys(both)), GENERATION: ids(checkpoint.generation_config)}
+
+
+def _name(token: int, vocabulary: Vocabulary) -> str:
+    if not 0 <= token < len(vocabulary):
+        return str(token)
+    return f"{token} {vocabulary.pieces[token].decode(errors='replace')!r}"
