@@ -77,7 +77,7 @@ def read_prompts(path: str | os.PathLike[str], flags: argparse.Namespace) -> Ite
     elif kind == "jsonl":
         if first[1].strip() == "{" or first[1].lstrip().startswith("["):
             raise BadInput(f"{path}:{first[0]}: this is one JSON document: put each row on a line, as jq -c '.[]' does")
-        rows = ((number, _json_row(line, names[0])) for number, line in chain(head, rest) if line.strip())
+        rows = ((number, _json_row(line, names[0])) for number, line in chain(head, rest) if _says_something(line))
     else:
         rows = ((number, {names[0]: line.strip()}) for number, line in chain(head, rest) if line.strip())
     count = 0
@@ -142,6 +142,11 @@ def _plain(name: str) -> str:
     return name.strip().lower()
 
 
+def _says_something(row: str) -> bool:
+    """Rows copied out of a chat come inside a Markdown fence."""
+    return row.strip() not in ("", "```", "```json", "```jsonl", "```csv")
+
+
 def _sniff(head: list[Line], names: tuple[str, ...], names_a_column: bool) -> str:
     first = head[0][1].strip()
     if first.startswith("{") and not isinstance(_json_row(first, ""), str):
@@ -202,7 +207,7 @@ def _csv_rows(
             yield number, 'its quotes do not pair up: put the cell in quotes, and write a quote inside it as ""'
         elif any(cells[len(columns) :]):
             yield number, f"it has {len(cells)} cells, the header {len(columns)}: quote a cell that holds {delimiter!r}"
-        elif any(cells) and list(map(_plain, cells)) != columns:
+        elif _says_something("".join(cells)) and list(map(_plain, cells)) != columns:
             cells += [""] * (len(columns) - len(cells))
             pairs = enumerate(zip(columns, cells, strict=False), 1)
             yield number, {name or f"column {place}": cell for place, (name, cell) in pairs if name or cell}

@@ -59,6 +59,11 @@ def test_a_table_is_found_under_its_title_with_any_delimiter(read, delimiter, ab
     assert said(read("a.csv", table)) == ROWS
 
 
+@pytest.mark.parametrize(("kind", "clean"), [("csv", CSV), ("jsonl", JSONL)])
+def test_a_markdown_fence_is_no_row(read, kind, clean):
+    assert said(read(f"a.{kind}", f"```{kind}\n{clean}```\n")) == ROWS
+
+
 def test_plain_text_has_a_prompt_on_each_line(read):
     prompts = read("a.txt", 'One, "two"\r\n\r\n{three}\r\n')
     assert [(p.line, p.id, p.text) for p in prompts] == [(1, "1", 'One, "two"'), (3, "2", "{three}")]

@@ -70,7 +70,7 @@ def test_the_report_knows_the_log_that_the_server_writes():
 
 
 def test_a_score_is_given_with_and_without_truncated_rows_and_with_its_bounds(report):
-    rows = [row(score=1), row(extra={"Score": "0,5"}), row(score=False), row(True, score=0), row(True, score="25%")]
+    rows = [row(score=1), row(extra={"Score": "０,５"}), row(score=False), row(True, score=0), row(True, score="25%")]
     _, summary, said = report([*rows, row(), row(score="1,000")])
     means = {"mean": 0.35, "mean_complete": 0.5, "mean_truncated": 0.125}
     assert summary["score"] == {"rows": 5, **means, "bounds": [0.3, 0.7]}
@@ -111,7 +111,7 @@ def test_a_doubtful_gate_is_refused(report, limit):
 
 def test_damaged_lines_are_named_and_left_out(report):
     damage = ["{", "[]", row(tokens=-1), row(tokens=float("nan")), row(truncated="no"), row(reason="<b>")]
-    status, summary, said = report([row(), *damage, row(time="soon", tokens=3.0)])
+    status, summary, said = report([row(), *damage, row(time="soon", tokens=3.0, version=1.0)])
     assert (status, summary["rows"], summary["damaged_lines"]) == (0, 2, 6)
     assert "in.jsonl:2: " in said
     assert "in.jsonl:2: " in PAGE.read_text()
@@ -121,7 +121,7 @@ def test_damaged_lines_are_named_and_left_out(report):
     ("rows", "words", "cause"),
     [
         ([], ["--max-truncation", "1%"], "no results"),
-        ([{"prompt": "Hi"}], [], "must be results"),
+        ([{"prompt": "Hi"}], [], "`stopline batch` or a server's --request-log"),
         ([row(), row(version=2)], [], "in.jsonl:2: a request log of version 2"),
         ([{"format": "stopline-results", "version": 2}], [], "results of version 2"),
         ([row()], ["--score", "grade"], "no row has a field named grade"),

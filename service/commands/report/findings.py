@@ -24,8 +24,8 @@ _ADVICE = {
     "CONTEXT": "filled the context. A larger budget will not help: shorten the prompts, or serve a longer context.",
     "TIME": "ran out of time. Raise `max_time_ms` or the deadline, or look for a queue at the server.",
     "REPETITION": "fell into a loop. Try sampling or a repetition penalty, not a larger budget.",
-    "CANCELLED": "were cancelled by their callers.",
-    "SHUTDOWN": "were ended by a shutdown. The stopline client carries these on at another replica.",
+    "CANCELLED": "ended because the caller cancelled.",
+    "SHUTDOWN": "ended in a shutdown. The stopline client carries these on at another replica.",
 }
 
 

@@ -53,7 +53,7 @@ def read_rows(path: Path) -> Iterator[Row | BadInput]:
             any_rows = True
             yield row
     if first_damage and not any_rows:
-        raise BadInput(f"{first_damage}; the file must be results of `stopline batch`, or a server's --request-log")
+        raise BadInput(f"{first_damage}; give the JSON Lines that `stopline batch` or a server's --request-log wrote")
 
 
 def _row(path: Path, number: int, line: str) -> Row:
@@ -61,8 +61,9 @@ def _row(path: Path, number: int, line: str) -> Row:
         fields = json.loads(line)
     except (ValueError, RecursionError):
         raise ValueError("not a whole line of JSON") from None
-    if not isinstance(fields, dict) or type(version := fields.get("version")) is not int or version < 1:
-        raise ValueError("it has no format version")
+    if not isinstance(fields, dict) or not fields.get("version"):
+        raise ValueError("not an object with a format version")
+    version = _count(fields, "version")
     kind, newest = ("results", VERSION) if fields.get("format") == FORMAT else ("a request log", REQUEST_LOG_VERSION)
     if version > newest:
         raise BadInput(f"{path}:{number}: {kind} of version {version}; this stopline reads up to {newest}: upgrade it")
@@ -96,7 +97,7 @@ def _count(fields: dict[str, Any], name: str, default: int | None = None) -> int
     value: Any = fields.get(name, default)
     # A trip through a data frame turns 12 into 12.0.
     if type(value) not in (int, float) or not 0 <= value < 2**32 or value % 1:
-        raise ValueError(f"{name} is not a count")
+        raise ValueError(f"{name} is {json.dumps(value)[:40]}, not a count")
     return int(value)
 
 

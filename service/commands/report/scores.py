@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import unicodedata
 from typing import Any
 
 from service.commands.report.rows import Row
@@ -65,7 +66,7 @@ class Scores:
 
 
 def _plain(text: str) -> str:
-    return " ".join(text.casefold().split())
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
 def _contains(answer: str, wanted: str) -> bool:
@@ -85,7 +86,7 @@ def _find(fields: dict[str, Any], name: str) -> Any:
 def _number(value: Any) -> float | None:
     scale = 1
     if isinstance(value, str):
-        value = value.strip().lower()
+        value = unicodedata.normalize("NFKC", value).strip().lower()
         if value.endswith("%"):
             value, scale = value[:-1].rstrip(), 100
         value = value.replace(",", ".") if _DECIMAL_COMMA.fullmatch(value) else _WORDS.get(value, value)
