@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import logging
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -15,10 +16,12 @@ from actors.messages import Ready, Sampling
 from service.chat import ChatEncoder, ChatTemplate
 from service.checkpoint import Checkpoint
 from service.errors import CannotStart
+from service.findings import end_token_sources, static_findings
 from service.sampling import NEUTRAL, check_sampling
 from service.settings import Settings
 from stopping import InvalidRequest, Model, Vocabulary
-from stopping.end_tokens import find_end_tokens
+
+log = logging.getLogger("stopline")
 
 
 @dataclass(frozen=True)
@@ -40,10 +43,9 @@ class Served:
 def assemble(checkpoint: Checkpoint, engine: Ready, settings: Settings) -> Served:
     vocabulary = Vocabulary.from_tokenizer(checkpoint.tokenizer, engine.vocabulary_size)
     template = checkpoint.template
-    render = template.render_history if template else None
-    sources = find_end_tokens(
-        vocabulary, checkpoint.config, checkpoint.generation_config, checkpoint.tokenizer_eos, render
-    )
+    sources = dict(end_token_sources(checkpoint, vocabulary))
+    for finding in static_findings(checkpoint, vocabulary):
+        log.warning("%s; to fix it, %s", finding.problem, finding.fix)
     for token in _tokens("--add-end-tokens", settings.add_end_tokens, checkpoint.tokenizer, vocabulary):
         sources[token] = (*sources.get(token, ()), "operator")
     for token, word in _tokens(

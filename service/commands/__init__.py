@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import importlib
-import importlib.util
 import os
 import sys
 from collections.abc import Sequence
@@ -21,8 +20,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"stopline {stopline.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name in COMMANDS:
-        if not importlib.util.find_spec(f"{__name__}.{name}"):
-            continue
         command = importlib.import_module(f"{__name__}.{name}")
         summary, _, more = (command.__doc__ or "").partition("\n\n")
         subparser = commands.add_parser(name, help=summary, description=summary, epilog=more, allow_abbrev=False)

@@ -113,7 +113,7 @@ def add_start_flags(parser: argparse.ArgumentParser) -> None:
 
 def start_from(flags: argparse.Namespace, chats: bool) -> pb.Start:
     """With `chats`, the prompt is a user's message."""
-    start = _rules_from(flags)
+    start = rules_from(flags)
     start.resumable, start.trace_eos = flags.save_resume is not None, flags.trace_eos
     if flags.logprobs is not None:
         start.logprobs.SetInParent()
@@ -144,7 +144,7 @@ def _standard_input(flags: argparse.Namespace) -> str:
     return prompt
 
 
-def _rules_from(flags: argparse.Namespace) -> pb.Start:
+def rules_from(flags: argparse.Namespace) -> pb.Start:
     from stopline.v1 import generation_pb2 as pb
 
     def given(*names: str, **renamed: Any) -> dict[str, Any]:

@@ -238,3 +238,10 @@ def test_the_untouched_real_model_passes_its_probes(run):
     status, shown = run("--model", SMOL, "--serve-flags=--threads 1")
     print(shown)
     assert status == 0
+
+
+def test_the_server_logs_the_static_findings_as_it_starts(tiny_llama):
+    with serving(tiny_llama) as server:
+        (warning,) = [line for line in server.log.splitlines() if " WARNING " in line]
+    assert "<eot>" in warning
+    assert "set eos_token_id" in warning

@@ -14,7 +14,7 @@ from google.protobuf.json_format import MessageToDict
 
 from service.commands.batch.results import CannotGoOn
 from service.commands.prompts import Prompt, set_input
-from service.commands.start_flags import _rules_from
+from service.commands.start_flags import rules_from
 from service.logs import timestamp
 from stopline import Client, Error, Stream
 from stopline.v1 import generation_pb2 as pb
@@ -123,7 +123,7 @@ class Calls:
 
 
 def _shared_start(flags: argparse.Namespace) -> pb.Start:
-    start = _rules_from(flags)
+    start = rules_from(flags)
     start.trace_eos = flags.trace_eos
     # A truncated answer is a result like any other. The flag decides the exit status instead.
     start.stopping.fail_on_truncation = False

@@ -11,7 +11,7 @@ from service.commands.calibrate.bias import Bias, find_bias
 from service.commands.calibrate.budget import Budget, find_budget
 from service.commands.calibrate.trials import TrialFailed, Trials
 from service.commands.prompts import Prompt, set_input
-from service.commands.start_flags import _rules_from
+from service.commands.start_flags import rules_from
 from stopline import Client, Error
 from stopline.v1 import generation_pb2 as pb
 
@@ -67,7 +67,7 @@ def calibrate(client: Client, prompts: Sequence[Prompt], flags: argparse.Namespa
 
 
 def _start(prompt: Prompt, number: int, flags: argparse.Namespace, model: pb.DescribeResponse, cap: int) -> pb.Start:
-    start = _rules_from(flags)
+    start = rules_from(flags)
     set_input(start, prompt, flags, model.has_chat_template)
     start.stopping.max_tokens = cap
     # With one seed for all, every answer would use the same draws, and the intervals assume independence.
