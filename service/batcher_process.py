@@ -9,8 +9,9 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+import threading
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 from pathlib import Path
 
 import trio
@@ -63,14 +64,39 @@ async def open_batcher(folder: Path, settings: Settings) -> AsyncIterator[Batche
     ours, theirs = socket.socketpair()
     # -P: a folder named `engine` or `actors` where the operator stands is not ours.
     command = [sys.executable, "-P", "-m", "actors.batcher_main", str(theirs.fileno()), json.dumps(options)]
-    with theirs:
-        process = await trio.lowlevel.open_process(
-            command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()], env=os.environ | {"HF_HUB_OFFLINE": "1"}
-        )
+    with _into_log() if settings.log_format == "json" else nullcontext() as output:
+        with theirs:
+            process = await trio.lowlevel.open_process(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | {"HF_HUB_OFFLINE": "1"},
+            )
+        try:
+            async with Wire(trio.SocketStream(trio.socket.from_stdlib_socket(ours))) as wire:
+                yield BatcherProcess(process, wire)
+        finally:
+            process.kill()
+            with trio.CancelScope(shield=True):
+                await process.wait()
+
+
+@contextmanager
+def _into_log() -> Iterator[int]:
+    """A file descriptor whose lines become log records: libraries' warnings, and a crash's traceback."""
+    source, sink = os.pipe()
+
+    def copy() -> None:
+        with open(source, encoding="utf-8", errors="replace") as lines:
+            for line in filter(None, map(str.rstrip, lines)):
+                log.warning("%s", line, extra={"fields": {"source": "batcher"}})
+
+    thread = threading.Thread(target=copy, daemon=True)
+    thread.start()
     try:
-        async with Wire(trio.SocketStream(trio.socket.from_stdlib_socket(ours))) as wire:
-            yield BatcherProcess(process, wire)
+        yield sink
     finally:
-        process.kill()
-        with trio.CancelScope(shield=True):
-            await process.wait()
+        os.close(sink)
+        thread.join(0.5)

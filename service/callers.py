@@ -75,10 +75,11 @@ def _read(file: Path) -> bytes:
 
 
 def _parse(data: bytes, file: Path) -> dict[bytes, str]:
-    """Lines of `name token`, or of a token alone. No message quotes the file, since any word may be a secret."""
+    """Lines of `name token`, or one token and nothing else. No message quotes the file: any word may be a secret."""
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     names: dict[bytes, str] = {}
-    for number, line in enumerate(data.decode("utf-16" if wide else "utf-8-sig", "replace").splitlines(), start=1):
+    text = data.decode("utf-16" if wide else "utf-8-sig", "replace")
+    for number, line in enumerate(text.splitlines(), start=1):
         words = re.sub(r"(^|\s)#.*", "", line).split()
         if not words:
             continue
@@ -88,6 +89,9 @@ def _parse(data: bytes, file: Path) -> dict[bytes, str]:
             raise CannotStart(
                 f"{where} is not `name token`: a name of letters, digits and ._@-, a space, and no quotes"
             )
+        # Or a name whose token was left out, or begins with #, would itself be a token.
+        if len(words) == 1 and len(text.split()) > 1:
+            raise CannotStart(f"{where} has one word: write `name token`, with a token that does not begin with #")
         if not _TOKEN.fullmatch(token):
             raise CannotStart(f"{where}: a token must be 8 to 512 visible ASCII characters")
         if names.setdefault(_digest(token), name) != name:

@@ -7,27 +7,18 @@ import socket
 import ssl
 from typing import Any
 
-import hypercorn.trio
+import trio
+from hypercorn.app_wrappers import ASGIWrapper
 from hypercorn.config import Config
+from hypercorn.trio.tcp_server import TCPServer
+from hypercorn.trio.worker_context import WorkerContext
+from hypercorn.typing import ConnectionState
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
+from service.logs import first_fault
 from service.metrics import Metrics
 
-
-class _Config(Config):
-    def __init__(self, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
-        super().__init__()
-        self._tls = tls
-        self.bind = [f"fd://{listener.detach()}"]
-        self.include_server_header = False
-        self.errorlog = logging.getLogger("hypercorn")
-
-    @property
-    def ssl_enabled(self) -> bool:
-        return self._tls is not None
-
-    def create_ssl_context(self) -> ssl.SSLContext | None:
-        return self._tls
+log = logging.getLogger("stopline")
 
 
 class HttpApi:
@@ -36,13 +27,26 @@ class HttpApi:
         self._metrics = metrics
 
     async def serve(self, listener: socket.socket, tls: ssl.SSLContext | None = None) -> None:
-        """Serve until cancelled."""
-        await hypercorn.trio.serve(self, _Config(listener, tls), mode="asgi")
+        """Serve until cancelled. `hypercorn.trio.serve` would let one connection's exception end the whole server."""
+        config, context = Config(), WorkerContext(None)
+        config.include_server_header, config.errorlog = False, logging.getLogger("hypercorn")
+
+        async def serve_connection(plain: trio.SocketStream) -> None:
+            stream: Any = trio.SSLStream(plain, tls, server_side=True, https_compatible=True) if tls else plain
+            try:
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(_close_when_cancelled, plain)
+                    await TCPServer(ASGIWrapper(self), config, context, ConnectionState({}), stream).run()
+                    nursery.cancel_scope.cancel()
+            except* Exception as faults:
+                # Only the kind, since the text may quote the caller's.
+                log.debug("an HTTP connection failed with %s", type(first_fault(faults)).__name__)
+
+        await trio.serve_listeners(serve_connection, [trio.SocketListener(trio.socket.from_stdlib_socket(listener))])
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        while scope["type"] == "lifespan":
-            await send({"type": (await receive())["type"] + ".complete"})
         if scope["type"] != "http":
+            await send({"type": "websocket.close"})
             return
         status, kind, body = self._answer(scope["method"], scope["path"])
         headers = [(b"content-type", kind.encode()), (b"content-length", str(len(body)).encode())]
@@ -57,3 +61,11 @@ class HttpApi:
         if path == "/metrics":
             return 200, CONTENT_TYPE_PLAIN_0_0_4, generate_latest(self._metrics.registry)
         return (200, "text/plain", b"ok\n") if self.ready or path == "/live" else (503, "text/plain", b"not ready\n")
+
+
+async def _close_when_cancelled(stream: trio.SocketStream) -> None:
+    """Hypercorn shields its writes, so a peer that reads nothing would keep the server from exiting."""
+    try:
+        await trio.sleep_forever()
+    finally:
+        stream.socket.close()

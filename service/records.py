@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import json
 import logging
-import logging.handlers
+import os
 import time
+from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from service.call import Call
@@ -27,20 +29,21 @@ REQUEST_LOG_VERSION = 1
 class Records:
     def __init__(self, settings: Settings, metrics: Metrics) -> None:
         self._metrics, self._model, self._with_prompts = metrics, settings.model, settings.log_prompts
-        self._request_log: logging.Handler | None = None
+        self._request_log = _RequestLog(settings.request_log) if settings.request_log else None
         self._tracing: Tracing | None = None
-        if path := settings.request_log:
-            try:
-                # It opens the file anew when logrotate has moved it.
-                self._request_log = logging.handlers.WatchedFileHandler(path, encoding="utf-8")
-            except OSError as error:
-                raise CannotStart(f"--request-log: cannot write {path}: {error.strerror}") from None
         if settings.otlp_endpoint:
             from service import tracing
 
             self._tracing = tracing.Tracing(settings.otlp_endpoint, settings.model)
 
     def write(self, call: Call, served: Served | None) -> None:
+        """Never raises: a record is not worth the other calls."""
+        try:
+            self._write(call, served)
+        except Exception:
+            log.exception("a call could not be recorded", extra={"fields": {"request_id": call.id}})
+
+    def _write(self, call: Call, served: Served | None) -> None:
         fields = _fields(call)
         if self._with_prompts and served and call.started is not None:
             fields["prompt"] = served.tokenizer.decode(call.request.prompt, skip_special_tokens=False)
@@ -65,10 +68,45 @@ class Records:
     def _append(self, fields: dict[str, Any]) -> None:
         if self._request_log:
             line = {"version": REQUEST_LOG_VERSION, "time": timestamp(time.time()), "model": self._model} | fields
-            try:
-                self._request_log.handle(logging.makeLogRecord({"msg": json.dumps(line)}))
-            except OSError as error:
-                log.error("--request-log: a line was lost: %s", error.strerror)
+            self._request_log.append(json.dumps(line).encode() + b"\n")
+
+
+class _RequestLog:
+    """Follows rotation. A line is written whole or not at all."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._lost = path, 0
+        try:
+            self._file = path.open("ab", buffering=0)
+        except OSError as error:
+            raise CannotStart(f"--request-log: cannot write {path}: {error.strerror}") from None
+
+    def append(self, line: bytes) -> None:
+        try:
+            self._write(line)
+        except OSError as error:
+            if not self._lost:
+                log.error("--request-log: losing lines until %s can be written: %s", self._path, error.strerror)
+            self._lost += 1
+        else:
+            if self._lost:
+                log.warning("--request-log: writing again, after %d lost lines", self._lost)
+            self._lost = 0
+
+    def _write(self, line: bytes) -> None:
+        if not (self._path.exists() and os.path.samestat(self._path.stat(), os.fstat(self._file.fileno()))):
+            rotated, self._file = self._file, self._path.open("ab", buffering=0)
+            rotated.close()
+        written = 0
+        try:
+            while written < len(line):
+                written += self._file.write(line[written:])
+        except OSError:
+            # Half a line would spoil the next one too.
+            if written:
+                with suppress(OSError):
+                    self._file.truncate(self._file.tell() - written)
+            raise
 
 
 def _fields(call: Call) -> dict[str, Any]:

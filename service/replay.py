@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import deque
 from dataclasses import dataclass
 
-from stopping import Generation, InvalidRequest, Progress, Steer
+from stopping import Generation, InvalidRequest, Progress, Reason, Steer
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +19,8 @@ class Replay:
     reasoning_length: int
     # Each after that many tokens: a steer, or the model's token that a rule refused.
     interventions: tuple[tuple[int, Steer | int], ...]
+    # Why the first call ended, if its text shows that it did and its tokens do not.
+    ending: Reason
 
 
 def catch_up(generation: Generation, replay: Replay) -> Progress:
@@ -44,5 +46,18 @@ def catch_up(generation: Generation, replay: Replay) -> Progress:
             break
     if due or position < len(replay.tokens):
         raise InvalidRequest("replay goes on past the generation's end, or is out of order: send it as it was received")
+    # Held text is released only at an end. So the call was lost between its last Delta and its Finish.
+    if steps[-1].finish is None and _lacks_text(_join(steps), replay):
+        steps.append(generation.end(replay.ending))
+    if _lacks_text(whole := _join(steps), replay):
+        raise InvalidRequest("replay.text_length or reasoning_length is more than replay.token_ids gave")
+    return whole
+
+
+def _join(steps: list[Progress]) -> Progress:
     text, reasoning_text = "".join(step.text for step in steps), "".join(step.reasoning_text for step in steps)
     return Progress((), text, reasoning_text, steps[-1].finish)
+
+
+def _lacks_text(whole: Progress, replay: Replay) -> bool:
+    return len(whole.text) < replay.text_length or len(whole.reasoning_text) < replay.reasoning_length

@@ -26,6 +26,7 @@ from service.front import Front
 from service.grpc_api import GenerationService
 from service.grpc_server import GrpcServer
 from service.http_api import HttpApi
+from service.logs import first_fault
 from service.metrics import Metrics
 from service.ports import address, listen
 from service.records import Records
@@ -59,10 +60,10 @@ async def _main(settings: Settings) -> int:
                 finally:
                     nursery.cancel_scope.cancel()
     except* (CannotStart, BatcherLost) as faults:
-        fault: BaseException = faults
-        while isinstance(fault, BaseExceptionGroup):
-            fault = fault.exceptions[0]
-        log.error("%s", fault)
+        log.error("%s", first_fault(faults))
+        status = 1
+    except* Exception:
+        log.exception("a fault in the server")
         status = 1
     return status
 

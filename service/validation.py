@@ -14,7 +14,7 @@ from service.resume import read_resume_token
 from service.sampling import read_sampling, write_sampling
 from service.served import Served
 from stopline.v1 import generation_pb2 as pb
-from stopping import EosRamp, Format, InvalidRequest, Reasoning, Repetition, Rules, Snapshot, Steer
+from stopping import EosRamp, Format, InvalidRequest, Reason, Reasoning, Repetition, Rules, Snapshot, Steer
 from stopping.checks import check_range, check_room, check_tokens
 from stopping.errors import excerpt
 
@@ -122,7 +122,8 @@ def _read_replay(start: pb.Start, served: Served) -> Replay:
         (item.position, item.refused_token_id if item.HasField("refused_token_id") else read_steer(item.steer))
         for item in replay.interventions
     )
-    return Replay(tuple(replay.token_ids), replay.text_length, replay.reasoning_length, interventions)
+    ending = Reason.TIME if start.stopping.HasField("max_time_ms") else Reason.CANCELLED
+    return Replay(tuple(replay.token_ids), replay.text_length, replay.reasoning_length, interventions, ending)
 
 
 def _read_prompt(start: pb.Start, served: Served, resumed: bool) -> tuple[int, ...]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import suppress
 from types import ModuleType
 from typing import Any, Self
@@ -24,8 +24,14 @@ class AsyncStream(Session):
         super().__init__(start, patience)
         self._deltas = self._run(stubs, tuple(metadata))
 
-    def __aiter__(self) -> AsyncIterator[pb.Delta]:
-        return self._deltas
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> pb.Delta:
+        if (delta := await anext(self._deltas, None)) is None:
+            self._require_finish()
+            raise StopAsyncIteration
+        return delta
 
     async def __aenter__(self) -> Self:
         return self
@@ -35,6 +41,7 @@ class AsyncStream(Session):
 
     async def _run(self, stubs: Iterator[Any], metadata: Metadata) -> AsyncGenerator[pb.Delta, None]:
         for stub in stubs:
+            self._patience.require_open()
             requests: asyncio.Queue[pb.GenerateRequest | None] = asyncio.Queue()
             call = stub.Generate(timeout=self._patience.time_left, metadata=metadata)
             writer, error = asyncio.create_task(_write(call, requests)), None
@@ -45,6 +52,11 @@ class AsyncStream(Session):
                         yield delta
             except grpc.RpcError as failure:
                 error = from_grpc(failure)
+            except asyncio.CancelledError:
+                # grpc.aio reports a closed channel as if the reading task had been cancelled.
+                task = asyncio.current_task()
+                if not self._patience.closed.is_set() or (task and task.cancelling()):
+                    raise
             finally:
                 call.cancel()
                 writer.cancel()
@@ -78,6 +90,7 @@ class AsyncClient(Replicas):
     async def describe(self, *, timeout: float | None = None) -> pb.DescribeResponse:
         stubs, patience = self._attempts(timeout)
         while True:
+            patience.require_open()
             options = {"timeout": patience.time_left, "metadata": self._metadata}
             try:
                 answer: pb.DescribeResponse = await next(stubs).Describe(pb.DescribeRequest(), **options)
@@ -90,6 +103,7 @@ class AsyncClient(Replicas):
             await asyncio.sleep(delay)
 
     async def close(self) -> None:
+        self._closed.set()
         for channel in self._channels:
             await channel.close()
 

@@ -28,8 +28,14 @@ class Stream(Session):
         super().__init__(start, patience)
         self._deltas = self._run(stubs, tuple(metadata))
 
-    def __iter__(self) -> Iterator[pb.Delta]:
-        return self._deltas
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> pb.Delta:
+        if (delta := next(self._deltas, None)) is None:
+            self._require_finish()
+            raise StopIteration
+        return delta
 
     def __enter__(self) -> Self:
         return self
@@ -39,6 +45,7 @@ class Stream(Session):
 
     def _run(self, stubs: Iterator[Any], metadata: Metadata) -> Generator[pb.Delta, None, None]:
         for stub in stubs:
+            self._patience.require_open()
             requests: queue.SimpleQueue[pb.GenerateRequest | None] = queue.SimpleQueue()
             call = stub.Generate(iter(requests.get, None), timeout=self._patience.time_left, metadata=metadata)
             error = None
@@ -75,6 +82,7 @@ class Client(Replicas):
     def describe(self, *, timeout: float | None = None) -> pb.DescribeResponse:
         stubs, patience = self._attempts(timeout)
         while True:
+            patience.require_open()
             try:
                 call = next(stubs).Describe
                 answer: pb.DescribeResponse = call(pb.DescribeRequest(), patience.time_left, self._metadata)
@@ -87,6 +95,8 @@ class Client(Replicas):
             time.sleep(delay)
 
     def close(self) -> None:
+        """Streams that are still open raise `Error`, with `CANCELLED`."""
+        self._closed.set()
         for channel in self._channels:
             channel.close()
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import itertools
 import random
+import re
+import threading
 from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Any
@@ -45,6 +47,11 @@ class Replicas:
         targets = [addresses] if isinstance(addresses, str) else list(addresses)
         if not targets:
             raise ValueError("addresses is empty: give at least one host:port")
+        # The server would take such a caller for anonymous, and gRPC would report such a token as a lost connection.
+        if caller and not re.fullmatch(r"[A-Za-z0-9][\w.@-]{0,63}", caller, re.ASCII):
+            raise ValueError(f"caller is {caller!r}: use up to 64 ASCII letters, digits and ._@-")
+        if token and not re.fullmatch(r"[!-~]+", token.strip()):
+            raise ValueError("token must be one word of visible ASCII, without a name or `Bearer` before it")
         library = self._library()
         self._channels: list[Any] = [
             library.secure_channel(target, tls, _OPTIONS) if tls else library.insecure_channel(target, _OPTIONS)
@@ -53,7 +60,7 @@ class Replicas:
         self._stubs: list[Any] = [GenerationServiceStub(channel) for channel in self._channels]
         headers = {"authorization": token and f"Bearer {token.strip()}", "stopline-caller": caller}
         self._metadata = tuple((name, value) for name, value in headers.items() if value)
-        self._patience = patience
+        self._patience, self._closed = patience, threading.Event()
         self._turns = itertools.count(random.randrange(len(targets)))
 
     def _library(self) -> ModuleType:
@@ -63,4 +70,4 @@ class Replicas:
         """The stubs in the order in which one request tries them."""
         first = next(self._turns) % len(self._stubs)
         stubs = itertools.cycle(self._stubs[first:] + self._stubs[:first])
-        return stubs, Patience(timeout, self._patience, len(self._stubs))
+        return stubs, Patience(timeout, self._patience, len(self._stubs), self._closed)

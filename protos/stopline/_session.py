@@ -18,6 +18,8 @@ from stopline._errors import Error
 from stopline.v1 import generation_pb2 as pb
 
 FIRST_DELAY, LONGEST_DELAY = 0.05, 1.0
+# How many seconds of retrying the Finish of a cancelled call is worth.
+PATIENCE_AFTER_CANCEL = 2.0
 
 # Takes a call's next message, or None for its last.
 Send = Callable[[pb.GenerateRequest | None], None]
@@ -26,7 +28,8 @@ Send = Callable[[pb.GenerateRequest | None], None]
 class Patience:
     """Whether to try again after an error, and how soon."""
 
-    def __init__(self, timeout: float | None, patience: float, replicas: int) -> None:
+    def __init__(self, timeout: float | None, patience: float, replicas: int, closed: threading.Event) -> None:
+        self.closed = closed
         self._deadline = None if timeout is None else time.monotonic() + timeout
         self._patience, self._replicas = patience, replicas
         self._failures, self._failing_since = 0, 0.0
@@ -38,8 +41,16 @@ class Patience:
     def renew(self) -> None:
         self._failures = 0
 
+    def shorten(self, patience: float) -> None:
+        self._patience = min(self._patience, patience)
+
+    def require_open(self) -> None:
+        if self.closed.is_set():
+            raise Error(grpc.StatusCode.CANCELLED, "the client was closed")
+
     def delay_after(self, error: Error) -> float | None:
         """None if the error is final."""
+        self.require_open()
         if error.code is not grpc.StatusCode.UNAVAILABLE and error.retry_after is None:
             return None
         now = time.monotonic()
@@ -74,6 +85,7 @@ class Session:
         self._send: Send | None = None
         self._unconfirmed: deque[pb.Steer] = deque()
         self._cancelled = False
+        self._fails_on_truncation = start.stopping.fail_on_truncation
 
     @property
     def text(self) -> str:
@@ -101,6 +113,7 @@ class Session:
             if self._send and not self._cancelled:
                 self._send(pb.GenerateRequest(cancel=pb.Cancel()))
             self._cancelled = True
+            self._patience.shorten(PATIENCE_AFTER_CANCEL)
 
     def _connect(self, send: Send) -> None:
         with self._lock:
@@ -133,6 +146,8 @@ class Session:
     def _delay_after(self, error: Error | None) -> float | None:
         """After a call's end: how long to wait before the next, or None if the generation is over. May raise."""
         truncated = error is not None and error.code is grpc.StatusCode.OUT_OF_RANGE
+        # It may be the server's default, which shows only in this status.
+        self._fails_on_truncation |= truncated
         if self.finish is None:
             lost = Error(grpc.StatusCode.UNAVAILABLE, "the call ended without a Finish")
             if (delay := self._patience.delay_after(lost if error is None or truncated else error)) is not None:
@@ -141,13 +156,18 @@ class Session:
                 raise error or lost
             self.finish = self._shutdown
         # The status that follows a Finish may have been lost, with its connection or to a later attempt.
-        asked = self._start.stopping.fail_on_truncation and self.finish.reason != pb.FINISH_REASON_CANCELLED
+        asked = self._fails_on_truncation and self.finish.reason != pb.FINISH_REASON_CANCELLED
         if error and truncated:
             raise error
         if asked and self.finish.truncated:
             reason = pb.FinishReason.Name(self.finish.reason).removeprefix("FINISH_REASON_")
             raise Error(grpc.StatusCode.OUT_OF_RANGE, f"the output was truncated by {reason}")
         return None
+
+    def _require_finish(self) -> None:
+        """A stream that was dropped or has failed must not end like a whole one when it is read again."""
+        if self.finish is None:
+            raise Error(grpc.StatusCode.CANCELLED, "the stream has been dropped or has failed, so it has no Finish")
 
     def _joined(self) -> pb.CompleteResponse:
         response = pb.CompleteResponse(started=self.started, output=self._received, finish=self.finish)
@@ -173,6 +193,11 @@ class Session:
             start.stopping.max_time_ms = max(0, start.stopping.max_time_ms - spent)
         if self.started is not None:
             start.sampling.seed = self.started.seed
+            # Should only the Finish have been lost, max_time_ms tells the server whether it was TIME or CANCELLED.
+            if self._cancelled:
+                start.stopping.ClearField("max_time_ms")
+            elif (left := self._patience.time_left) is not None and not start.stopping.HasField("max_time_ms"):
+                start.stopping.max_time_ms = int(min(left * 1000, 2**32 - 1))
             if self._received.prompt_logprobs:
                 start.logprobs.prompt = False
             replay = pb.Replay(

@@ -172,6 +172,55 @@ def test_leaving_a_stream_frees_its_request(server, client):
     assert stream.finish is None
 
 
+@pytest.mark.parametrize(("limit", "reason"), [({}, "CANCELLED"), ({"max_time_ms": 60_000}, "TIME")])
+def test_a_finish_lost_after_held_text_was_released_is_replayed(talker, chain_ids, limit, reason):
+    start = Start(prompt="@", stopping={"stop_strings": [" tock. Tack!"], **limit})
+    started = pb.Started(fingerprint=talker.stub.Describe(pb.DescribeRequest()).fingerprint)
+    last = pb.Delta(text="Tick tock.", token_ids=[chain_ids[b"Tick"], chain_ids[b" tock."]])
+    answer = talker.stub.Complete(pb.CompleteRequest(start=replay_of(start, started, [last])))
+    assert answer.output == pb.Delta()
+    assert pb.FinishReason.Name(answer.finish.reason) == f"FINISH_REASON_{reason}"
+
+
+def test_a_dropped_stream_never_ends_like_a_whole_one(server):
+    with stopline.Client(server.address) as client:
+        with client.generate(ENDLESS) as left:
+            next(left)
+        orphan, unread = client.generate(ENDLESS), client.generate(ENDLESS)
+        next(orphan)
+    for stream in (left, orphan, unread, orphan):
+        with pytest.raises(stopline.Error, match="CANCELLED"):
+            list(stream)
+
+    async def main():
+        async with stopline.AsyncClient(server.address) as client:
+            impatient, orphan = client.generate(ENDLESS), client.generate(ENDLESS)
+            read = asyncio.ensure_future(anext(impatient))
+            await asyncio.sleep(0)
+            read.cancel()
+            await anext(orphan)
+        for stream in (impatient, orphan):
+            with pytest.raises(stopline.Error, match="CANCELLED"):
+                [delta async for delta in stream]
+
+    asyncio.run(main())
+
+
+def test_a_cancelled_stream_does_not_wait_for_a_replica(monkeypatch):
+    monkeypatch.setattr("stopline._session.PATIENCE_AFTER_CANCEL", 0.1)
+    with stopline.Client(f"127.0.0.1:{free_port()}", patience=10**6) as client:
+        stream = client.generate(ENDLESS)
+        stream.cancel()
+        with pytest.raises(stopline.Error, match="UNAVAILABLE"):
+            list(stream)
+
+
+@pytest.mark.parametrize("option", ["caller", "token"])
+def test_a_name_or_token_that_cannot_be_sent_is_refused(option):
+    with pytest.raises(ValueError, match=option):
+        stopline.Client("127.0.0.1:50051", **{option: "two words"})
+
+
 def test_a_timeout_keeps_the_text_so_far(client):
     answer = client.complete(ENDLESS, timeout=2.5)
     assert answer.finish.reason == pb.FINISH_REASON_TIME

@@ -103,9 +103,12 @@ def test_prompts_are_logged_on_request_and_stay_on_one_line(tiny_llama, tmp_path
         assert eventually(lambda: requests.exists() and len(requests.read_text().splitlines())) == 1
 
 
-def test_caller_labels_are_bounded_and_say_what_landed(tiny_llama):
+def test_caller_labels_are_bounded_and_the_log_stays_json(tiny_llama):
     name = "stopline_finished_by_caller_total"
-    with serving(tiny_llama) as server:
+    # The log must stay JSON with a full disk, and with a batcher that writes to standard error.
+    with serving(tiny_llama, "--log-format", "json", "--request-log", "/dev/full") as server:
+        with open(f"/proc/{server.batcher().pid}/fd/2", "w") as output:
+            output.write("a library's warning\n")
         complete(
             server,
             [("stopline-caller", 'a"} 1')],
@@ -118,3 +121,6 @@ def test_caller_labels_are_bounded_and_say_what_landed(tiny_llama):
         assert eventually(lambda: server.metric(name) == 111)
         assert server.metric(name, caller="anonymous", reason="max_tokens", landed="true") == 1
         assert server.metric(name, caller="other", landed="false") == 11
+        messages = [json.loads(line)["message"] for line in server.log.splitlines()]
+        assert "a library's warning" in messages
+        assert sum("losing lines" in message for message in messages) == 1

@@ -1,9 +1,11 @@
 import json
+import socket
 import ssl
 import subprocess
 import urllib.request
 
 import grpc
+import h2.connection
 import pytest
 import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -56,6 +58,17 @@ def test_tls_covers_both_ports_and_leaves_the_probe_port_plain(tiny_llama, pki):
         context = ssl.create_default_context(cafile=folder / "ca.pem")
         assert urllib.request.urlopen(f"https://127.0.0.1:{server.http_port}/health", context=context).status == 200
         assert urllib.request.urlopen(f"http://127.0.0.1:{probe}/health").status == 200
+
+
+def test_a_request_that_the_http_library_cannot_read_ends_only_its_connection(llama):
+    http2 = h2.connection.H2Connection()
+    http2.initiate_connection()
+    http2.send_headers(1, [(":method", "GET"), (":scheme", "http"), (":authority", "a"), (":path", "/café")], True)
+    with socket.create_connection(("127.0.0.1", llama.http_port)) as connection:
+        connection.sendall(http2.data_to_send())
+        while connection.recv(4096):
+            pass
+    assert llama.get("/health") == "ok\n"
 
 
 def test_mutual_tls_admits_only_signed_clients_and_names_them(tiny_llama, pki):
@@ -143,6 +156,8 @@ def test_a_token_file_as_people_save_it_reads_the_same(tmp_path, data):
         ("\n# nobody\n", "has no tokens"),
         ("search,search-secret", "line 1 is not `name token`"),
         ('\nsearch "search-secret"', "line 2 is not `name token`"),
+        ("analytics #1-secret", "line 1 has one word"),
+        ("search search-secret\nanalytics \n", "line 2 has one word"),
         ("search short", "8 to 512"),
         ("one same-secret\ntwo same-secret", "line 2 gives"),
     ],
