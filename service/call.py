@@ -19,7 +19,7 @@ from service.metrics import Metrics
 from service.replies import write_finish, write_logprobs, write_steer
 from service.validation import Request
 from stopline.v1 import generation_pb2 as pb
-from stopping import Generation, InvalidRequest, Progress, Reason, Steer
+from stopping import Generation, Progress, Reason, Steer
 
 # A reader that is this many tokens behind gets no more until it catches up.
 MOST_UNREAD_TOKENS = 256
@@ -129,10 +129,6 @@ class Call:
         if request.replay and replayed:
             self._position = len(request.replay.tokens)
             self._known_text, self._known_reasoning = request.replay.text_length, request.replay.reasoning_length
-            beyond = self._known_text > len(replayed.text) or self._known_reasoning > len(replayed.reasoning_text)
-            # A time limit releases held text, and the call may have been lost between that and its Finish.
-            if beyond and request.max_time is None:
-                raise InvalidRequest("replay.text_length or reasoning_length is more than replay.token_ids gave")
         self.started = pb.Started(
             request_id=self.id,
             prompt_tokens=len(request.tokens),

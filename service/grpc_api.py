@@ -29,6 +29,9 @@ log = logging.getLogger("stopline")
 
 SERVICE = pb.DESCRIPTOR.services_by_name["GenerationService"].full_name
 
+# Seconds that a finished stream may stay unread, on top of the stall timeout.
+LINGER = 30
+
 Context = grpc.aio.ServicerContext[Any, Any]
 Method = Callable[[Any, Context, Caller], Awaitable[bytes | None]]
 Parsed = TypeVar("Parsed", bound=Message)
@@ -42,6 +45,7 @@ class GenerationService:
     ) -> None:
         self._front, self._nursery, self._callers, self._metrics = front, nursery, callers, metrics
         self._settings = settings
+        self._streams = 0
 
     def handler(self) -> grpc.GenericRpcHandler:
         methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
@@ -82,6 +86,16 @@ class GenerationService:
             raise
 
     async def _generate(self, _: object, context: Context, caller: Caller) -> None:
+        # The front counts a call only from its start to its Finish, and a stream can be open for longer at both ends.
+        if self._streams >= 2 * self._settings.max_requests:
+            raise CallError(Status.RESOURCE_EXHAUSTED, f"the server is full: {self._streams} streams are open", 1)
+        self._streams += 1
+        try:
+            await self._stream(context, caller)
+        finally:
+            self._streams -= 1
+
+    async def _stream(self, context: Context, caller: Caller) -> None:
         try:
             async with asyncio.timeout(self._settings.idle_timeout):
                 first = await _read(context)
@@ -91,7 +105,17 @@ class GenerationService:
             ) from None
         if first is None or first.WhichOneof("kind") != "start":
             raise InvalidRequest("the first message must be start")
-        call, news = self._open(first.start, context, caller, self._settings.stall_timeout)
+        news, handler = asyncio.Event(), asyncio.current_task()
+        cut_offs: list[asyncio.TimerHandle] = []
+
+        def wake() -> None:
+            news.set()
+            # No status can pass a write that is never read, so in the end such a stream is reset.
+            if handler and call.over and not cut_offs:
+                cut_offs.append(handler.get_loop().call_later(self._settings.stall_timeout + LINGER, handler.cancel))
+
+        call = Call(caller, _operation(first.start), wake, self._settings.stall_timeout, self._metrics)
+        self._front.open(call, first.start, context.time_remaining())
         listener = asyncio.create_task(self._listen(call, context))
         try:
             await _send_replies(call, news, context)
@@ -99,9 +123,13 @@ class GenerationService:
             # A cancel, a deadline and a lost connection all come this way.
             call.drop()
             listener.cancel()
+            for cut_off in cut_offs:
+                cut_off.cancel()
 
     async def _complete(self, data: bytes, context: Context, caller: Caller) -> bytes:
-        call, over = self._open(_parse(pb.CompleteRequest, data).start, context, caller, None)
+        start, over = _parse(pb.CompleteRequest, data).start, asyncio.Event()
+        call = Call(caller, _operation(start), over.set, None, self._metrics)
+        self._front.open(call, start, context.time_remaining())
         try:
             await over.wait()
         finally:
@@ -113,14 +141,6 @@ class GenerationService:
 
     async def _describe(self, data: bytes, context: Context, caller: Caller) -> bytes:
         return describe(self._front.served).SerializeToString()
-
-    def _open(
-        self, start: pb.Start, context: Context, caller: Caller, stall_timeout: float | None
-    ) -> tuple[Call, asyncio.Event]:
-        news, operation = asyncio.Event(), "chat" if start.HasField("chat") else "text_completion"
-        call = Call(caller, operation, news.set, stall_timeout, self._metrics)
-        self._front.open(call, start, context.time_remaining())
-        return call, news
 
     async def _listen(self, call: Call, context: Context) -> None:
         """Pass on what the caller sends after its start. A half-close only means that there is no more."""
@@ -141,6 +161,10 @@ class GenerationService:
             call.fail(error)
         except grpc.aio.BaseError:
             pass  # The call is over.
+
+
+def _operation(start: pb.Start) -> str:
+    return "chat" if start.HasField("chat") else "text_completion"
 
 
 def _count_message(times: list[float]) -> None:

@@ -67,6 +67,16 @@ def test_a_full_server_refuses_with_a_hint_and_stays_healthy(model):
             assert patient.complete(SHORT).finish.usage.completion_tokens == 2
 
 
+def test_streams_that_send_nothing_are_bounded_too(model):
+    with serving(model, "--max-requests", 1) as server:
+        nothing = queue.SimpleQueue()
+        calls = [server.stub.Generate(iter(nothing.get, None)) for _ in range(3)]
+        refused = eventually(lambda: [call for call in calls if call.done()])
+        assert [call.code() for call in refused] == [grpc.StatusCode.RESOURCE_EXHAUSTED]
+        for _ in calls:
+            nothing.put(None)
+
+
 def test_a_long_prompt_is_admitted_whenever_a_short_one_would_be(model):
     with serving(model, "--max-waiting-tokens", 100, "--max-running", 1) as server:
         running = opened(server.stub, ENDLESS)
