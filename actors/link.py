@@ -90,8 +90,9 @@ class Link:
         raise BatcherLost(cause)
 
     def _send(self, message: ToBatcher) -> None:
+        if not self._outgoing:
+            self._has_outgoing.set()
         self._outgoing.append(message)
-        self._has_outgoing.set()
 
     async def _write(self, out: trio.abc.SendChannel[Sequence[ToBatcher]]) -> None:
         # One frame wakes all its requests together, and they have all run by the time that this does.
@@ -114,8 +115,10 @@ class Link:
                 continue
             lease.in_engine = lease.in_engine - 1 if isinstance(message, Sampled) else 0
             lease.unread += computed
-            with suppress(Closed):
+            try:  # noqa: SIM105
                 lease.owner.try_tell(message)
+            except Closed:
+                pass
         self._silent_since = trio.current_time() if any(s.in_engine for s in self._leases.values()) else math.inf
 
 

@@ -77,6 +77,7 @@ class _Turn(NamedTuple):
     # Tokens that were forced with no need to ask the model.
     fed: list[Progress]
     draft: tuple[int, ...]
+    # Empty if the last grant's still hold.
     constraints: tuple[Constraint | int, ...]
 
 
@@ -93,21 +94,26 @@ async def run_request(
     Returns once `out` has the `Finish`. Raises `InvalidRequest` for a bad steer, and `ModelFault`.
     """
     withheld: _Turn | None = None
+    # Whether the last grant's constraint holds to the end, so that more credit is all that need be sent.
+    steady = False
+    scored, has_time_limit = terms.scoring.output, terms.end_from < math.inf
 
-    async def take(message: Sampled | None) -> bool:
+    def play(message: Sampled | None) -> _Turn:
+        spare_rows = terms.cheap_rows and terms.cheap_rows // lease.running - 1
+        return _play(generation, message, scored, drafter, spare_rows, steady)
+
+    def deliver(turn: _Turn, message: Sampled | None) -> bool:
         """Whether the generation is over."""
         nonlocal withheld
-        spare_rows = terms.cheap_rows // lease.running - 1
-        arguments = (generation, message, terms.scoring.output, drafter, spare_rows)
-        turn = await trio.to_thread.run_sync(_play, *arguments) if terms.slow else _play(*arguments)
+        progress = turn.sampled
         if message is not None:
-            lease.keep(len(turn.sampled.tokens))
-        out.put(turn.sampled, message)
+            lease.keep(len(progress.tokens))
+        out.put(progress, message)
         for progress in turn.fed:
             out.put(progress)
-        if (turn.fed[-1] if turn.fed else turn.sampled).finish is not None:
+        if progress.finish is not None:
             return True
-        if trio.current_time() >= terms.end_from:
+        if has_time_limit and trio.current_time() >= terms.end_from:
             out.put(generation.end(Reason.TIME))
             return True
         withheld = turn if out.backed_up() else None
@@ -118,21 +124,25 @@ async def run_request(
         return False
 
     def give_credit(turn: _Turn) -> None:
-        if not lease.credit:
-            forced = tuple(token for progress in turn.fed for token in progress.tokens) if turn.fed else ()
+        nonlocal steady
+        if not lease.credit and turn.constraints:
+            forced = tuple(token for progress in turn.fed for token in progress.tokens)
             lease.grant(forced, turn.draft, turn.constraints)
+            steady = generation.free_run() > 1
+        elif not lease.credit:
+            lease.extend()
         if terms.runs_ahead and not turn.draft and lease.credit == 1 and generation.free_run() > 1:
             lease.extend()
 
     with lease, trio.move_on_at(terms.end_at) as out_of_time:
         if terms.scoring.prompt:
             lease.grant((), (), ())
-        elif await take(None):
+        elif deliver(await trio.to_thread.run_sync(play, None) if terms.slow else play(None), None):
             return
         async for message in inbox:
             match message:
                 case Sampled():
-                    if await take(message):
+                    if deliver(await trio.to_thread.run_sync(play, message) if terms.slow else play(message), message):
                         return
                 case Drained():
                     if withheld:
@@ -158,17 +168,23 @@ async def run_request(
 
 
 def _play(
-    generation: Generation, message: Sampled | None, scored: bool, drafter: Drafter | None, spare_rows: int
+    generation: Generation,
+    message: Sampled | None,
+    scored: bool,
+    drafter: Drafter | None,
+    spare_rows: int,
+    steady: bool,
 ) -> _Turn:
     sampled = last = generation.advance(message.tokens, message.overruled) if message else generation.advance(())
     fed: list[Progress] = []
     while last.finish is None:
         if drafter:
             drafter.extend(last.tokens)
+        guess = drafter.draft(spare_rows) if drafter and spare_rows > 0 else ()
+        if steady and not guess:
+            break
         if not (forced := generation.forced()):
-            if spare_rows <= 0:
-                return _Turn(sampled, fed, (), (generation.constraint(),))
-            return _Turn(sampled, fed, *generation.look_ahead(drafter.draft(spare_rows) if drafter else (), spare_rows))
+            return _Turn(sampled, fed, *generation.look_ahead(guess, spare_rows))
         if scored:
             forced = forced[: min(MOST_SCORED_AT_ONCE, generation.left)]
             return _Turn(sampled, fed, forced[:-1], forced)

@@ -7,6 +7,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
+from itertools import islice
 from typing import Any, TypeVar
 
 import grpc
@@ -31,10 +32,34 @@ SERVICE = pb.DESCRIPTOR.services_by_name["GenerationService"].full_name
 
 # Seconds that a finished stream may stay unread, on top of the stall timeout.
 LINGER = 30
+WRITERS_A_TURN = 16
 
 Context = grpc.aio.ServicerContext[Any, Any]
 Method = Callable[[Any, Context, Caller], Awaitable[bytes | None]]
 Parsed = TypeVar("Parsed", bound=Message)
+
+
+class _Writers:
+    """Wakes a few streams' writers in each turn of the event loop.
+
+    A write costs several times what judging a token does. Woken all at once, they would keep the batcher waiting for
+    its grants. This way grants go first, and a front end that cannot keep up joins tokens instead of slowing the model.
+    """
+
+    def __init__(self) -> None:
+        self._due: dict[asyncio.Event, None] = {}
+
+    def wake(self, news: asyncio.Event) -> None:
+        if not self._due:
+            asyncio.get_running_loop().call_soon(self._wake_some)
+        self._due[news] = None
+
+    def _wake_some(self) -> None:
+        for news in list(islice(self._due, WRITERS_A_TURN)):
+            del self._due[news]
+            news.set()
+        if self._due:
+            asyncio.get_running_loop().call_soon(self._wake_some)
 
 
 class GenerationService:
@@ -45,7 +70,7 @@ class GenerationService:
     ) -> None:
         self._front, self._nursery, self._callers, self._metrics = front, nursery, callers, metrics
         self._settings = settings
-        self._streams = 0
+        self._streams, self._writers = 0, _Writers()
 
     def handler(self) -> grpc.GenericRpcHandler:
         methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
@@ -109,7 +134,7 @@ class GenerationService:
         cut_offs: list[asyncio.TimerHandle] = []
 
         def wake() -> None:
-            news.set()
+            self._writers.wake(news)
             # No status can pass a write that is never read, so in the end such a stream is reset.
             if handler and call.over and not cut_offs:
                 cut_offs.append(handler.get_loop().call_later(self._settings.stall_timeout + LINGER, handler.cancel))

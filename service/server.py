@@ -118,6 +118,8 @@ class _Server:
             self._front.serve(served)
             # A full collection would walk the vocabulary, in the middle of somebody's stream.
             gc.freeze()
+            # A step's messages are many, short-lived and without cycles.
+            gc.set_threshold(20_000)
             await self._set_ready(True)
             ports = (address(settings.host, port) for port in (self._grpc.port, self._http_port))
             log.info("ready: %s on gRPC %s and HTTP %s", settings.model, *ports)

@@ -132,7 +132,8 @@ class Generation:
 
         `overruled` says, for each token, whether the mask forbade the model's first choice. It is only counted.
         """
-        self._require_unfinished()
+        if self._finished:
+            self._require_unfinished()
         output, kept = self._output, 0
         verdict = None if tokens else self._check()
         for token in tokens:
@@ -143,9 +144,14 @@ class Generation:
             kept += 1
             if verdict := self._take(token):
                 break
-        if overruled:
+        if True in overruled:
             output.overruled += sum(overruled[:kept])
-        return self._progress(tuple(tokens[:kept]), verdict)
+        if verdict is not None:
+            return self._finish(tuple(tokens[:kept]), verdict)
+        text = output.answer.release(self._stops.held_from())
+        reasoning_text = self._thinking.release(False) if self._thinking else ""
+        # Twice as fast as calling the class, which is a tenth of a token's whole cost.
+        return tuple.__new__(Progress, (tuple(tokens[:kept]), text, reasoning_text, None))
 
     def steer(self, steer: Steer) -> Progress:
         self._require_unfinished()
@@ -161,7 +167,7 @@ class Generation:
     def end(self, reason: Reason) -> Progress:
         """End for a reason that is not in the tokens: `TIME`, `CANCELLED` or `SHUTDOWN`."""
         self._require_unfinished()
-        return self._progress((), Verdict(reason))
+        return self._finish((), Verdict(reason))
 
     def _is_steady(self) -> bool:
         """Whether the constraint will stay as it is."""
@@ -195,12 +201,6 @@ class Generation:
             if (verdict := check()) and not self._output.replaying:
                 return verdict
         return None
-
-    def _progress(self, tokens: tuple[int, ...], verdict: Verdict | None) -> Progress:
-        if verdict is not None:
-            return self._finish(tokens, verdict)
-        text = self._output.answer.release(self._stops.held_from())
-        return Progress(tokens, text, self._thinking.release(False) if self._thinking else "", None)
 
     def _finish(self, tokens: tuple[int, ...], verdict: Verdict) -> Progress:
         self._finished = True

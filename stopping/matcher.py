@@ -75,7 +75,8 @@ class Matcher:
         for view in self._views:
             if held := view.scanner.held:
                 start = self._transcript.look_back(self._read, held, True)[0] if view.spelled else length - held
-                offset = min(offset, start)
+                if start < offset:
+                    offset = start
         return offset
 
     def _locate(self, view: _View, start: int, end: int) -> tuple[object, object, str, bool, Match]:

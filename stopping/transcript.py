@@ -29,8 +29,11 @@ class Transcript:
         if count <= 0:
             return ""
         text = "".join(self._unsent)
-        self._unsent = [text[count:]] if count < len(text) else []
         self.sent = end
+        if end == self.length:
+            self._unsent.clear()
+            return text
+        self._unsent = [text[count:]]
         return text[:count]
 
     def since(self, start: int) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from stopping.events import Reason
 from stopping.matcher import Matcher
 from stopping.output import Output
@@ -11,6 +13,8 @@ from stopping.rules import Rule, Verdict
 class Stops(Rule):
     def __init__(self, output: Output, matcher: Matcher, include_stop: bool) -> None:
         self._output, self._matcher, self._include_stop = output, matcher, include_stop
+        # Where the text that must be held back begins.
+        self.held_from: Callable[[], int] = (lambda: output.answer.length) if include_stop else matcher.held_from
 
     def check(self) -> Verdict | None:
         match = self._matcher.scan(self._output.may_stop, self._output.unstoppable_pieces)
@@ -18,6 +22,3 @@ class Stops(Rule):
             return None
         reason = Reason.STOP_PATTERN if match.by_pattern else Reason.STOP_STRING
         return Verdict(reason, match.end if self._include_stop else match.start, matched_text=match.text)
-
-    def held_from(self) -> int:
-        return self._output.answer.length if self._include_stop else self._matcher.held_from()
