@@ -32,7 +32,7 @@ SERVICE = pb.DESCRIPTOR.services_by_name["GenerationService"].full_name
 
 # Seconds that a finished stream may stay unread, on top of the stall timeout.
 LINGER = 30
-WRITERS_A_TURN = 16
+WRITERS_A_TURN, WRITE_DELAY = 16, 0.001
 
 Context = grpc.aio.ServicerContext[Any, Any]
 Method = Callable[[Any, Context, Caller], Awaitable[bytes | None]]
@@ -40,7 +40,7 @@ Parsed = TypeVar("Parsed", bound=Message)
 
 
 class _Writers:
-    """Wakes a few streams' writers in each turn of the event loop.
+    """Wakes streams' writers a moment late, and only a few in each turn of the event loop.
 
     A write costs several times what judging a token does. Woken all at once, they would keep the batcher waiting for
     its grants. This way grants go first, and a front end that cannot keep up joins tokens instead of slowing the model.
@@ -51,7 +51,7 @@ class _Writers:
 
     def wake(self, news: asyncio.Event) -> None:
         if not self._due:
-            asyncio.get_running_loop().call_soon(self._wake_some)
+            asyncio.get_running_loop().call_later(WRITE_DELAY, self._wake_some)
         self._due[news] = None
 
     def _wake_some(self) -> None:

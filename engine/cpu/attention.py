@@ -13,7 +13,7 @@ import numpy as np
 from engine.backend import BLOCK, Floats
 from engine.cpu import vectors as v
 from engine.cpu.compiler import kernel
-from engine.cpu.crew import Turn, claim, finish
+from engine.cpu.crew import Turn, begin_commit, claim, end_commit, next_phase
 from engine.cpu.layout import Batch, Sizes, Work
 from engine.cpu.tiles import add_product
 from engine.cpu.vectors import LANES, Pointer, at
@@ -45,25 +45,27 @@ def _rotate(head: Pointer, sizes: Sizes, norm: Pointer, rotation: Pointer) -> No
 def remember(turn: Turn, sizes: Sizes, layer: int, norms: Pointer, batch: Batch, work: Work, cache: Floats) -> Turn:
     """Rotate each row's queries and keys, and put its keys and values in the cache."""
     size, group = sizes.head_size, sizes.heads // sizes.kv_heads
-    items, done = len(batch.groups) * sizes.kv_heads, 0
+    items = len(batch.groups) * sizes.kv_heads
     item = claim(turn, items)
     while item >= 0:
-        kv_head, index = divmod(item, len(batch.groups))
-        for row in range(batch.groups[index, 0], batch.groups[index, 0] + batch.groups[index, 1]):
-            heads, rotation = at(work.qkv, row * work.qkv.shape[1]), at(batch.rotations, row * size)
-            for head in range(kv_head * group, (kv_head + 1) * group):
-                _rotate(at(heads, head * size), sizes, norms, rotation)
-            key = at(heads, (sizes.heads + kv_head) * size)
-            value = at(key, sizes.kv_heads * size)
-            _rotate(key, sizes, at(norms, size), rotation)
-            block, slot = divmod(batch.positions[row], BLOCK)
-            keys = _keys_of(cache, sizes, batch.blocks[batch.tables[row] + block], layer, kv_head)
-            values = at(keys, (BLOCK + slot) * sizes.padded_head)
-            for i in range(size):
-                keys[i * BLOCK + slot] = key[i]
-                values[i] = value[i]
-        item, done = claim(turn, items), done + 1
-    return finish(turn, done, items)
+        if begin_commit(turn, item):
+            kv_head, index = divmod(item, len(batch.groups))
+            for row in range(batch.groups[index, 0], batch.groups[index, 0] + batch.groups[index, 1]):
+                heads, rotation = at(work.qkv, row * work.qkv.shape[1]), at(batch.rotations, row * size)
+                for head in range(kv_head * group, (kv_head + 1) * group):
+                    _rotate(at(heads, head * size), sizes, norms, rotation)
+                key = at(heads, (sizes.heads + kv_head) * size)
+                value = at(key, sizes.kv_heads * size)
+                _rotate(key, sizes, at(norms, size), rotation)
+                block, slot = divmod(batch.positions[row], BLOCK)
+                keys = _keys_of(cache, sizes, batch.blocks[batch.tables[row] + block], layer, kv_head)
+                values = at(keys, (BLOCK + slot) * sizes.padded_head)
+                for i in range(size):
+                    keys[i * BLOCK + slot] = key[i]
+                    values[i] = value[i]
+            end_commit(turn, item)
+        item = claim(turn, items)
+    return next_phase(turn)
 
 
 @kernel
@@ -85,17 +87,10 @@ def _soften(scores: Pointer, span: int, first: int, last: int) -> np.float32:
 
 
 @kernel
-def _attend_group(
-    sizes: Sizes,
-    layer: int,
-    window: int,
-    index: int,
-    kv_head: int,
-    batch: Batch,
-    work: Work,
-    cache: Floats,
-    own: Pointer,
+def _attend_item(
+    turn: Turn, item: int, sizes: Sizes, layer: int, window: int, batch: Batch, work: Work, cache: Floats, own: Pointer
 ) -> None:
+    kv_head, index = divmod(item, len(batch.groups))
     size, wide, group = sizes.head_size, sizes.padded_head, sizes.heads // sizes.kv_heads
     first_row, rows = batch.groups[index, 0], batch.groups[index, 1]
     count, position, table = rows * group, batch.positions[first_row], at(batch.blocks, batch.tables[first_row])
@@ -136,20 +131,23 @@ def _attend_group(
         for i in range(0, wide, LANES):
             add_product(count, at(mixed, i), wide, weights, stride, at(values, i), wide, depth, at(ahead, i * BLOCK))
 
+    if not begin_commit(turn, item):
+        return
     for query in range(count):
         row, head = first_row + query // group, kv_head * group + query % group
         target, share = at(work.attended, row * work.attended.shape[1] + head * size), np.float32(1) / sums[query]
         for i in range(size):
             target[i] = mixed[query * wide + i] * share
+    end_commit(turn, item)
 
 
 @kernel
-def attend(turn: Turn, sizes: Sizes, layer: int, window: int, batch: Batch, work: Work, cache: Floats) -> Turn:
-    own = at(work.scratch, turn.thread * work.scratch.shape[1])
-    items, done = len(batch.groups) * sizes.kv_heads, 0
+def attend(
+    turn: Turn, sizes: Sizes, layer: int, window: int, batch: Batch, work: Work, cache: Floats, own: Pointer
+) -> Turn:
+    items = len(batch.groups) * sizes.kv_heads
     item = claim(turn, items)
     while item >= 0:
-        kv_head, index = divmod(item, len(batch.groups))
-        _attend_group(sizes, layer, window, index, kv_head, batch, work, cache, own)
-        item, done = claim(turn, items), done + 1
-    return finish(turn, done, items)
+        _attend_item(turn, item, sizes, layer, window, batch, work, cache, own)
+        item = claim(turn, items)
+    return next_phase(turn)

@@ -10,7 +10,7 @@ from engine import machine
 from engine.backend import BLOCK, Chunk, Floats
 from engine.cpu.architecture import Architecture
 from engine.cpu.crew import Crew
-from engine.cpu.layout import QUERIES, Batch, Work, aligned_zeros, padded
+from engine.cpu.layout import QUERIES, Batch, Matrix, Work, aligned_zeros, padded
 from engine.cpu.packing import look_up, pack_model
 from engine.cpu.step import FINAL_PHASES, PHASES_PER_LAYER, run_step
 from engine.cpu.vectors import LANES
@@ -31,6 +31,7 @@ class KernelBackend:
         self.context = architecture.context
         self.cache_bytes_per_token = sizes.layers * sizes.kv_heads * 2 * sizes.padded_head * 4
         self._group_rows = max(1, QUERIES // (sizes.heads // sizes.kv_heads))
+        self._most_panels = max(part.panels.shape[1] for part in self._model if isinstance(part, Matrix))
         self._crew = Crew(threads)
         self._work = self._make_work(1, 1)
 
@@ -50,7 +51,10 @@ class KernelBackend:
         tokens = np.array([token for chunk in chunks for token in chunk.tokens], np.int64)
         work.residual[:rows, : self._architecture.hidden] = look_up(self._embedding, tokens)
         work.residual[:rows, self._architecture.hidden :] = 0
-        board = self._crew.board(self._model.sizes.layers * PHASES_PER_LAYER + FINAL_PHASES)
+        sizes = self._model.sizes
+        board = self._crew.board(
+            sizes.layers * PHASES_PER_LAYER + FINAL_PHASES, max(self._most_panels, rows * sizes.kv_heads)
+        )
         every_row = np.arange(rows)
         self._crew.run(
             lambda thread: run_step(thread, threads, board, self._model, batch, work, self._cache, every_row)

@@ -1,11 +1,14 @@
 """How threads share one step.
 
 Every thread runs the whole step, which is a fixed series of *phases*, each a number of independent items. A thread
-takes items from its own stretch of the phase, so its reads stay in sequence, and then from the others' stretches. The
-phase is over when its items are done, not when all threads have arrived: a thread that the system has put aside
-delays nobody unless it holds an item.
+takes items from its own stretch of the phase, so its reads stay in sequence, and then from the others' stretches.
 
-The *board* has, for each phase, one cache line that counts finished items and one for each thread's stretch.
+The front end and its callers take a core from us several times a step. So that this stalls nobody, an item is worked
+out in the thread's own scratch and only then *committed*, and a thread that has waited too long for an item does it
+again. The first to commit wins. The other may have read anything meanwhile, but it writes nothing.
+
+    cursors  [phase][thread]  a cache line each: how many items have been taken from that thread's stretch
+    marks    [item]           2 * phase while the item is being committed, and one more once it is
 """
 
 from __future__ import annotations
@@ -24,20 +27,36 @@ from engine.cpu.compiler import X86, kernel
 from engine.cpu.vectors import I32, Pointer, at, call, instruction
 
 LINE = 16
-SPINS_BEFORE_YIELDING = 2000
+# A spin is some tens of nanoseconds. These allow for an item's usual time, which grows with the rows.
+SPINS, SPINS_A_ROW = 1000, 50
 
 
 class Turn(NamedTuple):
     """One thread's place in one phase."""
 
-    board: Pointer
+    cursors: Pointer
+    marks: Pointer
+    # Counted from 1.
+    phase: int
     thread: int
     threads: int
+    # How many spins an item may take before it is done again.
+    patience: int
 
 
 @instruction(types.int32, None, types.int32)
 def _fetch_add(builder: Any, pointer: Any, amount: Any) -> Any:
     return builder.atomic_rmw("add", pointer, amount, "acq_rel")
+
+
+@instruction(types.int32, None, types.int32)
+def _fetch_max(builder: Any, pointer: Any, value: Any) -> Any:
+    return builder.atomic_rmw("max", pointer, value, "acq_rel")
+
+
+@instruction(types.void, None, types.int32)
+def _write(builder: Any, pointer: Any, value: Any) -> None:
+    builder.store_atomic(value, pointer, "release", 4)
 
 
 @instruction(types.int32, None)
@@ -58,31 +77,49 @@ def _yield_core(builder: Any) -> Any:
 
 @kernel
 def claim(turn: Turn, items: int) -> int:
-    """An item that nobody else has, or -1."""
+    """An item to work on, or -1 once all have been committed."""
     for offset in range(turn.threads):
         owner = (turn.thread + offset) % turn.threads
         start, end = items * owner // turn.threads, items * (owner + 1) // turn.threads
-        taken = at(turn.board, (1 + owner) * LINE)
+        taken = at(turn.cursors, owner * LINE)
         if start + _read(taken) < end:
             item: int = start + _fetch_add(taken, 1)
             if item < end:
                 return item
+    for item in range(items):
+        mark, spins = at(turn.marks, item), 0
+        while _read(mark) <= 2 * turn.phase:
+            spins += 1
+            if spins < turn.patience:
+                _pause()
+            elif _read(mark) < 2 * turn.phase:
+                return item
+            else:
+                _yield_core()
     return -1
 
 
 @kernel
-def finish(turn: Turn, done: int, items: int) -> Turn:
-    """Report `done` items, wait for the rest, and move to the next phase."""
-    if done:
-        _fetch_add(turn.board, done)
-    spins = 0
-    while _read(turn.board) < items:
-        spins += 1
-        if spins < SPINS_BEFORE_YIELDING:
-            _pause()
-        else:
-            _yield_core()
-    return Turn(at(turn.board, (1 + turn.threads) * LINE), turn.thread, turn.threads)
+def begin_commit(turn: Turn, item: int) -> bool:
+    """Whether this thread is the one to write the item's result. If so, it must then call `end_commit`."""
+    return bool(_fetch_max(at(turn.marks, item), 2 * turn.phase) < 2 * turn.phase)
+
+
+@kernel
+def end_commit(turn: Turn, item: int) -> None:
+    _write(at(turn.marks, item), 2 * turn.phase + 1)
+
+
+@kernel
+def next_phase(turn: Turn) -> Turn:
+    cursors = at(turn.cursors, turn.threads * LINE)
+    return Turn(cursors, turn.marks, turn.phase + 1, turn.thread, turn.threads, turn.patience)
+
+
+@kernel
+def first_phase(board: NDArray[np.int32], phases: int, thread: int, threads: int, rows: int) -> Turn:
+    patience = SPINS + SPINS_A_ROW * rows
+    return Turn(at(board, 0), at(board, phases * threads * LINE), int(np.int64(1)), thread, threads, patience)
 
 
 class Crew:
@@ -94,9 +131,9 @@ class Crew:
         for thread, jobs in enumerate(self._jobs, start=1):
             threading.Thread(target=_work, args=(thread, jobs), name=f"kernel-{thread}", daemon=True).start()
 
-    def board(self, phases: int) -> NDArray[np.int32]:
-        """Each step gets its own, so a thread that comes late finds its step finished and touches nothing else."""
-        return np.zeros(phases * (1 + self.threads) * LINE, np.int32)
+    def board(self, phases: int, most_items: int) -> NDArray[np.int32]:
+        """Cursors, then marks. Each step has its own, so a thread that comes late finds its step finished."""
+        return np.zeros(phases * self.threads * LINE + most_items, np.int32)
 
     def run(self, step: Callable[[int], None]) -> None:
         for jobs in self._jobs:
