@@ -17,17 +17,18 @@ class Admission:
         self._waiting: dict[Hashable, tuple[int, float]] = {}
         self.waiting_tokens = 0
 
-    def check(self, open_calls: int = 0) -> None:
-        """A prompt's own length is no part of this, or short prompts would take every gap from long ones."""
+    def check_calls(self, open_calls: int) -> None:
         if open_calls >= self._max_requests:
             self._refuse(f"{open_calls} calls are open, and the limit is {self._max_requests}")
+
+    def check_tokens(self) -> None:
+        """A prompt's own length is no part of this, or short prompts would take every gap from long ones."""
         if self.waiting_tokens >= self._max_waiting_tokens:
             self._refuse(
                 f"{self.waiting_tokens} prompt tokens are waiting, and the limit is {self._max_waiting_tokens}"
             )
 
     def enqueue(self, call: Hashable, tokens: int) -> None:
-        self.check()
         self._waiting[call] = (tokens, time.monotonic())
         self.waiting_tokens += tokens
 

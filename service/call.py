@@ -28,7 +28,7 @@ MOST_UNREAD_TOKENS = 256
 class Call:
     """The transport waits for `wake`, and then takes `started`, `take_delta()`, `finish` and `error`, in that order.
 
-    With no `stall_timeout` the call is not streamed: it wakes the transport only at its end.
+    With no `stall_timeout` the call is not streamed: it wakes the transport only at its start and its end.
     Only `steer` is async. The rest may also be used from asyncio code on the same thread.
     """
 
@@ -140,8 +140,7 @@ class Call:
         self._metrics.prompt_tokens += self.started.prompt_tokens
         if replayed:
             self.put(replayed)
-        if self._stall_timeout:
-            self._wake()
+        self._wake()
 
     def put(self, progress: Progress, sampled: Sampled | None = None) -> None:
         if self.error is not None:

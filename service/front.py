@@ -15,6 +15,7 @@ from actors.link import Link
 from actors.request import ModelFault, Terms, run_request
 from service.admission import Admission
 from service.call import Call
+from service.callers import Caller
 from service.compiler import Compiler
 from service.errors import CallError, Status
 from service.records import Records
@@ -41,10 +42,16 @@ _LOADING = "the model is still loading"
 
 class Front:
     def __init__(
-        self, nursery: trio.Nursery, link: Link, compiler: Compiler, admission: Admission, records: Records
+        self,
+        nursery: trio.Nursery,
+        link: Link,
+        compiler: Compiler,
+        admission: Admission,
+        records: Records,
+        stall_timeout: float,
     ) -> None:
         self._nursery, self._link, self._compiler = nursery, link, compiler
-        self._admission, self._records = admission, records
+        self._admission, self._records, self._stall_timeout = admission, records, stall_timeout
         self._served: Served | None = None
         self._refusal: str | None = _LOADING
         self._calls: set[Call] = set()
@@ -59,18 +66,39 @@ class Front:
     def serve(self, served: Served) -> None:
         self._served, self._refusal = served, None
 
-    def open(self, call: Call, start: pb.Start, time_left: float | None) -> None:
-        """Start a call, which the transport must `drop` in the end. May be used from asyncio code on this thread."""
+    def check_room(self, admitted: bool = False) -> None:
+        """Raises `CallError` if a call would be refused now, whatever it asked for."""
+        if self._refusal:
+            raise CallError(Status.UNAVAILABLE, self._refusal)
+        self._admission.check_calls(len(self._calls))
+        if not admitted:
+            self._admission.check_tokens()
+
+    def open(
+        self,
+        start: pb.Start,
+        caller: Caller,
+        wake: Callable[[], None],
+        streamed: bool,
+        time_left: float | None = None,
+        admitted: bool = False,
+    ) -> Call:
+        """Start a call, which the transport must `drop` in the end. May be used from asyncio code on this thread.
+
+        A call that is refused at once is returned already over, with no `wake`. One that is `admitted` belongs to a
+        request whose first call has passed the limit on waiting tokens.
+        """
+        operation = "chat" if start.HasField("chat") else "text_completion"
+        call = Call(caller, operation, wake, self._stall_timeout if streamed else None, self._records.metrics)
         try:
-            if self._refusal:
-                raise CallError(Status.UNAVAILABLE, self._refusal)
-            self._admission.check(len(self._calls))
+            self.check_room(admitted)
         except CallError as error:
-            call.fail(error)
+            call.error = error
             self._records.write(call, self._served)
         else:
             self._calls.add(call)
-            self._nursery.start_soon(self._run, call, start, time_left)
+            self._nursery.start_soon(self._run, call, start, time_left, admitted)
+        return call
 
     def refuse_new_calls(self, cause: str) -> None:
         self._refusal = cause
@@ -89,12 +117,12 @@ class Front:
             self._idle = trio.Event()
             await self._idle.wait()
 
-    async def _run(self, call: Call, start: pb.Start, time_left: float | None) -> None:
+    async def _run(self, call: Call, start: pb.Start, time_left: float | None, admitted: bool) -> None:
         """A call's failure is that call's alone."""
         about = {"fields": {"request_id": call.id}}
         try:
             with call.running():
-                await self._generate(call, start, time_left)
+                await self._generate(call, start, time_left, admitted)
         except CallError as error:
             call.fail(error)
         except InvalidRequest as error:
@@ -111,16 +139,19 @@ class Front:
             self._idle.set()
             self._records.write(call, self._served)
 
-    async def _generate(self, call: Call, start: pb.Start, time_left: float | None) -> None:
+    async def _generate(self, call: Call, start: pb.Start, time_left: float | None, admitted: bool) -> None:
         arrived, served = trio.current_time(), self.served
         # For a small, plain request the work is less than a trip to a thread would be.
         is_light = start.ByteSize() <= LIGHT_BYTES and not any(map(start.HasField, _HEAVY_FIELDS))
-        run = _here if is_light and not start.stopping.stop_patterns else _in_thread
-        request = await run(partial(read_request, start, served))
+        is_light &= not start.stopping.stop_patterns
+        request = await here_or_in_thread(is_light, partial(read_request, start, served))
         tokens = request.tokens + request.replay.tokens if request.replay else request.tokens
+        if not admitted:
+            self._admission.check_tokens()
         self._admission.enqueue(call, len(tokens))
         compiled = await self._compiler.compile(request.rules)
-        generation, replayed, drafter = await run(partial(_begin, request, tokens, served, compiled))
+        begin = partial(_begin, request, tokens, served, compiled)
+        generation, replayed, drafter = await here_or_in_thread(is_light, begin)
         call.begin(request, generation, served.fingerprint, replayed, lambda: self._admission.dequeue(call))
         if call.over:
             return
@@ -129,13 +160,12 @@ class Front:
         await run_request(call.inbox, generation, lease, call, _terms(request, served, arrived, time_left), drafter)
 
 
-async def _here(work: Callable[[], Result]) -> Result:
+async def here_or_in_thread(is_light: bool, work: Callable[[], Result]) -> Result:
+    """If this is cancelled, the thread runs on and its result is dropped."""
+    if not is_light:
+        return await trio.to_thread.run_sync(work, abandon_on_cancel=True)
     await trio.lowlevel.checkpoint_if_cancelled()
     return work()
-
-
-async def _in_thread(work: Callable[[], Result]) -> Result:
-    return await trio.to_thread.run_sync(work, abandon_on_cancel=True)
 
 
 def _begin(

@@ -7,7 +7,6 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
-from itertools import islice
 from typing import Any, TypeVar
 
 import grpc
@@ -23,6 +22,7 @@ from service.metrics import Metrics
 from service.replies import describe
 from service.settings import Settings
 from service.validation import MAX_STEERS, MAX_STEERS_A_SECOND, read_steer
+from service.writers import Writers
 from stopline.v1 import generation_pb2 as pb
 from stopping import InvalidRequest, Reason
 
@@ -32,45 +32,27 @@ SERVICE = pb.DESCRIPTOR.services_by_name["GenerationService"].full_name
 
 # Seconds that a finished stream may stay unread, on top of the stall timeout.
 LINGER = 30
-WRITERS_A_TURN, WRITE_DELAY = 16, 0.001
 
 Context = grpc.aio.ServicerContext[Any, Any]
 Method = Callable[[Any, Context, Caller], Awaitable[bytes | None]]
 Parsed = TypeVar("Parsed", bound=Message)
 
 
-class _Writers:
-    """Wakes streams' writers a moment late, and only a few in each turn of the event loop.
-
-    A write costs several times what judging a token does. Woken all at once, they would keep the batcher waiting for
-    its grants. This way grants go first, and a front end that cannot keep up joins tokens instead of slowing the model.
-    """
-
-    def __init__(self) -> None:
-        self._due: dict[asyncio.Event, None] = {}
-
-    def wake(self, news: asyncio.Event) -> None:
-        if not self._due:
-            asyncio.get_running_loop().call_later(WRITE_DELAY, self._wake_some)
-        self._due[news] = None
-
-    def _wake_some(self) -> None:
-        for news in list(islice(self._due, WRITERS_A_TURN)):
-            del self._due[news]
-            news.set()
-        if self._due:
-            asyncio.get_running_loop().call_soon(self._wake_some)
-
-
 class GenerationService:
     """Messages come and go as bytes: grpcio would answer one that does not parse with its own exception's text."""
 
     def __init__(
-        self, front: Front, nursery: trio.Nursery, callers: Callers, metrics: Metrics, settings: Settings
+        self,
+        front: Front,
+        nursery: trio.Nursery,
+        callers: Callers,
+        writers: Writers,
+        metrics: Metrics,
+        settings: Settings,
     ) -> None:
         self._front, self._nursery, self._callers, self._metrics = front, nursery, callers, metrics
         self._settings = settings
-        self._streams, self._writers = 0, _Writers()
+        self._streams, self._writers = 0, writers
 
     def handler(self) -> grpc.GenericRpcHandler:
         methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
@@ -104,11 +86,8 @@ class GenerationService:
     def _identify(self, context: Context) -> Caller:
         headers = {name: value for name, value in context.invocation_metadata() or () if isinstance(value, str)}
         names = (context.peer_identities() or ()) if self._settings.tls_client_ca else ()
-        try:
+        with self._metrics.counting_refusals():
             return self._callers.identify(headers, next((name.decode(errors="replace") for name in names), None))
-        except CallError as error:
-            self._metrics.failed.labels(error.status.name.lower()).inc()
-            raise
 
     async def _generate(self, _: object, context: Context, caller: Caller) -> None:
         # The front counts a call only from its start to its Finish, and a stream can be open for longer at both ends.
@@ -134,13 +113,12 @@ class GenerationService:
         cut_offs: list[asyncio.TimerHandle] = []
 
         def wake() -> None:
-            self._writers.wake(news)
+            self._writers.wake(news.set)
             # No status can pass a write that is never read, so in the end such a stream is reset.
             if handler and call.over and not cut_offs:
                 cut_offs.append(handler.get_loop().call_later(self._settings.stall_timeout + LINGER, handler.cancel))
 
-        call = Call(caller, _operation(first.start), wake, self._settings.stall_timeout, self._metrics)
-        self._front.open(call, first.start, context.time_remaining())
+        call = self._front.open(first.start, caller, wake, streamed=True, time_left=context.time_remaining())
         listener = asyncio.create_task(self._listen(call, context))
         try:
             await _send_replies(call, news, context)
@@ -152,11 +130,12 @@ class GenerationService:
                 cut_off.cancel()
 
     async def _complete(self, data: bytes, context: Context, caller: Caller) -> bytes:
-        start, over = _parse(pb.CompleteRequest, data).start, asyncio.Event()
-        call = Call(caller, _operation(start), over.set, None, self._metrics)
-        self._front.open(call, start, context.time_remaining())
+        start, news = _parse(pb.CompleteRequest, data).start, asyncio.Event()
+        call = self._front.open(start, caller, news.set, streamed=False, time_left=context.time_remaining())
         try:
-            await over.wait()
+            while not call.over:
+                news.clear()
+                await news.wait()
         finally:
             call.drop()
         if call.error:
@@ -188,10 +167,6 @@ class GenerationService:
             pass  # The call is over.
 
 
-def _operation(start: pb.Start) -> str:
-    return "chat" if start.HasField("chat") else "text_completion"
-
-
 def _count_message(times: list[float]) -> None:
     times.append(now := time.monotonic())
     if len(times) > MAX_STEERS:
@@ -203,7 +178,6 @@ def _count_message(times: list[float]) -> None:
 async def _send_replies(call: Call, news: asyncio.Event, context: Context) -> None:
     announced = False
     while True:
-        await news.wait()
         news.clear()
         # Read before the last Delta is taken, since more may come in while a write is pending.
         over = call.over
@@ -214,6 +188,7 @@ async def _send_replies(call: Call, news: asyncio.Event, context: Context) -> No
             await context.write(pb.GenerateResponse(delta=delta).SerializeToString())
         if over:
             break
+        await news.wait()
     if call.finish is not None:
         await context.write(pb.GenerateResponse(finish=call.finish).SerializeToString())
     if call.error:

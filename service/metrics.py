@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, Counter, ProcessCollector, disable_created_metrics
@@ -12,7 +13,7 @@ from prometheus_client.registry import Collector
 
 from actors.link import Link
 from service.admission import Admission
-from service.errors import Status
+from service.errors import CallError, Status
 from stopping import Reason
 
 # A call that went away, by cancel, deadline or lost connection, before its end.
@@ -69,6 +70,15 @@ class Metrics(Collector):
         self._finished_by_caller.labels(
             caller if caller in self._callers else "other", reason, str(landed).lower()
         ).inc()
+
+    @contextmanager
+    def counting_refusals(self) -> Iterator[None]:
+        """For a request that is turned away before it has become a call."""
+        try:
+            yield
+        except CallError as error:
+            self.failed.labels(error.status.name.lower()).inc()
+            raise
 
     def collect(self) -> Iterator[Metric]:
         yield CounterMetricFamily("stopline_prompt_tokens", "Prompt tokens of accepted requests.", self.prompt_tokens)

@@ -28,7 +28,7 @@ REQUEST_LOG_VERSION = 1
 
 class Records:
     def __init__(self, settings: Settings, metrics: Metrics) -> None:
-        self._metrics, self._model, self._with_prompts = metrics, settings.model, settings.log_prompts
+        self.metrics, self._model, self._with_prompts = metrics, settings.model, settings.log_prompts
         self._request_log = _RequestLog(settings.request_log) if settings.request_log else None
         self._tracing: Tracing | None = None
         if settings.otlp_endpoint:
@@ -48,13 +48,13 @@ class Records:
         if self._with_prompts and served and call.started is not None:
             fields["prompt"] = served.tokenizer.decode(call.request.prompt, skip_special_tokens=False)
         if call.finish is None:
-            self._metrics.failed.labels(fields["status"].lower()).inc()
+            self.metrics.failed.labels(fields["status"].lower()).inc()
             # Under overload, a line for each refusal would be more load. The cause may quote the caller's text.
             level = logging.DEBUG if call.error and call.error.retry_after else logging.INFO
             cause = {"cause": str(call.error)} if self._with_prompts and call.error else {}
             log.log(level, "request failed", extra={"fields": fields | cause})
         else:
-            self._metrics.count_finish(call.caller.name, fields["reason"].lower(), call.finish.landed)
+            self.metrics.count_finish(call.caller.name, fields["reason"].lower(), call.finish.landed)
             log.info("request finished", extra={"fields": fields})
             self._append(fields)
         if self._tracing:

@@ -25,7 +25,8 @@ from service.errors import CannotStart
 from service.front import Front
 from service.grpc_api import GenerationService
 from service.grpc_server import GrpcServer
-from service.http_api import HttpApi
+from service.http.routes import Routes
+from service.http.server import serve_http
 from service.logs import first_fault
 from service.metrics import Metrics
 from service.ports import address, listen
@@ -33,6 +34,7 @@ from service.records import Records
 from service.served import assemble
 from service.settings import Settings
 from service.tls import read_tls
+from service.writers import Writers
 
 log = logging.getLogger("stopline")
 Result = TypeVar("Result")
@@ -75,16 +77,17 @@ class _Server:
         admission = Admission(settings.max_requests, settings.max_waiting_tokens)
         self._metrics = Metrics(self._link, admission)
         self._records = Records(settings, self._metrics)
-        self._front = Front(nursery, self._link, self._compiler, admission, self._records)
-        callers, tls = Callers(settings.token_file), read_tls(settings)
+        self._front = Front(nursery, self._link, self._compiler, admission, self._records, settings.stall_timeout)
+        callers, tls, writers = Callers(settings.token_file), read_tls(settings), Writers()
         # The ports come first: a taken one is known at once, and probes are answered while the model loads.
-        self._http = HttpApi(self._metrics)
+        self._http = Routes(self._front, callers, writers, self._metrics, settings)
         listener = listen("--http-port", settings.host, settings.http_port)
         self._http_port = listener.getsockname()[1]
-        nursery.start_soon(self._http.serve, listener, tls.for_http if tls else None)
+        nursery.start_soon(serve_http, self._http.everything, listener, tls.for_http if tls else None, settings)
         if settings.probe_port:
-            nursery.start_soon(self._http.serve, listen("--probe-port", settings.host, settings.probe_port))
-        service = GenerationService(self._front, nursery, callers, self._metrics, settings)
+            listener = listen("--probe-port", settings.host, settings.probe_port)
+            nursery.start_soon(serve_http, self._http.probes, listener, None, settings)
+        service = GenerationService(self._front, nursery, callers, writers, self._metrics, settings)
         self._grpc = GrpcServer(service, settings, tls.for_grpc if tls else None)
 
     async def run(self, signals: AsyncIterator[int]) -> None:
@@ -99,7 +102,10 @@ class _Server:
         finally:
             with trio.CancelScope(shield=True):
                 self._front.fail_all("the server is shutting down")
+                flushed = trio.current_time() + FLUSH_SECONDS
                 await self._grpc.stop(FLUSH_SECONDS)
+                with trio.move_on_at(flushed):
+                    await self._http.wait_until_idle()
                 await self._compiler.aclose()
                 with trio.move_on_after(FLUSH_SECONDS):
                     await _in_thread(self._records.close)

@@ -82,6 +82,7 @@ _port, _count = whole_number(0, 65535), whole_number(1)
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     model: str = _setting(DEFAULT_MODEL, str, "NAME", "a Hugging Face model name, or a folder")
+    model_aliases: tuple[str, ...] = _setting((), _words, "LIST", "more names that an HTTP request's model may have")
     revision: str | None = _setting(None, str, "REV", "the hub model's branch, tag or commit")
     trust_remote_code: bool = _setting(False, _switch, "", "run Python code that comes with the model")
     host: str = _setting("127.0.0.1", str, "ADDRESS", "where to listen; 0.0.0.0 or :: for all interfaces")
@@ -122,7 +123,7 @@ class Settings:
 
     max_requests: int = _setting(2048, _count, "N", "calls that may be open at once")
     max_waiting_tokens: int = _setting(32_768, _count, "TOKENS", "prompt tokens that may wait for their first token")
-    idle_timeout: float = _setting(30, some_seconds, "SECONDS", "how long a stream may take to send its start")
+    idle_timeout: float = _setting(30, some_seconds, "SECONDS", "how long a caller may take to send its request")
     stall_timeout: float = _setting(120, some_seconds, "SECONDS", "how long a stream may go unread")
     max_connection_age: float | None = _setting(None, some_seconds, "SECONDS", "ask clients to reconnect after this")
     step_timeout: float = _setting(120, some_seconds, "SECONDS", "a step that takes longer ends the server")

@@ -7,6 +7,7 @@ import jsonschema
 import pytest
 
 from tests.end_to_end.calls import Stream, complete, generate
+from tests.end_to_end.web import COMPLETIONS, ask
 from tests.running import Server, serving
 from tests.scripted import oracle, tape
 from tests.scripted.cases import Case, all_cases
@@ -125,6 +126,17 @@ def check_resume(server, trial):
         assert (second.reason, first.text + second.text) == (trial.case.reason, trial.case.text)
 
 
+def check_http(server, trial):
+    names = {"stop_strings": "stop", "include_stop": "include_stop_str_in_output"}
+    body = {names.get(name, name): value for name, value in trial.start["stopping"].items()}
+    body |= {"prompt": trial.start["tokens"]["ids"], "temperature": 0, "stream": True}
+    *chunks, done = ask(server, COMPLETIONS, body).events
+    parts = [chunk["choices"][0] for chunk in chunks]
+    assert ("".join(part["text"] for part in parts), done) == (trial.case.text, "[DONE]")
+    reasons = [(part["finish_reason"], part["finish"]["reason"]) for part in parts if part["finish_reason"]]
+    assert reasons == [("length" if trial.case.reason in TRUNCATED else "stop", f"FINISH_REASON_{trial.case.reason}")]
+
+
 @pytest.mark.parametrize("group", ["core", "random", "refusals", "rules", "reasoning", "landing"])
 def test_each_case_gets_its_answer_and_wastes_nothing(stage, group):
     before = stage.server.metric("stopline_wasted_tokens_total")
@@ -134,6 +146,10 @@ def test_each_case_gets_its_answer_and_wastes_nothing(stage, group):
     from_outside = sum(case.reason in ("TIME", "CANCELLED") for case in cases)
     allowed = 2 * len(cases) if stage.runs_ahead else from_outside
     assert stage.server.metric("stopline_wasted_tokens_total") - before <= allowed
+
+
+def test_the_same_rules_hold_over_http(stage):
+    check_each(stage, BY_ORACLE, check_http)
 
 
 def test_an_answer_cut_after_any_token_resumes_to_the_uncut_one(stage):

@@ -15,10 +15,12 @@ from service.callers import Callers
 from service.errors import CallError, CannotStart
 from stopline import Start
 from stopline.v1 import generation_pb2 as pb
+from tests.end_to_end.web import CHATS, COMPLETIONS, ask
 from tests.running import STOPLINE, eventually, serving
 from tests.workloads import free_port
 
 SHORT = Start(prompt="A shared prefix that fills more than one block.", stopping={"max_tokens": 2, "ignore_eos": True})
+SHORT_BODY = {"prompt": SHORT.prompt, "max_tokens": 2}
 TOKENS = "# Who may call\nsearch search-secret\nbilling billing-secret  # rotated yearly\n"
 
 
@@ -83,8 +85,11 @@ def test_mutual_tls_admits_only_signed_clients_and_names_them(tiny_llama, pki):
         context = ssl.create_default_context(cafile=folder / "ca.pem")
         with pytest.raises(OSError):  # noqa: PT011
             urllib.request.urlopen(f"https://127.0.0.1:{server.http_port}/metrics", context=context)
+        authority.issue_cert("search.internal").configure_cert(context)
+        url = f"https://127.0.0.1:{server.http_port}{COMPLETIONS}"
+        assert urllib.request.urlopen(url, json.dumps(SHORT_BODY).encode(), context=context).status == 200
         server.http_port = probe
-        assert server.metric("stopline_finished_by_caller_total", caller="search.internal") == 1
+        assert server.metric("stopline_finished_by_caller_total", caller="search.internal") == 2
 
 
 @pytest.mark.parametrize(
@@ -122,7 +127,13 @@ def test_tokens_guard_every_method_and_can_be_rotated(tiny_llama, tmp_path):
                 return client.complete(SHORT).finish.usage.cached_prompt_tokens
 
         assert [cached_for(token) for token in ("search-secret", "search-secret", "billing-secret")] == [0, 32, 0]
-        assert server.metric("stopline_finished_by_caller_total", caller="search") == 2
+        for method, path in (("POST", COMPLETIONS), ("POST", CHATS), ("GET", "/v1/models")):
+            for headers in ({}, {"Authorization": "Bearer wrong-secret"}):
+                refused = ask(server, path, SHORT_BODY, method=method, headers=headers)
+                assert (refused.status, refused.headers["www-authenticate"]) == (401, "Bearer")
+        signed = ask(server, COMPLETIONS, SHORT_BODY, headers={"Authorization": "Bearer search-secret"})
+        assert signed.json["usage"]["prompt_tokens_details"] == {"cached_tokens": 32}
+        assert server.metric("stopline_finished_by_caller_total", caller="search") == 3
 
         file.write_text("search newer-secret\n")
         eventually(lambda: code_for(server.address, token="search-secret") == "UNAUTHENTICATED")

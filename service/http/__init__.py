@@ -1,0 +1,4 @@
+"""The HTTP port: probes, metrics and OpenAI's protocol.
+
+A request flows `server` → `routes` → `requests` → `choices` → the same front as gRPC's, and back through `replies`.
+"""

@@ -1,0 +1,107 @@
+"""One HTTP request and its response, over ASGI."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import trio
+
+from service.errors import CallError, Status
+from service.http.errors import Refusal
+from service.settings import Settings
+from service.validation import MAX_MESSAGE_BYTES
+
+# A socket that is closed with unread data resets the connection, and the caller would never see why it was refused.
+UNWANTED_BODY_SECONDS = 5
+
+
+@dataclass(frozen=True, slots=True)
+class Connection:
+    opened: float
+    tls: trio.SSLStream[Any] | None
+
+    def certificate_name(self) -> str | None:
+        """As gRPC has it: the first alternative name, or else the common name."""
+        certificate: Any = (self.tls and self.tls.getpeercert()) or {}
+        common = (name for part in certificate.get("subject", ()) for kind, name in part if kind == "commonName")
+        return next((name for _, name in certificate.get("subjectAltName", ())), None) or next(common, None)
+
+
+class Exchange:
+    def __init__(self, scope: Any, send: Any, connection: Connection, settings: Settings) -> None:
+        self.method: str = scope["method"]
+        self.path: str = scope["path"]
+        self.headers: dict[str, str] = {name.decode(): value.decode("latin-1") for name, value in scope["headers"]}
+        self.connection = connection
+        self.begun = False
+        # Whether the caller is asked to take its next request to a new connection.
+        self.last = trio.current_time() - connection.opened > (settings.max_connection_age or float("inf"))
+        self._send, self._idle_timeout = send, settings.idle_timeout
+        self._body: bytearray | None = bytearray()
+        self._has_body, self._received = trio.Event(), trio.Event()
+
+    async def read_body(self) -> bytes:
+        if int(self.headers.get("content-length", 0)) > MAX_MESSAGE_BYTES:
+            self._drop_body()
+        with trio.move_on_after(self._idle_timeout):
+            await self._has_body.wait()
+        if self._body is None:
+            raise Refusal(f"the body has more than {MAX_MESSAGE_BYTES} bytes", 413, "request_too_large")
+        if not self._received.is_set():
+            raise CallError(Status.DEADLINE_EXCEEDED, f"the body did not come within {self._idle_timeout:g} s")
+        body, self._body = bytes(self._body), None
+        return body
+
+    async def respond(self, status: int, kind: str, body: bytes, headers: Mapping[str, str] | None = None) -> None:
+        await self.begin(status, kind, {"content-length": str(len(body)), **(headers or {})})
+        await self.write(body)
+
+    async def begin(self, status: int, kind: str, headers: Mapping[str, str]) -> None:
+        self.begun = True
+        self._drop_body()
+        fields = {"content-type": kind, **headers} | ({"connection": "close"} if self.last else {})
+        encoded = [(name.encode(), value.encode()) for name, value in fields.items()]
+        await self._send({"type": "http.response.start", "status": status, "headers": encoded})
+
+    async def write(self, data: bytes) -> None:
+        # In pieces, so that only a reader that has stopped runs into the stall timeout.
+        for at in range(0, len(data), 1 << 16):
+            await self._send({"type": "http.response.body", "body": data[at : at + (1 << 16)], "more_body": True})
+
+    def _drop_body(self) -> None:
+        self._body = None
+        self._has_body.set()
+
+    async def _listen(self, receive: Any, scope: trio.CancelScope) -> None:
+        """Hypercorn's queue must be read to its end, or the connection would hang on it for good."""
+        while (message := await receive())["type"] == "http.request":
+            if self._body is not None:
+                self._body += message["body"]
+                if len(self._body) > MAX_MESSAGE_BYTES:
+                    self._drop_body()
+            if not message["more_body"]:
+                self._has_body.set()
+                self._received.set()
+        scope.cancel()
+
+
+@asynccontextmanager
+async def open_exchange(
+    scope: Any, receive: Any, send: Any, connection: Connection, settings: Settings
+) -> AsyncIterator[Exchange]:
+    """The block is cancelled as soon as the caller goes away. The response ends when the block does."""
+    exchange = Exchange(scope, send, connection, settings)
+    async with trio.open_nursery() as nursery:
+        with trio.CancelScope() as while_connected:
+            nursery.start_soon(exchange._listen, receive, while_connected)
+            yield exchange
+            with trio.move_on_after(UNWANTED_BODY_SECONDS):
+                await exchange._received.wait()
+        # Outside that scope, since the end of a response is reported as a disconnect too.
+        if not while_connected.cancel_called:
+            with trio.move_on_after(settings.stall_timeout):
+                await send({"type": "http.response.body"})
+        nursery.cancel_scope.cancel()

@@ -1,0 +1,144 @@
+"""JSON values, read strictly. Every refusal names the field as the caller wrote it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any, NoReturn, TypeVar
+
+from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.message import Message
+
+from service.http.errors import Refusal, refuse
+from stopping.errors import excerpt
+
+Value = TypeVar("Value")
+
+# For a field that only describes or routes the request: any value leaves the answer as it is.
+ANY: Any = object()
+_KINDS: dict[type, str] = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "a string",
+    list: "a list",
+    dict: "an object",
+}
+_SCALARS: dict[int, type] = {
+    FieldDescriptor.TYPE_BOOL: bool,
+    FieldDescriptor.TYPE_UINT32: int,
+    FieldDescriptor.TYPE_FLOAT: float,
+    FieldDescriptor.TYPE_STRING: str,
+}
+
+
+class Fields:
+    """An object whose fields are taken one by one, so that none can be overlooked. Null is the same as absent."""
+
+    def __init__(self, value: object, name: str = "") -> None:
+        self._prefix = f"{name}." if name else ""
+        self._left = {key: item for key, item in checked(name or "the body", value, dict).items() if item is not None}
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._left
+
+    def name(self, key: str) -> str:
+        return self._prefix + key
+
+    def take_any(self, key: str) -> Any:
+        return self._left.pop(key, None)
+
+    def take(self, key: str, kind: type[Value]) -> Value | None:
+        return checked(self.name(key), self._left.pop(key), kind) if key in self._left else None
+
+    def need(self, key: str, kind: type[Value]) -> Value:
+        if (value := self.take(key, kind)) is None:
+            raise refuse(self.name(key), f"is missing: give {_KINDS[kind]}")
+        return value
+
+    def take_count(self, key: str, least: int, most: int) -> int | None:
+        if (value := self.take(key, int)) is not None and not least <= value <= most:
+            raise refuse(self.name(key), f"is {shown(value)} but must be from {least} to {most}")
+        return value
+
+    def take_object(self, key: str) -> Fields:
+        return Fields(self._left.pop(key, {}), self.name(key))
+
+    def take_into(self, key: str, message: Message, path: str) -> None:
+        """Set the field of `message` at the dotted `path`, which also says what type the value must have."""
+        if key not in self._left:
+            return
+        *parents, last = path.split(".")
+        for parent in parents:
+            message = getattr(message, parent)
+        field, name = message.DESCRIPTOR.fields_by_name[last], self.name(key)
+        if field.message_type:
+            inner, part = self.take_object(key), getattr(message, last)
+            part.SetInParent()
+            for inner_key in field.message_type.fields_by_name:
+                inner.take_into(inner_key, part, inner_key)
+            inner.refuse_the_rest()
+        elif field.is_repeated:
+            getattr(message, last).extend(checked_list(name, self._left.pop(key), _SCALARS[field.type]))
+        else:
+            setattr(message, last, _fitting(name, self._left.pop(key), _SCALARS[field.type]))
+
+    def refuse_the_rest(self, harmless: Mapping[str, Any] | None = None) -> None:
+        """`harmless` has, for fields that are not supported, the values at which they ask for nothing."""
+        for key, value in self._left.items():
+            allowed = (harmless or {}).get(key, ())
+            if allowed is not ANY and value not in allowed:
+                way_out = "leave it out" + (f", or send {json.dumps(allowed[0])}" if allowed else "")
+                name = self.name(key if key.isidentifier() and len(key) < 60 else excerpt(key))
+                raise Refusal(f"{name} is not supported: {way_out}", code="unsupported_parameter", param=name)
+
+
+def parse_body(body: bytes) -> Fields:
+    try:
+        # A Python function for each number lets the event loop have the GIL during a long list of tokens.
+        return Fields(json.loads(body, parse_int=lambda digits: int(digits), parse_constant=_refuse_constant))
+    except json.JSONDecodeError as error:
+        raise Refusal(f"the body is not JSON: {error}") from None
+    except UnicodeDecodeError as error:
+        raise Refusal(f"the body is not UTF-8, at byte {error.start}") from None
+    except (RecursionError, ValueError):
+        raise Refusal("the body has a value that is nested too deeply, or a number that is too long") from None
+
+
+def checked(name: str, value: Any, kind: type[Value]) -> Value:
+    # Many JSON writers have one kind of number.
+    if kind is int and type(value) is float and value.is_integer():
+        value = int(value)
+    elif kind is float and type(value) is int and abs(value) < 1e300:
+        value = float(value)
+    if type(value) is not kind:
+        raise refuse(name, f"is {shown(value)} but must be {_KINDS[kind]}")
+    if isinstance(value, str) and not value.isascii():
+        try:
+            value.encode()
+        except UnicodeEncodeError as error:
+            raise refuse(name, f"has half a surrogate pair at character {error.start}: send whole characters") from None
+    result: Value = value
+    return result
+
+
+def checked_list(name: str, values: object, kind: type[Value]) -> list[Value]:
+    return [_fitting(f"{name}[{index}]", value, kind) for index, value in enumerate(checked(name, values, list))]
+
+
+def shown(value: object) -> str:
+    if isinstance(value, list | dict):
+        return _KINDS[type(value)]
+    text = json.dumps(value[:61] if isinstance(value, str) else value)
+    return text if len(text) <= 60 else f"{text[:60]}..."
+
+
+def _fitting(name: str, value: object, kind: type[Value]) -> Value:
+    """The proto's whole numbers are of 32 bits, with no sign."""
+    if kind is int and not 0 <= checked(name, value, int) < 2**32:
+        raise refuse(name, f"is {shown(value)} but must be from 0 to {2**32 - 1}")
+    return checked(name, value, kind)
+
+
+def _refuse_constant(word: str) -> NoReturn:
+    raise Refusal(f"the body is not JSON: {word} is not a number that JSON has")

@@ -1,0 +1,91 @@
+"""Connections, served by Hypercorn on Trio."""
+
+from __future__ import annotations
+
+import logging
+import socket
+import ssl
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+import trio
+from hypercorn.app_wrappers import ASGIWrapper
+from hypercorn.config import Config
+from hypercorn.trio.tcp_server import TCPServer
+from hypercorn.trio.worker_context import WorkerContext
+from hypercorn.typing import ConnectionState
+
+from service.http.exchange import Connection, Exchange, open_exchange
+from service.logs import first_fault
+from service.settings import Settings
+
+log = logging.getLogger("stopline")
+
+Handler = Callable[[Exchange], Awaitable[None]]
+
+
+async def serve_http(handler: Handler, listener: socket.socket, tls: ssl.SSLContext | None, settings: Settings) -> None:
+    """Serve until cancelled. `hypercorn.trio.serve` would let one connection's exception end the whole server."""
+    config, context = Config(), WorkerContext(None)
+    config.include_server_header, config.errorlog = False, logging.getLogger("hypercorn")
+    # At its limit on requests, Hypercorn would cut an HTTP/2 connection's running streams.
+    config.keep_alive_timeout, config.keep_alive_max_requests = settings.idle_timeout, 2**62
+
+    async def serve_connection(plain: trio.SocketStream) -> None:
+        stream: Any = _Impatient(plain, settings.stall_timeout)
+        if tls:
+            stream = trio.SSLStream(stream, tls, server_side=True, https_compatible=True)
+        connection = Connection(trio.current_time(), stream if tls else None)
+        application = ASGIWrapper(partial(_application, handler, connection, settings))
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(_close_when_cancelled, plain)
+                await TCPServer(application, config, context, ConnectionState({}), stream).run()
+                nursery.cancel_scope.cancel()
+        except* Exception as faults:
+            # Only the kind, since the text may quote the caller's.
+            log.debug("an HTTP connection failed with %s", type(first_fault(faults)).__name__)
+
+    await trio.serve_listeners(serve_connection, [trio.SocketListener(trio.socket.from_stdlib_socket(listener))])
+
+
+async def _application(
+    handler: Handler, connection: Connection, settings: Settings, scope: Any, receive: Any, send: Any
+) -> None:
+    if scope["type"] != "http":
+        await send({"type": "websocket.close"})
+        return
+    async with open_exchange(scope, receive, send, connection, settings) as exchange:
+        await handler(exchange)
+
+
+class _Impatient(trio.abc.Stream):
+    """Closes when a write stalls. Hypercorn shields its writes, so nothing else would end one."""
+
+    def __init__(self, stream: trio.SocketStream, patience: float) -> None:
+        self._stream, self._patience = stream, patience
+        self.socket, self.send_eof = stream.socket, stream.send_eof
+
+    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
+        with trio.move_on_after(self._patience):
+            return await self._stream.send_all(data)
+        self.socket.close()
+        raise trio.BrokenResourceError
+
+    async def wait_send_all_might_not_block(self) -> None:
+        await self._stream.wait_send_all_might_not_block()
+
+    async def receive_some(self, max_bytes: int | None = None) -> bytes:
+        return await self._stream.receive_some(max_bytes)
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
+
+
+async def _close_when_cancelled(stream: trio.SocketStream) -> None:
+    """Or a write to a peer that reads nothing would keep the server from exiting."""
+    try:
+        await trio.sleep_forever()
+    finally:
+        stream.socket.close()
