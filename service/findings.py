@@ -9,14 +9,19 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from service.checkpoint import Checkpoint
 from stopping import InvalidRequest, Vocabulary
-from stopping.end_tokens import find_end_tokens
+from stopping.end_tokens import (
+    CONFIG,
+    GENERATION,
+    TEMPLATE,
+    TOKENIZER,
+    configured_end_tokens,
+    find_end_tokens,
+    find_seams,
+)
 
-CONFIG, GENERATION, TOKENIZER, TEMPLATE = "config.json", "generation_config.json", "tokenizer", "chat template"
-_QUESTION, _ANSWER, _NEXT = "probe-question", "probe-answer", "probe-next"
 _MARKER = re.compile(r"<[^\s<>]+>|\[/?[A-Z_]+\]")
 
 Sources = Mapping[int, tuple[str, ...]]
@@ -80,20 +85,19 @@ def static_notes(checkpoint: Checkpoint, vocabulary: Vocabulary) -> list[str]:
 def turn_marks(checkpoint: Checkpoint, vocabulary: Vocabulary) -> TurnMarks:
     if checkpoint.template is None:
         return TurnMarks("", "")
-    render, turns = checkpoint.template.render_history, [("user", _QUESTION), ("assistant", _ANSWER), ("user", _NEXT)]
-    before, _, after = (render(turns) or "").partition(_ANSWER)
-    between = after.partition(_NEXT)[0].strip()
-    last = (render(turns[:2]) or "").partition(_ANSWER)[2].strip()
+    seams = find_seams(checkpoint.template.render_history)
+    between, last = seams.before_next.strip(), seams.after_last.strip()
     found = vocabulary.special_spelling.match(between) or _MARKER.match(between)
     # What also comes before the first question only opens a turn, unless it follows the last answer too.
-    if not found or (before.partition(_QUESTION)[0].rstrip().endswith(between) and not last.startswith(found[0])):
+    if not found or (seams.before_question.rstrip().endswith(between) and not last.startswith(found[0])):
         return TurnMarks("", between)
     return TurnMarks(found[0], between[found.end() :].strip())
 
 
 def _impossible_tokens(checkpoint: Checkpoint, vocabulary: Vocabulary, sources: Sources) -> Iterator[Finding]:
     eos = checkpoint.tokenizer_eos
-    for place, tokens in (_configured(checkpoint) | {TOKENIZER: [] if eos is None else [eos]}).items():
+    configured = configured_end_tokens(checkpoint.config, checkpoint.generation_config)
+    for place, tokens in (configured | {TOKENIZER: [] if eos is None else [eos]}).items():
         for token in tokens:
             if not 0 <= token < len(vocabulary):
                 yield Finding(
@@ -119,7 +123,7 @@ def _impossible_tokens(checkpoint: Checkpoint, vocabulary: Vocabulary, sources: 
 
 
 def _missing_tokens(checkpoint: Checkpoint, vocabulary: Vocabulary, sources: Sources) -> Iterator[Finding]:
-    configured = _configured(checkpoint)
+    configured = configured_end_tokens(checkpoint.config, checkpoint.generation_config)
     # transformers falls back on config.json only when there is no generation config at all.
     files = [CONFIG, GENERATION] if checkpoint.generation_config else [CONFIG]
     has_closer = any(TEMPLATE in places for places in sources.values())
@@ -154,7 +158,7 @@ def _template_faults(checkpoint: Checkpoint, vocabulary: Vocabulary, sources: So
     if checkpoint.template is None:
         return
     try:
-        checkpoint.template.render([("user", _QUESTION)], prompting=True)
+        checkpoint.template.render([("user", "Hello")], prompting=True)
     except InvalidRequest as error:
         cause = str(error).removeprefix("chat.messages: ").replace("them", "one user message", 1)
         yield Finding("template-fails", cause, "correct the template, or every such chat will be refused")
@@ -179,15 +183,6 @@ def _template_faults(checkpoint: Checkpoint, vocabulary: Vocabulary, sources: So
             f"the chat template closes a turn with {closer!r}, which is not one of the model's tokens",
             f"use the template that the model was trained with; if this is it, send {closer!r} as a stop string",
         )
-
-
-def _configured(checkpoint: Checkpoint) -> dict[str, list[int]]:
-    def ids(config: Any) -> list[int]:
-        value = config.get("eos_token_id") if isinstance(config, dict) else None
-        return [] if value is None else value if isinstance(value, list) else [value]
-
-    both = ids(checkpoint.config) + ids(checkpoint.config.get("text_config"))
-    return {CONFIG: list(dict.fromkeys(both)), GENERATION: ids(checkpoint.generation_config)}
 
 
 def _name(token: int, vocabulary: Vocabulary) -> str:

@@ -1,8 +1,9 @@
 """How a generation ends. Tokens in; safe text and a verdict out. No I/O, no clock, no torch.
 
-The names below are the public ones. The modules that they come from are not.
+The names below are the public ones, and docs/library.md describes them. Their modules are not public.
 """
 
+from stopping.adapter import TransformersAdapter
 from stopping.errors import InvalidRequest
 from stopping.events import Constraint, Finish, Progress, Reason, Snapshot
 from stopping.formats import Format
@@ -25,5 +26,6 @@ __all__ = [
     "Rules",
     "Snapshot",
     "Steer",
+    "TransformersAdapter",
     "Vocabulary",
 ]

@@ -167,6 +167,8 @@ class Generation:
     def end(self, reason: Reason) -> Progress:
         """End for a reason that is not in the tokens: `TIME`, `CANCELLED` or `SHUTDOWN`."""
         self._require_unfinished()
+        if reason not in (Reason.TIME, Reason.CANCELLED, Reason.SHUTDOWN):
+            raise InvalidRequest(f"only the tokens can give {reason}: end with TIME, CANCELLED or SHUTDOWN")
         return self._finish((), Verdict(reason))
 
     def _is_steady(self) -> bool:

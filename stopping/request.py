@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from stopping.errors import InvalidRequest, excerpt
 from stopping.formats import CompiledFormat, Format, FormatVocabulary, compile_format
 from stopping.patterns import Patterns, compile_patterns
+from stopping.pretrained import read_context, read_end_tokens, read_vocabulary
 from stopping.vocabulary import Vocabulary
 
 
@@ -18,6 +20,12 @@ class Model:
     context: int
     # The most tokens that any one generation may have. None leaves that to the context.
     cap: int | None = None
+
+    @classmethod
+    def from_transformers(cls, tokenizer: Any, config: Any, generation_config: Any) -> Model:
+        """Read transformers' objects, with end tokens from all four places. `generation_config` may be None."""
+        vocabulary = read_vocabulary(tokenizer, config)
+        return cls(vocabulary, read_end_tokens(vocabulary, tokenizer, config, generation_config), read_context(config))
 
     @cached_property
     def format_vocabulary(self) -> FormatVocabulary:
@@ -64,12 +72,26 @@ class Rules:
     format: Format | None = None
     resumable: bool = False
 
+    def __post_init__(self) -> None:
+        _make_tuples(self, "stopping", "stop_strings", "stop_token_ids", "stop_patterns")
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Steer:
     max_tokens: int | None = None
     add_stop_strings: tuple[str, ...] = ()
     wrap_up: bool = False
+
+    def __post_init__(self) -> None:
+        _make_tuples(self, "steer", "add_stop_strings")
+
+
+def _make_tuples(record: Rules | Steer, part: str, *fields: str) -> None:
+    """A list will do. One string will not, since each of its characters would be a stop."""
+    for field in fields:
+        if isinstance(value := getattr(record, field), str):
+            raise InvalidRequest(f"{part}.{field} is the string {excerpt(value)}: put it in a list")
+        object.__setattr__(record, field, tuple(value))
 
 
 class Compiled(NamedTuple):

@@ -24,6 +24,12 @@ class Format:
     source: str
     no_landing: bool = False
 
+    def __post_init__(self) -> None:
+        if self.kind not in ("json_schema", "regex", "grammar"):
+            raise InvalidRequest(f"format.kind is {self.kind!r}: use json_schema, regex or grammar")
+        if not isinstance(self.source, str):
+            raise InvalidRequest(f"format.{self.kind} is a {type(self.source).__name__}: give it as text")
+
 
 @dataclass(frozen=True)
 class CompiledFormat:

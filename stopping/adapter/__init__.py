@@ -1,0 +1,89 @@
+"""transformers' `generate` under stopline's rules. Models and tensors are used as they come, so nothing loads torch.
+
+`options` says which of `generate`'s keywords go through, a `row` is one generation, and `batch` makes the calls.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+from stopping.adapter.batch import Batch
+from stopping.adapter.options import read_options
+from stopping.adapter.row import Row
+from stopping.errors import InvalidRequest
+from stopping.events import Progress, Snapshot
+from stopping.generation import Generation
+from stopping.request import Model, Rules, compile_rules
+
+
+class TransformersAdapter:
+    """A decoder-only transformers model whose answers end as the server's do. Build one a model, and keep it.
+
+    `tokenizer` is the model's own, or a `Model` that states its vocabulary, end tokens and context.
+    """
+
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        name = type(model).__name__
+        if not hasattr(model, "generate"):
+            raise InvalidRequest(f"model is a {name}, which cannot generate: load it with AutoModelForCausalLM")
+        if getattr(model.config, "is_encoder_decoder", False):
+            raise InvalidRequest(f"model is a {name}, an encoder-decoder: only decoder-only models are supported")
+        self._model = model
+        self._facts = (
+            tokenizer
+            if isinstance(tokenizer, Model)
+            else Model.from_transformers(tokenizer, model.config, model.generation_config)
+        )
+
+    def generate(
+        self,
+        input_ids: Any,
+        attention_mask: Any = None,
+        *,
+        rules: Rules | Sequence[Rules],
+        on_progress: Callable[[int, Progress], object] | None = None,
+        resume: Sequence[Snapshot | None] | None = None,
+        **options: Any,
+    ) -> list[Progress]:
+        """Each row's whole output, with its `Finish`. `on_progress` gets a row's number and each part as it comes.
+
+        Raises `InvalidRequest`, before the model runs, for rules and options that cannot be obeyed.
+        An exception from `on_progress` abandons the call.
+        """
+        options = read_options(options, self._model.generation_config)
+        prompts = _read_prompts(input_ids, attention_mask)
+        rules = [rules] * len(prompts) if isinstance(rules, Rules) else rules
+        resume = [None] * len(prompts) if resume is None else resume
+        for name, values in (("rules", rules), ("resume", resume)):
+            if not isinstance(values, Sequence) or len(values) != len(prompts):
+                raise InvalidRequest(f"{name} must be a list with an item for each of the {len(prompts)} rows")
+        rows, compiled, tell = [], cache(compile_rules), on_progress or (lambda *_: None)
+        for index, (prompt, own, snapshot) in enumerate(zip(prompts, rules, resume, strict=True)):
+            try:
+                shared = compiled(own.stop_patterns, own.format)
+                generation = Generation(self._facts, own, prompt, resume=snapshot, compiled=shared)
+            except InvalidRequest as error:
+                raise InvalidRequest(f"row {index}: {error}" if len(prompts) > 1 else str(error)) from None
+            rows.append(Row(generation, [*prompt, *(snapshot.tokens if snapshot else ())], partial(tell, index)))
+        for warning in dict.fromkeys(warning for row in rows for warning in row.generation.warnings):
+            warnings.warn(warning, stacklevel=2)
+        for row in rows:
+            row.start()
+        Batch(self._model, self._facts, rows, options).run(input_ids)
+        return [row.joined() for row in rows]
+
+
+def _read_prompts(input_ids: Any, attention_mask: Any) -> list[list[int]]:
+    """Without their padding, which is neither text nor a use of the context."""
+    if not hasattr(input_ids, "new_tensor") or input_ids.ndim != 2 or input_ids.is_floating_point():
+        raise InvalidRequest('input_ids must be a tensor with a row of token ids a prompt: use return_tensors="pt"')
+    if attention_mask is None:
+        if len(input_ids) > 1:
+            raise InvalidRequest("attention_mask is missing, so a batch's padding cannot be told from its prompts")
+        return list(input_ids.tolist())
+    if getattr(attention_mask, "shape", None) != input_ids.shape:
+        raise InvalidRequest(f"attention_mask must be a tensor of input_ids' shape, {tuple(input_ids.shape)}")
+    return [tokens[kept != 0].tolist() for tokens, kept in zip(input_ids, attention_mask, strict=True)]

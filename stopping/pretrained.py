@@ -1,0 +1,41 @@
+"""The facts about a model, from the objects that transformers loads. They are used as they come, never imported."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from stopping.end_tokens import find_end_tokens
+from stopping.errors import InvalidRequest
+from stopping.vocabulary import Vocabulary
+
+
+def read_vocabulary(tokenizer: Any, config: Any) -> Vocabulary:
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise InvalidRequest(
+            f"tokenizer is a {type(tokenizer).__name__}, which has no backend_tokenizer: "
+            "give the fast tokenizer that AutoTokenizer loads"
+        )
+    return Vocabulary.from_tokenizer(tokenizer.backend_tokenizer, config.get_text_config().vocab_size)
+
+
+def read_end_tokens(vocabulary: Vocabulary, tokenizer: Any, config: Any, generation_config: Any) -> frozenset[int]:
+    render = partial(_render, tokenizer) if tokenizer.chat_template else None
+    generation = {} if generation_config is None else generation_config.to_dict()
+    return frozenset(find_end_tokens(vocabulary, config.to_dict(), generation, tokenizer.eos_token_id, render))
+
+
+def read_context(config: Any) -> int:
+    context = getattr(config.get_text_config(), "max_position_embeddings", None)
+    if not isinstance(context, int) or context < 1:
+        raise InvalidRequest("the model's config does not give its context: set config.max_position_embeddings")
+    return context
+
+
+def _render(tokenizer: Any, turns: Sequence[tuple[str, str]]) -> str | None:
+    messages = [{"role": role, "content": content} for role, content in turns]
+    try:
+        return str(tokenizer.apply_chat_template(messages, tokenize=False))
+    except Exception:  # A template is a program, and may raise anything.
+        return None

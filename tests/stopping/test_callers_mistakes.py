@@ -1,0 +1,28 @@
+"""Mistakes that protobuf's types spare the server, and that a caller of the library can make."""
+
+import pytest
+
+from stopping import Format, InvalidRequest, Reason, Reasoning, Rules, Steer
+from tests.stopping.playing import play
+
+MISTAKES = {
+    "stopping.stop_strings is the string 'END'": lambda: Rules(stop_strings="END"),
+    "stopping.stop_patterns is the string": lambda: Rules(stop_patterns="a+"),
+    "steer.add_stop_strings is the string": lambda: Steer(add_stop_strings="END"),
+    "stopping.max_tokens is -1 but must be 0 or more": lambda: play("a", max_tokens=-1),
+    "reasoning.answer_reserve is -1": lambda: play("a", reasoning=Reasoning(open="<", close=">", answer_reserve=-1)),
+    "format.kind is 'json'": lambda: Format("json", "{}"),
+    "format.json_schema is a dict": lambda: Format("json_schema", {"type": "string"}),
+    "only the tokens can give Reason.EOS": lambda: play("a|b", events={1: Reason.EOS}),
+}
+
+
+@pytest.mark.parametrize("cause", MISTAKES)
+def test_a_mistake_is_refused_with_its_cause(cause):
+    with pytest.raises(InvalidRequest, match=cause):
+        MISTAKES[cause]()
+
+
+def test_lists_do_as_well_as_tuples():
+    played = play("a|b|c|d", stop_strings=["x"], stop_patterns=["y+"], events={1: Steer(add_stop_strings=["c"])})
+    assert (played.text, played.finish.reason) == ("ab", Reason.STOP_STRING)
