@@ -4,8 +4,13 @@ BIN := $(VENV)/bin
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Iprotos stopline/v1/generation.proto
 TOOLS := .tools
 GHZ := $(TOOLS)/bin/ghz
+GRPCURL := $(TOOLS)/bin/grpcurl
+LM_EVAL := $(TOOLS)/lm-eval/bin/lm_eval
+BASELINE := protos/baseline.binpb
 
-.PHONY: install run test lint check check-all deployment-tools load load-short bench stubs constraints
+.PHONY: install run test lint breaking check check-all deployment-tools ecosystem-tools load load-short bench
+.PHONY: stubs baseline constraints
+.DELETE_ON_ERROR:
 
 install: $(VENV)/.installed
 
@@ -22,7 +27,7 @@ run: install
 test: install
 	$(BIN)/python -m pytest $(ARGS)
 
-lint: install
+lint: install breaking
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -33,9 +38,12 @@ lint: install
 	  && for stub in $$fresh/stopline/v1/*; do \
 	    cmp $$stub protos/stopline/v1/$$(basename $$stub) || { echo "stale stubs: run make stubs"; exit 1; }; done
 
+breaking: install
+	$(BIN)/buf breaking protos --against $(BASELINE)
+
 check: lint test
 
-check-all: check deployment-tools load-short
+check-all: check deployment-tools ecosystem-tools load-short
 	$(BIN)/python -m pytest -m slow
 	$(BIN)/python -m bench.soak --requests 5000
 
@@ -54,6 +62,17 @@ need = @command -v $(1) >/dev/null || { echo "$(1) is not on PATH: install it, s
 $(GHZ):
 	$(call need,go,ghz)
 	GOBIN="$(abspath $(@D))" go install github.com/bojand/ghz/cmd/ghz@v0.121.0
+
+ecosystem-tools: $(GRPCURL) $(LM_EVAL)
+
+$(GRPCURL):
+	$(call need,go,grpcurl)
+	GOBIN="$(abspath $(@D))" go install github.com/fullstorydev/grpcurl/cmd/grpcurl@v1.9.4
+
+# In an environment of its own, so that its many dependencies have no say in ours. It needs no torch to call a server.
+$(LM_EVAL):
+	$(PYTHON) -m venv --clear $(TOOLS)/lm-eval
+	$(@D)/python -m pip install --quiet 'lm-eval[api]==0.4.13'
 
 deployment-tools: $(TOOLS)/kubernetes/bin/kube-apiserver $(TOOLS)/bin/promtool $(TOOLS)/crds
 
@@ -84,6 +103,10 @@ $(TOOLS)/crds:
 stubs: install
 	$(PROTOC) --python_out=protos --pyi_out=protos --grpc_python_out=protos
 
+# Run at a release. From then on `make lint` refuses a change that would break this proto's callers.
+baseline: breaking
+	$(BIN)/buf build protos --exclude-source-info --output $(BASELINE)
+
 # Pins what is installed now, less the packages that depend on the platform.
 constraints:
-	$(BIN)/python -m pip freeze --exclude-editable | grep -viE '^(nvidia-|cuda-|triton|uv=)' > constraints.txt
+	$(BIN)/python -m pip freeze --exclude-editable | grep -viE '^(nvidia-|cuda-|triton)' > constraints.txt
