@@ -22,9 +22,9 @@ import numpy as np
 import torch
 import transformers
 
+from engine.architecture import EMBEDDING, Architecture, read_architecture
 from engine.backend import Backend, Chunk, Floats, blocks_for
 from engine.core import Engine, Fault, Scoring
-from engine.cpu.architecture import EMBEDDING, Architecture, read_architecture
 from engine.loading import GPU_STEP_TOKENS, Options, start_engine
 from engine.sampler import Constraint, Sampling
 from engine.weights import Stored

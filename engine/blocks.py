@@ -18,7 +18,6 @@ def block_name(previous: bytes, tokens: Sequence[int]) -> bytes:
 
 class BlockPool:
     def __init__(self, size: int) -> None:
-        self.size = size
         self._holders = [0] * size
         self._blank = list(reversed(range(size)))
         self._unheld: OrderedDict[int, None] = OrderedDict()

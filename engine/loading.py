@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from engine import machine
+from engine.architecture import Unsupported, read_architecture
 from engine.backend import BLOCK, Backend, CannotServe, Chunk, blocks_for, gigabytes
 from engine.core import Engine
-from engine.cpu.architecture import Unsupported, read_architecture
 from engine.scheduler import Scheduler
 from engine.weights import Stored, list_tensors
 

@@ -17,8 +17,8 @@ class Admission:
         self._waiting: dict[Hashable, tuple[int, float]] = {}
         self.waiting_tokens = 0
 
-    def check_calls(self, open_calls: int) -> None:
-        if open_calls >= self._max_requests:
+    def check_calls(self, open_calls: int, more: int) -> None:
+        if open_calls + more > self._max_requests:
             self._refuse(f"{open_calls} calls are open, and the limit is {self._max_requests}")
 
     def check_tokens(self) -> None:

@@ -18,17 +18,9 @@ from tokenizers import AddedToken, Tokenizer
 
 from service.errors import CannotStart
 from stopping import InvalidRequest, Vocabulary
+from stopping.markers import find_markers
 
 Turns = Sequence[tuple[str, str]]
-
-KNOWN_MARKERS = (
-    ("<think>", "</think>"),
-    ("<thinking>", "</thinking>"),
-    ("<seed:think>", "</seed:think>"),
-    ("<|START_THINKING|>", "<|END_THINKING|>"),
-    ("[THINK]", "[/THINK]"),
-    ("◁think▷", "◁/think▷"),
-)
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -61,12 +53,13 @@ class ChatTemplate:
             self._template = environment.from_string(source, {"tools": None, "documents": None, **named_tokens})
         except jinja2.TemplateSyntaxError as error:
             raise CannotStart(f"the chat template is broken at line {error.lineno}: {error.message}") from None
-        # Some templates spell only the close marker, to cut old traces out of the history.
-        self.markers = next((pair for pair in KNOWN_MARKERS if pair[0] in source or pair[1] in source), None)
+        self.markers = find_markers(source)
+        # OpenAI's newer name for a system message. Many templates silently leave out a role that they do not know.
+        self._roles = {} if "developer" in source else {"developer": "system"}
         self.switches_thinking = "enable_thinking" in source
 
     def render(self, turns: Turns, prompting: bool, **options: bool) -> str:
-        messages = [{"role": role, "content": content} for role, content in turns]
+        messages = [{"role": self._roles.get(role, role), "content": content} for role, content in turns]
         try:
             return self._template.render(messages=messages, add_generation_prompt=prompting, **options)
         except jinja2.TemplateError as error:

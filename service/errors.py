@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import logging
 
 # gRPC turns a status whose details pass 8 KiB into another status, and a character can take 12 bytes on the wire.
 MOST_DETAIL_CHARACTERS = 600
@@ -30,3 +31,10 @@ class CallError(Exception):
     def __init__(self, status: Status, message: str, retry_after: float | None = None) -> None:
         super().__init__(message[:MOST_DETAIL_CHARACTERS])
         self.status, self.retry_after = status, retry_after
+
+
+def log_fault(request_id: str | None = None) -> CallError:
+    """Log the exception that is being handled, and return all that a caller may be told of it."""
+    logging.getLogger("stopline").exception("a fault in the server", extra={"fields": {"request_id": request_id}})
+    where = f" under request {request_id}" if request_id else ""
+    return CallError(Status.INTERNAL, f"the server failed; its log has the cause{where}")

@@ -17,7 +17,7 @@ from service.admission import Admission
 from service.call import Call
 from service.callers import Caller
 from service.compiler import Compiler
-from service.errors import CallError, Status
+from service.errors import CallError, Status, log_fault
 from service.records import Records
 from service.replay import catch_up
 from service.served import Served
@@ -66,11 +66,11 @@ class Front:
     def serve(self, served: Served) -> None:
         self._served, self._refusal = served, None
 
-    def check_room(self, admitted: bool = False) -> None:
-        """Raises `CallError` if a call would be refused now, whatever it asked for."""
+    def check_room(self, admitted: bool = False, calls: int = 1) -> None:
+        """Raises `CallError` if so many calls would be refused now, whatever they asked for."""
         if self._refusal:
             raise CallError(Status.UNAVAILABLE, self._refusal)
-        self._admission.check_calls(len(self._calls))
+        self._admission.check_calls(len(self._calls), calls)
         if not admitted:
             self._admission.check_tokens()
 
@@ -119,7 +119,6 @@ class Front:
 
     async def _run(self, call: Call, start: pb.Start, time_left: float | None, admitted: bool) -> None:
         """A call's failure is that call's alone."""
-        about = {"fields": {"request_id": call.id}}
         try:
             with call.running():
                 await self._generate(call, start, time_left, admitted)
@@ -128,11 +127,10 @@ class Front:
         except InvalidRequest as error:
             call.fail(CallError(Status.INVALID_ARGUMENT, str(error)))
         except ModelFault as error:
-            log.error("%s", error, extra=about)
+            log.error("%s", error, extra={"fields": {"request_id": call.id}})
             call.fail(CallError(Status.INTERNAL, str(error)))
         except Exception:
-            log.exception("a fault in the server", extra=about)
-            call.fail(CallError(Status.INTERNAL, f"the server failed; its log has the cause under request {call.id}"))
+            call.fail(log_fault(call.id))
         finally:
             self._admission.dequeue(call)
             self._calls.remove(call)

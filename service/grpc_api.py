@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -16,7 +15,7 @@ from google.protobuf.message import DecodeError, Message
 from service.bridge import in_trio
 from service.call import Call
 from service.callers import Caller, Callers
-from service.errors import CallError, Status
+from service.errors import CallError, Status, log_fault
 from service.front import Front
 from service.metrics import Metrics
 from service.replies import describe
@@ -25,8 +24,6 @@ from service.validation import MAX_STEERS, MAX_STEERS_A_SECOND, read_steer
 from service.writers import Writers
 from stopline.v1 import generation_pb2 as pb
 from stopping import InvalidRequest, Reason
-
-log = logging.getLogger("stopline")
 
 SERVICE = pb.DESCRIPTOR.services_by_name["GenerationService"].full_name
 
@@ -66,8 +63,6 @@ class GenerationService:
         """Every method's way in and out: the caller is known first, and only our own words go back."""
         try:
             return await method(request, context, self._identify(context))
-        except InvalidRequest as refusal:
-            error = CallError(Status.INVALID_ARGUMENT, str(refusal))
         except CallError as failure:
             error = failure
         except grpc.aio.BaseError:
@@ -75,8 +70,7 @@ class GenerationService:
         except Exception:
             if context.done():
                 return None
-            log.exception("a fault in the server")
-            error = CallError(Status.INTERNAL, "the server failed; its log has the cause")
+            error = log_fault()
         # The first tells a client this status from one that a proxy or a broken connection made up.
         trailers = [("stopline-status", error.status.name)]
         if error.retry_after:
@@ -91,15 +85,17 @@ class GenerationService:
 
     async def _generate(self, _: object, context: Context, caller: Caller) -> None:
         # The front counts a call only from its start to its Finish, and a stream can be open for longer at both ends.
-        if self._streams >= 2 * self._settings.max_requests:
-            raise CallError(Status.RESOURCE_EXHAUSTED, f"the server is full: {self._streams} streams are open", 1)
         self._streams += 1
         try:
-            await self._stream(context, caller)
+            with self._metrics.counting_refusals():
+                if (others := self._streams - 1) >= 2 * self._settings.max_requests:
+                    raise CallError(Status.RESOURCE_EXHAUSTED, f"the server is full: {others} streams are open", 1)
+                start = await self._read_start(context)
+            await self._stream(start, context, caller)
         finally:
             self._streams -= 1
 
-    async def _stream(self, context: Context, caller: Caller) -> None:
+    async def _read_start(self, context: Context) -> pb.Start:
         try:
             async with asyncio.timeout(self._settings.idle_timeout):
                 first = await _read(context)
@@ -108,7 +104,10 @@ class GenerationService:
                 Status.DEADLINE_EXCEEDED, f"no start came within {self._settings.idle_timeout:g} s"
             ) from None
         if first is None or first.WhichOneof("kind") != "start":
-            raise InvalidRequest("the first message must be start")
+            raise CallError(Status.INVALID_ARGUMENT, "the first message must be start")
+        return first.start
+
+    async def _stream(self, start: pb.Start, context: Context, caller: Caller) -> None:
         news, handler = asyncio.Event(), asyncio.current_task()
         cut_offs: list[asyncio.TimerHandle] = []
 
@@ -118,7 +117,7 @@ class GenerationService:
             if handler and call.over and not cut_offs:
                 cut_offs.append(handler.get_loop().call_later(self._settings.stall_timeout + LINGER, handler.cancel))
 
-        call = self._front.open(first.start, caller, wake, streamed=True, time_left=context.time_remaining())
+        call = self._front.open(start, caller, wake, streamed=True, time_left=context.time_remaining())
         listener = asyncio.create_task(self._listen(call, context))
         try:
             await _send_replies(call, news, context)
@@ -130,7 +129,8 @@ class GenerationService:
                 cut_off.cancel()
 
     async def _complete(self, data: bytes, context: Context, caller: Caller) -> bytes:
-        start, news = _parse(pb.CompleteRequest, data).start, asyncio.Event()
+        with self._metrics.counting_refusals():
+            start, news = _parse(pb.CompleteRequest, data).start, asyncio.Event()
         call = self._front.open(start, caller, news.set, streamed=False, time_left=context.time_remaining())
         try:
             while not call.over:
@@ -204,4 +204,5 @@ def _parse(kind: type[Parsed], data: bytes) -> Parsed:
     try:
         return kind.FromString(data)
     except DecodeError:
-        raise InvalidRequest(f"the message is not a valid {kind.__name__}: is each string UTF-8?") from None
+        cause = f"the message is not a valid {kind.__name__}: is each string UTF-8?"
+        raise CallError(Status.INVALID_ARGUMENT, cause) from None

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 from service.call import Call
 from service.errors import CannotStart
+from service.finishes import finish_fields
 from service.logs import timestamp
 from service.metrics import DROPPED, Metrics
 from service.served import Served
 from service.settings import Settings
-from stopline.v1 import generation_pb2 as pb
 
 if TYPE_CHECKING:
     from service.tracing import Tracing
@@ -115,12 +115,9 @@ def _fields(call: Call) -> dict[str, Any]:
     fields["seconds"] = round(time.monotonic() - call.arrived, 4)
     if call.finish is None or call.started is None:
         return fields
-    finish, usage = call.finish, call.finish.usage
     return fields | {
         "first_token_seconds": None if call.first_token_at is None else round(call.first_token_at - call.arrived, 4),
         "max_tokens": call.request.rules.max_tokens,
         "token_limit": call.started.token_limit,
-        **{field.name: getattr(usage, field.name) for field in usage.DESCRIPTOR.fields},
-        "reason": pb.FinishReason.Name(finish.reason).removeprefix("FINISH_REASON_"),
-        **{name: getattr(finish, name) for name in ("truncated", "landed", "reasoning_cut", "reasoning_open")},
+        **finish_fields(call.finish),
     }

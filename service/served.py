@@ -54,7 +54,7 @@ def assemble(checkpoint: Checkpoint, engine: Ready, settings: Settings) -> Serve
         if not sources.pop(token, None):
             raise CannotStart(f"--remove-end-tokens: {word!r} is not an end token; they are {sorted(sources)}")
     cap = min(settings.max_tokens or engine.context, engine.context)
-    model = Model(vocabulary, frozenset(sources), engine.context, cap)
+    model = Model(vocabulary, frozenset(sources), engine.context, cap=cap)
     return Served(
         name=settings.model,
         model=model,

@@ -123,7 +123,9 @@ class Settings:
 
     max_requests: int = _setting(2048, _count, "N", "calls that may be open at once")
     max_waiting_tokens: int = _setting(32_768, _count, "TOKENS", "prompt tokens that may wait for their first token")
-    idle_timeout: float = _setting(30, some_seconds, "SECONDS", "how long a caller may take to send its request")
+    idle_timeout: float = _setting(
+        30, some_seconds, "SECONDS", "the wait for a request, also on a kept HTTP connection"
+    )
     stall_timeout: float = _setting(120, some_seconds, "SECONDS", "how long a stream may go unread")
     max_connection_age: float | None = _setting(None, some_seconds, "SECONDS", "ask clients to reconnect after this")
     step_timeout: float = _setting(120, some_seconds, "SECONDS", "a step that takes longer ends the server")

@@ -8,7 +8,6 @@ from typing import Literal, cast
 from google.protobuf.message import Message
 
 from actors.messages import Sampling, Scoring
-from service.chat import KNOWN_MARKERS
 from service.replay import Replay
 from service.resume import read_resume_token
 from service.sampling import read_sampling, write_sampling
@@ -17,6 +16,7 @@ from stopline.v1 import generation_pb2 as pb
 from stopping import EosRamp, Format, InvalidRequest, Reason, Reasoning, Repetition, Rules, Snapshot, Steer
 from stopping.checks import check_range, check_room, check_tokens
 from stopping.errors import excerpt
+from stopping.markers import KNOWN_MARKERS
 
 MAX_MESSAGE_BYTES = 16 << 20
 MAX_CHAT_MESSAGES = 10_000
@@ -219,4 +219,6 @@ def _read_format(format: pb.Format) -> Format:
     kind = format.WhichOneof("kind")
     if kind is None:
         raise InvalidRequest("format is empty: set one of json_schema, regex and grammar")
-    return Format(cast(Literal["json_schema", "regex", "grammar"], kind), getattr(format, kind), format.no_landing)
+    return Format(
+        cast(Literal["json_schema", "regex", "grammar"], kind), getattr(format, kind), no_landing=format.no_landing
+    )

@@ -61,6 +61,10 @@ class Finish:
     held_text: str = ""
     snapshot: Snapshot | None = None
 
+    @property
+    def truncated(self) -> bool:
+        return self.reason.truncated
+
 
 class Progress(NamedTuple):
     """The tokens that were kept, the text that became safe to show, and the end if it has come."""

@@ -49,11 +49,14 @@ class Generation:
     ) -> None:
         earlier = resume.tokens if resume else ()
         if resume:
+            # Steering only ever adds them, at the end.
+            if resume.stop_strings[: len(rules.stop_strings)] != rules.stop_strings:
+                raise InvalidRequest("stopping.stop_strings differs from the snapshot's: resume with the same rules")
             rules = replace(rules, stop_strings=resume.stop_strings)
         checks.check_room(
             "the prompt with the output so far" if resume else "the prompt", len(prompt) + len(earlier), model
         )
-        checks.check_tokens("tokens.ids", prompt, model)
+        checks.check_tokens("prompt", prompt, model)
         checks.check_rules(rules, model, resumed=bool(resume))
         compiled = compiled or compile_rules(rules.stop_patterns, rules.format)
         vocabulary, lands = model.vocabulary, not rules.resumable
@@ -87,7 +90,6 @@ class Generation:
         self._earlier_reasoning = thinking.token_count if thinking else 0
         if formatted:
             formatted.start()
-        self.token_limit = output.token_limit
         self.warnings = checks.find_warnings(rules, model, output, compiled.patterns)
 
     def forced(self) -> tuple[int, ...]:
@@ -102,6 +104,11 @@ class Generation:
         for guide in self._guides:
             constraint = guide.constrain(constraint)
         return constraint
+
+    @property
+    def token_limit(self) -> int:
+        """The budget, or the room in the context if that is less."""
+        return self._output.token_limit
 
     @property
     def left(self) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ class Model:
     vocabulary: Vocabulary
     end_tokens: frozenset[int]
     context: int
+    _: KW_ONLY
     # The most tokens that any one generation may have. None leaves that to the context.
     cap: int | None = None
 

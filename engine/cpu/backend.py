@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from engine import machine
+from engine.architecture import Architecture
 from engine.backend import BLOCK, Chunk, Floats
-from engine.cpu.architecture import Architecture
 from engine.cpu.crew import Crew
 from engine.cpu.layout import QUERIES, Batch, Matrix, Work, aligned_zeros, padded
 from engine.cpu.packing import look_up, pack_model

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine import machine
+from engine.architecture import EMBEDDING, FINAL_NORM, Architecture
 from engine.backend import Floats
-from engine.cpu.architecture import EMBEDDING, FINAL_NORM, Architecture
 from engine.cpu.compiler import WIDENS_FLOAT16
 from engine.cpu.layout import Integers, Matrix, Model, Sizes, aligned_zeros, padded
 from engine.cpu.tiles import BFLOAT16_ORDER

@@ -18,7 +18,6 @@ LANES = 16
 
 # These have no Python type: they exist only inside compiled code.
 Pointer = Any
-Vector = Any
 
 I8, I32, I64, FLOAT = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
 VECTOR = ir.VectorType(FLOAT, LANES)

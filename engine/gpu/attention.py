@@ -20,8 +20,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from engine.architecture import Architecture
 from engine.backend import BLOCK
-from engine.cpu.architecture import Architecture
 from engine.gpu.batch import Batch
 from engine.gpu.fused import OPTIONS
 

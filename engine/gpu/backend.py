@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from engine import machine
+from engine.architecture import Architecture
 from engine.backend import BLOCK, Chunk, Floats, blocks_for
 from engine.choosing import Answer, Question, choose_on_host
-from engine.cpu.architecture import Architecture
 from engine.gpu import sampling
 from engine.gpu.attention import tile_rows
 from engine.gpu.batch import Batch, lay_out

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from engine.architecture import Architecture
 from engine.backend import BLOCK, Chunk, blocks_for
 from engine.choosing import Answer, Question, Scoring, choose_on_host
-from engine.cpu.architecture import Architecture
 from engine.gpu import attention, fused, plain
 from engine.gpu.batch import Batch, lay_out
 from engine.gpu.model import make_rotations

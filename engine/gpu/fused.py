@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from engine.architecture import Architecture
 from engine.backend import BLOCK
-from engine.cpu.architecture import Architecture
 from engine.gpu.batch import Batch
 
 # About how many numbers one program takes.

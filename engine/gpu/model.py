@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from engine.architecture import EMBEDDING, FINAL_NORM, Architecture
 from engine.backend import BLOCK
-from engine.cpu.architecture import EMBEDDING, FINAL_NORM, Architecture
 from engine.gpu.attention import attend
 from engine.gpu.batch import Batch
 from engine.gpu.fused import add_and_norm, gate, rotate_and_cache

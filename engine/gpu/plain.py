@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from engine.architecture import Architecture
 from engine.backend import BLOCK, Chunk
-from engine.cpu.architecture import Architecture
 
 
 def norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:

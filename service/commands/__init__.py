@@ -12,7 +12,7 @@ import stopline
 from service.commands.connection import NoServer
 
 INTERRUPTED = 130
-COMMANDS = ("serve", "generate", "doctor", "batch", "report", "calibrate")
+COMMANDS = ("serve", "generate", "chat", "doctor", "batch", "report", "calibrate")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -13,7 +13,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING
 
 from service.commands.start_flags import read_file
 from service.settings import DEFAULT_PORT, PREFIX
@@ -77,7 +77,7 @@ def connect(flags: argparse.Namespace, patience: float = 30) -> Iterator[Client]
             with Client(addresses, token=token, tls=tls, patience=0.5) as probe:
                 probe.describe(timeout=20)
         except Error as error:
-            raise NoServer(_explain(error.code.name, error.details, where)) from None
+            raise NoServer(explain(error.code, error.details, where)) from None
         yield stack.enter_context(Client(addresses, token=token, tls=tls, patience=patience))
 
 
@@ -93,11 +93,8 @@ def metadata() -> tuple[tuple[str, str], ...]:
     return (("authorization", f"Bearer {_token()}"),) if _token() else ()
 
 
-def explain_error(error: Any, server: str) -> str:
-    return _explain(error.code().name, error.details() or "", server)
-
-
-def _explain(status: str, details: str, server: str) -> str:
+def explain(code: grpc.StatusCode, details: str, server: str) -> str:
+    status = code.name
     if status == "UNAVAILABLE" and re.search("connect to|resolv", details):
         return f"no server answers at {server}: start one with `stopline serve`, or check --server and the --tls flags"
     return f"{status}: {details}" + (": set STOPLINE_TOKEN to yours" if status == "UNAUTHENTICATED" else "")

@@ -18,7 +18,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from service.commands import connection
-from service.commands.start_flags import add_start_flags, escaped, read_file, read_text, start_from, text
+from service.commands.start_flags import (
+    add_chat_flags,
+    add_start_flags,
+    check_start_flags,
+    escaped,
+    read_file,
+    read_text,
+    start_from,
+    text,
+)
 from service.commands.terminal import RED, YELLOW, Terminal
 from service.settings import some_seconds, whole_number
 
@@ -33,9 +42,8 @@ LONGEST_TIMEOUT = 1e8
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("prompt", nargs="?", type=text, help="the user's message; - reads standard input")
-    add("--system", type=text, metavar="TEXT", help="a system message")
+    add_chat_flags(parser)
     add("--raw", action="store_true", help="send the prompt as it is, with no chat template")
-    add("--thinking", action=argparse.BooleanOptionalAction, help="the chat template's switch for reasoning")
     add("--timeout", type=some_seconds, metavar="SECONDS", help="the call's deadline; the text so far is kept")
     add("--save-resume", type=Path, metavar="FILE", help="write a resume token here if the answer is truncated")
     add("--resume", type=_resume_token, metavar="FILE", help="go on from a resume token, in place of a prompt")
@@ -44,7 +52,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--logprobs", type=whole_number(0), metavar="N", help="with --json: log probabilities, and the N likeliest")
     connection.add_connection_flags(parser)
     add_start_flags(parser)
-    parser.set_defaults(refuse=parser.error)
 
 
 def check_flags(flags: argparse.Namespace) -> None:
@@ -54,8 +61,7 @@ def check_flags(flags: argparse.Namespace) -> None:
         flags.refuse("--system and --thinking are for a chat, so they cannot go with --raw or --resume")
     if flags.logprobs is not None and not flags.json:
         flags.refuse("--logprobs needs --json")
-    if flags.no_landing and flags.json_schema is flags.regex is flags.grammar is None:
-        flags.refuse("--no-landing needs --json-schema, --regex or --grammar")
+    check_start_flags(flags)
     if (path := flags.save_resume) and (
         path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)
     ):
@@ -87,7 +93,7 @@ def run(flags: argparse.Namespace) -> int:
         except grpc.RpcError as error:
             # Once the Finish is here, a lost connection has cost nothing.
             if finish is None or error.code() is grpc.StatusCode.OUT_OF_RANGE:
-                failure = f"error: {connection.explain_error(error, flags.server)}"
+                failure = f"error: {connection.explain(error.code(), error.details() or '', flags.server)}"
         finally:
             requests.put(None)
     if finish is not None:

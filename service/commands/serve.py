@@ -1,4 +1,4 @@
-"""Serve a model over gRPC.
+"""Serve a model over gRPC and OpenAI-compatible HTTP.
 
 Every flag is also an environment variable: --http-port is STOPLINE_HTTP_PORT.
 """
@@ -28,8 +28,6 @@ def run(flags: argparse.Namespace) -> int:
         return 2
     for name, value in _QUIET_LIBRARIES.items():
         os.environ.setdefault(name, value)
-    if settings.log_format == "json":
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     configure_logging(settings.log_format, settings.log_level)
 
     from service.server import serve

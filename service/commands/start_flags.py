@@ -71,6 +71,12 @@ def _numbers(metavar: str, *readers: Any) -> dict[str, Any]:
     return {"type": read, "metavar": metavar}
 
 
+def add_chat_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--system", type=text, metavar="TEXT", help="a system message")
+    add("--thinking", action=argparse.BooleanOptionalAction, help="the chat template's switch for reasoning")
+
+
 def add_start_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("stopping").add_argument
     tokens: dict[str, Any] = {"type": _count, "metavar": "N"}
@@ -111,6 +117,11 @@ def add_start_flags(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=whole_number(0, 2**64 - 1), metavar="N")
 
 
+def check_start_flags(flags: argparse.Namespace) -> None:
+    if flags.no_landing and flags.json_schema is flags.regex is flags.grammar is None:
+        flags.refuse("--no-landing needs --json-schema, --regex or --grammar")
+
+
 def start_from(flags: argparse.Namespace, chats: bool) -> pb.Start:
     """With `chats`, the prompt is a user's message."""
     start = rules_from(flags)
@@ -121,7 +132,7 @@ def start_from(flags: argparse.Namespace, chats: bool) -> pb.Start:
     if flags.resume is not None:
         start.resume_token = flags.resume
         return start
-    prompt = _standard_input(flags) if flags.prompt == "-" else flags.prompt
+    prompt = read_standard_input(flags) if flags.prompt == "-" else flags.prompt
     if not chats and flags.system is None and flags.thinking is None:
         start.prompt = prompt
         return start
@@ -134,7 +145,7 @@ def start_from(flags: argparse.Namespace, chats: bool) -> pb.Start:
     return start
 
 
-def _standard_input(flags: argparse.Namespace) -> str:
+def read_standard_input(flags: argparse.Namespace) -> str:
     try:
         prompt = read_text(sys.stdin.buffer.read() if sys.stdin else b"", "standard input")
     except argparse.ArgumentTypeError as error:

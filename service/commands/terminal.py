@@ -70,9 +70,9 @@ class Terminal:
 
 
 def explain(finish: pb.Finish) -> str:
-    from stopline.v1 import generation_pb2 as pb
+    from service.finishes import reason_name
 
-    reason = pb.FinishReason.Name(finish.reason).removeprefix("FINISH_REASON_")
+    reason = reason_name(finish)
     cause = _CAUSES.get(reason, "")
     if finish.matched_text:
         cause += f" {finish.matched_text!r}"

@@ -1,4 +1,5 @@
 """The HTTP port: probes, metrics and OpenAI's protocol.
 
-A request flows `server` → `routes` → `requests` → `choices` → the same front as gRPC's, and back through `replies`.
+A request flows `server` → `routes` → `requests`, which makes an `order` → `choices` → the same front as gRPC's, and
+back through `replies`.
 """

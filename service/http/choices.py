@@ -11,8 +11,8 @@ from service.call import Call
 from service.callers import Caller
 from service.front import Front, here_or_in_thread
 from service.http.exchange import Exchange
+from service.http.order import Order
 from service.http.replies import Replies, encode
-from service.http.requests import Order
 from service.writers import Writers
 from stopline.v1 import generation_pb2 as pb
 
@@ -42,6 +42,8 @@ class Choices:
             for start in starts:
                 call = self._front.open(start, self._caller, self._wake, self._order.stream, admitted=bool(self._calls))
                 self._calls.append(call)
+                if call.error:
+                    break
             await self._until(lambda call: call.started is not None)
         replies, headers = Replies(self._order, self._calls, self._front.served), {"x-request-id": self._calls[0].id}
         if self._order.stream:

@@ -72,6 +72,8 @@ class Fields:
         for parent in parents:
             message = getattr(message, parent)
         field, name = message.DESCRIPTOR.fields_by_name[last], self.name(key)
+        if field.containing_oneof and (other := message.WhichOneof(field.containing_oneof.name)):
+            raise refuse(name, f"cannot be combined with {self.name(other)}: drop one")
         if field.message_type:
             inner, part = self.take_object(key), getattr(message, last)
             part.SetInParent()

@@ -12,7 +12,7 @@ from google.protobuf.message import Message
 
 from service.call import Call
 from service.http.logprobs import Speller, chat_logprobs, completion_logprobs
-from service.http.requests import Order
+from service.http.order import Order
 from service.served import Served
 from stopline.v1 import generation_pb2 as pb
 
@@ -68,7 +68,8 @@ class Replies:
         if first:
             assert call.started is not None
             self._spellers[index] = Speller(self._vocabulary, call.request.tokens)
-            choice["started"] = _exactly(call.started) | {"seed": call.started.seed}
+            warnings = [self._order.rename(warning, index) for warning in call.started.warnings]
+            choice["started"] = _exactly(call.started) | {"seed": call.started.seed, "warnings": warnings}
         if delta.eos_probabilities:
             choice["eos_probabilities"] = list(delta.eos_probabilities)
         trace = {"reasoning_content": delta.reasoning_text} if delta.reasoning_text else {}

@@ -1,4 +1,4 @@
-"""From OpenAI's JSON to one `Start` a choice. Only types are checked here: the front checks values, as for gRPC."""
+"""From OpenAI's JSON to one `Start` a choice. The front then checks each, as it does for gRPC."""
 
 from __future__ import annotations
 
@@ -6,27 +6,16 @@ import base64
 import json
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
 
-from service.errors import CallError, Status
 from service.http.errors import Refusal, refuse
 from service.http.fields import ANY, Fields, checked, checked_list, parse_body, shown
+from service.http.order import PATHS, Order
 from service.validation import MAX_CHAT_MESSAGES, MAX_MESSAGE_BYTES, MAX_TOP_LOGPROBS
 from stopline.v1 import generation_pb2 as pb
 from stopping.errors import excerpt
 
 MAX_CHOICES = 128
 
-_SAMPLING = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
-_STOPPING = ("min_tokens", "stop_token_ids", "stop_patterns", "ignore_eos", "fail_on_truncation", "land_within")
-_MORE_STOPPING = ("repetition", "eos_bias", "eos_ramp", "max_time_ms")
-# Fields that go into a Start as they are, and where.
-_PATHS = {
-    **{key: f"sampling.{key}" for key in _SAMPLING},
-    **{key: f"stopping.{key}" for key in (*_STOPPING, *_MORE_STOPPING)},
-    **{key: key for key in ("reasoning", "format", "resumable", "trace_eos", "cache_salt")},
-    "include_stop_str_in_output": "stopping.include_stop",
-}
 _HARMLESS = {
     **dict.fromkeys(("user", "metadata", "safety_identifier", "service_tier", "parallel_tool_calls"), ANY),
     **dict.fromkeys(("prediction", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"), ANY),
@@ -41,39 +30,6 @@ _HARMLESS = {
 _HARMLESS_IN_A_MESSAGE = {"reasoning_content": ANY, "annotations": ANY, "tool_calls": ([],)}
 
 
-@dataclass(frozen=True, slots=True)
-class Order:
-    """What one HTTP request asks for."""
-
-    chat: bool
-    model: str | None
-    # `n` for the first prompt, then `n` for the next.
-    starts: tuple[pb.Start, ...]
-    n: int
-    stream: bool
-    include_usage: bool
-    echo: bool
-    # The caller's names for fields of a Start, where they differ by more than a prefix.
-    names: dict[str, str]
-
-    def reword(self, error: CallError, choice: int) -> CallError:
-        """The front's refusal, with its fields named as this caller knows them."""
-        if error.status is not Status.INVALID_ARGUMENT:
-            return error
-        prompt = f"prompt[{choice // self.n}]" if len(self.starts) > self.n else "prompt"
-        names = self.names | {"tokens.ids": prompt, "chat.messages": "messages", "chat:": "messages:"}
-        # What is in quotes is the caller's own text.
-        pattern = r"""(?<!\w)(['"]).*?\1|^prompt\b|(?:sampling|stopping)\.(?!stop_strings|include_stop|max_tokens)|"""
-        message = re.sub(
-            pattern + "|".join(map(re.escape, names)),
-            lambda found: found[0] if found[1] else prompt if found[0] == "prompt" else names.get(found[0], ""),
-            str(error),
-        )
-        first = re.match(r"(?:the (?:number|length) of )?([\w.\[\]]+)", message)
-        known = {*_PATHS, "logit_bias", "top_k", "resume_token", *(re.split(r"\W", name)[0] for name in names.values())}
-        return Refusal(message, param=first[1] if first and re.split(r"\W", first[1])[0] in known else None)
-
-
 def read_order(data: bytes, chat: bool, models: Collection[str], most_choices: int) -> Order:
     """Raises `Refusal`. A large body takes a while, so call it in a thread."""
     body, start = parse_body(data), pb.Start()
@@ -85,7 +41,7 @@ def read_order(data: bytes, chat: bool, models: Collection[str], most_choices: i
         "stopping.include_stop": "include_stop_str_in_output",
         "chat.enable_thinking": "chat_template_kwargs.enable_thinking",
     }
-    for key, path in _PATHS.items():
+    for key, path in PATHS.items():
         body.take_into(key, start, path)
     _read_sampling(body, start)
     if (stop := body.take_any("stop")) is not None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import time
 from functools import partial
 
@@ -10,7 +9,7 @@ import trio
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from service.callers import Caller, Callers
-from service.errors import CallError, Status
+from service.errors import CallError, Status, log_fault
 from service.front import Front, here_or_in_thread
 from service.http.choices import JSON, Choices
 from service.http.errors import Refusal, error_body, error_headers, error_status
@@ -21,8 +20,6 @@ from service.metrics import Metrics
 from service.settings import Settings
 from service.writers import Writers
 from stopping.errors import excerpt
-
-log = logging.getLogger("stopline")
 
 PROBES = ("/health", "/live", "/metrics")
 MODELS, COMPLETIONS, CHAT = "/v1/models", "/v1/completions", "/v1/chat/completions"
@@ -62,8 +59,7 @@ class Routes:
         except CallError as error:
             await _fail(exchange, error)
         except Exception:
-            log.exception("a fault in the server")
-            await _fail(exchange, CallError(Status.INTERNAL, "the server failed; its log has the cause"))
+            await _fail(exchange, log_fault())
         finally:
             self._open -= 1
             self._idle.set()
@@ -100,6 +96,7 @@ class Routes:
             body = await exchange.read_body()
             read = partial(read_order, body, chat, self._models, self._max_requests)
             order = await here_or_in_thread(len(body) <= LIGHT_BODY_BYTES, read)
+            self._front.check_room(calls=len(order.starts))
         with Choices(order, caller, self._front, self._writers) as choices:
             await choices.answer(exchange)
 

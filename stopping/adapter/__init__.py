@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -16,7 +17,8 @@ from stopping.adapter.row import Row
 from stopping.errors import InvalidRequest
 from stopping.events import Progress, Snapshot
 from stopping.generation import Generation
-from stopping.request import Model, Rules, compile_rules
+from stopping.markers import find_markers
+from stopping.request import Model, Reasoning, Rules, compile_rules
 
 
 class TransformersAdapter:
@@ -37,6 +39,8 @@ class TransformersAdapter:
             if isinstance(tokenizer, Model)
             else Model.from_transformers(tokenizer, model.config, model.generation_config)
         )
+        markers = find_markers(str(getattr(tokenizer, "chat_template", "")))
+        self._reasoning = markers and Reasoning(open=markers[0], close=markers[1])
 
     def generate(
         self,
@@ -62,6 +66,7 @@ class TransformersAdapter:
                 raise InvalidRequest(f"{name} must be a list with an item for each of the {len(prompts)} rows")
         rows, compiled, tell = [], cache(compile_rules), on_progress or (lambda *_: None)
         for index, (prompt, own, snapshot) in enumerate(zip(prompts, rules, resume, strict=True)):
+            own = replace(own, reasoning=own.reasoning or self._reasoning)
             try:
                 shared = compiled(own.stop_patterns, own.format)
                 generation = Generation(self._facts, own, prompt, resume=snapshot, compiled=shared)

@@ -13,7 +13,9 @@ from stopping.errors import InvalidRequest
 _ALLOWED = (
     *("do_sample", "temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"),
     *("repetition_penalty", "no_repeat_ngram_size", "bad_words_ids", "suppress_tokens", "sequence_bias"),
-    *("logits_processor", "prefix_allowed_tokens_fn", "stopping_criteria", "pad_token_id"),
+    *("logits_processor", "prefix_allowed_tokens_fn", "stopping_criteria"),
+    # Often passed to quiet a warning. No padding is ever returned, so it cannot change an answer.
+    "pad_token_id",
     *("use_cache", "cache_implementation", "cache_config", "compile_config", "disable_compile"),
 )
 # Each with the field of `Rules` that takes its place.

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stopping.formats.characters import Ranges, union
+from stopping.formats.characters import Runs, union
 from stopping.formats.limits import MAX_LENGTH_TABLE, MAX_STATES, TooComplex
 from stopping.formats.terms import ANY_CHARACTER, NOTHING, Terms
 
@@ -23,7 +23,7 @@ class Automaton:
 
     cuts: tuple[int, ...]
     class_from: tuple[int, ...]
-    classes: tuple[Ranges, ...]
+    classes: tuple[Runs, ...]
     moves: tuple[array[int], ...]
     # distances[need * states + state]: the fewest characters to a match, among the ways that take at least `need`.
     distances: array[int]

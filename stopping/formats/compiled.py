@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
 
 from stopping.errors import InvalidRequest
@@ -22,6 +22,7 @@ from stopping.formats.terms import NOTHING, Terms
 class Format:
     kind: Literal["json_schema", "regex", "grammar"]
     source: str
+    _: KW_ONLY
     no_landing: bool = False
 
     def __post_init__(self) -> None:

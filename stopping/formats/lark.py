@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from stopping.formats.automaton import FAR
-from stopping.formats.characters import SHORT_ESCAPES, UNESCAPED, Ranges, intersect
+from stopping.formats.characters import SHORT_ESCAPES, UNESCAPED, Runs, intersect
 from stopping.formats.layout import ROOT, Array, Layout, Object
 from stopping.formats.limits import MAX_WHITE_SPACE
 from stopping.formats.scalars import Choice, Text
@@ -100,9 +100,9 @@ class _Terminals:
     def __init__(self, terms: Terms) -> None:
         self.lines: list[str] = []
         self._terms = terms
-        self._names: dict[Ranges | None, dict[int, str]] = {}
+        self._names: dict[Runs | None, dict[int, str]] = {}
 
-    def name(self, root: int, escapable: Ranges | None) -> str:
+    def name(self, root: int, escapable: Runs | None) -> str:
         names = self._names.setdefault(escapable, {})
         table, new = self._terms.table, (self._terms.reachable(root) | {ANY_CHARACTER}) - names.keys()
         # A sequence is a chain of terms. It is written flat, or llguidance would recurse once for each character.
@@ -140,11 +140,11 @@ def _escaped(text: str) -> str:
     return "".join(c if c.isascii() and c.isalnum() else rf"\x{{{ord(c):x}}}" for c in text)
 
 
-def _class(ranges: Ranges) -> str:
+def _class(ranges: Runs) -> str:
     return "[" + "".join(rf"\x{{{low:x}}}-\x{{{high:x}}}" for low, high in ranges) + "]"
 
 
-def _json_character(ranges: Ranges, escapable: Ranges) -> str:
+def _json_character(ranges: Runs, escapable: Runs) -> str:
     ways = [_class(raw)] if (raw := intersect(ranges, UNESCAPED)) else []
     letters = "".join(letter for code, letter in SHORT_ESCAPES.items() if intersect(ranges, ((code, code),)))
     if letters:

@@ -15,7 +15,7 @@ from itertools import groupby
 from typing import Any
 
 from stopping.errors import excerpt
-from stopping.formats.characters import EVERY, Ranges, complement, intersect, ranges_of, union
+from stopping.formats.characters import EVERY, Runs, complement, intersect, ranges_of, union
 from stopping.formats.limits import MAX_COUNT, MAX_PATTERN_CHARACTERS, Refused
 from stopping.formats.terms import ANY_CHARACTER, ANYTHING, EMPTY, NOTHING, Terms
 
@@ -150,7 +150,7 @@ class _Reader:
         one, other = self._members(members, python=True), self._members(members, python=False)
         return self.terms.one_of(union(one + other) if self.wide else intersect(one, other))
 
-    def _members(self, members: Any, python: bool) -> Ranges:
+    def _members(self, members: Any, python: bool) -> Runs:
         runs: list[tuple[int, int]] = []
         for kind, value in members:
             if str(kind) in ("LITERAL", "RANGE"):
@@ -200,7 +200,7 @@ def _in_python_syntax(pattern: str) -> str:
     return _FOREIGN.sub(rewrite, pattern)
 
 
-def _listed(ranges: Ranges) -> str:
+def _listed(ranges: Runs) -> str:
     return "".join(f"\\U{low:08x}-\\U{high:08x}" for low, high in ranges)
 
 
@@ -215,7 +215,7 @@ def _cased() -> str:
 
 
 @cache
-def _python_class(name: str, flags: int) -> Ranges:
+def _python_class(name: str, flags: int) -> Runs:
     return tuple((m.start(), m.end() - 1) for m in re.finditer(f"\\{name[0].lower()}+", _every_character(), flags))
 
 
@@ -227,7 +227,7 @@ def _categories() -> list[tuple[str, int, int]]:
     return runs
 
 
-def _general_category(name: str) -> Ranges:
+def _general_category(name: str) -> Runs:
     ranges = union((low, high) for category, low, high in _categories() if name and category.startswith(name))
     if not ranges:
         raise _Unsupported(f"the Unicode property {excerpt(name, 30)} (only general categories such as L are known)")

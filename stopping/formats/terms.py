@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from stopping.formats.characters import EVERY, Ranges, intersect
+from stopping.formats.characters import EVERY, Runs, intersect
 from stopping.formats.limits import MAX_TERM_STEPS, MAX_TERMS, TooComplex
 
 NOTHING, EMPTY, ANY_CHARACTER, ANYTHING = range(4)
@@ -17,7 +17,7 @@ NOTHING, EMPTY, ANY_CHARACTER, ANYTHING = range(4)
 class Term(NamedTuple):
     kind: Literal["empty", "set", "then", "repeat", "either", "both", "not"]
     parts: tuple[int, ...] = ()
-    ranges: Ranges = ()
+    ranges: Runs = ()
     least: int = 0
     most: int | None = None
 
@@ -38,7 +38,7 @@ class Terms:
         self.one_of(EVERY)
         self.repeat(ANY_CHARACTER, 0, None)
 
-    def one_of(self, ranges: Ranges) -> int:
+    def one_of(self, ranges: Runs) -> int:
         ranges = intersect(ranges, EVERY)
         return self._add(Term("set", ranges=ranges), False) if ranges else NOTHING
 

@@ -41,7 +41,7 @@ def run(server, tmp_path, capsys):
 def test_the_budget_is_the_least_that_is_known_to_meet_the_target(run):
     prompts = [SHORT] * 20 + [LONG] * 19 + [ENDLESS]
     status, result = run(prompts, "--target-truncation", "20%", "--max-tokens", 12, "--json")
-    assert (status, result["version"], result["cut"], result["budget"]["max_tokens"]) == (0, 1, 1, 7)
+    assert (status, result["version"], result["truncated"], result["budget"]["max_tokens"]) == (0, 1, 1, 7)
     assert result["budget"]["truncation"]["estimate"] == pytest.approx(1 / 40)
     assert "--max-tokens 7" in run(prompts, "--target-truncation", 0.2, "--max-tokens", 12)[1]
 
@@ -104,6 +104,8 @@ def test_a_refused_request_is_named_by_its_line(run):
         ["--confidence", "nan"],
         ["--max-tokens", 0],
         ["--ignore-eos"],
+        ["--fail-on-truncation"],
+        ["--no-landing"],
         ["--target-length", 2000],
         ["--try-stop", ""],
         ["--try-stop", "Q: ", "--stop", "Q:"],

@@ -12,6 +12,7 @@ from huggingface_hub.constants import HF_HOME
 import stopline
 from tests.ecosystem.installing import Environment, build, copy_checkout, files_of, floors_of
 from tests.ecosystem.programs import ROOT, SCRIPTS, attempt, run
+from tests.manual import aimed_at, blocks, read
 from tests.running import SMOL, serving
 
 pytestmark = pytest.mark.slow
@@ -96,10 +97,10 @@ def check_types(environment, program):
 
 
 def check_the_clients_page(environment, server):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/client.md").read_text(), re.DOTALL)
+    examples = blocks(read("docs/client.md"), "python")
     assert examples
     for example in examples:
-        said = run(environment.python, "-W", "error", "-c", example.replace("127.0.0.1:50051", server.address))
+        said = run(environment.python, "-W", "error", "-c", aimed_at(server, example))
         assert re.search(r"\w.*\ntruncated: (True|False)\n\Z", said, re.DOTALL)
 
 

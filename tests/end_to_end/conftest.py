@@ -1,5 +1,8 @@
+import os
+
 import pytest
 
+from tests.end_to_end.screen import Screen
 from tests.running import serving
 from tests.scripted import chain
 
@@ -30,3 +33,17 @@ def llama(tiny_llama):
     """A server of a model with random weights."""
     with serving(tiny_llama, "--threads", 1) as server:
         yield server
+
+
+@pytest.fixture
+def at_terminal():
+    screens = []
+
+    def start(server, *words, **variables):
+        usual = {"STOPLINE_SERVER": server.address, "NO_COLOR": "", "TERM": "xterm"}
+        screens.append(Screen(words, os.environ | usual | variables))
+        return screens[-1]
+
+    yield start
+    for screen in screens:
+        screen.close()

@@ -2,21 +2,16 @@
 
 import json
 import os
-import select
 import shlex
 import signal
 import socket
 import subprocess
-import sys
 
 import pytest
 import trustme
 
 from tests.end_to_end.calls import AS_PERSON, BREAKS, COUNT, ENDLESS, ESCAPES, SPLITS_A_CHARACTER, THINKS, WRITES_JSON
 from tests.running import PATIENCE, STOPLINE, eventually, serving
-
-# Makes its standard input its controlling terminal, as a shell's foreground job has it.
-IN_FOREGROUND = "import os, sys; os.login_tty(os.dup(0)); os.execv(sys.argv[1], sys.argv[1:])"
 
 
 @pytest.fixture
@@ -42,38 +37,6 @@ def piped(environment):
         assert process.stdout.read(4) == b"Tick"
         yield process
         process.kill()
-
-
-class Screen:
-    def __init__(self, words, environment):
-        self.text = ""
-        self._terminal, theirs = os.openpty()
-        command = [sys.executable, "-c", IN_FOREGROUND, STOPLINE, "generate", *words]
-        self.process = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=environment)
-        os.close(theirs)
-
-    def wait_for(self, wanted):
-        while wanted not in self.text:
-            assert select.select([self._terminal], [], [], PATIENCE)[0], self.text[-300:]
-            self.text += os.read(self._terminal, 1 << 16).decode()
-        return self
-
-    def type(self, keys):
-        os.write(self._terminal, keys.encode())
-        return self
-
-    def close(self):
-        self.process.kill()
-        self.process.wait()
-        os.close(self._terminal)
-
-
-@pytest.fixture
-def at_terminal(environment):
-    screens = []
-    yield lambda *words, **more: screens.append(Screen(words, environment | {"NO_COLOR": ""} | more)) or screens[-1]
-    for screen in screens:
-        screen.close()
 
 
 def test_the_answer_alone_goes_to_standard_output(run):
@@ -206,15 +169,19 @@ def test_ctrl_c_cancels_and_says_so(piped):
         ("\x03", "TRUNCATED by CANCELLED", 3),
     ],
 )
-def test_lines_typed_at_a_terminal_steer(at_terminal, keys, ending, status):
-    screen = at_terminal("--raw", ENDLESS).wait_for("Tick").type("what\n").wait_for("to steer, type")
+def test_lines_typed_at_a_terminal_steer(at_terminal, talker, keys, ending, status):
+    screen = (
+        at_terminal(talker, "generate", "--raw", ENDLESS).wait_for("Tick").type("what\n").wait_for("to steer, type")
+    )
     assert screen.type(keys).wait_for(ending).process.wait(PATIENCE) == status
 
 
-def test_a_models_text_cannot_drive_the_terminal(at_terminal):
-    screen = at_terminal("--raw", ESCAPES, "--max-tokens", "2").wait_for("tokens]")
+def test_a_models_text_cannot_drive_the_terminal(at_terminal, talker):
+    screen = at_terminal(talker, "generate", "--raw", ESCAPES, "--max-tokens", "2").wait_for("tokens]")
     assert "\\x1b[2J終" in screen.text
     assert "\x1b[1;33m[TRUNCATED" in screen.text
-    plain = at_terminal("--raw", ESCAPES, NO_COLOR="1", PYTHONIOENCODING="ascii").wait_for("tokens]")
+    plain = at_terminal(talker, "generate", "--raw", ESCAPES, NO_COLOR="1", PYTHONIOENCODING="ascii").wait_for(
+        "tokens]"
+    )
     assert "\x1b" not in plain.text
     assert "\\u7d42" in plain.text

@@ -125,6 +125,8 @@ def test_a_cut_answer_resumes_from_its_token(talker):
 def test_warnings_and_end_probabilities_reach_the_caller(talker):
     answer = choice(talker, prompt=ENDLESS, stop=".", trace_eos=True)
     assert ("ordinary prose" in answer["started"]["warnings"][0], len(answer["eos_probabilities"])) == (True, 2)
+    [warning] = choice(talker, prompt=THINKS, max_completion_tokens=10**6)["started"]["warnings"]
+    assert warning.startswith("max_completion_tokens is 1000000")
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -219,6 +221,7 @@ def user(content, **more):
         ({"prompt": [1, "a"]}, "prompt[1]", "whole number"),
         ({"response_format": AS_PERSON, "stop": "x"}, "stop", "format"),
         ({"response_format": AS_PERSON, "format": {"regex": "a"}}, "response_format", "format.regex"),
+        ({"format": {"json_schema": "{}", "regex": "a"}}, "format.regex", "format.json_schema"),
         ({"response_format": {"type": "xml"}}, "response_format.type", "xml"),
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema.schema", "missing"),
         (

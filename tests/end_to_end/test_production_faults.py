@@ -73,6 +73,7 @@ def test_streams_that_send_nothing_are_bounded_too(model):
         calls = [server.stub.Generate(iter(nothing.get, None)) for _ in range(3)]
         refused = eventually(lambda: [call for call in calls if call.done()])
         assert [call.code() for call in refused] == [grpc.StatusCode.RESOURCE_EXHAUSTED]
+        assert server.metric("stopline_failed_total", status="resource_exhausted") == 1
         for _ in calls:
             nothing.put(None)
 

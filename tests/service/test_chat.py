@@ -117,3 +117,9 @@ def test_a_template_has_the_extras_that_transformers_gives():
     source = "{% for m in messages %}{% generation %}{{ m | tojson }}{% endgeneration %}{% break %}{% endfor %}"
     rendered = ChatTemplate(source + "{{ strftime_now('%%') }}", {}).render([("user", "<é>")] * 2, prompting=False)
     assert rendered == '{"role": "user", "content": "<é>"}%'
+
+
+@pytest.mark.parametrize(("known", "expected"), [("system", "system: A"), ("developer", "developer: A")])
+def test_a_developer_message_is_a_system_message_unless_the_template_knows_the_role(known, expected):
+    source = "{% for m in messages if m.role == 'ROLE' %}{{ m.role }}: {{ m.content }}{% endfor %}"
+    assert ChatTemplate(source.replace("ROLE", known), {}).render([("developer", "A")], False) == expected

@@ -25,7 +25,7 @@ def model_with(pieces=(), special=(), context=4096, cap=None) -> Model:
     """Every single byte, the scripted model's special tokens, and these."""
     special = dict.fromkeys([*SPECIAL_TOKENS, *special])
     every = dict.fromkeys([*special, *(bytes([value]) for value in range(256)), *pieces])
-    return Model(Vocabulary(every, range(len(special))), frozenset(range(len(END_TOKENS))), context, cap)
+    return Model(Vocabulary(every, range(len(special))), frozenset(range(len(END_TOKENS))), context, cap=cap)
 
 
 def ids(model: Model, pieces) -> tuple[int, ...]:

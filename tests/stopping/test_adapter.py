@@ -163,6 +163,12 @@ def test_end_tokens_are_found_in_all_four_places(tmp_path):
     assert endings(loaded.generate("<assistant>", rules=Rules())) == [(COUNT, "EOS")]
 
 
+def test_markers_in_the_chat_template_keep_stops_out_of_the_trace(tmp_path):
+    chain.build(tmp_path, chain.QWEN3_TALK, chain.QWEN3_TEMPLATE)
+    [output] = Loaded(tmp_path).generate("<assistant>\n", rules=Rules(stop_strings=["Q:"]))
+    assert (output.reasoning_text, output.text, output.finish.truncated) == ("Let me see Q:", "\n\nSeven.", False)
+
+
 def test_a_template_that_raises_names_no_end_token(talker, monkeypatch):
     monkeypatch.setattr(talker.tokenizer, "chat_template", "{{ raise_exception('no') }}")
     assert Model.from_transformers(talker.tokenizer, talker.model.config, None).end_tokens == {0}

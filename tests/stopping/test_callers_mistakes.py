@@ -2,7 +2,7 @@
 
 import pytest
 
-from stopping import Format, InvalidRequest, Reason, Reasoning, Rules, Steer
+from stopping import Format, Generation, InvalidRequest, Model, Reason, Reasoning, Rules, Steer, Vocabulary
 from tests.stopping.playing import play
 
 MISTAKES = {
@@ -21,6 +21,19 @@ MISTAKES = {
 def test_a_mistake_is_refused_with_its_cause(cause):
     with pytest.raises(InvalidRequest, match=cause):
         MISTAKES[cause]()
+
+
+def test_a_snapshot_is_not_resumed_under_other_stops():
+    model = Model(Vocabulary([b"a", b"b"]), frozenset(), 9)
+    cut = Generation(model, Rules(max_tokens=1, resumable=True), [0]).advance([0]).finish
+    with pytest.raises(InvalidRequest, match="stop_strings differs"):
+        Generation(model, Rules(stop_strings=["b"]), [0], resume=cut.snapshot)
+
+
+def test_the_token_limit_follows_a_steer():
+    generation = Generation(Model(Vocabulary([b"a"]), frozenset(), 9), Rules(max_tokens=7), [0])
+    generation.steer(Steer(max_tokens=5))
+    assert generation.token_limit == 5
 
 
 def test_lists_do_as_well_as_tuples():

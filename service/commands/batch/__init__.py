@@ -12,7 +12,7 @@ from pathlib import Path
 
 from service.commands import connection
 from service.commands.prompts import add_prompt_flags
-from service.commands.start_flags import add_start_flags
+from service.commands.start_flags import add_start_flags, check_start_flags
 from service.settings import whole_number
 
 
@@ -27,14 +27,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_prompt_flags(parser)
     connection.add_connection_flags(parser, embedded=True)
     add_start_flags(parser)
-    parser.set_defaults(refuse=parser.error)
 
 
 def run(flags: argparse.Namespace) -> int:
     if flags.raw and flags.thinking is not None:
         flags.refuse("--thinking is for a chat, so it cannot go with --raw")
-    if flags.no_landing and flags.json_schema is flags.regex is flags.grammar is None:
-        flags.refuse("--no-landing needs --json-schema, --regex or --grammar")
+    check_start_flags(flags)
 
     from service.commands.batch.job import run_job
 

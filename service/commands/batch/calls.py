@@ -15,6 +15,7 @@ from google.protobuf.json_format import MessageToDict
 from service.commands.batch.results import CannotGoOn
 from service.commands.prompts import Prompt, set_input
 from service.commands.start_flags import rules_from
+from service.finishes import finish_fields
 from service.logs import timestamp
 from stopline import Client, Error, Stream
 from stopline.v1 import generation_pb2 as pb
@@ -132,12 +133,10 @@ def _shared_start(flags: argparse.Namespace) -> pb.Start:
 
 def _ending(finish: pb.Finish) -> dict[str, Any]:
     return {
-        "reason": pb.FinishReason.Name(finish.reason).removeprefix("FINISH_REASON_"),
-        **{name: getattr(finish, name) for name in ("truncated", "landed", "reasoning_cut", "reasoning_open")},
+        **finish_fields(finish),
         "matched_text": finish.matched_text,
         "matched_token_id": finish.matched_token_id if finish.HasField("matched_token_id") else None,
         "cut_pointer": finish.cut_pointer if finish.HasField("cut_pointer") else None,
-        **{field.name: getattr(finish.usage, field.name) for field in finish.usage.DESCRIPTOR.fields},
     }
 
 

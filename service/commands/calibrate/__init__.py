@@ -13,7 +13,7 @@ from pathlib import Path
 
 from service.commands import connection
 from service.commands.prompts import BadInput, Prompt, add_prompt_flags, read_prompts
-from service.commands.start_flags import add_start_flags, escaped
+from service.commands.start_flags import add_start_flags, check_start_flags, escaped
 from service.commands.terminal import RED, Terminal
 from service.settings import whole_number
 
@@ -68,6 +68,8 @@ def _check_flags(flags: argparse.Namespace) -> None:
         flags.refuse("--max-tokens is the cap on the trial, so it must be at least 1")
     if flags.ignore_eos:
         flags.refuse("--ignore-eos leaves no natural length to measure: drop it")
+    if flags.fail_on_truncation:
+        flags.refuse("--fail-on-truncation would hide the answers that are being counted: drop it")
     if flags.target_length and flags.target_length >= flags.max_tokens:
         flags.refuse(f"--target-length is {flags.target_length} but --max-tokens is {flags.max_tokens}: raise the cap")
     for stop in flags.try_stop or ():
@@ -75,6 +77,7 @@ def _check_flags(flags: argparse.Namespace) -> None:
             flags.refuse("--try-stop is empty")
         if applied := next((applied for applied in flags.stop or () if applied and applied in stop), None):
             flags.refuse(f"--try-stop {stop!r} could never be seen, since --stop {applied!r} is applied: drop one")
+    check_start_flags(flags)
     connection.check_connection_flags(flags)
 
 

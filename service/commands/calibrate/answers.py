@@ -36,7 +36,7 @@ class StopCount:
 def weigh_empty_answer(answers: Sequence[Answer], confidence: float) -> EmptyAnswer:
     said = [answer for answer in answers if answer.end_token is None or answer.length > 1]
     beaten = [len(answer.ending) > 0 and bool(answer.ending[0] > answer.logprob) for answer in said]
-    undecided = sum(answer.cut and not lost for answer, lost in zip(said, beaten, strict=True))
+    undecided = sum(answer.truncated and not lost for answer, lost in zip(said, beaten, strict=True))
     likelier, chosen = sum(beaten), len(answers) - len(said)
     least, most = (rate_of(likelier + chosen + more, len(answers), confidence) for more in (0, undecided))
     return EmptyAnswer(likelier, undecided, chosen, Rate(least.estimate, least.low, most.high))

@@ -36,7 +36,7 @@ class Bias:
     # For the mean of all such prompts, and for that of another set of this size.
     interval: tuple[float, float] | None
     next_set_interval: tuple[float, float] | None
-    cut: int
+    truncated: int
     empty: int
     runs: int
     unsupported: str | None
@@ -144,7 +144,7 @@ def find_bias(
         mean_length=mean,
         interval=around(1),
         next_set_interval=around(math.sqrt(2)),
-        cut=sum(answer.cut for answer in answers),
+        truncated=sum(answer.truncated for answer in answers),
         empty=sum(not answer.text.strip() for answer in answers),
         runs=len(runs),
         unsupported=unsupported,

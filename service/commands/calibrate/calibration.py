@@ -21,7 +21,7 @@ class Calibration:
     model: str
     prompts: int
     cap: int
-    cut: int
+    truncated: int
     mean_length: float
     confidence: float
     budget: Budget
@@ -44,7 +44,7 @@ def calibrate(client: Client, prompts: Sequence[Prompt], flags: argparse.Namespa
     starts = [(prompt.line, _start(prompt, number, flags, model, cap)) for number, prompt in enumerate(prompts)]
     trials, first_bias = Trials(client, starts, model, flags.concurrency), flags.eos_bias or 0.0
     answers = trials.run(first_bias, rivals=flags.target_length is not None)
-    lengths, cut = [answer.length for answer in answers], [answer.cut for answer in answers]
+    lengths, cut = [answer.length for answer in answers], [answer.truncated for answer in answers]
     bias = None
     if flags.target_length is not None:
         temperature = model.default_sampling.temperature if flags.temperature is None else flags.temperature
@@ -55,7 +55,7 @@ def calibrate(client: Client, prompts: Sequence[Prompt], flags: argparse.Namespa
         model=model.model,
         prompts=len(prompts),
         cap=cap,
-        cut=sum(cut),
+        truncated=sum(cut),
         mean_length=sum(lengths) / len(lengths),
         confidence=flags.confidence,
         budget=find_budget(lengths, cut, flags.target_truncation, flags.confidence),

@@ -21,7 +21,7 @@ def as_json(result: Calibration) -> dict[str, Any]:
 def as_text(result: Calibration) -> str:
     sections = [
         [
-            f"{result.model}: {result.prompts} answers, {result.cut} of them cut; the cap was {result.cap} tokens",
+            f"{result.model}: {result.prompts} answers, {result.truncated} truncated; the cap was {result.cap} tokens",
             f"mean length {result.mean_length:.1f} tokens; intervals are at {_percent(result.confidence)} confidence",
         ],
         _budget(result.budget),
@@ -58,8 +58,8 @@ def _bias(bias: Bias) -> list[str]:
     ]
     if bias.runs > 1:
         lines.append("the other figures are without it: run again with this flag for a budget to go with it")
-    if bias.cut:
-        lines.append(f"{bias.cut} answers were cut and count as their limit, so with a higher cap the mean is higher")
+    if bias.truncated:
+        lines.append(f"{bias.truncated} answers were cut and count as their limit, so a higher cap raises the mean")
     if bias.empty:
         lines.append(f"{bias.empty} answers were empty: consider --min-tokens or --eos-ramp")
     return lines

@@ -26,9 +26,9 @@ class TrialFailed(Exception):
 @dataclass(frozen=True)
 class Answer:
     text: str
-    # With `cut`, the answer needs more tokens than this.
+    # With `truncated`, the answer needs more tokens than this.
     length: int
-    cut: bool
+    truncated: bool
     end_token: int | None
     # The model's own log probability of the tokens, and of an end token in place of each.
     logprob: float
@@ -89,7 +89,7 @@ class Trials:
         return Answer(
             text=stream.text,
             length=started.token_limit if reached else finish.usage.completion_tokens,
-            cut=finish.truncated,
+            truncated=finish.truncated,
             end_token=finish.matched_token_id if finish.reason == pb.FINISH_REASON_EOS else None,
             logprob=sum(scored.logprob for scored in output.logprobs),
             ending=ending,

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from service.findings import Finding, TurnMarks
+from service.finishes import reason_name
 from stopline import Client
 from stopline.v1 import generation_pb2 as pb
 from stopping import Vocabulary
@@ -113,7 +114,7 @@ class Prober:
         return Probe(
             question=question,
             answer=text,
-            reason=pb.FinishReason.Name(reply.finish.reason).removeprefix("FINISH_REASON_"),
+            reason=reason_name(reply.finish),
             tokens=len(tokens),
             token_limit=reply.started.token_limit,
             highest_eos_probability=max(reply.output.eos_probabilities, default=0.0),

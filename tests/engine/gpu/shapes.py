@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from engine.cpu.architecture import HEAD, Architecture
+from engine.architecture import HEAD, Architecture
 
 
 def shape(heads=4, kv_heads=2, head_size=16, hidden=64, inner=96, vocabulary=300, context=512, head_norms=False):

@@ -10,9 +10,9 @@ import torch
 import transformers
 
 from engine import loading, torch_backend
+from engine.architecture import read_architecture
 from engine.backend import BLOCK, CannotServe, Chunk
 from engine.core import Engine, Output, Scoring
-from engine.cpu.architecture import read_architecture
 from engine.gpu import attention, backend, graphs, sampling
 from engine.gpu.model import Model, read_stored
 from engine.gpu.staging import Staging
