@@ -25,7 +25,7 @@ run: install
 	$(BIN)/stopline serve $(ARGS)
 
 test: install
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: install breaking
 	$(BIN)/ruff check .

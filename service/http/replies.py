@@ -55,8 +55,12 @@ class Replies:
         news = delta.text or delta.reasoning_text or delta.logprobs or delta.eos_probabilities or delta.prompt_logprobs
         if not (news or last):
             return b""
+        opening = b""
+        if self._order.chat and index not in self._spellers:
+            # The role goes alone, as OpenAI sends it: its SDK counts the logprobs of a first chunk twice.
+            opening = event(self._head | {"choices": [self._choice(index, pb.Delta())]})
         choice = self._choice(index, delta)
-        return event(self._head | {"choices": [choice | self._ending(index) if last else choice]})
+        return opening + event(self._head | {"choices": [choice | self._ending(index) if last else choice]})
 
     def last_chunks(self) -> bytes:
         usage = event(self._head | {"choices": [], "usage": self._usage()}) if self._order.include_usage else b""

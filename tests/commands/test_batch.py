@@ -122,7 +122,7 @@ def test_a_torn_last_line_is_mended(batch, lost, left):
 
 def test_a_run_survives_ctrl_c_and_sigkill_and_keeps_a_second_run_out(server, batch):
     ask(*["@"] * 60)
-    words = ["--raw", "--max-tokens", "40", "--concurrency", "2"]
+    words = ["--raw", "--max-tokens", "150", "--concurrency", "2"]
     command = [STOPLINE, "batch", IN, OUT, "--server", server.address, "--temperature", "0", *words]
     OUT.touch()
     for ending, status in ((signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)):

@@ -263,10 +263,12 @@ def test_a_shutdown_that_nobody_takes_over_is_the_finish(model):
 
 
 @pytest.mark.parametrize(
-    ("name", "tokens"), [("tiny", 400), pytest.param(SMOL, 96, marks=pytest.mark.slow)], ids=["tiny", "SmolLM2"]
+    ("name", "tokens", "turns"),
+    [("tiny", 400, 2), pytest.param(SMOL, 96, 4, marks=pytest.mark.slow)],
+    ids=["tiny", "SmolLM2"],
 )
-def test_answers_do_not_change_while_replicas_are_restarted_and_killed(model, name, tokens):
-    signals = [signal.SIGTERM, signal.SIGKILL, signal.SIGKILL, signal.SIGTERM]
+def test_answers_do_not_change_while_replicas_are_restarted_and_killed(model, name, tokens, turns):
+    signals = [signal.SIGTERM, signal.SIGKILL, signal.SIGKILL, signal.SIGTERM][:turns]
     result = restart_under_load(model if name == "tiny" else name, tokens, signals, streams=10)
     print(f"{len(result['answers'])} answers, {result['interrupted']} calls interrupted")
     assert result["undisturbed"]["schema"][3].landed

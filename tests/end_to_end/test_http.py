@@ -60,7 +60,7 @@ def test_the_sdks_own_accumulator_puts_a_stream_together(client, model):
     with client.chat.completions.stream(model=model, messages=MESSAGES, n=2, logprobs=True) as stream:
         answers = stream.get_final_completion().choices
     assert [(answer.message.content, len(answer.logprobs.content)) for answer in answers] == [(COUNT, 7)] * 2
-    assert [answer.finish["reason"] for answer in answers] == ["FINISH_REASON_EOS"] * 2
+    assert [answer.finish_reason for answer in answers] == ["stop"] * 2
 
 
 def test_a_reply_can_be_sent_back_as_history_and_content_may_be_parts(client, talker, model):
