@@ -8,6 +8,7 @@ import numba
 import numpy as np
 
 from engine.cpu import vectors as v
+from engine.cpu.compiler import TILE_ROWS
 from engine.machine import usable_cores
 from engine.weights import list_tensors
 
@@ -24,20 +25,30 @@ def _read(data):
     return v.total(v.add(even, odd))
 
 
+@numba.njit(inline="always")
+def _three(chains, x):
+    return v.fma(chains[0], x, x), v.fma(chains[1], x, x), v.fma(chains[2], x, x)
+
+
+@numba.njit(inline="always")
+def _from(first):
+    return v.splat(first), v.splat(first + 1), v.splat(first + 2)
+
+
+@numba.njit(inline="always")
+def _total(chains):
+    return v.total(v.add(v.add(chains[0], chains[1]), chains[2]))
+
+
 @numba.njit(nogil=True)
 def _multiply(value):
-    """Six chains of 16 lanes: enough to keep AVX2's two units full."""
-    x, a, b, c, d, e, f = v.splat(value), v.splat(1), v.splat(2), v.splat(3), v.splat(4), v.splat(5), v.splat(6)
+    """As many independent chains of 16 lanes as a tile has, which keeps every unit full."""
+    x, a, b, c, d = v.splat(value), _from(1), _from(4), _from(7), _from(10)
     for _ in range(ROUNDS):
-        a, b, c, d, e, f = (
-            v.fma(a, x, x),
-            v.fma(b, x, x),
-            v.fma(c, x, x),
-            v.fma(d, x, x),
-            v.fma(e, x, x),
-            v.fma(f, x, x),
-        )
-    return v.total(v.add(v.add(v.add(a, b), v.add(c, d)), v.add(e, f)))
+        a, b = _three(a, x), _three(b, x)
+        if TILE_ROWS == 12:
+            c, d = _three(c, x), _three(d, x)
+    return _total(a) + _total(b) + _total(c) + _total(d)
 
 
 def _best_seconds(function, arguments):
@@ -70,7 +81,7 @@ def measure_limit(folder):
     parts = [np.ones(1 << 26, np.float32) for _ in range(cores)]
     return Limit(
         bytes_a_second=sum(part.nbytes for part in parts) / _best_seconds(_read, parts),
-        operations_a_second=cores * ROUNDS * 6 * 16 * 2 / _best_seconds(_multiply, [0.5] * cores),
+        operations_a_second=cores * ROUNDS * TILE_ROWS * 16 * 2 / _best_seconds(_multiply, [0.5] * cores),
         weights=sum(tensor.count for tensor in tensors.values()),
         weight_bytes=sum(tensor.size for tensor in tensors.values()),
         head=tensors["model.embed_tokens.weight"].count,

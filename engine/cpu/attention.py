@@ -15,7 +15,7 @@ from engine.cpu import vectors as v
 from engine.cpu.compiler import kernel
 from engine.cpu.crew import Turn, begin_commit, claim, end_commit, next_phase
 from engine.cpu.layout import Batch, Sizes, Work
-from engine.cpu.tiles import add_product
+from engine.cpu.tiles import add_cache_product
 from engine.cpu.vectors import LANES, Pointer, at
 
 
@@ -116,7 +116,7 @@ def _attend_item(
     for block in range(first_block, last_block + 1):
         keys = _keys_of(cache, sizes, table[block], layer, kv_head)
         ahead = _keys_of(cache, sizes, table[block + 1], layer, kv_head) if block < last_block else first_values
-        add_product(count, at(scores, block * BLOCK - origin), stride, queries, wide, keys, BLOCK, size, ahead)
+        add_cache_product(count, at(scores, block * BLOCK - origin), stride, queries, wide, keys, BLOCK, size, ahead)
 
     for query in range(count):
         last = position + query // group
@@ -129,7 +129,9 @@ def _attend_item(
         # Slots past the end hold whatever an earlier sequence left, and zero times NaN is not zero.
         depth = min(BLOCK, end - block * BLOCK)
         for i in range(0, wide, LANES):
-            add_product(count, at(mixed, i), wide, weights, stride, at(values, i), wide, depth, at(ahead, i * BLOCK))
+            add_cache_product(
+                count, at(mixed, i), wide, weights, stride, at(values, i), wide, depth, at(ahead, i * BLOCK)
+            )
 
     if not begin_commit(turn, item):
         return

@@ -9,6 +9,7 @@ import numpy as np
 from engine import machine
 from engine.architecture import Architecture
 from engine.backend import BLOCK, Chunk, Floats
+from engine.cpu.compiler import PANEL
 from engine.cpu.crew import Crew
 from engine.cpu.layout import QUERIES, Batch, Matrix, Work, aligned_zeros, padded
 from engine.cpu.packing import look_up, pack_model
@@ -98,5 +99,5 @@ class KernelBackend:
             # A vector wider than needed, so that rows do not fall in the same cache sets.
             inner=aligned_zeros((rows, padded(self._architecture.inner) | LANES)),
             logits=aligned_zeros((wanted, padded(self.vocabulary_size) | LANES)),
-            scratch=aligned_zeros((self._crew.threads, max(for_attention, 2 * LANES * rows))),
+            scratch=aligned_zeros((self._crew.threads, max(for_attention, 2 * PANEL * rows))),
         )

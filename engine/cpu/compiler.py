@@ -16,18 +16,19 @@ from numba.core.codegen import get_host_cpu_features
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def tile_rows(features: Sequence[str]) -> int:
-    """A tile keeps one vector of sums a row, and all of them must stay in registers.
+def tile_shape(features: Sequence[str]) -> tuple[int, int]:
+    """The rows and columns of a tile of weights. All its sums must stay in registers.
 
-    A vector takes two of AVX2's 16, one of AVX-512's 32, or four of NEON's 32.
+    16 sums take two of AVX2's 16, one of AVX-512's 32, or four of NEON's 32. A row needs at least two registers, since
+    with one, each multiply-add of a lone row would wait for the last and fall behind the memory.
     """
-    return 12 if "+avx512f" in features else 6
+    return (12, 32) if "+avx512f" in features else (6, 16)
 
 
 # NUMBA_CPU_NAME=generic leaves an empty list, which means no features, not the host's.
 _FEATURES = (get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES).split(",")
 X86 = platform.machine().lower() in ("x86_64", "amd64")
-TILE_ROWS = tile_rows(_FEATURES)
+TILE_ROWS, PANEL = tile_shape(_FEATURES)
 WIDENS_FLOAT16 = not X86 or "+f16c" in _FEATURES
 
 

@@ -1,4 +1,4 @@
-"""The arrays that the kernels work on. Every width is padded with zeros to whole vectors.
+"""The arrays that the kernels work on. Every width is padded with zeros to whole panels.
 
 The KV cache is float32, `[block][layer][KV head]`, and each of those holds two panels' worth:
 
@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.backend import Floats
-from engine.cpu.vectors import LANES
+from engine.cpu.compiler import PANEL
 
 Integers = NDArray[np.int64]
 
@@ -34,7 +34,7 @@ class Sizes(NamedTuple):
 
 
 class Matrix(NamedTuple):
-    # [layer][panel][depth][one vector's worth]
+    # [layer][panel][depth][one line of the panel]
     panels: NDArray[Any]
     # [layer][columns]
     bias: Floats
@@ -82,8 +82,8 @@ class Work(NamedTuple):
     scratch: Floats
 
 
-def padded(size: int) -> int:
-    return -(-size // LANES) * LANES
+def padded(size: int, unit: int = PANEL) -> int:
+    return -(-size // unit) * unit
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: Any = np.float32) -> NDArray[Any]:

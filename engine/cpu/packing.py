@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from engine import machine
 from engine.architecture import EMBEDDING, FINAL_NORM, Architecture
 from engine.backend import Floats
-from engine.cpu.compiler import WIDENS_FLOAT16
+from engine.cpu.compiler import PANEL, WIDENS_FLOAT16
 from engine.cpu.layout import Integers, Matrix, Model, Sizes, aligned_zeros, padded
 from engine.cpu.tiles import BFLOAT16_ORDER
 from engine.cpu.vectors import LANES
@@ -51,7 +51,7 @@ def pack_model(model: Architecture, tensors: dict[str, Stored], report: Callable
         heads=model.heads,
         kv_heads=model.kv_heads,
         head_size=model.head_size,
-        padded_head=padded(model.head_size),
+        padded_head=padded(model.head_size, LANES),
         head_norms=model.head_norms,
         epsilon=model.epsilon,
     )
@@ -71,24 +71,24 @@ def pack_model(model: Architecture, tensors: dict[str, Stored], report: Callable
 
 def look_up(table: Matrix, tokens: Integers) -> Floats:
     """The columns of a packed matrix, as rows."""
-    panels, slots = table.panels[0], tokens % LANES
+    panels, slots = table.panels[0], tokens % PANEL
     if panels.dtype == np.uint32:
         panels, slots = panels.view(np.uint16), _SLOT_OF_COLUMN[slots]
     elif panels.dtype == np.uint16:
         panels = panels.view(np.float16)
-    return widen(panels[tokens // LANES, :, slots])
+    return widen(panels[tokens // PANEL, :, slots])
 
 
 def _pack(tensors: dict[str, Stored], layers: list[list[str]], form: str, interleaved: bool) -> Matrix:
     """For each layer, the named matrices side by side, or with their panels taking turns."""
     shapes = [tensors[f"{name}.weight"].shape for name in layers[0]]
     columns = sum(padded(shape[0]) for shape in shapes) if interleaved else padded(sum(shape[0] for shape in shapes))
-    panels = aligned_zeros((len(layers), columns // LANES, shapes[0][1], LANES), DTYPES[form])
+    panels = aligned_zeros((len(layers), columns // PANEL, shapes[0][1], PANEL), DTYPES[form])
     bias = aligned_zeros((len(layers), columns))
     for layer, names in enumerate(layers):
         weights = [tensors[f"{name}.weight"].read() for name in names]
         joined = _join([widen(part) if form == "F32" else part for part in weights], interleaved)
-        for slot, column in enumerate(BFLOAT16_ORDER if form == "BF16" else range(LANES)):
+        for slot, column in enumerate(BFLOAT16_ORDER if form == "BF16" else range(PANEL)):
             panels[layer, :, :, slot] = joined[:, column]
         biases = [
             widen(tensors[f"{name}.bias"].read()) if f"{name}.bias" in tensors else np.zeros(shape[0], np.float32)
@@ -99,10 +99,10 @@ def _pack(tensors: dict[str, Stored], layers: list[list[str]], form: str, interl
 
 
 def _join(parts: list[NDArray[Any]], interleaved: bool) -> NDArray[Any]:
-    """[columns][depth] arrays as one [panel][16 columns][depth]."""
+    """[columns][depth] arrays as one [panel][its columns][depth]."""
     if interleaved:
-        return np.stack([_join([part], False) for part in parts], axis=1).reshape(-1, LANES, parts[0].shape[1])
+        return np.stack([_join([part], False) for part in parts], axis=1).reshape(-1, PANEL, parts[0].shape[1])
     whole = np.concatenate(parts) if len(parts) > 1 else parts[0]
-    if len(whole) % LANES:
-        whole = np.pad(whole, ((0, -len(whole) % LANES), (0, 0)))
-    return whole.reshape(-1, LANES, whole.shape[1])
+    if len(whole) % PANEL:
+        whole = np.pad(whole, ((0, -len(whole) % PANEL), (0, 0)))
+    return whole.reshape(-1, PANEL, whole.shape[1])

@@ -10,15 +10,15 @@ from numpy.typing import NDArray
 from engine.backend import Floats
 from engine.cpu import vectors as v
 from engine.cpu.attention import attend, remember
-from engine.cpu.compiler import TILE_ROWS, entry_point, kernel
+from engine.cpu.compiler import PANEL, TILE_ROWS, entry_point, kernel
 from engine.cpu.crew import Turn, begin_commit, claim, end_commit, first_phase, next_phase
 from engine.cpu.layout import Batch, Integers, Matrix, Model, Sizes, Work
-from engine.cpu.tiles import add_product, element_bytes
+from engine.cpu.tiles import add_weights_product, element_bytes
 from engine.cpu.vectors import LANES, Pointer, at
 
 PHASES_PER_LAYER, FINAL_PHASES = 8, 2
 # How far ahead of a lone tile the weights are fetched.
-PREFETCH_BYTES = 2048
+PREFETCH_BYTES = 128 * PANEL
 
 
 @kernel
@@ -42,14 +42,15 @@ def _normalize(turn: Turn, sizes: Sizes, weights: Pointer, rows: Integers, work:
 
 @kernel
 def _apply_panel(matrix: Matrix, layer: int, index: int, x: Floats, rows: int, out: Pointer) -> None:
-    """out[rows, 16] = 16 columns of x @ matrix + bias"""
+    """out[rows, PANEL] = one panel's columns of x @ matrix + bias"""
     _, panels, depth, line = matrix.panels.shape
     panel = at(matrix.panels, (layer * panels + index) * depth * line)
-    bias = v.load(at(matrix.bias, (layer * panels + index) * LANES))
+    bias = at(matrix.bias, (layer * panels + index) * PANEL)
     for row in range(rows):
-        v.store(at(out, row * LANES), bias)
+        for i in range(0, PANEL, LANES):
+            v.store(at(out, row * PANEL + i), v.load(at(bias, i)))
     ahead = at(panel, depth * line if rows > TILE_ROWS else PREFETCH_BYTES // element_bytes(panel))
-    add_product(rows, out, LANES, at(x, 0), x.shape[1], panel, line, depth, ahead)
+    add_weights_product(rows, out, PANEL, at(x, 0), x.shape[1], panel, line, depth, ahead)
 
 
 @kernel
@@ -62,8 +63,9 @@ def _project(
         _apply_panel(matrix, layer, item, x, rows, own)
         if begin_commit(turn, item):
             for row in range(rows):
-                place, result = at(out, row * out.shape[1] + item * LANES), v.load(at(own, row * LANES))
-                v.store(place, v.add(v.load(place), result) if adds else result)
+                for i in range(0, PANEL, LANES):
+                    place, result = at(out, row * out.shape[1] + item * PANEL + i), v.load(at(own, row * PANEL + i))
+                    v.store(place, v.add(v.load(place), result) if adds else result)
             end_commit(turn, item)
         item = claim(turn, items)
     return next_phase(turn)
@@ -76,12 +78,13 @@ def _gate(turn: Turn, matrix: Matrix, layer: int, rows: int, work: Work, own: Po
     item = claim(turn, items)
     while item >= 0:
         for half in range(2):
-            _apply_panel(matrix, layer, 2 * item + half, work.normed, rows, at(own, half * rows * LANES))
+            _apply_panel(matrix, layer, 2 * item + half, work.normed, rows, at(own, half * rows * PANEL))
         if begin_commit(turn, item):
             for row in range(rows):
-                gate, up = v.load(at(own, row * LANES)), v.load(at(own, (rows + row) * LANES))
-                silu = v.divide(gate, v.add(v.splat(1), v.exp(v.subtract(v.splat(0), gate))))
-                v.store(at(work.inner, row * work.inner.shape[1] + item * LANES), v.multiply(silu, up))
+                for i in range(0, PANEL, LANES):
+                    gate, up = v.load(at(own, row * PANEL + i)), v.load(at(own, (rows + row) * PANEL + i))
+                    silu = v.divide(gate, v.add(v.splat(1), v.exp(v.subtract(v.splat(0), gate))))
+                    v.store(at(work.inner, row * work.inner.shape[1] + item * PANEL + i), v.multiply(silu, up))
             end_commit(turn, item)
         item = claim(turn, items)
     return next_phase(turn)

@@ -83,16 +83,16 @@ def emit_load(builder: Any, pointer: Any, kind: Any = VECTOR) -> Any:
 
 
 def emit_store(builder: Any, pointer: Any, value: Any) -> None:
-    builder.store(value, builder.bitcast(pointer, VECTOR.as_pointer()), align=4)
+    builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=4)
 
 
-def emit_splat(builder: Any, value: Any) -> Any:
+def emit_splat(builder: Any, value: Any, lanes: int = LANES) -> Any:
     single = builder.insert_element(ir.Constant(VECTOR, ir.Undefined), value, I32(0))
-    return shuffle(builder, single, single, [0] * LANES)
+    return shuffle(builder, single, single, [0] * lanes)
 
 
 def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
-    return call(builder, "llvm.fmuladd.v16f32", VECTOR, a, b, c)
+    return call(builder, f"llvm.fmuladd.v{a.type.count}f32", a.type, a, b, c)
 
 
 def emit_prefetch(builder: Any, pointer: Any) -> None:

@@ -88,6 +88,15 @@ def test_a_host_without_avx_or_fma_gives_right_answers(tmp_path, dtype):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(compiler.PANEL == 16, reason="compares an AVX-512 host with its own AVX2")
+def test_replicas_with_avx2_and_avx512_give_the_same_bits(folder, tmp_path):
+    start(folder, tmp_path)
+    wide = (tmp_path / "logits.npy").read_bytes()
+    start(folder, tmp_path, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma,+f16c")
+    assert (tmp_path / "logits.npy").read_bytes() == wide
+
+
+@pytest.mark.slow
 @pytest.mark.skipif(not compiler.X86, reason="names an x86 processor")
 def test_the_whole_step_compiles_for_avx512(tiny_llama, tmp_path):
     script = """

@@ -7,7 +7,7 @@ import pytest
 from llvmlite import ir
 
 from engine.cpu import tiles
-from engine.cpu.compiler import tile_rows
+from engine.cpu.compiler import tile_shape
 from engine.cpu.vectors import FLOAT, I32, I64
 
 # The triple, the processor, its features, a multiply-add at full width, and how many of those make one vector.
@@ -31,12 +31,12 @@ def assembly(source, triple, processor):
     return machine.emit_assembly(module)
 
 
-def tile_source(weight, rows):
+def tile_source(weight, rows, columns):
     module, floats, weights = ir.Module(), FLOAT.as_pointer(), weight.as_pointer()
     kind = ir.FunctionType(ir.VoidType(), [I64, floats, I64, floats, I64, weights, I64, weights, I64, I64])
     function = ir.Function(module, kind, "tile")
     builder = ir.IRBuilder(function.append_basic_block())
-    tiles.emit_tile(builder, *function.args, most_rows=rows)
+    tiles.emit_tile(builder, *function.args, most_rows=rows, columns=columns)
     builder.ret_void()
     return str(module)
 
@@ -49,9 +49,9 @@ def inner_loops(text):
 @pytest.mark.parametrize("target", TARGETS)
 def test_the_tile_uses_the_full_width_and_keeps_its_sums_in_registers(target, weights):
     triple, processor, feature, multiply_add, parts = TARGETS[target]
-    rows = tile_rows([feature])
-    loops = inner_loops(assembly(tile_source(WEIGHTS[weights], rows), triple, processor))
-    assert rows * parts in {len(re.findall(multiply_add, loop)) for loop in loops}
-    # Where LLVM unrolls for AVX-512 it reloads a few addresses from the stack, but never a sum or a weight.
+    rows, columns = tile_shape([feature])
+    loops = inner_loops(assembly(tile_source(WEIGHTS[weights], rows, columns), triple, processor))
+    assert rows * parts * columns // 16 in {len(re.findall(multiply_add, loop)) for loop in loops}
+    # With 12 rows a few addresses may come from the stack, but never a sum or a weight.
     on_stack = [line for loop in loops for line in loop.splitlines() if re.search(r"\(%rsp\)|\[sp\b", line)]
     assert [line for line in on_stack if "avx512" not in target or "mm" in line] == []
