@@ -52,9 +52,10 @@ def _multiply(value):
 
 
 def _best_seconds(function, arguments):
+    """Over some seconds, since new threads may share a core at first."""
     times = []
     with ThreadPoolExecutor(len(arguments)) as pool:
-        for _ in range(20):
+        while sum(times) < 3:
             began = time.perf_counter()
             list(pool.map(function, arguments))
             times.append(time.perf_counter() - began)
