@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Protocol, assert_never
 
 import trio
 
 from actors.drafter import Drafter
+from actors.errands import run_errand
 from actors.link import Lease
 from actors.messages import Failed, Sampled, Scoring
 from actors.runtime import Inbox, Reply
@@ -137,12 +139,12 @@ async def run_request(
     with lease, trio.move_on_at(terms.end_at) as out_of_time:
         if terms.scoring.prompt:
             lease.grant((), (), ())
-        elif deliver(await trio.to_thread.run_sync(play, None) if terms.slow else play(None), None):
+        elif deliver(await run_errand(partial(play, None)) if terms.slow else play(None), None):
             return
         async for message in inbox:
             match message:
                 case Sampled():
-                    if deliver(await trio.to_thread.run_sync(play, message) if terms.slow else play(message), message):
+                    if deliver(await run_errand(partial(play, message)) if terms.slow else play(message), message):
                         return
                 case Drained():
                     if withheld:

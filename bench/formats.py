@@ -18,8 +18,8 @@ from stopline.v1 import generation_pb2 as pb
 from tests.running import SMOL, serving
 
 COSTLY = {
-    "700 optional properties": {
-        "format": {"json_schema": json.dumps({"type": "object", "properties": {f"p{n}": {} for n in range(700)}})}
+    "400 optional properties": {
+        "format": {"json_schema": json.dumps({"type": "object", "properties": {f"p{n}": {} for n in range(400)}})}
     },
     "an enum of 9,000": {"format": {"json_schema": json.dumps({"enum": [f"value {n}" for n in range(9000)]})}},
     "minItems 2,000": {"format": {"json_schema": '{"type": "array", "items": {"type": "integer"}, "minItems": 2000}'}},
@@ -106,7 +106,7 @@ def throughput(stub):
         return Timed(began, [], tokens)
 
     ratios = []
-    for _ in range(3):
+    for _ in range(7):
         plain, formatted = ([fixed_length(fresh_prompt(128), 4000) for _ in range(16)] for _ in range(2))
         for start in formatted:
             start.format.json_schema = schema

@@ -60,6 +60,9 @@ async def one(stub, rng):
     except grpc.RpcError:
         pass
     status = (await call.code()).name
+    if way == "deadline" and status == "INTERNAL" and "stopline-status" not in await call.trailing_metadata():
+        # grpc.aio makes this up when a deadline passes during a write.
+        status = "DEADLINE_EXCEEDED"
     if status == "OK" and way != "drop":
         kinds = [reply.WhichOneof("kind") for reply in replies]
         assert kinds == ["started", *["delta"] * (len(kinds) - 2), "finish"], kinds

@@ -1,8 +1,9 @@
 """Who runs in the next step, on how many tokens, in which blocks. Plain Python, no tensors.
 
-Sequences are served in order of arrival. One starts only when all its tokens so far fit in the cache. When a running
-one needs a block and none is free, blocks are taken from a paused sequence, or else from the youngest, which is
-computed again later. The cache holds a full context, so the oldest always gets on.
+Sequences are served in order of arrival. One starts only when all its tokens so far fit in the cache, beside the room
+that the running ones are likely to need. When one of those needs a block and none is free, blocks are taken from a
+paused sequence, or else from the youngest, which is computed again later. The cache holds a full context, so the
+oldest always gets on.
 """
 
 from __future__ import annotations
@@ -13,6 +14,11 @@ from typing import Generic, TypeVar
 
 from engine.backend import BLOCK, blocks_for
 from engine.blocks import BlockPool, block_name
+
+# An answer's length until some have been seen, and how many of the latest set it from then on.
+USUAL_LENGTH, ANSWERS_REMEMBERED = 128, 16
+# Only this share of the growth that is expected is set aside, since some sequences end before others have grown.
+SHARE_SET_ASIDE = 0.75
 
 
 @dataclass(eq=False, slots=True)
@@ -56,7 +62,9 @@ class Scheduler(Generic[Scheduled]):
         self.preemptions = 0
         self._pool = BlockPool(blocks)
         self._step_tokens, self._max_running, self._prefix_caching = step_tokens, max_running, prefix_caching
-        self._sequences: dict[Scheduled, None] = {}
+        # Oldest first, each with the length that it came with.
+        self._sequences: dict[Scheduled, int] = {}
+        self._usual_length: float = USUAL_LENGTH
 
     @property
     def used_blocks(self) -> int:
@@ -67,12 +75,13 @@ class Scheduler(Generic[Scheduled]):
         return sum(1 for sequence in self._sequences if sequence.blocks)
 
     def add(self, sequence: Scheduled) -> None:
-        self._sequences[sequence] = None
+        self._sequences[sequence] = len(sequence.tokens)
 
     def remove(self, sequence: Scheduled) -> None:
         sequence.settled = sequence.computed
         self._evict(sequence)
-        del self._sequences[sequence]
+        if (length := len(sequence.tokens) - self._sequences.pop(sequence)) > 0:
+            self._usual_length += (length - self._usual_length) / ANSWERS_REMEMBERED
 
     def spoil(self, sequence: Scheduled) -> None:
         """Let nobody find this sequence's blocks: a value that is not finite spreads to all computed with it."""
@@ -91,14 +100,18 @@ class Scheduler(Generic[Scheduled]):
         prefilling = [s for s in ready if len(s.tokens) - s.computed > s.credit]
         newcomers = [s for s in self._sequences if s.credit and not s.blocks][: max(0, seats)]
         for sequence in prefilling + newcomers:
-            # With a spare block for each that runs, starting one does not force another out a step later.
-            if room <= 0 or not (sequence.blocks or self._start(sequence, spare=len(plan))):
+            if room <= 0 or not (sequence.blocks or self._start(sequence, self._spare(plan))):
                 break
             left = len(sequence.tokens) - sequence.computed
             count = left if room > left - sequence.credit else room
             plan.append((sequence, count))
             room -= count
         return plan
+
+    def _spare(self, plan: list[tuple[Scheduled, int]]) -> int:
+        """Blocks for those that run to grow into, so that starting one more does not force another out later."""
+        to_come = sum(max(0, self._usual_length - len(s.tokens) + self._sequences[s]) for s, _ in plan)
+        return max(len(plan), min(int(SHARE_SET_ASIDE * to_come) // BLOCK, self.total_blocks // 2))
 
     def _start(self, sequence: Scheduled, spare: int) -> bool:
         found: list[int] = []

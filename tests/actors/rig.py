@@ -139,7 +139,10 @@ class Rig:
 
     @asynccontextmanager
     async def running(self):
-        with mock.patch("trio.to_thread.run_sync", self._in_thread):
+        with (
+            mock.patch("trio.to_thread.run_sync", self._in_thread),
+            mock.patch("actors.request.run_errand", self._in_thread),
+        ):
             async with trio.open_nursery() as self.nursery:
                 self.nursery.start_soon(self._run_batcher)
                 self.nursery.start_soon(self._run_link)

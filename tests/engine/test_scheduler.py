@@ -1,3 +1,5 @@
+import pytest
+
 from engine.backend import BLOCK
 from engine.blocks import BlockPool
 from engine.scheduler import Scheduler, Sequence
@@ -50,6 +52,20 @@ def test_nobody_overtakes_a_prompt_that_waits_for_blocks():
     assert list(step(scheduler)) == [long]
 
 
+@pytest.mark.parametrize("answer", [16, 128, 400])
+def test_a_long_queue_is_served_with_little_computed_twice(answer):
+    scheduler = Scheduler(1024, 256, 256)
+    waiting, computed = {add(scheduler, 128, 1000 * index) for index in range(300)}, 0
+    while waiting:
+        plan = step(scheduler)
+        computed += sum(plan.values())
+        for sequence in plan:
+            if len(sequence.tokens) == 128 + answer:
+                scheduler.remove(sequence)
+                waiting.remove(sequence)
+    assert computed < (1.02 if answer <= 128 else 1.2) * 300 * (127 + answer)
+
+
 def test_the_youngest_gives_way_when_blocks_run_out():
     scheduler = Scheduler(3, 256, 8)
     old, young = add(scheduler, BLOCK), add(scheduler, BLOCK, 1000)
@@ -79,7 +95,7 @@ def test_sequences_that_wake_together_do_not_overfill_a_step():
 
 
 def test_a_released_prefix_is_found_again_short_of_the_token_to_be_sampled_from():
-    scheduler = Scheduler(16, 256, 8)
+    scheduler = Scheduler(64, 256, 8)
     first = add(scheduler, 3 * BLOCK)
     step(scheduler)
     scheduler.remove(first)

@@ -123,6 +123,9 @@ def test_a_cached_prefix_gives_the_same_scores(tiny_llama, model, backend):
 
 def test_prompt_scores_survive_chunking_and_preemption(tiny_llama, model, backend):
     engine, prompt = engine_for(tiny_llama, backend, kv_cache_tokens=128, step_tokens=4), random_tokens(80)
+    # After so many short answers, no room is set aside for a long one.
+    for _ in range(40):
+        generate(engine, [[1]], 1)
     # The older request grows until it needs the blocks of the younger, whose prompt is then half scored.
     outputs = generate(engine, [random_tokens(15, 1), prompt], 48, scoring=Scoring(prompt=True, top=5))[1]
     assert engine.scheduler.preemptions > 0
