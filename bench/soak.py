@@ -94,7 +94,7 @@ def main():
     began = time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:
         model = random_models.build(Path(folder))
-        with serving(model, "--threads", 1, "--kv-cache-tokens", 4096, "--max-waiting-tokens", 100_000) as server:
+        with serving(model, "--threads", 1, "--kv-cache-tokens", 1024, "--max-waiting-tokens", 100_000) as server:
             outcomes, memory = asyncio.run(soak(server, flags.requests, flags.streams, flags.seed))
             server.wait_until_idle()
             recorded = server.metric("stopline_finished_total") + server.metric("stopline_failed_total")

@@ -68,16 +68,17 @@ def overload(server, options):
         show(run)
         return run
 
-    peak = 0
+    peak, best = 0, ()
     for streams, calls in [(4, 4)] if options.short else [(16, 48), (32, 96), (64, 128)]:
-        run = load(f"peak-{streams}", "--concurrency", streams, "--total", calls)
+        closed_loop = ("--concurrency", streams, "--total", calls)
+        run = load(f"peak-{streams}", *closed_loop)
         # In a closed loop, refusals use up the calls at once, and what is left measures nothing.
         if run.count(REFUSED) and peak:
             print(f"  the server does not admit {streams} streams, so the peak is taken from fewer")
             yield from run.faults({OK, REFUSED}, {WHOLE, "time"})
             break
         yield from run.faults({OK}, {WHOLE, "time"})
-        peak = max(peak, goodput(run))
+        peak, best = max((peak, best), (goodput(run), closed_loop))
     if not peak:
         yield "no whole answer came, so there is no peak to multiply"
         return
@@ -88,7 +89,10 @@ def overload(server, options):
     if not run.count(REFUSED):
         yield "no call was refused: lengthen --seconds, or lower the server's --max-waiting-tokens"
     elif not options.short:
-        missed = list(judge(run, peak, seconds))
+        # A shared machine's speed drifts over these minutes, so the peak is measured on both sides of them.
+        again = load("peak-again", *best)
+        yield from again.faults({OK}, {WHOLE, "time"})
+        missed = list(judge(run, (peak + goodput(again)) / 2, seconds))
         yield from missed if options.strict else ()
 
 

@@ -79,6 +79,12 @@ def generate(engine, prompts, count, sampling=GREEDY, scoring=UNSCORED):
     return results
 
 
+def overbooked(engine):
+    """As after many short answers: no room is set aside for a long one, so there will be preemptions."""
+    engine.scheduler._usual_length = 0
+    return engine
+
+
 def tokens_of(outputs):
     return [token for output in outputs for token in output.tokens]
 

@@ -6,7 +6,17 @@ import pytest
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
-from tests.engine.driving import TOLERANCE, engine_for, error, generate, in_chunks, logits_of, reference, tokens_of
+from tests.engine.driving import (
+    TOLERANCE,
+    engine_for,
+    error,
+    generate,
+    in_chunks,
+    logits_of,
+    overbooked,
+    reference,
+    tokens_of,
+)
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 PROMPTS = [
@@ -27,7 +37,7 @@ def test_greedy_tokens_are_transformers_alone_and_in_a_busy_batch(name, backend)
     prompts = [tokenizer.encode(prompt).ids for prompt in PROMPTS]
     engine = engine_for(folder, backend, kv_cache_tokens=128, step_tokens=16, prefix_caching=False)
 
-    together = [tokens_of(outputs) for outputs in generate(engine, prompts, COUNT)]
+    together = [tokens_of(outputs) for outputs in generate(overbooked(engine), prompts, COUNT)]
     assert engine.scheduler.preemptions > 0
     assert tokens_of(generate(engine, prompts[:1], COUNT)[0]) == together[0]
     for prompt, tokens in zip(prompts, together, strict=True):

@@ -19,6 +19,7 @@ from tests.engine.driving import (
     generate,
     in_chunks,
     logits_of,
+    overbooked,
     random_tokens,
     reference,
     tokens_of,
@@ -123,11 +124,8 @@ def test_a_cached_prefix_gives_the_same_scores(tiny_llama, model, backend):
 
 def test_prompt_scores_survive_chunking_and_preemption(tiny_llama, model, backend):
     engine, prompt = engine_for(tiny_llama, backend, kv_cache_tokens=128, step_tokens=4), random_tokens(80)
-    # After so many short answers, no room is set aside for a long one.
-    for _ in range(40):
-        generate(engine, [[1]], 1)
     # The older request grows until it needs the blocks of the younger, whose prompt is then half scored.
-    outputs = generate(engine, [random_tokens(15, 1), prompt], 48, scoring=Scoring(prompt=True, top=5))[1]
+    outputs = generate(overbooked(engine), [random_tokens(15, 1), prompt], 48, scoring=Scoring(prompt=True, top=5))[1]
     assert engine.scheduler.preemptions > 0
     assert [len(output.prompt_scores) for output in outputs[:2]] == [79, 0]
     assert_scored_right(model, prompt, outputs[0].prompt_scores)

@@ -4,6 +4,8 @@ from functools import partial
 import numpy as np
 import pytest
 
+from tests.engine.driving import overbooked
+
 pytest.importorskip("triton")
 
 import torch
@@ -143,7 +145,7 @@ def test_the_engine_says_what_it_would_with_transformers(folder, replays, monkey
     reference, continuation = Reference(folder), []
     for _ in range(3):
         continuation.append(int(reference.logits(TOKENS[:30] + continuation)[-1].argmax()))
-    want = play(Engine(reference, Scheduler(4, 20, 3), 64), continuation)
+    want = play(overbooked(Engine(reference, Scheduler(4, 20, 3), 64)), continuation)
 
     served = load(folder, pytest.fail, max_running=2)
     served.allocate(4)
@@ -152,7 +154,7 @@ def test_the_engine_says_what_it_would_with_transformers(folder, replays, monkey
     monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: transfers.append("down") or tensor)
     monkeypatch.setattr(Engine, "step", lambda self: transfers.append("step") or step(self))
     replays.clear()
-    got = play(engine, continuation)
+    got = play(overbooked(engine), continuation)
 
     assert engine.scheduler.preemptions
     assert replays
