@@ -165,11 +165,10 @@ def _read_chat(chat: pb.Chat, served: Served) -> list[int]:
     _check_length("chat.messages", sum(len(content) for _, content in turns), served)
     if not chat.HasField("enable_thinking"):
         return served.chat.encode(turns)
-    if not served.template.switches_thinking:
-        raise InvalidRequest(
-            "chat.enable_thinking: this model's chat template has no such switch: "
-            "leave it out, and set reasoning.max_tokens to 0 to keep a model from thinking"
-        )
+    # A model whose template has no markers does not think, so switching that off asks for nothing.
+    if not served.template.switches_thinking and (chat.enable_thinking or served.template.markers):
+        way_out = "leave it out" + ("" if chat.enable_thinking else ", and set reasoning.max_tokens to 0")
+        raise InvalidRequest(f"chat.enable_thinking: this model's chat template has no such switch: {way_out}")
     return served.chat.encode(turns, enable_thinking=chat.enable_thinking)
 
 

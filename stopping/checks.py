@@ -57,8 +57,8 @@ def check_rules(rules: Rules, model: Model, resumed: bool) -> None:
     if rules.reasoning:
         counts |= {f"reasoning.{name}": getattr(rules.reasoning, name) for name in ("max_tokens", "answer_reserve")}
     for field, value in counts.items():
-        if value is not None and value < 0:
-            raise InvalidRequest(f"{field} is {value} but must be 0 or more")
+        if value is not None and (value < 0 or value % 1):
+            raise InvalidRequest(f"{field} is {value} but must be 0 or more, and whole")
     if rules.max_tokens is not None and rules.min_tokens > rules.max_tokens and not resumed:
         raise InvalidRequest(
             f"stopping.min_tokens is {rules.min_tokens} but stopping.max_tokens is {rules.max_tokens}: "

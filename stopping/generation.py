@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from operator import index
 
 from stopping import checks
 from stopping.detokenizer import detokenizer_after
@@ -47,7 +48,9 @@ class Generation:
         resume: Snapshot | None = None,
         compiled: Compiled | None = None,
     ) -> None:
-        earlier = resume.tokens if resume else ()
+        if not isinstance(resume, Snapshot | None):
+            raise InvalidRequest(f"resume is a {type(resume).__name__}: give an earlier Finish's snapshot")
+        prompt, earlier = tuple(map(index, prompt)), resume.tokens if resume else ()
         if resume:
             # Steering only ever adds them, at the end.
             if resume.stop_strings[: len(rules.stop_strings)] != rules.stop_strings:
@@ -61,7 +64,7 @@ class Generation:
         compiled = compiled or compile_rules(rules.stop_patterns, rules.format)
         vocabulary, lands = model.vocabulary, not rules.resumable
 
-        self._rules, self._vocabulary = rules, vocabulary
+        self._rules, self._vocabulary, self._size = rules, vocabulary, len(vocabulary)
         self._output = output = Output(model, rules, len(prompt), len(earlier))
         self._detokenizer = detokenizer_after(vocabulary, prompt)
         self._matcher = Matcher(output.answer, vocabulary, rules.stop_strings, compiled.patterns)
@@ -141,7 +144,11 @@ class Generation:
         """
         if self._finished:
             self._require_unfinished()
-        output, kept = self._output, 0
+        # A tensor's element hashes unlike its number, and would never be found among the end tokens.
+        output, kept, tokens = self._output, 0, tuple(map(index, tokens))
+        for token in tokens:
+            if not 0 <= token < self._size:
+                raise InvalidRequest(f"advance was given {token} but the model's tokens are 0 to {self._size - 1}")
         verdict = None if tokens else self._check()
         for token in tokens:
             if self._guides:
@@ -154,11 +161,11 @@ class Generation:
         if True in overruled:
             output.overruled += sum(overruled[:kept])
         if verdict is not None:
-            return self._finish(tuple(tokens[:kept]), verdict)
+            return self._finish(tokens[:kept], verdict)
         text = output.answer.release(self._stops.held_from())
         reasoning_text = self._thinking.release(False) if self._thinking else ""
         # Twice as fast as calling the class, which is a tenth of a token's whole cost.
-        return tuple.__new__(Progress, (tuple(tokens[:kept]), text, reasoning_text, None))
+        return tuple.__new__(Progress, (tokens[:kept], text, reasoning_text, None))
 
     def steer(self, steer: Steer) -> Progress:
         self._require_unfinished()

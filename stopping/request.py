@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -75,6 +76,8 @@ class Rules:
 
     def __post_init__(self) -> None:
         _make_tuples(self, "stopping", "stop_strings", "stop_token_ids", "stop_patterns")
+        if not isinstance(self.format, Format | None):
+            raise InvalidRequest(f'format is a {type(self.format).__name__}: give a Format("json_schema", text)')
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -92,6 +95,8 @@ def _make_tuples(record: Rules | Steer, part: str, *fields: str) -> None:
     for field in fields:
         if isinstance(value := getattr(record, field), str):
             raise InvalidRequest(f"{part}.{field} is the string {excerpt(value)}: put it in a list")
+        if not isinstance(value, Iterable):
+            raise InvalidRequest(f"{part}.{field} is {value!r}: give a list")
         object.__setattr__(record, field, tuple(value))
 
 

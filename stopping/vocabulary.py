@@ -45,6 +45,7 @@ class Vocabulary:
     @classmethod
     def from_tokenizer(cls, tokenizer: Tokenizer, size: int | None = None) -> Vocabulary:
         """Read a `tokenizers.Tokenizer`. `size` is the model's number of logits, which may differ from its own."""
+        tokenizer = getattr(tokenizer, "backend_tokenizer", tokenizer)
         added = tokenizer.get_added_tokens_decoder()
         spellings = {token: spelling for spelling, token in tokenizer.get_vocab().items()}
         size = max(spellings) + 1 if size is None else size

@@ -30,7 +30,8 @@ if TYPE_CHECKING:
     from stopline import Client, Stream
     from stopline.v1 import generation_pb2 as pb
 
-HELP = "Ctrl-C stops an answer. Commands: /more, /undo, /new, /quit."
+COMMANDS = ("/more", "/undo", "/new", "/quit")
+HELP = f"Ctrl-C stops an answer. Commands: {', '.join(COMMANDS)}."
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -52,25 +53,27 @@ def run(flags: argparse.Namespace) -> int:
             terminal.line(f"{served.model}. {HELP}")
         chat = Chat(client, flags, terminal)
         for line in lines:
-            match line.strip():
-                case "":
+            match line.lower().split():
+                case []:
                     pass
-                case "/quit" | "/exit":
+                case ["/quit" | "/exit"]:
                     break
-                case "/more":
+                case ["/more"]:
                     chat.go_on()
-                case "/undo":
+                case ["/undo"]:
                     chat.undo()
-                case "/new":
+                case ["/new"]:
                     chat.forget()
-                case word if re.fullmatch(r"/[a-z?]*", word):
+                case [word, *rest] if word in COMMANDS or (not rest and re.fullmatch(r"/[a-z?]*", word)):
                     terminal.line(HELP, YELLOW)
+                    chat.failed = True
                 case _:
                     chat.ask(line)
-            # A script's later lines may lean on the answer that failed.
+            # A script's later lines may lean on the one that failed.
             if chat.failed and not typed:
-                return 1
-    return 0
+                break
+        chat.settle()
+    return int(chat.failed and not typed)
 
 
 class Chat:
@@ -79,11 +82,13 @@ class Chat:
     def __init__(self, client: Client, flags: argparse.Namespace, terminal: Terminal) -> None:
         self._client, self._flags, self._terminal = client, flags, terminal
         self._turns: list[tuple[str, str]] = []
-        self._resume_token = b""
+        # While the last answer can still be continued: what it goes on from, and the text that it has held back.
+        self._resume_token, self._held = b"", ""
         self._warned: set[str] = set()
         self.failed = False
 
     def ask(self, question: str) -> None:
+        self.settle()
         start = self._start()
         if self._flags.system is not None:
             start.chat.messages.add(role="system", content=self._flags.system)
@@ -106,12 +111,22 @@ class Chat:
             question, answer = self._turns.pop()
             self._turns.append((question, answer + rest))
 
+    def settle(self) -> None:
+        """The last answer will not be continued, so its held text is no stop after all."""
+        if self._resume_token:
+            question, answer = self._turns.pop()
+            self._turns.append((question, answer + self._held))
+            if not sys.stdout.isatty():
+                self._terminal.answer(self._held + "\n")
+        self._resume_token, self._held = b"", ""
+
     def undo(self) -> None:
+        self.settle()
         self._terminal.line(f"took back: {self._turns.pop()[0]}" if self._turns else "there is nothing to take back")
-        self._resume_token = b""
 
     def forget(self) -> None:
-        self._turns, self._resume_token = [], b""
+        self.settle()
+        self._turns = []
         self._terminal.line("a new chat")
 
     def _start(self) -> pb.Start:
@@ -124,7 +139,6 @@ class Chat:
     def _answer(self, start: pb.Start) -> str | None:
         """Show one call. None if it failed, which leaves the chat as it was."""
         from stopline import Error
-        from stopline.v1 import generation_pb2 as pb
 
         terminal, failure = self._terminal, ""
         try:
@@ -137,22 +151,29 @@ class Chat:
             failure = f"error: {connection.explain(error.code, error.details, self._flags.server)}"
         except KeyboardInterrupt:
             failure = "the call was dropped"
-        finish, held, self.failed = stream.finish, "", bool(failure)
-        if finish is not None:
-            self._warn(stream)
-            # With the context full there is no going on, so no stop can complete any more.
-            full = finish.reason == pb.FINISH_REASON_CONTEXT
-            self._resume_token, held = (b"", finish.held_text) if full else (finish.resume_token, "")
-            terminal.answer(held)
-        if stream.text or held:
-            terminal.answer("" if (stream.text + held).endswith("\n") else "\n")
-        if finish is not None:
-            terminal.ending(finish)
-            if self._resume_token or full:
-                terminal.line("/undo or /new makes room" if full else "/more continues it")
+        self.failed = bool(failure)
+        answer = None if stream.finish is None else stream.text + self._end(stream.finish)
+        self._warn(stream)
         if failure:
             terminal.line(failure, RED)
-        return None if finish is None else stream.text + held
+        return answer
+
+    def _end(self, finish: pb.Finish) -> str:
+        """Show an ending. Returns any held text that it has released."""
+        from stopline.v1 import generation_pb2 as pb
+
+        full = finish.reason == pb.FINISH_REASON_CONTEXT
+        goes_on = bool(finish.resume_token) and not full
+        self._resume_token, self._held = (finish.resume_token, finish.held_text) if goes_on else (b"", "")
+        if not goes_on:
+            self._terminal.answer(finish.held_text + "\n")
+        self._terminal.ending(finish)
+        if goes_on:
+            held = f"; {self._held!r} is held back, since it may begin a stop" if self._held else ""
+            self._terminal.line(f"/more continues it{held}")
+        elif full:
+            self._terminal.line("/undo or /new makes room")
+        return "" if goes_on else finish.held_text
 
     def _warn(self, stream: Stream) -> None:
         for warning in stream.started.warnings if stream.started else ():

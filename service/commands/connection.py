@@ -56,6 +56,8 @@ def add_connection_flags(parser: argparse.ArgumentParser, embedded: bool = False
 def check_connection_flags(flags: argparse.Namespace) -> None:
     if (flags.tls_cert is None) != (flags.tls_key is None):
         flags.refuse("--tls-cert and --tls-key go together")
+    if not flags.model and re.match("https?://", flags.server):
+        flags.refuse("--server is the gRPC port's HOST:PORT, not a URL")
     if flags.serve_flags and not flags.model:
         flags.refuse("--serve-flags needs --model")
     if flags.model and _uses_tls(flags):
@@ -97,6 +99,8 @@ def explain(code: grpc.StatusCode, details: str, server: str) -> str:
     status = code.name
     if status == "UNAVAILABLE" and re.search("connect to|resolv", details):
         return f"no server answers at {server}: start one with `stopline serve`, or check --server and the --tls flags"
+    if "http2 header with status" in details:
+        return f"{server} answers HTTP, not gRPC: give the server's --port, which is {DEFAULT_PORT} unless it was set"
     return f"{status}: {details}" + (": set STOPLINE_TOKEN to yours" if status == "UNAUTHENTICATED" else "")
 
 

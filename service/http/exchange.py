@@ -44,6 +44,8 @@ class Exchange:
         self._has_body, self._received = trio.Event(), trio.Event()
 
     async def read_body(self) -> bytes:
+        if self.headers.get("content-encoding", "identity").lower() != "identity":
+            raise Refusal("the body has a content-encoding: send it uncompressed", 415, "unsupported_media_type")
         if int(self.headers.get("content-length", 0)) > MAX_MESSAGE_BYTES:
             self._drop_body()
         with trio.move_on_after(self._idle_timeout):

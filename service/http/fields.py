@@ -48,6 +48,11 @@ class Fields:
     def take_any(self, key: str) -> Any:
         return self._left.pop(key, None)
 
+    def drop(self, key: str, value: bool) -> None:
+        """Take this value to mean the same as null."""
+        if self._left.get(key) is value:
+            del self._left[key]
+
     def take(self, key: str, kind: type[Value]) -> Value | None:
         return checked(self.name(key), self._left.pop(key), kind) if key in self._left else None
 
@@ -85,12 +90,15 @@ class Fields:
         else:
             setattr(message, last, _fitting(name, self._left.pop(key), _SCALARS[field.type]))
 
-    def refuse_the_rest(self, harmless: Mapping[str, Any] | None = None) -> None:
-        """`harmless` has, for fields that are not supported, the values at which they ask for nothing."""
+    def refuse_the_rest(
+        self, harmless: Mapping[str, Any] | None = None, instead: Mapping[str, str] | None = None
+    ) -> None:
+        """For fields that are not supported: the values at which they ask for nothing, and what takes their place."""
         for key, value in self._left.items():
             allowed = (harmless or {}).get(key, ())
             if allowed is not ANY and value not in allowed:
                 way_out = "leave it out" + (f", or send {json.dumps(allowed[0])}" if allowed else "")
+                way_out = f"use {instead[key]}" if instead and key in instead else way_out
                 name = self.name(key if key.isidentifier() and len(key) < 60 else excerpt(key))
                 raise Refusal(f"{name} is not supported: {way_out}", code="unsupported_parameter", param=name)
 

@@ -30,6 +30,8 @@ class Order:
     n: int
     stream: bool
     include_usage: bool
+    # Whether each chunk has its choice's usage so far.
+    running_usage: bool
     echo: bool
     # The caller's names for fields of a Start, where they differ by more than a prefix.
     names: dict[str, str]
@@ -53,4 +55,7 @@ class Order:
         first = re.match(r"(?:the (?:number|length) of )?((\w+)[\w.\[\]]*)", message)
         known = {*PATHS, "prompt", "messages", "logit_bias", "top_k", "resume_token"}
         known |= {name.partition(".")[0] for name in self.names.values()}
-        return Refusal(message, param=first[1] if first and first[2] in known else None)
+        # Callers shorten their history when they see OpenAI's code for this.
+        too_long = re.match(r"[^'\"]* the model's context is \d+: shorten", message)
+        code = "context_length_exceeded" if too_long else "invalid_argument"
+        return Refusal(message, code=code, param=first[1] if first and first[2] in known else None)

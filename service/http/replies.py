@@ -14,6 +14,7 @@ from service.call import Call
 from service.http.logprobs import Speller, chat_logprobs, completion_logprobs
 from service.http.order import Order
 from service.served import Served
+from service.validation import Request
 from stopline.v1 import generation_pb2 as pb
 
 Json = dict[str, Any]
@@ -45,6 +46,7 @@ class Replies:
         } | ({"usage": None} if order.include_usage else {})
         # For each choice that has had its first part.
         self._spellers: dict[int, Speller] = {}
+        self._written = [0] * len(calls)
 
     def whole(self, deltas: Sequence[pb.Delta]) -> Json:
         choices = [self._choice(index, delta) | self._ending(index) for index, delta in enumerate(deltas)]
@@ -52,15 +54,18 @@ class Replies:
 
     def chunk(self, index: int, delta: pb.Delta, last: bool) -> bytes:
         """Nothing, where all that has come is held text."""
+        self._written[index] += len(delta.token_ids)
         news = delta.text or delta.reasoning_text or delta.logprobs or delta.eos_probabilities or delta.prompt_logprobs
         if not (news or last):
             return b""
-        opening = b""
+        head, opening = self._head, b""
+        if self._order.running_usage:
+            head = head | {"usage": _counts(len(self._calls[index].request.tokens), self._written[index])}
         if self._order.chat and index not in self._spellers:
             # The role goes alone, as OpenAI sends it: its SDK counts the logprobs of a first chunk twice.
-            opening = event(self._head | {"choices": [self._choice(index, pb.Delta())]})
+            opening = event(head | {"choices": [self._choice(index, pb.Delta())]})
         choice = self._choice(index, delta)
-        return opening + event(self._head | {"choices": [choice | self._ending(index) if last else choice]})
+        return opening + event(head | {"choices": [choice | self._ending(index) if last else choice]})
 
     def last_chunks(self) -> bytes:
         usage = event(self._head | {"choices": [], "usage": self._usage()}) if self._order.include_usage else b""
@@ -71,7 +76,7 @@ class Replies:
         choice: Json = {"index": index, "logprobs": None, "finish_reason": None}
         if first:
             assert call.started is not None
-            self._spellers[index] = Speller(self._vocabulary, call.request.tokens)
+            self._spellers[index] = self._speller(call.request)
             warnings = [self._order.rename(warning, index) for warning in call.started.warnings]
             choice["started"] = _exactly(call.started) | {"seed": call.started.seed, "warnings": warnings}
         if delta.eos_probabilities:
@@ -83,6 +88,15 @@ class Replies:
             choice["logprobs"] = chat_logprobs(self._vocabulary, delta.logprobs)
         message = ({"role": "assistant"} if first else {}) | {"content": delta.text} | trace
         return choice | {"delta" if self._order.stream else "message": message}
+
+    def _speller(self, request: Request) -> Speller:
+        resume = request.resume
+        if not (resume and request.logprobs):
+            return Speller(self._vocabulary, request.tokens)
+        # This part's text begins with what the last one held back.
+        speller = Speller(self._vocabulary, request.prompt, -resume.answer_sent - resume.trace_sent)
+        speller.spell(resume.tokens)
+        return speller
 
     def _completion(self, index: int, delta: pb.Delta, echo: bool) -> Json:
         request = self._calls[index].request
@@ -111,13 +125,14 @@ class Replies:
         usages = [call.finish.usage for call in self._calls if call.finish is not None]
         prompts = usages[:: self._order.n]
         read, written = sum(usage.prompt_tokens for usage in prompts), sum(usage.completion_tokens for usage in usages)
-        return {
-            "prompt_tokens": read,
-            "completion_tokens": written,
-            "total_tokens": read + written,
+        return _counts(read, written) | {
             "prompt_tokens_details": {"cached_tokens": sum(usage.cached_prompt_tokens for usage in prompts)},
             "completion_tokens_details": {"reasoning_tokens": sum(usage.reasoning_tokens for usage in usages)},
         }
+
+
+def _counts(read: int, written: int) -> Json:
+    return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
 
 
 def _exactly(message: Message) -> Json:

@@ -19,15 +19,33 @@ MAX_CHOICES = 128
 _HARMLESS = {
     **dict.fromkeys(("user", "metadata", "safety_identifier", "service_tier", "parallel_tool_calls"), ANY),
     **dict.fromkeys(("prediction", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"), ANY),
-    **dict.fromkeys(("store", "echo", "use_beam_search"), (False,)),
-    **dict.fromkeys(("tools", "functions"), ([],)),
+    **dict.fromkeys(("store", "echo", "use_beam_search", "continue_final_message"), (False,)),
+    **dict.fromkeys(("tools", "functions", "bad_words"), ([],)),
     **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
     **dict.fromkeys(("skip_special_tokens", "add_generation_prompt"), (True,)),
+    **dict.fromkeys(("typical_p", "length_penalty"), (1,)),
+    "priority": (0,),
+    "spaces_between_special_tokens": ANY,
     "modalities": (["text"],),
     "suffix": ("",),
 }
 # A reply's message is commonly sent back whole. Its trace is no part of a later prompt.
-_HARMLESS_IN_A_MESSAGE = {"reasoning_content": ANY, "annotations": ANY, "tool_calls": ([],)}
+_HARMLESS_IN_A_MESSAGE = {
+    **dict.fromkeys(("reasoning_content", "annotations", "parsed", "provider_specific_fields"), ANY),
+    "tool_calls": ([],),
+}
+# Other servers' fields, and ours in the wrong place. Merely leaving one out would change the answer.
+_INSTEAD = {
+    "guided_json": "response_format",
+    **dict.fromkeys(("guided_regex", "guided_choice"), "format.regex"),
+    "guided_grammar": "format.grammar",
+    "structured_outputs": "response_format or format",
+    "no_landing": "format.no_landing",
+    "prompt_logprobs": "echo with logprobs",
+    **dict.fromkeys(("reasoning_effort", "thinking_token_budget"), "reasoning.max_tokens"),
+    "repetition_detection": "repetition",
+    "max_new_tokens": "max_tokens",
+}
 
 
 def read_order(data: bytes, chat: bool, models: Collection[str], most_choices: int) -> Order:
@@ -45,6 +63,8 @@ def read_order(data: bytes, chat: bool, models: Collection[str], most_choices: i
         body.take_into(key, start, path)
     _read_sampling(body, start)
     if (stop := body.take_any("stop")) is not None:
+        if not isinstance(stop, str | list):
+            raise refuse("stop", f"is {shown(stop)} but must be a string or a list")
         start.stopping.stop_strings.extend(checked_list("stop", [stop] if isinstance(stop, str) else stop, str))
     if "response_format" in body and _read_response_format(body.take_object("response_format"), start):
         names["format.json_schema"] = "response_format"
@@ -53,14 +73,15 @@ def read_order(data: bytes, chat: bool, models: Collection[str], most_choices: i
     n = body.take_count("n", 1, MAX_CHOICES) or 1
     stream, options = bool(body.take("stream", bool)), body.take_object("stream_options")
     include_usage = bool(options.take("include_usage", bool))
-    options.refuse_the_rest({"include_obfuscation": ANY, "continuous_usage_stats": (False,)})
+    running_usage = bool(options.take("continuous_usage_stats", bool))
+    options.refuse_the_rest({"include_obfuscation": ANY})
     if "resume_token" in body:
         inputs = [_read_resume_token(body, chat, alone=n == 1 and not echo)]
     else:
         inputs = [pb.Start(chat=_read_chat(body))] if chat else _read_prompts(body.take_any("prompt"))
-    body.refuse_the_rest(_HARMLESS | {"best_of": (n,)})
+    body.refuse_the_rest(_HARMLESS | {"best_of": (n,)}, _INSTEAD)
     starts = _multiply(start, inputs, n, min(most_choices, MAX_CHOICES))
-    return Order(chat, model, starts, n, stream, include_usage, echo, names)
+    return Order(chat, model, starts, n, stream, include_usage, running_usage, echo, names)
 
 
 def unknown_model(model: str, models: Collection[str]) -> Refusal:
@@ -117,7 +138,7 @@ def _read_response_format(given: Fields, start: pb.Start) -> bool:
             described.refuse_the_rest(dict.fromkeys(("name", "description", "strict"), ANY))
         case other:
             raise refuse("response_format.type", f"is {shown(other)}: use text, json_object or json_schema")
-    given.refuse_the_rest()
+    given.refuse_the_rest(instead={"schema": "the type json_schema, with json_schema.schema"})
     if schema is None:
         return False
     if kind := start.format.WhichOneof("kind"):
@@ -135,6 +156,7 @@ def _read_logprobs(body: Fields, start: pb.Start, chat: bool, echo: bool) -> Non
         if top and not wanted:
             raise refuse("top_logprobs", "needs logprobs: set that to true")
     else:
+        body.drop("logprobs", False)
         top = body.take_count("logprobs", 0, MAX_TOP_LOGPROBS)
         wanted = top is not None
     if wanted:
@@ -187,8 +209,8 @@ def _read_resume_token(body: Fields, chat: bool, alone: bool) -> pb.Start:
     # OpenAI's clients insist on sending the input, if only an empty one.
     if body.take_any(key := "messages" if chat else "prompt"):
         raise refuse(key, "must be empty beside resume_token, which carries its own")
-    if not alone:
-        raise refuse("resume_token", "cannot be combined with n or echo")
+    if not alone or "chat_template_kwargs" in body:
+        raise refuse("resume_token", "cannot be combined with n, echo or chat_template_kwargs")
     try:
         return pb.Start(resume_token=base64.b64decode(body.need("resume_token", str), validate=True))
     except ValueError:

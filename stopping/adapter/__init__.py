@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -83,6 +83,8 @@ class TransformersAdapter:
 
 def _read_prompts(input_ids: Any, attention_mask: Any) -> list[list[int]]:
     """Without their padding, which is neither text nor a use of the context."""
+    if isinstance(input_ids, Mapping):
+        raise InvalidRequest("input_ids is all that the tokenizer returned: pass that with ** before it")
     if not hasattr(input_ids, "new_tensor") or input_ids.ndim != 2 or input_ids.is_floating_point():
         raise InvalidRequest('input_ids must be a tensor with a row of token ids a prompt: use return_tensors="pt"')
     if attention_mask is None:

@@ -45,9 +45,24 @@ def test_each_answer_is_followed_by_its_reason(talker):
 
 def test_a_cut_answer_is_continued_exactly_and_held_text_is_kept(talker):
     status, answers, notes = piped(talker, "Hi\n/more\n/more\n/more\n", "--max-tokens", 2, "--stop", "two, three, X")
-    assert (status, answers.split("\n")) == (0, ["One, ", "two, three, four", ", five, six.", ""])
+    assert (status, answers) == (0, f"{COUNT}\n")
     assert notes.count("TRUNCATED by MAX_TOKENS") == notes.count("/more continues it") == 3
     assert notes.endswith("[EOS: the model ended its answer; 1 token]\n")
+
+
+def test_held_text_is_released_when_an_answer_is_not_continued(talker):
+    status, answers, notes = piped(talker, "Hi\nAgain\n", "--max-tokens", 2, "--stop", "two, X")
+    assert (status, answers, notes.count("'two' is held back")) == (0, "One, two\n" * 2, 2)
+
+
+@pytest.mark.parametrize("line", ["/mroe", "/undo 2"])
+def test_a_script_ends_at_a_command_that_does_not_exist(talker, line):
+    assert piped(talker, f"{line}\nHi\n")[:2] == (1, "")
+
+
+def test_the_http_port_is_told_from_the_grpc_port(talker):
+    assert "answers HTTP, not gRPC" in piped(talker, "Hi", "--server", f"127.0.0.1:{talker.http_port}")[2]
+    assert "not a URL" in piped(talker, "Hi", "--server", f"http://{talker.address}")[2]
 
 
 def test_the_history_holds_whole_answers_and_can_be_taken_back(cramped):

@@ -122,6 +122,31 @@ def test_a_cut_answer_resumes_from_its_token(talker):
     assert (first["finish"]["held_text"], first["message"]["content"] + rest["message"]["content"]) == ("three", COUNT)
 
 
+def test_offsets_after_a_resume_count_the_text_that_was_held(talker):
+    first = choice(talker, prompt=ENDLESS, max_tokens=2, stop=" tock. X", resumable=True, logprobs=0)
+    rest = choice(talker, resume_token=first["finish"]["resume_token"], max_tokens=2)
+    assert (rest["text"], rest["logprobs"]["text_offset"]) == (" tock. Tack tuck.", [6, 11])
+
+
+def test_usage_can_come_with_every_chunk(talker):
+    body = {"messages": MESSAGES, "stream": True, "stream_options": {"continuous_usage_stats": True}}
+    counts = [chunk["usage"]["completion_tokens"] for chunk in ask(talker, CHATS, body).events[:-1]]
+    assert (counts, counts[-1]) == (sorted(counts), 7)
+
+
+def test_what_other_servers_callers_send_by_habit_is_accepted(talker):
+    habits = {"priority": 0, "bad_words": [], "typical_p": 1.0, "chat_template_kwargs": {"enable_thinking": False}}
+    history = [*MESSAGES, {"role": "assistant", "content": "{}", "parsed": {}}, *MESSAGES]
+    assert ask(talker, CHATS, habits | {"messages": history}).json["choices"][0]["message"]["content"] == COUNT
+    assert choice(talker, prompt=THINKS, logprobs=False)["logprobs"] is None
+
+
+def test_a_prompt_that_is_too_long_has_openais_code_and_a_compressed_body_is_named(llama):
+    for path, body in ((COMPLETIONS, {"prompt": "a" * 600}), (CHATS, user("a" * 60_000))):
+        assert ask(llama, path, body).json["error"]["code"] == "context_length_exceeded"
+    assert ask(llama, COMPLETIONS, b"", headers={"content-encoding": "gzip"}).status == 415
+
+
 def test_warnings_and_end_probabilities_reach_the_caller(talker):
     answer = choice(talker, prompt=ENDLESS, stop=".", trace_eos=True)
     assert ("ordinary prose" in answer["started"]["warnings"][0], len(answer["eos_probabilities"])) == (True, 2)
@@ -193,7 +218,7 @@ def user(content, **more):
         ({"tool_choice": "required"}, "tool_choice", "not supported"),
         ({"best_of": 3}, "best_of", "send 1"),
         ({"suffix": "end"}, "suffix", "not supported"),
-        ({"reasoning_effort": "low"}, "reasoning_effort", "not supported"),
+        ({"reasoning_effort": "low"}, "reasoning_effort", "use reasoning.max_tokens"),
         ({"max_token": 5}, "max_token", "not supported"),
         ({"reasoning": {"effort": "low"}}, "reasoning.effort", "not supported"),
         ({"stream_options": {"other": 1}}, "stream_options.other", "not supported"),
@@ -239,7 +264,7 @@ def user(content, **more):
         (user([{"type": "image_url"}]), "messages[0].content[0].type", "only text"),
         (user("a") | {"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
         (user("a") | {"echo": True}, "echo", "not supported"),
-        (user("a") | {"chat_template_kwargs": {"enable_thinking": False}}, "chat_template_kwargs.enable_thinking", ""),
+        (user("a") | {"chat_template_kwargs": {"enable_thinking": True}}, "chat_template_kwargs.enable_thinking", ""),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

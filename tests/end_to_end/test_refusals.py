@@ -19,7 +19,7 @@ INPUTS = [
     ({"chat": {}}, "chat.messages"),
     ({"chat": {"messages": [{"role": "robot", "content": "hi"}]}}, "chat.messages[0].role"),
     ({"chat": {"messages": [{"role": "終" * 50_000}]}}, "chat.messages[0].role"),
-    ({"chat": CHAT | {"enable_thinking": False}}, "chat.enable_thinking"),
+    ({"chat": CHAT | {"enable_thinking": True}}, "chat.enable_thinking"),
     ({"resume_token": b""}, "resume_token"),
 ]
 FIELDS = [
