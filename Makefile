@@ -72,7 +72,7 @@ $(GRPCURL):
 # In an environment of its own, so that its many dependencies have no say in ours. It needs no torch to call a server.
 $(LM_EVAL):
 	$(PYTHON) -m venv --clear $(TOOLS)/lm-eval
-	$(@D)/python -m pip install --quiet 'lm-eval[api]==0.4.13'
+	$(@D)/python -m pip install --quiet 'lm-eval[api]==0.4.13' transformers
 
 deployment-tools: $(TOOLS)/kubernetes/bin/kube-apiserver $(TOOLS)/bin/promtool $(TOOLS)/crds
 

@@ -30,7 +30,7 @@ TASKS = {
 PROMPT = "Country: Spain\nCapital: Madrid\nCountry: Peru\nCapital: Lima\nCountry: {{country}}\nCapital:"
 
 
-@pytest.mark.parametrize("more", ["", ",batch_size=3,tokenized_requests=False"])
+@pytest.mark.parametrize("more", ["", ",tokenized_requests=False --batch_size 3"])
 def test_generation_stops_at_until_and_log_likelihoods_pick_the_answer(tmp_path, more):
     harness = required("lm_eval", ROOT / ".tools/lm-eval/bin", "run `make ecosystem-tools`")
     rows = [{"country": country, "capital": city, "index": at} for at, (country, city) in enumerate(CAPITALS.items())]
