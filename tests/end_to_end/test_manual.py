@@ -108,7 +108,7 @@ def test_every_link_and_command_on_a_page_exists(page):
             titles = re.findall(r"(?m)^#+ (.*)", target.read_text())
             assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
     for command, rest in re.findall(rf"stopline ({'|'.join(COMMANDS)}) ([^`\n]*)", read(page).replace("\\\n", "")):
-        assert set(re.findall(r"(?<= )--[a-z-]+", f" {rest}")) <= flags_of(command), rest
+        assert set(re.findall(r"(?<= )--[a-z-]+", f" {rest}")) <= flags_of(command) | {"--help"}, rest
 
 
 @pytest.mark.slow
