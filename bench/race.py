@@ -10,7 +10,7 @@ from pathlib import Path
 from bench.limit import measure_limit
 from bench.peer import llama_server
 from bench.timing import fixed_length, fresh_prompt, megabytes, milliseconds, timed, together
-from service.download import find_model
+from service.model.download import find_model
 from tests.running import SMOL, serving
 
 SHORT, LONG, OUTPUT = 128, 2048, 128

@@ -14,27 +14,27 @@ from typing import TypeVar
 import trio
 
 from actors.link import BatcherLost, Link
-from service import bridge
-from service.admission import Admission
-from service.batcher_process import BatcherProcess, open_batcher
-from service.callers import Callers
-from service.checkpoint import read_checkpoint, read_json
-from service.compiler import Compiler
-from service.download import find_model
+from service.calls.admission import Admission
+from service.calls.dispatcher import Front
+from service.calls.writers import Writers
 from service.errors import CannotStart
-from service.front import Front
-from service.grpc_api import GenerationService
-from service.grpc_server import GrpcServer
+from service.grpc.methods import GenerationService
+from service.grpc.server import GrpcServer
 from service.http.routes import Routes
 from service.http.server import serve_http
-from service.logs import first_fault
-from service.metrics import Metrics
-from service.ports import address, listen
-from service.records import Records
-from service.served import assemble
+from service.model.checkpoint import read_checkpoint, read_json
+from service.model.download import find_model
+from service.model.loaded import assemble
+from service.network.callers import Callers
+from service.network.ports import address, listen
+from service.network.tls import read_tls
+from service.processes import bridge
+from service.processes.batcher import BatcherProcess, open_batcher
+from service.processes.compiler import Compiler
 from service.settings import Settings
-from service.tls import read_tls
-from service.writers import Writers
+from service.telemetry.logs import first_fault
+from service.telemetry.metrics import Metrics
+from service.telemetry.records import Records
 
 log = logging.getLogger("stopline")
 Result = TypeVar("Result")

@@ -9,7 +9,7 @@ from stopping.events import Constraint, Finish, Progress, Reason, Snapshot
 from stopping.formats import Format
 from stopping.generation import Generation
 from stopping.request import EosRamp, Model, Reasoning, Repetition, Rules, Steer
-from stopping.vocabulary import Vocabulary
+from stopping.text.vocabulary import Vocabulary
 
 __all__ = [
     "Constraint",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from stopping.vocabulary import Vocabulary
+from stopping.text.vocabulary import Vocabulary
 
 # Renders (role, content) pairs with the chat template, and no generation prompt. None if the template refuses them.
 Render = Callable[[Sequence[tuple[str, str]]], str | None]

@@ -12,10 +12,8 @@ from dataclasses import replace
 from operator import index
 
 from stopping import checks
-from stopping.detokenizer import detokenizer_after
 from stopping.errors import InvalidRequest
 from stopping.events import Constraint, Finish, Progress, Reason, Snapshot
-from stopping.matcher import Matcher
 from stopping.output import Output
 from stopping.request import Compiled, Model, Rules, Steer, compile_rules
 from stopping.rules import Guide, Rule, Verdict
@@ -26,6 +24,8 @@ from stopping.rules.reasoning import Phase, Thinking
 from stopping.rules.repetition import Loop
 from stopping.rules.sentence import SentenceEnd
 from stopping.rules.stops import Stops
+from stopping.text.detokenizer import detokenizer_after
+from stopping.text.matcher import Matcher
 
 _FREE = Constraint()
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from stopping.events import Reason
 from stopping.request import Model, Rules
-from stopping.transcript import Transcript
+from stopping.text.transcript import Transcript
 
 
 class Output:

@@ -8,7 +8,7 @@ from typing import Any
 
 from stopping.end_tokens import find_end_tokens
 from stopping.errors import InvalidRequest
-from stopping.vocabulary import Vocabulary
+from stopping.text.vocabulary import Vocabulary
 
 
 def read_vocabulary(tokenizer: Any, config: Any) -> Vocabulary:

@@ -11,7 +11,7 @@ from stopping.errors import InvalidRequest, excerpt
 from stopping.formats import CompiledFormat, Format, FormatVocabulary, compile_format
 from stopping.patterns import Patterns, compile_patterns
 from stopping.pretrained import read_context, read_end_tokens, read_vocabulary
-from stopping.vocabulary import Vocabulary
+from stopping.text.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)

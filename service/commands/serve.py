@@ -11,8 +11,8 @@ import os
 import sys
 
 from service.errors import CannotStart
-from service.logs import configure_logging
 from service.settings import add_flags, read_settings
+from service.telemetry.logs import configure_logging
 
 __all__ = ["add_flags", "run"]
 

@@ -70,7 +70,7 @@ class Terminal:
 
 
 def explain(finish: pb.Finish) -> str:
-    from service.finishes import reason_name
+    from service.telemetry.finishes import reason_name
 
     reason = reason_name(finish)
     cause = _CAUSES.get(reason, "")

@@ -7,13 +7,13 @@ from functools import partial
 
 import trio
 
-from service.call import Call
-from service.callers import Caller
-from service.front import Front, here_or_in_thread
+from service.calls.call import Call
+from service.calls.dispatcher import Front, here_or_in_thread
+from service.calls.writers import Writers
 from service.http.exchange import Exchange
 from service.http.order import Order
 from service.http.replies import Replies, encode
-from service.writers import Writers
+from service.network.callers import Caller
 from stopline.v1 import generation_pb2 as pb
 
 JSON = "application/json"

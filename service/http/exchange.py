@@ -9,10 +9,10 @@ from typing import Any
 
 import trio
 
+from service.calls.validation import MAX_MESSAGE_BYTES
 from service.errors import CallError, Status
 from service.http.errors import Refusal
 from service.settings import Settings
-from service.validation import MAX_MESSAGE_BYTES
 
 # A socket that is closed with unread data resets the connection, and the caller would never see why it was refused.
 UNWANTED_BODY_SECONDS = 5

@@ -7,7 +7,7 @@ from typing import Any
 
 from stopline.v1 import generation_pb2 as pb
 from stopping import Vocabulary
-from stopping.detokenizer import detokenizer_after
+from stopping.text.detokenizer import detokenizer_after
 
 # JSON has no infinity, and this is what OpenAI writes for it.
 LEAST = -9999.0

@@ -10,11 +10,11 @@ from typing import Any
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 
-from service.call import Call
+from service.calls.call import Call
+from service.calls.validation import Request
 from service.http.logprobs import Speller, chat_logprobs, completion_logprobs
 from service.http.order import Order
-from service.served import Served
-from service.validation import Request
+from service.model.loaded import Served
 from stopline.v1 import generation_pb2 as pb
 
 Json = dict[str, Any]

@@ -7,10 +7,10 @@ import json
 import re
 from collections.abc import Collection
 
+from service.calls.validation import MAX_CHAT_MESSAGES, MAX_MESSAGE_BYTES, MAX_TOP_LOGPROBS
 from service.http.errors import Refusal, refuse
 from service.http.fields import ANY, Fields, checked, checked_list, parse_body, shown
 from service.http.order import PATHS, Order
-from service.validation import MAX_CHAT_MESSAGES, MAX_MESSAGE_BYTES, MAX_TOP_LOGPROBS
 from stopline.v1 import generation_pb2 as pb
 from stopping.errors import excerpt
 

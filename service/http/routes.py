@@ -8,17 +8,17 @@ from functools import partial
 import trio
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from service.callers import Caller, Callers
+from service.calls.dispatcher import Front, here_or_in_thread
+from service.calls.writers import Writers
 from service.errors import CallError, Status, log_fault
-from service.front import Front, here_or_in_thread
 from service.http.choices import JSON, Choices
 from service.http.errors import Refusal, error_body, error_headers, error_status
 from service.http.exchange import Exchange
 from service.http.replies import Json, encode, event
 from service.http.requests import read_order, unknown_model
-from service.metrics import Metrics
+from service.network.callers import Caller, Callers
 from service.settings import Settings
-from service.writers import Writers
+from service.telemetry.metrics import Metrics
 from stopping.errors import excerpt
 
 PROBES = ("/health", "/live", "/metrics")

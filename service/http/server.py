@@ -17,8 +17,8 @@ from hypercorn.trio.worker_context import WorkerContext
 from hypercorn.typing import ConnectionState
 
 from service.http.exchange import Connection, Exchange, open_exchange
-from service.logs import first_fault
 from service.settings import Settings
+from service.telemetry.logs import first_fault
 
 log = logging.getLogger("stopline")
 

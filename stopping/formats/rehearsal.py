@@ -12,7 +12,7 @@ from stopping.formats.limits import Refused
 from stopping.formats.planner import planner_for
 from stopping.formats.scalars import Text
 from stopping.formats.tokens import FormatVocabulary
-from stopping.vocabulary import Vocabulary
+from stopping.text.vocabulary import Vocabulary
 
 _STEPS = 200
 

@@ -9,7 +9,7 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from stopping.errors import InvalidRequest
 from stopping.formats.limits import PARSER_LIMITS
-from stopping.vocabulary import Vocabulary
+from stopping.text.vocabulary import Vocabulary
 
 
 class FormatVocabulary:

@@ -14,13 +14,13 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from stopping.detokenizer import Detokenizer, detokenizer_after
 from stopping.errors import InvalidRequest, excerpt
-from stopping.matcher import Matcher
 from stopping.output import Output
 from stopping.request import Reasoning
 from stopping.rules import Guide
-from stopping.vocabulary import Vocabulary
+from stopping.text.detokenizer import Detokenizer, detokenizer_after
+from stopping.text.matcher import Matcher
+from stopping.text.vocabulary import Vocabulary
 
 # Prompt tokens searched for a marker, besides one for each of its bytes.
 TAIL = 64

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from stopping.events import Reason
-from stopping.matcher import Matcher
 from stopping.output import Output
 from stopping.rules import Rule, Verdict
+from stopping.text.matcher import Matcher
 
 
 class Stops(Rule):

@@ -13,9 +13,9 @@ TEST_TOOLS = ("hypothesis", "jsonschema", "openai", "pydantic", "pytest", "pytes
 SUITES = (
     "tests/actors/test_runtime.py",
     "tests/actors/test_wire.py",
-    "tests/commands/test_batch.py",
-    "tests/commands/test_calibrate_budget.py",
-    "tests/commands/test_report.py",
+    "tests/service/commands/test_batch.py",
+    "tests/service/commands/test_calibrate_budget.py",
+    "tests/service/commands/test_report.py",
     "tests/end_to_end/test_production_records.py",
     "tests/end_to_end/test_resuming.py",
     "tests/end_to_end/test_serving.py",

@@ -137,7 +137,7 @@ def test_the_wheel_serves_a_model_and_writes_nothing_where_it_is_installed(from_
 
 
 def test_the_wheel_writes_a_report_with_its_template_and_style(from_wheel):
-    run(from_wheel.stopline, "report", ROOT / "tests/commands/results_v1.jsonl", "--html", "report.html")
+    run(from_wheel.stopline, "report", ROOT / "tests/service/commands/results_v1.jsonl", "--html", "report.html")
     assert (ROOT / "service/commands/report/page.css").read_text().strip() in Path("report.html").read_text()
 
 

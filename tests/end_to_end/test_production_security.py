@@ -11,8 +11,8 @@ import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import stopline
-from service.callers import Callers
 from service.errors import CallError, CannotStart
+from service.network.callers import Callers
 from stopline import Start
 from stopline.v1 import generation_pb2 as pb
 from tests.end_to_end.web import CHATS, COMPLETIONS, ask

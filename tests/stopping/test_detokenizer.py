@@ -8,7 +8,7 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from stopping import Generation, Model, Reason, Rules, Vocabulary
-from stopping.detokenizer import detokenizer_after
+from stopping.text.detokenizer import detokenizer_after
 
 TEXTS = [
     " The quick brown fox doesn't jump, does it? It is 3.14 (or so).",

@@ -15,8 +15,8 @@ from google.protobuf.json_format import MessageToDict
 from service.commands.batch.results import CannotGoOn
 from service.commands.prompts import Prompt, set_input
 from service.commands.start_flags import rules_from
-from service.finishes import finish_fields
-from service.logs import timestamp
+from service.telemetry.finishes import finish_fields
+from service.telemetry.logs import timestamp
 from stopline import Client, Error, Stream
 from stopline.v1 import generation_pb2 as pb
 

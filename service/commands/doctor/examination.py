@@ -8,12 +8,12 @@ import shlex
 from dataclasses import dataclass, field
 
 from service import settings
-from service.checkpoint import Checkpoint, read_checkpoint
 from service.commands import connection
 from service.commands.doctor.probes import Probe, Prober
-from service.download import find_model
 from service.errors import CannotStart
-from service.findings import Finding, end_token_sources, static_findings, static_notes, turn_marks
+from service.model.checkpoint import Checkpoint, read_checkpoint
+from service.model.download import find_model
+from service.model.findings import Finding, end_token_sources, static_findings, static_notes, turn_marks
 from stopline import Error
 from stopping import Vocabulary
 

@@ -11,8 +11,8 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from service.findings import Finding, TurnMarks
-from service.finishes import reason_name
+from service.model.findings import Finding, TurnMarks
+from service.telemetry.finishes import reason_name
 from stopline import Client
 from stopline.v1 import generation_pb2 as pb
 from stopping import Vocabulary

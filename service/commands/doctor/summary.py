@@ -7,7 +7,7 @@ from typing import Any
 
 from service.commands.doctor.examination import Examination
 from service.commands.doctor.probes import Probe
-from service.findings import Finding
+from service.model.findings import Finding
 
 JSON_VERSION = 1
 SHOWN_CHARACTERS = 50

@@ -13,7 +13,7 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 from stopping.formats import CompiledFormat, Document, Format, FormatVocabulary, compile_format
-from stopping.vocabulary import Vocabulary
+from stopping.text.vocabulary import Vocabulary
 
 
 @cache

@@ -11,7 +11,7 @@ from stopping.errors import InvalidRequest
 from stopping.formats import Document, FormatVocabulary
 from stopping.formats.limits import MAX_NESTING
 from stopping.formats.walker import Walker
-from stopping.vocabulary import Vocabulary
+from stopping.text.vocabulary import Vocabulary
 from tests.stopping.formats import schemas
 from tests.stopping.formats.driving import (
     accepts,

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 
 import stopline
 from actors.messages import Score
-from service.resume import write_resume_token
-from service.sampling import write_sampling
-from service.served import Served
-from service.validation import MAX_MESSAGE_BYTES, MAX_TOP_LOGPROBS, Request
+from service.calls.resume import write_resume_token
+from service.calls.validation import MAX_MESSAGE_BYTES, MAX_TOP_LOGPROBS, Request
+from service.model.loaded import Served
+from service.model.sampling import write_sampling
 from stopline.v1 import generation_pb2 as pb
 from stopping import Finish, Steer
 from stopping.checks import MAX_STOP_LENGTH, MAX_STOP_STRINGS

@@ -6,11 +6,11 @@ import math
 import pytest
 
 from actors.messages import Ready
-from service.checkpoint import read_checkpoint
-from service.download import find_model
 from service.errors import CannotStart
-from service.sampling import NEUTRAL
-from service.served import assemble
+from service.model.checkpoint import read_checkpoint
+from service.model.download import find_model
+from service.model.loaded import assemble
+from service.model.sampling import NEUTRAL
 from service.settings import Settings
 from tests.scripted import chain
 

@@ -1,6 +1,6 @@
 """Compiling patterns and formats in worker processes, where a costly one holds no GIL of ours and can be killed.
 
-`python -m service.compiler` is a worker. Requests and replies are pickles behind an 8-byte length.
+`python -m service.processes.compiler` is a worker. Requests and replies are pickles behind an 8-byte length.
 """
 
 from __future__ import annotations

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from service.checkpoint import Checkpoint
+from service.model.checkpoint import Checkpoint
 from stopping import InvalidRequest, Vocabulary
 from stopping.end_tokens import (
     CONFIG,

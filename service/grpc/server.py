@@ -8,12 +8,12 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from service.bridge import in_asyncio
+from service.calls.validation import MAX_MESSAGE_BYTES
 from service.errors import CannotStart
-from service.grpc_api import SERVICE, GenerationService
-from service.ports import address, listen
+from service.grpc.methods import SERVICE, GenerationService
+from service.network.ports import address, listen
+from service.processes.bridge import in_asyncio
 from service.settings import Settings
-from service.validation import MAX_MESSAGE_BYTES
 
 _OPTIONS = [
     # On by default, which lets a second server take the same port in silence.

@@ -11,8 +11,8 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from service.chat import ChatTemplate
 from service.errors import CannotStart
+from service.model.chat import ChatTemplate
 
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 _CONVERT = (

@@ -13,11 +13,11 @@ import msgpack
 from tokenizers import Tokenizer
 
 from actors.messages import Ready, Sampling
-from service.chat import ChatEncoder, ChatTemplate
-from service.checkpoint import Checkpoint
 from service.errors import CannotStart
-from service.findings import end_token_sources, static_findings
-from service.sampling import NEUTRAL, check_sampling
+from service.model.chat import ChatEncoder, ChatTemplate
+from service.model.checkpoint import Checkpoint
+from service.model.findings import end_token_sources, static_findings
+from service.model.sampling import NEUTRAL, check_sampling
 from service.settings import Settings
 from stopping import InvalidRequest, Model, Vocabulary
 

@@ -13,15 +13,15 @@ import trio
 from actors.drafter import Drafter
 from actors.link import Link
 from actors.request import ModelFault, Terms, run_request
-from service.admission import Admission
-from service.call import Call
-from service.callers import Caller
-from service.compiler import Compiler
+from service.calls.admission import Admission
+from service.calls.call import Call
+from service.calls.replay import catch_up
+from service.calls.validation import Request, read_request
 from service.errors import CallError, Status, log_fault
-from service.records import Records
-from service.replay import catch_up
-from service.served import Served
-from service.validation import Request, read_request
+from service.model.loaded import Served
+from service.network.callers import Caller
+from service.processes.compiler import Compiler
+from service.telemetry.records import Records
 from stopline.v1 import generation_pb2 as pb
 from stopping import Generation, InvalidRequest, Progress, Reason
 from stopping.request import Compiled

@@ -13,11 +13,11 @@ import trio
 from actors.messages import Sampled, Score
 from actors.request import INBOX_CAPACITY, Drained, End, RequestMessage, Steering
 from actors.runtime import Closed, Died, Handle, Inbox, mailbox
-from service.callers import Caller
+from service.calls.replies import write_finish, write_logprobs, write_steer
+from service.calls.validation import Request
 from service.errors import CallError, Status
-from service.metrics import Metrics
-from service.replies import write_finish, write_logprobs, write_steer
-from service.validation import Request
+from service.network.callers import Caller
+from service.telemetry.metrics import Metrics
 from stopline.v1 import generation_pb2 as pb
 from stopping import Generation, Progress, Reason, Steer
 

@@ -13,7 +13,7 @@ from opentelemetry.trace import SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 import stopline
-from service.call import Call
+from service.calls.call import Call
 
 _ATTRIBUTES = {
     "request_id": "gen_ai.response.id",

@@ -13,12 +13,12 @@ from pathlib import Path
 import pytest
 from scipy import stats
 
-from service import records
 from service.commands import main
 from service.commands.report import rows as reading
 from service.commands.report.findings import percent
 from service.commands.report.scores import Scores
 from service.commands.report.tally import Share, Tally
+from service.telemetry import records
 
 STORED = Path(__file__).with_name("results_v1.jsonl")
 IN, PAGE = Path("in.jsonl"), Path("in.report.html")

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from service import findings
-from service.checkpoint import read_checkpoint
 from service.commands import doctor, main
 from service.commands.doctor import probes
-from service.download import find_model
+from service.model import findings
+from service.model.checkpoint import read_checkpoint
+from service.model.download import find_model
 from stopline import Client
 from stopping import Vocabulary
 from tests.running import SMOL, serving

@@ -12,7 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from actors.link import Link
-from service.admission import Admission
+from service.calls.admission import Admission
 from service.errors import CallError, Status
 from stopping import Reason
 

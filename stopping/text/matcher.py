@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stopping.automaton import StringScanner
 from stopping.patterns import Patterns, PatternScanner
-from stopping.transcript import Transcript
-from stopping.vocabulary import Vocabulary
+from stopping.text.automaton import StringScanner
+from stopping.text.transcript import Transcript
+from stopping.text.vocabulary import Vocabulary
 
 
 class Match(NamedTuple):

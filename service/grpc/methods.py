@@ -1,4 +1,4 @@
-"""The gRPC methods. This is asyncio code, because grpc.aio is: see `service.bridge`."""
+"""The gRPC methods. This is asyncio code, because grpc.aio is: see `service.processes.bridge`."""
 
 from __future__ import annotations
 
@@ -12,16 +12,16 @@ import grpc
 import trio
 from google.protobuf.message import DecodeError, Message
 
-from service.bridge import in_trio
-from service.call import Call
-from service.callers import Caller, Callers
+from service.calls.call import Call
+from service.calls.dispatcher import Front
+from service.calls.replies import describe
+from service.calls.validation import MAX_STEERS, MAX_STEERS_A_SECOND, read_steer
+from service.calls.writers import Writers
 from service.errors import CallError, Status, log_fault
-from service.front import Front
-from service.metrics import Metrics
-from service.replies import describe
+from service.network.callers import Caller, Callers
+from service.processes.bridge import in_trio
 from service.settings import Settings
-from service.validation import MAX_STEERS, MAX_STEERS_A_SECOND, read_steer
-from service.writers import Writers
+from service.telemetry.metrics import Metrics
 from stopline.v1 import generation_pb2 as pb
 from stopping import InvalidRequest, Reason
 

@@ -10,16 +10,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from service.call import Call
+from service.calls.call import Call
 from service.errors import CannotStart
-from service.finishes import finish_fields
-from service.logs import timestamp
-from service.metrics import DROPPED, Metrics
-from service.served import Served
+from service.model.loaded import Served
 from service.settings import Settings
+from service.telemetry.finishes import finish_fields
+from service.telemetry.logs import timestamp
+from service.telemetry.metrics import DROPPED, Metrics
 
 if TYPE_CHECKING:
-    from service.tracing import Tracing
+    from service.telemetry.tracing import Tracing
 
 log = logging.getLogger("stopline")
 
@@ -32,7 +32,7 @@ class Records:
         self._request_log = _RequestLog(settings.request_log) if settings.request_log else None
         self._tracing: Tracing | None = None
         if settings.otlp_endpoint:
-            from service import tracing
+            from service.telemetry import tracing
 
             self._tracing = tracing.Tracing(settings.otlp_endpoint, settings.model)
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 from huggingface_hub import snapshot_download
 
-from service.chat import ChatEncoder, ChatTemplate
-from service.checkpoint import read_checkpoint
 from service.errors import CannotStart
+from service.model.chat import ChatEncoder, ChatTemplate
+from service.model.checkpoint import read_checkpoint
 from stopping import InvalidRequest, Vocabulary
 from tests.running import SMOL
 from tests.scripted import tape

@@ -6,8 +6,8 @@ import signal
 import pytest
 import trio
 
-from service import compiler as module
-from service.compiler import Compiler
+from service.processes import compiler as module
+from service.processes.compiler import Compiler
 from stopping import Format, InvalidRequest, Rules
 
 DIGITS = Rules(stop_patterns=("[0-9]+;",))

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Protocol
 
-from stopping.vocabulary import Vocabulary
+from stopping.text.vocabulary import Vocabulary
 
 REPLACEMENT = "\ufffd"
 # How many earlier tokens a general decoder is shown, and how many in a row may complete no character.

@@ -8,10 +8,10 @@ from typing import Literal, cast
 from google.protobuf.message import Message
 
 from actors.messages import Sampling, Scoring
-from service.replay import Replay
-from service.resume import read_resume_token
-from service.sampling import read_sampling, write_sampling
-from service.served import Served
+from service.calls.replay import Replay
+from service.calls.resume import read_resume_token
+from service.model.loaded import Served
+from service.model.sampling import read_sampling, write_sampling
 from stopline.v1 import generation_pb2 as pb
 from stopping import EosRamp, Format, InvalidRequest, Reason, Reasoning, Repetition, Rules, Snapshot, Steer
 from stopping.checks import check_range, check_room, check_tokens

@@ -1,0 +1,1 @@
+"""One call's life, whatever its transport: admission, validation, resuming and replay, and its replies."""

@@ -1,0 +1,1 @@
+"""What the front end knows of the model: its files, tokenizer, chat template and sampling defaults. No weights."""

@@ -1,0 +1,1 @@
+"""Ports, TLS, and who is calling."""

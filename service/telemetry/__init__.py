@@ -1,0 +1,1 @@
+"""What the server reports about itself: logs, metrics, the request log and spans."""
