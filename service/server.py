@@ -15,7 +15,7 @@ import trio
 
 from actors.link import BatcherLost, Link
 from service.calls.admission import Admission
-from service.calls.dispatcher import Front
+from service.calls.dispatcher import Dispatcher
 from service.calls.writers import Writers
 from service.errors import CannotStart
 from service.grpc.methods import GenerationService
@@ -77,7 +77,7 @@ class _Server:
         admission = Admission(settings.max_requests, settings.max_waiting_tokens)
         self._metrics = Metrics(self._link, admission)
         self._records = Records(settings, self._metrics)
-        self._front = Front(nursery, self._link, self._compiler, admission, self._records, settings.stall_timeout)
+        self._front = Dispatcher(nursery, self._link, self._compiler, admission, self._records, settings.stall_timeout)
         callers, tls, writers = Callers(settings.token_file), read_tls(settings), Writers()
         # The ports come first: a taken one is known at once, and probes are answered while the model loads.
         self._http = Routes(self._front, callers, writers, self._metrics, settings)

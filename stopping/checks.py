@@ -1,10 +1,13 @@
-"""Rules that are refused, and rules that are obeyed with a warning."""
+"""Rules that are refused, and rules that are obeyed with a warning.
+
+Where a function takes a `field`, that is a path, or a `Phrase` that holds one: see `stopping.errors.invalid`.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from stopping.errors import InvalidRequest, excerpt
+from stopping.errors import Field, Phrase, excerpt, invalid
 from stopping.output import Output
 from stopping.patterns import Patterns, PatternScanner
 from stopping.request import Model, Rules
@@ -29,27 +32,30 @@ def check_tokens(field: str, tokens: Sequence[int], model: Model) -> None:
     size = len(model.vocabulary)
     if tokens and not (min(tokens) >= 0 and max(tokens) < size):
         index = next(index for index, token in enumerate(tokens) if not 0 <= token < size)
-        raise InvalidRequest(f"{field}[{index}] is {tokens[index]} but the model's tokens are 0 to {size - 1}")
+        item = Phrase(field, f"[{index}]") if isinstance(field, Phrase) else f"{field}[{index}]"
+        raise invalid(item, f" is {tokens[index]} but the model's tokens are 0 to {size - 1}")
 
 
 def check_room(field: str, length: int, model: Model) -> None:
-    if not 0 < length < model.context:
-        way_out = "shorten it to leave room for an answer" if length else "give at least one"
-        raise InvalidRequest(f"{field} has {length} tokens and the model's context is {model.context}: {way_out}")
+    sizes = f" has {length} tokens and the model's context is {model.context}"
+    if not length:
+        raise invalid(field, f"{sizes}: give at least one")
+    if length >= model.context:
+        raise invalid(field, f"{sizes}: shorten it to leave room for an answer", code="context_length_exceeded")
 
 
 def check_stop_strings(field: str, added: Sequence[str], rules: Rules, present: Sequence[str] = ()) -> None:
     if added and rules.format:
-        raise InvalidRequest(f"{field} cannot be combined with a format, which a stop would cut open: drop one")
+        raise invalid(field, " cannot be combined with a format, which a stop would cut open: drop one")
     if (count := len(added) + len(present)) > MAX_STOP_STRINGS:
-        raise InvalidRequest(f"{field} makes {count} stop strings but the limit is {MAX_STOP_STRINGS}")
+        raise invalid(field, f" makes {count} stop strings but the limit is {MAX_STOP_STRINGS}")
     for index, string in enumerate(added):
         if not string:
-            raise InvalidRequest(f"{field}[{index}] is empty, and would match at once: remove it")
+            raise invalid(f"{field}[{index}]", " is empty, and would match at once: remove it")
         if len(string) > MAX_STOP_LENGTH:
-            raise InvalidRequest(f"{field}[{index}] has {len(string)} characters but the limit is {MAX_STOP_LENGTH}")
+            raise invalid(f"{field}[{index}]", f" has {len(string)} characters but the limit is {MAX_STOP_LENGTH}")
     if (total := sum(map(len, added)) + sum(map(len, present))) > MAX_STOP_CHARACTERS:
-        raise InvalidRequest(f"{field} makes {total} characters of stop strings but the limit is {MAX_STOP_CHARACTERS}")
+        raise invalid(field, f" makes {total} characters of stop strings but the limit is {MAX_STOP_CHARACTERS}")
 
 
 def check_rules(rules: Rules, model: Model, resumed: bool) -> None:
@@ -58,15 +64,17 @@ def check_rules(rules: Rules, model: Model, resumed: bool) -> None:
         counts |= {f"reasoning.{name}": getattr(rules.reasoning, name) for name in ("max_tokens", "answer_reserve")}
     for field, value in counts.items():
         if value is not None and (value < 0 or value % 1):
-            raise InvalidRequest(f"{field} is {value} but must be 0 or more, and whole")
+            raise invalid(field, f" is {value} but must be 0 or more, and whole")
     if rules.max_tokens is not None and rules.min_tokens > rules.max_tokens and not resumed:
-        raise InvalidRequest(
-            f"stopping.min_tokens is {rules.min_tokens} but stopping.max_tokens is {rules.max_tokens}: "
-            "lower the first or raise the second"
+        raise invalid(
+            "stopping.min_tokens",
+            f" is {rules.min_tokens} but ",
+            Field("stopping.max_tokens"),
+            f" is {rules.max_tokens}: lower the first or raise the second",
         )
     check_stop_strings("stopping.stop_strings", rules.stop_strings, rules)
     if (count := len(rules.stop_token_ids)) > MAX_STOP_TOKENS:
-        raise InvalidRequest(f"stopping.stop_token_ids has {count} tokens but the limit is {MAX_STOP_TOKENS}")
+        raise invalid("stopping.stop_token_ids", f" has {count} tokens but the limit is {MAX_STOP_TOKENS}")
     check_tokens("stopping.stop_token_ids", rules.stop_token_ids, model)
     check_range("stopping.eos_bias", rules.eos_bias, -MAX_BIAS, MAX_BIAS)
     if ramp := rules.eos_ramp:
@@ -78,25 +86,24 @@ def check_rules(rules: Rules, model: Model, resumed: bool) -> None:
     if rules.reasoning:
         for name, marker in (("open", rules.reasoning.open), ("close", rules.reasoning.close)):
             if not marker.strip() or len(marker) > MAX_MARKER_LENGTH:
-                raise InvalidRequest(
-                    f"reasoning.{name} is {excerpt(marker)}: give a marker of at most {MAX_MARKER_LENGTH} characters "
-                    "that is more than white space"
+                raise invalid(
+                    f"reasoning.{name}",
+                    f" is {excerpt(marker)}: give a marker of at most {MAX_MARKER_LENGTH} characters "
+                    "that is more than white space",
                 )
     if rules.format:
         shown_stop = rules.include_stop and not model.vocabulary.special.issuperset(rules.stop_token_ids)
         clashes = {"stop_patterns": rules.stop_patterns, "land_within": rules.land_within, "include_stop": shown_stop}
         for name, given in clashes.items():
             if given:
-                raise InvalidRequest(
-                    f"stopping.{name} cannot be combined with a format, which it would break: drop one"
-                )
+                raise invalid(f"stopping.{name}", " cannot be combined with a format, which it would break: drop one")
 
 
 def check_range(field: str, value: float, least: float, most: float, above: bool = False) -> None:
     """NaN is in no range."""
     if not (least < value <= most if above else least <= value <= most):
         bounds = f"above {least:.10g} and at most {most:.10g}" if above else f"from {least:.10g} to {most:.10g}"
-        raise InvalidRequest(f"{field} is {value:.7g} but must be {bounds}")
+        raise invalid(field, f" is {value:.7g} but must be {bounds}")
 
 
 def find_warnings(rules: Rules, model: Model, output: Output, patterns: Patterns | None) -> tuple[str, ...]:
@@ -104,14 +111,14 @@ def find_warnings(rules: Rules, model: Model, output: Output, patterns: Patterns
     for name, asked in (("max_tokens", rules.max_tokens), ("min_tokens", rules.min_tokens - output.earlier)):
         if asked is not None and asked > output.token_limit and output.token_limit != rules.max_tokens:
             cause = "the context has room for" if output.token_limit == output.room else "the server's cap is"
-            warnings.append(f"stopping.{name} is {asked} but {cause} {output.token_limit} tokens")
+            warnings.append(Phrase(Field(f"stopping.{name}"), f" is {asked} but {cause} {output.token_limit} tokens"))
     if rules.resumable:
         landings = {
-            "stopping.land_within": rules.land_within,
-            "reasoning.answer_reserve": rules.reasoning and rules.reasoning.answer_reserve,
+            Field("stopping.land_within"): rules.land_within,
+            Field("reasoning.answer_reserve"): rules.reasoning and rules.reasoning.answer_reserve,
             "the format's landing": rules.format and not rules.format.no_landing,
         }
-        warnings += [f"resumable switches off {name}" for name, given in landings.items() if given]
+        warnings += [Phrase(Field("resumable"), " switches off ", name) for name, given in landings.items() if given]
     elif rules.format and rules.format.kind == "grammar" and not rules.format.no_landing:
         warnings.append("a grammar has no closing plan, so a limit may leave the output unclosed")
     return tuple(warnings)

@@ -1,10 +1,60 @@
-"""The one error that this library raises for a caller's mistake."""
+"""The one error that this library raises for a caller's mistake, and the wording of errors and warnings.
+
+Fields are named as in the gRPC API. Other protocols have other names for them, so a message remembers which of its
+words are fields. Nothing then has to search the English, where a caller's own text may look like a field too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Literal
+
+Code = Literal["invalid_argument", "context_length_exceeded"]
+
+
+class Field(str):
+    """The path of a field within a message, such as `stopping.stop_strings[2]`."""
+
+
+class Phrase(str):
+    """Text joined from plain strings, `Field`s and other phrases."""
+
+    parts: tuple[str, ...]
+
+    def __new__(cls, *parts: str) -> Phrase:
+        phrase = super().__new__(cls, "".join(parts))
+        phrase.parts = tuple(inner for part in parts for inner in _parts(part))
+        return phrase
 
 
 class InvalidRequest(ValueError):
     """A request that cannot be served as asked. The message names the field, the value and the way out."""
 
+    # The field at fault, if there is one.
+    field: str | None = None
+    code: Code = "invalid_argument"
+
+
+def invalid(subject: str, *rest: str, code: Code = "invalid_argument") -> InvalidRequest:
+    """An error whose message is its arguments, joined.
+
+    `subject` is the path of the field at fault, or a `Phrase` that holds that field. Mark any other field as a `Field`.
+    """
+    subject = subject if isinstance(subject, Phrase) else Field(subject)
+    error = InvalidRequest(Phrase(subject, *rest))
+    error.field, error.code = next((str(part) for part in _parts(subject) if isinstance(part, Field)), None), code
+    return error
+
+
+def rename_fields(message: str, name_of: Callable[[str], str]) -> str:
+    """An error's `args[0]` or a warning, with each field under the name that `name_of` gives its path."""
+    return "".join(name_of(part) if isinstance(part, Field) else part for part in _parts(message))
+
 
 def excerpt(text: str, most: int = 60) -> str:
     """A caller's text, quoted and cut to a size that fits in an error message."""
     return repr(text) if len(text) <= most else f"{text[:most]!r}..."
+
+
+def _parts(text: str) -> tuple[str, ...]:
+    return text.parts if isinstance(text, Phrase) else (text,)

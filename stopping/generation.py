@@ -12,7 +12,7 @@ from dataclasses import replace
 from operator import index
 
 from stopping import checks
-from stopping.errors import InvalidRequest
+from stopping.errors import Field, InvalidRequest, Phrase, invalid
 from stopping.events import Constraint, Finish, Progress, Reason, Snapshot
 from stopping.output import Output
 from stopping.request import Compiled, Model, Rules, Steer, compile_rules
@@ -54,11 +54,10 @@ class Generation:
         if resume:
             # Steering only ever adds them, at the end.
             if resume.stop_strings[: len(rules.stop_strings)] != rules.stop_strings:
-                raise InvalidRequest("stopping.stop_strings differs from the snapshot's: resume with the same rules")
+                raise invalid("stopping.stop_strings", " differs from the snapshot's: resume with the same rules")
             rules = replace(rules, stop_strings=resume.stop_strings)
-        checks.check_room(
-            "the prompt with the output so far" if resume else "the prompt", len(prompt) + len(earlier), model
-        )
+        so_far = Phrase("the prompt with the output so far" if resume else "the prompt")
+        checks.check_room(so_far, len(prompt) + len(earlier), model)
         checks.check_tokens("prompt", prompt, model)
         checks.check_rules(rules, model, resumed=bool(resume))
         compiled = compiled or compile_rules(rules.stop_patterns, rules.format)
@@ -275,20 +274,20 @@ class Generation:
 
     def _replay(self, snapshot: Snapshot, model: Model) -> None:
         output = self._output
-        checks.check_tokens("resume_token: output", snapshot.tokens + snapshot.forced, model)
+        checks.check_tokens(Phrase(Field("resume_token"), ": output"), snapshot.tokens + snapshot.forced, model)
         if snapshot.forced and not (self._thinking or self._formatted):
-            raise InvalidRequest("resume_token: it has forced tokens, and no rule that could have forced them")
+            raise invalid("resume_token", ": it has forced tokens, and no rule that could have forced them")
         if snapshot.reasoning_barred and self._thinking:
             output.reasoning_barred = True
             self._thinking.decline()
         output.replaying = True
         for token in snapshot.tokens:
             if self._take(token):
-                raise InvalidRequest("resume_token: its output has already ended")
+                raise invalid("resume_token", ": its output has already ended")
         output.replaying = False
         for transcript, sent in ((output.answer, snapshot.answer_sent), (output.trace, snapshot.trace_sent)):
             if not 0 <= sent <= transcript.length:
-                raise InvalidRequest("resume_token: its text does not match its tokens")
+                raise invalid("resume_token", ": its text does not match its tokens")
             transcript.release(sent)
         output.forced = list(snapshot.forced)
         output.reasoning_cut, output.wrapping_up = snapshot.reasoning_cut, snapshot.wrapping_up

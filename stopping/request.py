@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from stopping.errors import InvalidRequest, excerpt
+from stopping.errors import excerpt, invalid
 from stopping.formats import CompiledFormat, Format, FormatVocabulary, compile_format
 from stopping.patterns import Patterns, compile_patterns
 from stopping.pretrained import read_context, read_end_tokens, read_vocabulary
@@ -77,7 +77,7 @@ class Rules:
     def __post_init__(self) -> None:
         _make_tuples(self, "stopping", "stop_strings", "stop_token_ids", "stop_patterns")
         if not isinstance(self.format, Format | None):
-            raise InvalidRequest(f'format is a {type(self.format).__name__}: give a Format("json_schema", text)')
+            raise invalid("format", f' is a {type(self.format).__name__}: give a Format("json_schema", text)')
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -94,9 +94,9 @@ def _make_tuples(record: Rules | Steer, part: str, *fields: str) -> None:
     """A list will do. One string will not, since each of its characters would be a stop."""
     for field in fields:
         if isinstance(value := getattr(record, field), str):
-            raise InvalidRequest(f"{part}.{field} is the string {excerpt(value)}: put it in a list")
+            raise invalid(f"{part}.{field}", f" is the string {excerpt(value)}: put it in a list")
         if not isinstance(value, Iterable):
-            raise InvalidRequest(f"{part}.{field} is {value!r}: give a list")
+            raise invalid(f"{part}.{field}", f" is {value!r}: give a list")
         object.__setattr__(record, field, tuple(value))
 
 

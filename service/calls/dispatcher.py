@@ -18,7 +18,7 @@ from service.calls.call import Call
 from service.calls.replay import catch_up
 from service.calls.validation import Request, read_request
 from service.errors import CallError, Status, log_fault
-from service.model.loaded import Served
+from service.model.loaded import LoadedModel
 from service.network.callers import Caller
 from service.processes.compiler import Compiler
 from service.telemetry.records import Records
@@ -40,7 +40,7 @@ _HEAVY_FIELDS = ("format", "resume_token", "replay")
 _LOADING = "the model is still loading"
 
 
-class Front:
+class Dispatcher:
     def __init__(
         self,
         nursery: trio.Nursery,
@@ -52,18 +52,18 @@ class Front:
     ) -> None:
         self._nursery, self._link, self._compiler = nursery, link, compiler
         self._admission, self._records, self._stall_timeout = admission, records, stall_timeout
-        self._served: Served | None = None
+        self._served: LoadedModel | None = None
         self._refusal: str | None = _LOADING
         self._calls: set[Call] = set()
         self._idle = trio.Event()
 
     @property
-    def served(self) -> Served:
+    def served(self) -> LoadedModel:
         if self._served is None:
             raise CallError(Status.UNAVAILABLE, _LOADING)
         return self._served
 
-    def serve(self, served: Served) -> None:
+    def serve(self, served: LoadedModel) -> None:
         self._served, self._refusal = served, None
 
     def check_room(self, admitted: bool = False, calls: int = 1) -> None:
@@ -167,14 +167,14 @@ async def here_or_in_thread(is_light: bool, work: Callable[[], Result]) -> Resul
 
 
 def _begin(
-    request: Request, tokens: tuple[int, ...], served: Served, compiled: Compiled
+    request: Request, tokens: tuple[int, ...], served: LoadedModel, compiled: Compiled
 ) -> tuple[Generation, Progress | None, Drafter | None]:
     generation = Generation(served.model, request.rules, request.prompt, resume=request.resume, compiled=compiled)
     replayed = catch_up(generation, request.replay) if request.replay else None
     return generation, replayed, Drafter(tokens) if served.speculates and not request.rules.format else None
 
 
-def _terms(request: Request, served: Served, arrived: float, time_left: float | None) -> Terms:
+def _terms(request: Request, served: LoadedModel, arrived: float, time_left: float | None) -> Terms:
     end_from = math.inf if request.max_time is None else arrived + request.max_time
     end_at = end_from + STEP_GRACE
     if time_left is not None:

@@ -8,7 +8,7 @@ import stopline
 from actors.messages import Score
 from service.calls.resume import write_resume_token
 from service.calls.validation import MAX_MESSAGE_BYTES, MAX_TOP_LOGPROBS, Request
-from service.model.loaded import Served
+from service.model.loaded import LoadedModel
 from service.model.sampling import write_sampling
 from stopline.v1 import generation_pb2 as pb
 from stopping import Finish, Steer
@@ -53,7 +53,7 @@ def write_finish(finish: Finish, request: Request, cached: int, fingerprint: str
     )
 
 
-def describe(served: Served) -> pb.DescribeResponse:
+def describe(served: LoadedModel) -> pb.DescribeResponse:
     model, markers = served.model, served.template and served.template.markers
     default_sampling = write_sampling(served.default_sampling)
     default_sampling.ClearField("seed")

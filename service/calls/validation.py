@@ -10,7 +10,7 @@ from google.protobuf.message import Message
 from actors.messages import Sampling, Scoring
 from service.calls.replay import Replay
 from service.calls.resume import read_resume_token
-from service.model.loaded import Served
+from service.model.loaded import LoadedModel
 from service.model.sampling import read_sampling, write_sampling
 from stopline.v1 import generation_pb2 as pb
 from stopping import EosRamp, Format, InvalidRequest, Reason, Reasoning, Repetition, Rules, Snapshot, Steer
@@ -48,7 +48,7 @@ class Request:
         return self.prompt + self.resume.tokens if self.resume else self.prompt
 
 
-def read_request(start: pb.Start, served: Served) -> Request:
+def read_request(start: pb.Start, served: LoadedModel) -> Request:
     """Raises `InvalidRequest`. It may tokenize a long prompt, so call it in a thread."""
     resume = None
     if start.WhichOneof("input") == "resume_token":
@@ -106,7 +106,7 @@ def refuse_unknown_fields(message: Message, name: str) -> None:
         raise InvalidRequest(f"{name} has a field that this server does not know: upgrade the server, or leave it out")
 
 
-def _read_replay(start: pb.Start, served: Served) -> Replay:
+def _read_replay(start: pb.Start, served: LoadedModel) -> Replay:
     replay = start.replay
     if replay.fingerprint != served.fingerprint:
         raise InvalidRequest("replay.fingerprint is another model's: send the call to a replica of that one")
@@ -126,7 +126,7 @@ def _read_replay(start: pb.Start, served: Served) -> Replay:
     return Replay(tuple(replay.token_ids), replay.text_length, replay.reasoning_length, interventions, ending)
 
 
-def _read_prompt(start: pb.Start, served: Served, resumed: bool) -> tuple[int, ...]:
+def _read_prompt(start: pb.Start, served: LoadedModel, resumed: bool) -> tuple[int, ...]:
     match start.WhichOneof("input"):
         case "tokens":
             field = "resume_token: its prompt" if resumed else "tokens.ids"
@@ -145,7 +145,7 @@ def _read_prompt(start: pb.Start, served: Served, resumed: bool) -> tuple[int, .
     return tuple(tokens)
 
 
-def _check_length(field: str, characters: int, served: Served) -> None:
+def _check_length(field: str, characters: int, served: LoadedModel) -> None:
     """Spares tokenizing megabytes that could not fit even as the longest tokens."""
     least = characters // served.model.vocabulary.longest_piece
     if least >= served.model.context:
@@ -154,7 +154,7 @@ def _check_length(field: str, characters: int, served: Served) -> None:
         )
 
 
-def _read_chat(chat: pb.Chat, served: Served) -> list[int]:
+def _read_chat(chat: pb.Chat, served: LoadedModel) -> list[int]:
     if served.chat is None or served.template is None:
         raise InvalidRequest("chat: this model has no chat template: send a prompt or tokens instead")
     check_range("the number of chat.messages", len(chat.messages), 1, MAX_CHAT_MESSAGES)
@@ -172,7 +172,7 @@ def _read_chat(chat: pb.Chat, served: Served) -> list[int]:
     return served.chat.encode(turns, enable_thinking=chat.enable_thinking)
 
 
-def _read_rules(start: pb.Start, served: Served) -> Rules:
+def _read_rules(start: pb.Start, served: LoadedModel) -> Rules:
     stopping, loop, ramp = start.stopping, start.stopping.repetition, start.stopping.eos_ramp
     return Rules(
         max_tokens=stopping.max_tokens if stopping.HasField("max_tokens") else None,
@@ -198,7 +198,7 @@ def _read_rules(start: pb.Start, served: Served) -> Rules:
     )
 
 
-def _read_reasoning(start: pb.Start, served: Served) -> Reasoning | None:
+def _read_reasoning(start: pb.Start, served: LoadedModel) -> Reasoning | None:
     given, markers = start.reasoning, served.template and served.template.markers
     if not (markers or start.HasField("reasoning")):
         return None

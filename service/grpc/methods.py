@@ -13,7 +13,7 @@ import trio
 from google.protobuf.message import DecodeError, Message
 
 from service.calls.call import Call
-from service.calls.dispatcher import Front
+from service.calls.dispatcher import Dispatcher
 from service.calls.replies import describe
 from service.calls.validation import MAX_STEERS, MAX_STEERS_A_SECOND, read_steer
 from service.calls.writers import Writers
@@ -40,7 +40,7 @@ class GenerationService:
 
     def __init__(
         self,
-        front: Front,
+        front: Dispatcher,
         nursery: trio.Nursery,
         callers: Callers,
         writers: Writers,

@@ -8,7 +8,7 @@ from functools import partial
 import trio
 
 from service.calls.call import Call
-from service.calls.dispatcher import Front, here_or_in_thread
+from service.calls.dispatcher import Dispatcher, here_or_in_thread
 from service.calls.writers import Writers
 from service.http.exchange import Exchange
 from service.http.order import Order
@@ -22,7 +22,7 @@ JSON = "application/json"
 class Choices:
     """Leaving the `with` block frees every call, however it is left."""
 
-    def __init__(self, order: Order, caller: Caller, front: Front, writers: Writers) -> None:
+    def __init__(self, order: Order, caller: Caller, front: Dispatcher, writers: Writers) -> None:
         self._order, self._caller, self._front = order, caller, front
         self._calls: list[Call] = []
         self._news = trio.Event()

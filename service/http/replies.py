@@ -14,7 +14,7 @@ from service.calls.call import Call
 from service.calls.validation import Request
 from service.http.logprobs import Speller, chat_logprobs, completion_logprobs
 from service.http.order import Order
-from service.model.loaded import Served
+from service.model.loaded import LoadedModel
 from stopline.v1 import generation_pb2 as pb
 
 Json = dict[str, Any]
@@ -34,7 +34,7 @@ def event(value: Json) -> bytes:
 class Replies:
     """Use it only once every call has started."""
 
-    def __init__(self, order: Order, calls: Sequence[Call], served: Served) -> None:
+    def __init__(self, order: Order, calls: Sequence[Call], served: LoadedModel) -> None:
         self._order, self._calls, self._vocabulary = order, calls, served.model.vocabulary
         kind = "chat.completion" + ".chunk" * order.stream if order.chat else "text_completion"
         self._head: Json = {

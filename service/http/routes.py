@@ -8,7 +8,7 @@ from functools import partial
 import trio
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from service.calls.dispatcher import Front, here_or_in_thread
+from service.calls.dispatcher import Dispatcher, here_or_in_thread
 from service.calls.writers import Writers
 from service.errors import CallError, Status, log_fault
 from service.http.choices import JSON, Choices
@@ -27,7 +27,9 @@ LIGHT_BODY_BYTES = 4096
 
 
 class Routes:
-    def __init__(self, front: Front, callers: Callers, writers: Writers, metrics: Metrics, settings: Settings) -> None:
+    def __init__(
+        self, front: Dispatcher, callers: Callers, writers: Writers, metrics: Metrics, settings: Settings
+    ) -> None:
         self.ready = False
         self._front, self._callers, self._writers, self._metrics = front, callers, writers, metrics
         self._models = tuple(dict.fromkeys((settings.model, *settings.model_aliases)))

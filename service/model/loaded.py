@@ -25,7 +25,7 @@ log = logging.getLogger("stopline")
 
 
 @dataclass(frozen=True)
-class Served:
+class LoadedModel:
     name: str
     model: Model
     engine: Ready
@@ -40,7 +40,7 @@ class Served:
     runs_ahead: bool
 
 
-def assemble(checkpoint: Checkpoint, engine: Ready, settings: Settings) -> Served:
+def assemble(checkpoint: Checkpoint, engine: Ready, settings: Settings) -> LoadedModel:
     vocabulary = Vocabulary.from_tokenizer(checkpoint.tokenizer, engine.vocabulary_size)
     template = checkpoint.template
     sources = dict(end_token_sources(checkpoint, vocabulary))
@@ -55,7 +55,7 @@ def assemble(checkpoint: Checkpoint, engine: Ready, settings: Settings) -> Serve
             raise CannotStart(f"--remove-end-tokens: {word!r} is not an end token; they are {sorted(sources)}")
     cap = min(settings.max_tokens or engine.context, engine.context)
     model = Model(vocabulary, frozenset(sources), engine.context, cap=cap)
-    return Served(
+    return LoadedModel(
         name=settings.model,
         model=model,
         engine=engine,

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from service.calls.call import Call
 from service.errors import CannotStart
-from service.model.loaded import Served
+from service.model.loaded import LoadedModel
 from service.settings import Settings
 from service.telemetry.finishes import finish_fields
 from service.telemetry.logs import timestamp
@@ -36,14 +36,14 @@ class Records:
 
             self._tracing = tracing.Tracing(settings.otlp_endpoint, settings.model)
 
-    def write(self, call: Call, served: Served | None) -> None:
+    def write(self, call: Call, served: LoadedModel | None) -> None:
         """Never raises: a record is not worth the other calls."""
         try:
             self._write(call, served)
         except Exception:
             log.exception("a call could not be recorded", extra={"fields": {"request_id": call.id}})
 
-    def _write(self, call: Call, served: Served | None) -> None:
+    def _write(self, call: Call, served: LoadedModel | None) -> None:
         fields = _fields(call)
         if self._with_prompts and served and call.started is not None:
             fields["prompt"] = served.tokenizer.decode(call.request.prompt, skip_special_tokens=False)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
 
-from stopping.errors import InvalidRequest
+from stopping.errors import invalid
 from stopping.formats.automaton import determinize
 from stopping.formats.builder import build_layout
 from stopping.formats.grammars import check_depth, read_grammar
@@ -27,9 +27,9 @@ class Format:
 
     def __post_init__(self) -> None:
         if self.kind not in ("json_schema", "regex", "grammar"):
-            raise InvalidRequest(f"format.kind is {self.kind!r}: use json_schema, regex or grammar")
+            raise invalid("format.kind", f" is {self.kind!r}: use json_schema, regex or grammar")
         if not isinstance(self.source, str):
-            raise InvalidRequest(f"format.{self.kind} is a {type(self.source).__name__}: give it as text")
+            raise invalid(f"format.{self.kind}", f" is a {type(self.source).__name__}: give it as text")
 
 
 @dataclass(frozen=True)
@@ -43,18 +43,17 @@ class CompiledFormat:
 
 def compile_format(format: Format) -> CompiledFormat:
     """Raises `InvalidRequest` for a format that cannot be enforced. May take seconds, holding the GIL."""
+    path = f"format.{format.kind}"
     try:
         lark, outline = _read(format)
         check_depth(lark)
         rehearse(lark, outline)
     except Refused as refusal:
-        raise InvalidRequest(f"format.{format.kind}: {refusal}") from None
+        raise invalid(path, f": {refusal}") from None
     except RecursionError:
-        raise InvalidRequest(f"format.{format.kind}: nested too deeply: flatten it") from None
+        raise invalid(path, ": nested too deeply: flatten it") from None
     except OverflowError:
-        raise InvalidRequest(
-            f"format.{format.kind}: a number is too large to compute with: use a smaller one"
-        ) from None
+        raise invalid(path, ": a number is too large to compute with: use a smaller one") from None
     return CompiledFormat(format, lark, outline)
 
 

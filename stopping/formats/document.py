@@ -14,7 +14,7 @@ import numpy as np
 from llguidance import LLMatcher
 from numpy.typing import NDArray
 
-from stopping.errors import InvalidRequest
+from stopping.errors import invalid
 from stopping.formats.compiled import CompiledFormat
 from stopping.formats.limits import MAX_NESTING
 from stopping.formats.planner import planner_for
@@ -72,7 +72,7 @@ class Document:
             bits = self._usable_bits(self._matcher)
             self._check()
             if not bits.any() and not self.may_end:
-                raise InvalidRequest(f"{self._field} needs text that no usable token spells: check the stop tokens")
+                raise invalid(self._field, " needs text that no usable token spells: check the stop tokens")
             self._mask = bits.tobytes()
         return self._mask
 
@@ -87,7 +87,7 @@ class Document:
         """Raises `InvalidRequest` if the token is not allowed, or if the format has outgrown llguidance's limits."""
         progress = self._after(token)
         if progress is None:
-            raise InvalidRequest(f"{self._field} does not allow token {token} here")
+            raise invalid(self._field, f" does not allow token {token} here")
         self._matcher.consume_token(token)
         self._check()
         self._now, self._tried, self._mask = progress, None, None
@@ -175,7 +175,7 @@ class Document:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise InvalidRequest(f"{self._field} is too complex ({first_line(self._matcher.get_error())}): simplify it")
+            raise invalid(self._field, f" is too complex ({first_line(self._matcher.get_error())}): simplify it")
 
 
 def _is_narrow(mask: bytes) -> bool:

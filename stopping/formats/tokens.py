@@ -7,7 +7,7 @@ import json
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-from stopping.errors import InvalidRequest
+from stopping.errors import invalid
 from stopping.formats.limits import PARSER_LIMITS
 from stopping.text.vocabulary import Vocabulary
 
@@ -17,9 +17,10 @@ class FormatVocabulary:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         if vocabulary.decode is not None:
-            raise InvalidRequest(
-                "format needs a tokenizer whose tokens are fixed bytes (byte-level BPE or SentencePiece), "
-                "and this model's are not: leave format unset"
+            raise invalid(
+                "format",
+                " needs a tokenizer whose tokens are fixed bytes (byte-level BPE or SentencePiece), "
+                "and this model's are not: leave format unset",
             )
         # Empty for a token that no document may hold. 0xFF is in no UTF-8, and is llguidance's mark of a special token.
         self.pieces = tuple(

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import assert_never
 
-from stopping.errors import InvalidRequest, excerpt
+from stopping.errors import excerpt, invalid
 from stopping.patterns.characters import Ranges
 from stopping.patterns.limits import MAX_PATTERNS, MAX_SIZE
 from stopping.patterns.syntax import Allowance, Refusal, parse
@@ -77,9 +77,9 @@ class Patterns:
 def compile_patterns(patterns: Sequence[str]) -> Patterns:
     """Check and compile a request's stop patterns, or raise `InvalidRequest` for the first that cannot be served."""
     if len(patterns) > MAX_PATTERNS:
-        raise InvalidRequest(
-            f"stopping.stop_patterns has {len(patterns)} patterns but the limit is {MAX_PATTERNS}: "
-            "remove some, or join them with |"
+        raise invalid(
+            "stopping.stop_patterns",
+            f" has {len(patterns)} patterns but the limit is {MAX_PATTERNS}: remove some, or join them with |",
         )
     allowance = Allowance()
     trees: list[Tree] = []
@@ -88,7 +88,7 @@ def compile_patterns(patterns: Sequence[str]) -> Patterns:
             tree = parse(pattern, allowance)
             _check(tree, room=MAX_SIZE - sum(earlier.size for earlier in trees))
         except Refusal as refusal:
-            raise InvalidRequest(f"stopping.stop_patterns[{index}] {excerpt(pattern)} {refusal}") from None
+            raise invalid(f"stopping.stop_patterns[{index}]", f" {excerpt(pattern)} {refusal}") from None
         trees.append(tree)
     builder = _Builder()
     entries = builder.readers_from([builder.add(tree, MATCH) for tree in trees])

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from stopping.errors import InvalidRequest
+from stopping.errors import Field, Phrase, invalid
 from stopping.events import Constraint, Reason
 from stopping.formats import CompiledFormat, Document
 from stopping.output import Output
@@ -39,11 +39,13 @@ class Formatted(Guide):
             return
         plan = self._document.plan()
         if plan is None:
-            raise InvalidRequest(f"no way to close {self._field} was found: simplify it, or set format.no_landing")
+            raise invalid(
+                Phrase("no way to close ", Field(self._field)), " was found: simplify it, or set format.no_landing"
+            )
         needed = len(plan)
         if thinking and self._phase is not Phase.ANSWERING:
             if not output.final_tokens.isdisjoint(thinking.close_tokens):
-                raise InvalidRequest("reasoning.close ends the generation, so the format could never be met")
+                raise invalid("reasoning.close", " ends the generation, so the format could never be met")
             thinking.reserve = max(thinking.reserve or 0, len(plan))
             room = output.left - len(plan) - len(thinking.close_tokens)
             self._openings = {first: tokens for first, tokens in self._openings.items() if len(tokens) <= room}
@@ -54,9 +56,11 @@ class Formatted(Guide):
                 output.reasoning_barred = True
                 thinking.decline()
         if needed > output.left:
-            raise InvalidRequest(
-                f"{self._field} needs {needed} tokens to close but the token limit is {output.left}: "
-                "raise stopping.max_tokens, shorten the prompt, or set format.no_landing"
+            raise invalid(
+                self._field,
+                f" needs {needed} tokens to close but the token limit is {output.left}: raise ",
+                Field("stopping.max_tokens"),
+                ", shorten the prompt, or set format.no_landing",
             )
 
     def check(self) -> Verdict | None:

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from stopping.errors import InvalidRequest, excerpt
+from stopping.errors import excerpt, invalid
 from stopping.output import Output
 from stopping.request import Reasoning
 from stopping.rules import Guide
@@ -55,7 +55,7 @@ class Thinking(Guide):
         self.reserve = (reasoning.answer_reserve or None) if reserves else None
         self.close_tokens = spell_marker(vocabulary, self.close, output.final_tokens) or ()
         if not self.close_tokens:
-            raise InvalidRequest(f"reasoning.close is {excerpt(self.close)}, which this model's tokens cannot spell")
+            raise invalid("reasoning.close", f" is {excerpt(self.close)}, which this model's tokens cannot spell")
         self._matcher = Matcher(output.trace, vocabulary, [self.close])
         self._open_is_spelled = bool(vocabulary.special_spelling.search(self.open))
         self._close_is_spelled = bool(vocabulary.special_spelling.search(self.close))
