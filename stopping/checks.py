@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from stopping.errors import Field, Phrase, excerpt, invalid
 from stopping.output import Output
-from stopping.patterns import Patterns, PatternScanner
+from stopping.regex import Patterns, PatternScanner
 from stopping.request import Model, Rules
 
 MAX_STOP_STRINGS = 10_000

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from stopping.errors import excerpt, invalid
 from stopping.formats import CompiledFormat, Format, FormatVocabulary, compile_format
-from stopping.patterns import Patterns, compile_patterns
 from stopping.pretrained import read_context, read_end_tokens, read_vocabulary
+from stopping.regex import Patterns, compile_patterns
 from stopping.text.vocabulary import Vocabulary
 
 

@@ -13,7 +13,7 @@ from service.model.sampling import write_sampling
 from stopline.v1 import generation_pb2 as pb
 from stopping import Finish, Steer
 from stopping.checks import MAX_STOP_LENGTH, MAX_STOP_STRINGS
-from stopping.patterns.limits import MAX_PATTERNS
+from stopping.regex.limits import MAX_PATTERNS
 
 
 def write_logprobs(tokens: Iterable[int], scores: Iterable[Score]) -> list[pb.TokenLogprob]:

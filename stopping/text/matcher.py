@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stopping.patterns import Patterns, PatternScanner
+from stopping.regex import Patterns, PatternScanner
 from stopping.text.automaton import StringScanner
 from stopping.text.transcript import Transcript
 from stopping.text.vocabulary import Vocabulary

@@ -4,7 +4,7 @@
 `scanner` runs it. `limits` holds what a request may ask for.
 """
 
-from stopping.patterns.program import Patterns, compile_patterns
-from stopping.patterns.scanner import PatternScanner
+from stopping.regex.program import Patterns, compile_patterns
+from stopping.regex.scanner import PatternScanner
 
 __all__ = ["PatternScanner", "Patterns", "compile_patterns"]

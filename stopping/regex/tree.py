@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from stopping.patterns.characters import Ranges, occurs_in_text
+from stopping.regex.characters import Ranges, occurs_in_text
 
 
 @dataclass(frozen=True, slots=True)

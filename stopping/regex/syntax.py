@@ -8,10 +8,10 @@ import re
 import sys
 from dataclasses import dataclass
 
-from stopping.patterns import characters, tree
-from stopping.patterns.characters import Range, Ranges
-from stopping.patterns.limits import MAX_DEPTH, MAX_LENGTH, MAX_RANGES, MAX_REPEAT
-from stopping.patterns.tree import Tree
+from stopping.regex import characters, tree
+from stopping.regex.characters import Range, Ranges
+from stopping.regex.limits import MAX_DEPTH, MAX_LENGTH, MAX_RANGES, MAX_REPEAT
+from stopping.regex.tree import Tree
 
 _REPEAT = re.compile(r"[*+?]|\{(0|[1-9][0-9]*)(?:(,)(0|[1-9][0-9]*)?)?\}")
 _FLAGS = re.compile(r"\(\?(?!\))([imsU]*)(?:-([imsU]+))?([:)])")

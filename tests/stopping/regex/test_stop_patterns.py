@@ -11,8 +11,8 @@ from itertools import pairwise, product
 import pytest
 
 from stopping.errors import InvalidRequest
-from stopping.patterns import Patterns, PatternScanner, compile_patterns, scanner
-from stopping.patterns.limits import MAX_DEPTH, MAX_LENGTH, MAX_PATTERNS, MAX_REPEAT, MAX_SIZE
+from stopping.regex import Patterns, PatternScanner, compile_patterns, scanner
+from stopping.regex.limits import MAX_DEPTH, MAX_LENGTH, MAX_PATTERNS, MAX_REPEAT, MAX_SIZE
 
 ALPHABET = "abc"
 ATOMS = ["a", "a", "a", "b", "b", "c", ".", "[ab]", "[^a]", r"[^\s\S]"]

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from typing import assert_never
 
 from stopping.errors import excerpt, invalid
-from stopping.patterns.characters import Ranges
-from stopping.patterns.limits import MAX_PATTERNS, MAX_SIZE
-from stopping.patterns.syntax import Allowance, Refusal, parse
-from stopping.patterns.tree import NEVER, Chain, Choice, OneOf, Repeat, Tree
+from stopping.regex.characters import Ranges
+from stopping.regex.limits import MAX_PATTERNS, MAX_SIZE
+from stopping.regex.syntax import Allowance, Refusal, parse
+from stopping.regex.tree import NEVER, Chain, Choice, OneOf, Repeat, Tree
 
 MATCH = 0
 

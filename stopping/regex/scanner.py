@@ -7,7 +7,7 @@ inherits. A full cache is thrown away: a miss costs one pass over the automaton,
 
 from bisect import bisect_right
 
-from stopping.patterns.program import Patterns, Threads
+from stopping.regex.program import Patterns, Threads
 
 CACHE_WORDS = 100_000
 """Roughly how many machine words one scanner's cache may fill."""
