@@ -9,10 +9,9 @@ from typing import assert_never
 
 import trio
 
-from actors.messages import Admit, Extend, Failed, FromBatcher, Grant, Load, Pause, Release, Sampled, Score, ToBatcher
-from engine import sampler
-from engine.core import Engine, Fault, Output, Scoring
-from stopping import Constraint
+from actors.messages import Admit, Extend, FromBatcher, Grant, Load, Pause, Release, ToBatcher
+from engine.core import Engine
+from engine.interface import Failed, Sampled
 
 # After a step, how long to wait for the requests that were in it. One that is late sits out a step.
 PATIENCE = 0.015
@@ -39,7 +38,7 @@ async def run_batcher(
             results = engine.step()
             credit.spend(results or ())
             wait = math.inf if results is None else PATIENCE if credit.owing else GLANCE
-            await out.send([*map(_message, results or ()), _load(engine)])
+            await out.send([*(results or ()), _load(engine)])
 
 
 class _Credit:
@@ -56,16 +55,16 @@ class _Credit:
         self.owing.discard(request)
         match message:
             case Grant():
-                constraints = tuple(map(_constraint, message.constraints))
-                engine.grant(request, message.position, constraints, message.forced, message.draft)
+                engine.grant(request, message.position, message.constraints, message.forced, message.draft)
                 self._left[request] = 1
             case Extend():
                 self._left[request] += 1
                 if self._left[request] == 1:
                     engine.renew(request)
             case Admit():
-                sampling, scoring = sampler.Sampling(**message.sampling._asdict()), Scoring(**message.scoring._asdict())
-                engine.admit(request, message.tokens, message.prompt_length, sampling, scoring, message.salt)
+                engine.admit(
+                    request, message.tokens, message.prompt_length, message.sampling, message.scoring, message.salt
+                )
             case Pause():
                 engine.pause(request)
             case Release():
@@ -74,30 +73,15 @@ class _Credit:
             case _:
                 assert_never(message)
 
-    def spend(self, results: Sequence[Output | Fault]) -> None:
+    def spend(self, results: Sequence[Sampled | Failed]) -> None:
         self.owing = set()
         for result in results:
-            if isinstance(result, Output):
+            if isinstance(result, Sampled):
                 self._left[result.request] -= 1
                 if self._left[result.request]:
                     self._engine.renew(result.request)
                 else:
                     self.owing.add(result.request)
-
-
-def _constraint(given: Constraint | int) -> sampler.Constraint:
-    return sampler.Constraint(only=given) if isinstance(given, int) else sampler.Constraint(*given)
-
-
-def _message(result: Output | Fault) -> Sampled | Failed:
-    if isinstance(result, Fault):
-        return Failed(result.request, result.cause)
-    scores, prompt_scores = _scores(result.scores), _scores(result.prompt_scores)
-    return Sampled(result.request, result.tokens, result.overruled, scores, prompt_scores, result.cached)
-
-
-def _scores(scores: tuple[sampler.Score, ...]) -> tuple[Score, ...]:
-    return tuple([Score(score.logprob, score.top, score.watched_probability) for score in scores])
 
 
 def _load(engine: Engine) -> Load:

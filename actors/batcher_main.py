@@ -25,7 +25,7 @@ def main() -> int:
     import trio
 
     from actors.batcher import run_batcher
-    from actors.messages import Loading, Ready, Refused
+    from actors.messages import LoadFailed, Loading, Ready
     from actors.wire import Wire, encode
     from engine.backend import BLOCK, CannotServe
     from engine.loading import Options, load_engine
@@ -36,12 +36,19 @@ def main() -> int:
         engine = load_engine(options, lambda news: connection.sendall(encode([Loading(news)])))
     except (CannotServe, MemoryError, OSError) as error:
         cause = "too little memory to load the model" if isinstance(error, MemoryError) else str(error)
-        connection.sendall(encode([Refused(cause)]))
+        connection.sendall(encode([LoadFailed(cause)]))
         return 1
     backend, blocks = engine.backend, engine.scheduler.total_blocks
     weights = digest(list_tensors(Path(options.folder)))
     ready = Ready(
-        backend.name, backend.device, backend.vocabulary_size, engine.context, blocks, blocks * BLOCK, weights
+        backend.name,
+        backend.device,
+        backend.vocabulary_size,
+        engine.context,
+        blocks,
+        blocks * BLOCK,
+        weights,
+        backend.capabilities,
     )
     # A full collection would walk all that loading has built, in the middle of somebody's stream.
     gc.freeze()

@@ -10,22 +10,10 @@ from typing import Self
 
 import trio
 
-from actors.messages import (
-    Admit,
-    Extend,
-    Failed,
-    FromBatcher,
-    Grant,
-    Load,
-    Pause,
-    Release,
-    Sampled,
-    Sampling,
-    Scoring,
-    ToBatcher,
-)
+from actors.messages import Admit, Extend, FromBatcher, Grant, Load, Pause, Release, ToBatcher
 from actors.runtime import Closed, Handle
 from actors.wire import BadFrame
+from engine.interface import Failed, Sampled, Sampling, Scoring
 from stopping import Constraint
 
 

@@ -2,7 +2,7 @@
 
     front end                              batcher
     Admit, Grant           ------------>
-                           <------------   Sampled, Load
+                           <------------   Sampled or Failed, Load
     Grant, Extend,         ------------>
     Pause or Release
 
@@ -12,34 +12,8 @@ Positions count tokens from the start of the prompt.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from stopping import Constraint
-
-
-class Sampling(NamedTuple):
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-    repetition_penalty: float
-    presence_penalty: float
-    frequency_penalty: float
-    logit_bias: tuple[tuple[int, float], ...]
-    seed: int
-
-
-class Scoring(NamedTuple):
-    output: bool = False
-    prompt: bool = False
-    top: int = 0
-    watched: tuple[int, ...] = ()
-
-
-class Score(NamedTuple):
-    logprob: float
-    top: tuple[tuple[int, float], ...]
-    watched_probability: float
+from engine.interface import Capabilities, Constraint, Failed, Sampled, Sampling, Scoring
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,24 +63,6 @@ class Release:
 
 
 @dataclass(frozen=True, slots=True)
-class Sampled:
-    request: int
-    tokens: tuple[int, ...]
-    overruled: tuple[bool, ...]
-    scores: tuple[Score, ...]
-    prompt_scores: tuple[Score, ...]
-    cached: int
-
-
-@dataclass(frozen=True, slots=True)
-class Failed:
-    """This request cannot go on, and has been released."""
-
-    request: int
-    cause: str
-
-
-@dataclass(frozen=True, slots=True)
 class Load:
     running: int = 0
     waiting: int = 0
@@ -120,12 +76,14 @@ class Loading:
 
 
 @dataclass(frozen=True, slots=True)
-class Refused:
+class LoadFailed:
     cause: str
 
 
 @dataclass(frozen=True, slots=True)
 class Ready:
+    """The model is loaded and warm. The names of the back end and device are only for showing."""
+
     backend: str
     device: str
     vocabulary_size: int
@@ -133,9 +91,10 @@ class Ready:
     blocks: int
     cache_tokens: int
     weights_digest: bytes
+    capabilities: Capabilities
 
 
 ToBatcher = Admit | Grant | Extend | Pause | Release
-# Before any of these the batcher sends Loading any number of times, and then Ready or Refused.
+# Before any of these the batcher sends Loading any number of times, and then Ready or LoadFailed.
 FromBatcher = Sampled | Failed | Load
-Message = ToBatcher | FromBatcher | Loading | Refused | Ready
+Message = ToBatcher | FromBatcher | Loading | LoadFailed | Ready

@@ -12,8 +12,8 @@ import trio
 from actors.drafter import Drafter
 from actors.errands import run_errand
 from actors.link import Lease
-from actors.messages import Failed, Sampled, Scoring
 from actors.runtime import Inbox, Reply
+from engine.interface import Failed, Sampled, Scoring
 from stopping import Constraint, Generation, Progress, Reason, Steer
 
 # At most two Sampled, and one message of each other kind, are ever on their way.

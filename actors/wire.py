@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from operator import attrgetter
 from typing import Any, get_args
 
 import msgpack
 import trio
 
-from actors.messages import Admit, Grant, Message, Sampled, Sampling, Score, Scoring
-from stopping import Constraint
+from actors.messages import Admit, Grant, Message, Ready
+from engine.interface import Capabilities, Constraint, Sampled, Sampling, Score, Scoring
 
 MAX_FRAME_BYTES = 1 << 30
 READ_BYTES = 1 << 16
@@ -40,7 +40,12 @@ def _sampled(request: int, tokens: Any, overruled: Any, scores: Any, prompt_scor
     return Sampled(request, tokens, overruled, scores, prompt_scores, cached)
 
 
-_NESTED: dict[type[Message], Callable[..., Message]] = {Admit: _admit, Grant: _grant, Sampled: _sampled}
+def _ready(*values: Any) -> Ready:
+    ready = Ready(*values)
+    return replace(ready, capabilities=Capabilities(*ready.capabilities))
+
+
+_NESTED: dict[type[Message], Callable[..., Message]] = {Admit: _admit, Grant: _grant, Sampled: _sampled, Ready: _ready}
 _BUILDERS = {tag: _NESTED.get(kind, kind) for kind, tag in _TAGS.items()}
 
 

@@ -23,10 +23,10 @@ import torch
 import transformers
 
 from engine.architecture import EMBEDDING, Architecture, read_architecture
-from engine.backend import Backend, Chunk, Floats, blocks_for
-from engine.core import Engine, Fault, Scoring
-from engine.loading import GPU_STEP_TOKENS, Options, start_engine
-from engine.sampler import Constraint, Sampling
+from engine.backend import GPU_SIZING, Backend, Chunk, Floats, blocks_for
+from engine.core import Engine
+from engine.interface import Constraint, Failed, Sampling, Scoring
+from engine.loading import Options, start_engine
 from engine.weights import Stored
 
 BANDWIDTH_TARGET, GENERATE_TARGET = 0.75, 5.0
@@ -139,7 +139,7 @@ def run(shape: Shape, device: str) -> int:
     gc.collect()
 
     news: list[str] = []
-    backend = TritonBackend(model, GPU_STEP_TOKENS, shape.requests, news.append)
+    backend = TritonBackend(model, GPU_SIZING.step_tokens, shape.requests, news.append)
     engine = start_engine(backend, Options("", max_running=shape.requests, prefix_caching=False), news.append)
     print(*news, sep="\n")
     error, their_error = _error(_our_logits(backend, prompt), exact), _error(rounded, exact)
@@ -241,12 +241,12 @@ def _serve(engine: Engine, requests: list[Request]) -> list[float]:
     """Generate greedily, with every request waiting from the start. Returns the seconds of each step."""
     times, left = [time.perf_counter()], {}
     for request, (prompt, count) in enumerate(requests):
-        engine.admit(request, prompt, len(prompt), Sampling(), Scoring())
+        engine.admit(request, prompt, len(prompt), Sampling(temperature=0), Scoring())
         engine.grant(request, len(prompt), (Constraint(),))
         left[request] = count
     while (results := engine.step()) is not None:
         for result in results:
-            if isinstance(result, Fault):
+            if isinstance(result, Failed):
                 raise RuntimeError(result.cause)
             left[result.request] -= 1
             (engine.renew if left[result.request] else engine.release)(result.request)

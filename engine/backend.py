@@ -9,6 +9,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from engine.interface import Capabilities
+
 # Tokens a block of the KV cache. The CPU kernels keep one block's keys in one vector.
 BLOCK = 16
 
@@ -31,9 +33,31 @@ class Chunk:
     wanted: int
 
 
+@dataclass(frozen=True, slots=True)
+class Sizing:
+    """A back end's defaults for the size of a step and of the KV cache."""
+
+    step_tokens: int
+    # The cache stops growing at this many tokens. With None, it grows until every running request has a full context.
+    most_cache_tokens: int | None
+    # How much of `free_memory` the cache may take.
+    cache_share: float = 0.5
+
+
+# A CPU's memory is shared with other programs, while a GPU is the server's own.
+CPU_SIZING, GPU_SIZING = Sizing(256, 16_384), Sizing(2048, None)
+CPU_CAPABILITIES = Capabilities(cheap_rows=6, batch_invariant=False, accelerated=False)
+GPU_CAPABILITIES = Capabilities(cheap_rows=16, batch_invariant=False, accelerated=True)
+
+
 class Backend(Protocol):
+    # These two are only shown to people. What depends on the back end is decided by the facts below them.
     name: str
     device: str
+    capabilities: Capabilities
+    sizing: Sizing
+    # Whether the first `forward` may have to compile kernels, which is a wait worth explaining.
+    compiles_on_first_step: bool
     vocabulary_size: int
     context: int
     cache_bytes_per_token: int

@@ -13,21 +13,11 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 
 from engine.backend import Chunk, Floats
-from engine.sampler import Constraint, NothingAllowed, Sampling, Score, sample, score
+from engine.interface import Constraint, Sampling, Score, Scoring
+from engine.sampler import NothingAllowed, sample, score
 
 NOT_FINITE = "the model produced logits that are not finite"
 NOTHING_ALLOWED = "the request's rules leave no token that the model may choose"
-
-
-@dataclass(frozen=True, slots=True)
-class Scoring:
-    """Which scores a request wants with its tokens."""
-
-    output: bool = False
-    prompt: bool = False
-    top: int = 0
-    # The tokens whose probability, summed, is Score.watched_probability.
-    watched: tuple[int, ...] = ()
 
 
 @dataclass(slots=True)
@@ -41,7 +31,7 @@ class Question:
     tokens: Sequence[int]
     drafted: int
     # One for each of the last drafted + 1 rows, or none if no token is due.
-    constraints: tuple[Constraint, ...]
+    constraints: tuple[Constraint | int, ...]
     prompt_length: int
     sampling: Sampling
     scoring: Scoring

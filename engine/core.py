@@ -8,29 +8,8 @@ from typing import Any
 
 from engine.backend import Backend, Chunk
 from engine.choosing import Answer, Chooser, Question, choose_on_host
-from engine.choosing import Scoring as Scoring
-from engine.sampler import Constraint, Sampling, Score
+from engine.interface import Constraint, Failed, Sampled, Sampling, Score, Scoring
 from engine.scheduler import Scheduler, Sequence
-
-
-@dataclass(frozen=True, slots=True)
-class Output:
-    request: int
-    tokens: tuple[int, ...]
-    overruled: tuple[bool, ...]
-    scores: tuple[Score, ...]
-    # For every prompt token but the first. Sent once, with the first output.
-    prompt_scores: tuple[Score, ...]
-    # How many of the tokens that it was admitted with were found in the cache.
-    cached: int
-
-
-@dataclass(frozen=True, slots=True)
-class Fault:
-    """A request that cannot go on. The engine has already released it."""
-
-    request: int
-    cause: str
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -39,7 +18,7 @@ class _Request(Sequence):
     prompt_length: int
     sampling: Sampling
     scoring: Scoring
-    constraints: tuple[Constraint, ...] = ()
+    constraints: tuple[Constraint | int, ...] = ()
     prompt_scores: list[Score] = field(default_factory=list)
 
 
@@ -79,14 +58,14 @@ class Engine:
         self,
         request: int,
         position: int,
-        constraints: tuple[Constraint, ...],
+        constraints: tuple[Constraint | int, ...],
         forced: tuple[int, ...] = (),
         draft: tuple[int, ...] = (),
     ) -> None:
         """Give credit for one output: keep the first `position` tokens, append `forced`, and sample what follows.
 
-        There is one constraint for that token and one more for each token of `draft`. Sampling goes on for as long as
-        it agrees with the draft. With no constraints nothing is sampled, and the prompt is only scored.
+        There is one constraint for that token and one more for each token of `draft`; a number allows that token
+        alone. Sampling goes on for as long as it agrees with the draft. With no constraints, the prompt is only scored.
         """
         if (state := self._requests.get(request)) is None:
             return
@@ -110,7 +89,7 @@ class Engine:
         if (state := self._requests.pop(request, None)) is not None:
             self.scheduler.remove(state)
 
-    def step(self) -> list[Output | Fault] | None:
+    def step(self) -> list[Sampled | Failed] | None:
         """Run the model once. Returns None if nobody could run."""
         plan = self.scheduler.plan()
         if not plan:
@@ -121,11 +100,11 @@ class Engine:
             answers = self._chooser.choose(chunks, questions)
         else:
             answers = choose_on_host(self.backend.forward(chunks), questions)
-        results: list[Output | Fault] = []
+        results: list[Sampled | Failed] = []
         for (state, count), answer in zip(plan, answers, strict=True):
             state.computed += count
             if answer.fault:
-                results.append(Fault(state.id, answer.fault))
+                results.append(Failed(state.id, answer.fault))
                 self.scheduler.spoil(state)
                 self.release(state.id)
             elif output := _accept(state, answer):
@@ -147,7 +126,7 @@ def _question(state: _Request, chunk: Chunk) -> Question:
     return Question(chunk.wanted, following, tokens, drafted, due, state.prompt_length, state.sampling, state.scoring)
 
 
-def _accept(state: _Request, answer: Answer) -> Output | None:
+def _accept(state: _Request, answer: Answer) -> Sampled | None:
     """Take in the answer for a request's last computed tokens. Returns its output, if that is due."""
     if state.scored_from is not None:
         state.prompt_scores += answer.prompt_scores
@@ -158,6 +137,6 @@ def _accept(state: _Request, answer: Answer) -> Output | None:
     state.computed = min(state.computed, len(state.tokens) - 1)
     prompt_scores, state.prompt_scores = tuple(state.prompt_scores), []
     state.credit, state.scored_from = 0, None
-    return Output(
+    return Sampled(
         state.id, tuple(answer.tokens), tuple(answer.overruled), tuple(answer.scores), prompt_scores, state.cached or 0
     )

@@ -11,16 +11,13 @@ from pathlib import Path
 
 from engine import machine
 from engine.architecture import Unsupported, read_architecture
-from engine.backend import BLOCK, Backend, CannotServe, Chunk, blocks_for, gigabytes
+from engine.backend import BLOCK, GPU_SIZING, Backend, CannotServe, Chunk, blocks_for, gigabytes
 from engine.core import Engine
 from engine.scheduler import Scheduler
 from engine.weights import Stored, list_tensors
 
-# The default cache on a CPU: this many tokens if they fit in half the free memory, and never less than one context.
-DEFAULT_CACHE_TOKENS = 16_384
 # Left free for activations, logits and the front end.
 HEADROOM = 300_000_000
-CPU_STEP_TOKENS, GPU_STEP_TOKENS = 256, 2048
 
 Report = Callable[[str], None]
 
@@ -49,9 +46,9 @@ def start_engine(backend: Backend, options: Options, report: Report) -> Engine:
     size = gigabytes(blocks * BLOCK * backend.cache_bytes_per_token)
     report(f"context of {context} tokens; KV cache of {blocks * BLOCK} tokens, {size} when full")
     backend.allocate(blocks)
-    report("warming up (a first start also compiles the kernels)" if backend.name == "kernels" else "warming up")
+    report("warming up (a first start also compiles the kernels)" if backend.compiles_on_first_step else "warming up")
     backend.forward([Chunk([0], 0, [0], 1)])
-    step_tokens = options.step_tokens or (CPU_STEP_TOKENS if backend.device == "cpu" else GPU_STEP_TOKENS)
+    step_tokens = options.step_tokens or backend.sizing.step_tokens
     return Engine(backend, Scheduler(blocks, step_tokens, options.max_running, options.prefix_caching), context)
 
 
@@ -101,7 +98,7 @@ def _load_triton(options: Options, tensors: dict[str, Stored], report: Report) -
         return None
     from engine.gpu.backend import open_backend
 
-    step_tokens = options.step_tokens or GPU_STEP_TOKENS
+    step_tokens = options.step_tokens or GPU_SIZING.step_tokens
     return open_backend(architecture, tensors, "cuda", step_tokens, options.max_running, report)
 
 
@@ -121,10 +118,8 @@ def _size_cache(backend: Backend, options: Options) -> tuple[int, int]:
         raise CannotServe(f"--max-context is {context} but the model's context is {backend.context}: lower it")
     free = max(0, backend.free_memory() - HEADROOM)
     if tokens is None:
-        # A GPU is the server's own, so there the cache grows until every running request could fill its context.
-        useful = DEFAULT_CACHE_TOKENS if backend.device == "cpu" else options.max_running * context
-        # Only the Triton back end knows what its steps need, and has already set that aside.
-        room = free if backend.name == "triton" else free // 2
+        useful = backend.sizing.most_cache_tokens or options.max_running * context
+        room = int(free * backend.sizing.cache_share)
         tokens = max(context, min(useful, room // backend.cache_bytes_per_token // BLOCK * BLOCK))
     elif options.max_context and tokens < context:
         raise CannotServe(f"--kv-cache-tokens is {tokens} but --max-context is {context}: it must hold one context")

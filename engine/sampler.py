@@ -9,45 +9,12 @@ from __future__ import annotations
 import hashlib
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from engine.backend import Floats
-
-
-@dataclass(frozen=True, slots=True)
-class Sampling:
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: tuple[tuple[int, float], ...] = ()
-    seed: int = 0
-
-
-@dataclass(frozen=True, slots=True)
-class Constraint:
-    """What may be sampled at one position."""
-
-    # One bit a token, lowest bit first. None allows all.
-    mask: bytes | None = None
-    banned: tuple[int, ...] = ()
-    bias: tuple[tuple[int, float], ...] = ()
-    only: int | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Score:
-    """The model's own view of one position, before any penalty, bias, mask or temperature."""
-
-    logprob: float
-    top: tuple[tuple[int, float], ...]
-    watched_probability: float
+from engine.interface import Constraint, Sampling, Score
 
 
 class NothingAllowed(Exception):
@@ -55,11 +22,14 @@ class NothingAllowed(Exception):
 
 
 def sample(
-    logits: Floats, sampling: Sampling, constraint: Constraint, tokens: Sequence[int], prompt_length: int
+    logits: Floats, sampling: Sampling, constraint: Constraint | int, tokens: Sequence[int], prompt_length: int
 ) -> tuple[int, bool]:
-    """The token to follow `tokens`, and whether the mask forbade the one that would have been likeliest."""
-    if constraint.only is not None:
-        return constraint.only, False
+    """The token to follow `tokens`, and whether the mask forbade the one that would have been likeliest.
+
+    A number in place of a constraint is a forced token.
+    """
+    if isinstance(constraint, int):
+        return constraint, False
     logits = _adjusted(logits, sampling, constraint, tokens, prompt_length)
     best = int(logits.argmax())
     overruled = False

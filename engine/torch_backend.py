@@ -13,7 +13,16 @@ import torch
 import transformers
 
 from engine import machine
-from engine.backend import CannotServe, Chunk, Floats, blocks_for
+from engine.backend import (
+    CPU_CAPABILITIES,
+    CPU_SIZING,
+    GPU_CAPABILITIES,
+    GPU_SIZING,
+    CannotServe,
+    Chunk,
+    Floats,
+    blocks_for,
+)
 from engine.torch_attention import Cache, Paged, paged_attention
 from engine.weights import INDEX
 
@@ -23,11 +32,14 @@ PROBE_TOKENS = 24
 
 class TorchBackend:
     name = "torch"
+    compiles_on_first_step = False
 
     def __init__(self, folder: Path, parameters: int, device: str, threads: int, trust_remote_code: bool) -> None:
         if device == "cuda" and not torch.cuda.is_available():
             raise CannotServe("--device is cuda but torch finds no CUDA device: use --device cpu")
         self.device = device
+        self.capabilities = CPU_CAPABILITIES if device == "cpu" else GPU_CAPABILITIES
+        self.sizing = CPU_SIZING if device == "cpu" else GPU_SIZING
         torch.set_num_threads(threads)
         size = parameters * (4 if device == "cpu" else 2)
         machine.require_memory("the weights need", size, self.free_memory(), "use a smaller model")

@@ -8,7 +8,7 @@ import numpy as np
 
 from engine import machine
 from engine.architecture import Architecture
-from engine.backend import BLOCK, Chunk, Floats
+from engine.backend import BLOCK, CPU_CAPABILITIES, CPU_SIZING, Chunk, Floats
 from engine.cpu.compiler import PANEL
 from engine.cpu.crew import Crew
 from engine.cpu.layout import QUERIES, Batch, Matrix, Work, aligned_zeros, padded
@@ -21,6 +21,9 @@ from engine.weights import Stored
 class KernelBackend:
     name = "kernels"
     device = "cpu"
+    capabilities = CPU_CAPABILITIES._replace(batch_invariant=True)
+    sizing = CPU_SIZING
+    compiles_on_first_step = True
 
     def __init__(
         self, architecture: Architecture, tensors: dict[str, Stored], threads: int, report: Callable[[str], None]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from engine import machine
 from engine.architecture import Architecture
-from engine.backend import BLOCK, Chunk, Floats, blocks_for
+from engine.backend import BLOCK, GPU_CAPABILITIES, GPU_SIZING, Chunk, Floats, blocks_for
 from engine.choosing import Answer, Question, choose_on_host
 from engine.gpu import sampling
 from engine.gpu.attention import tile_rows
@@ -54,6 +55,10 @@ def open_backend(
 
 class TritonBackend:
     name = "triton"
+    capabilities = GPU_CAPABILITIES
+    # `free_memory` has already set aside what a step needs.
+    sizing = replace(GPU_SIZING, cache_share=1)
+    compiles_on_first_step = False
 
     def __init__(self, model: Model, step_tokens: int, max_running: int, report: Report) -> None:
         shape = model.architecture

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from engine.architecture import Architecture
 from engine.backend import BLOCK, Chunk, blocks_for
-from engine.choosing import Answer, Question, Scoring, choose_on_host
+from engine.choosing import Answer, Question, choose_on_host
 from engine.gpu import attention, fused, plain
 from engine.gpu.batch import Batch, lay_out
 from engine.gpu.model import make_rotations
-from engine.sampler import Constraint, Sampling
+from engine.interface import Constraint, Sampling, Scoring
 
 # Rounding to bfloat16 leaves a row wrong by under 0.01 of its length. A wrong index leaves it wrong by about 1.
 TOLERANCE = 0.03
@@ -78,11 +78,17 @@ def check_sampling(
     tokens = random.integers(vocabulary, size=12).tolist()
     mask = b"\xff" + random.bytes(vocabulary // 8)
     samplings = [
-        Sampling(),
+        Sampling(temperature=0),
         Sampling(temperature=1.0, seed=1),
         Sampling(temperature=1.5, top_k=20, seed=2),
         Sampling(temperature=0.8, top_p=0.9, min_p=0.01, seed=3),
-        Sampling(repetition_penalty=1.5, presence_penalty=1, frequency_penalty=1, logit_bias=((tokens[0], 3.0),)),
+        Sampling(
+            temperature=0,
+            repetition_penalty=1.5,
+            presence_penalty=1,
+            frequency_penalty=1,
+            logit_bias=((tokens[0], 3.0),),
+        ),
     ]
     constraints = [Constraint(), Constraint(mask, banned=(tokens[1],), bias=((tokens[2], 2.0),)), Constraint(b"\0")]
     scoring = Scoring(output=True, top=3, watched=(tokens[3],))

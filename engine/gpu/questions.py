@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 
 from engine.choosing import NOT_FINITE, NOTHING_ALLOWED, Answer, Question
 from engine.gpu.staging import Arrays
-from engine.sampler import Constraint, Score, _uniform
+from engine.interface import Constraint, Score
+from engine.sampler import _uniform
 
 # Picks go through the device this many at a time, which bounds the memory that sorting their logits takes.
 GROUP = 128
@@ -28,7 +29,7 @@ COLDEST = 1e-30
 class _Pick(NamedTuple):
     row: int
     question: Question
-    constraint: Constraint
+    constraint: Constraint | int
     # Which of the question's sampled tokens this is. None for a token of the prompt.
     step: int | None
 
@@ -60,7 +61,7 @@ SHIFTS = ("said", "request_bias", "constraint_bias", "banned")
 def make_groups(questions: Sequence[Question], vocabulary: int) -> list[Group]:
     picks, row = [], 0
     for question in questions:
-        picks += [_Pick(row + i, question, Constraint(only=t), None) for i, t in enumerate(question.following)]
+        picks += [_Pick(row + i, question, t, None) for i, t in enumerate(question.following)]
         row += question.rows
         first = row - question.drafted - 1
         picks += [_Pick(first + i, question, constraint, i) for i, constraint in enumerate(question.constraints)]
@@ -88,12 +89,12 @@ def _group(picks: Sequence[_Pick], vocabulary: int) -> Group:
     for index, (row, question, constraint, step) in enumerate(picks):
         sampling, scoring = question.sampling, question.scoring
         whole["rows"].append(row)
-        whole["given"].append(-1 if constraint.only is None else constraint.only)
+        whole["given"].append(constraint if isinstance(constraint, int) else -1)
         if step is None or scoring.output:
             whole["scored"].append(index)
             watched.append(() if step is None else scoring.watched)
             top = max(top, min(scoring.top, vocabulary))
-        if step is None or constraint.only is not None:
+        if step is None or isinstance(constraint, int):
             continue
         for name, tokens, amounts in _edits(question, constraint, step):
             places = np.asarray(tokens, np.int64) + index * vocabulary

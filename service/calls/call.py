@@ -10,9 +10,9 @@ from contextlib import contextmanager, suppress
 
 import trio
 
-from actors.messages import Sampled, Score
 from actors.request import INBOX_CAPACITY, Drained, End, RequestMessage, Steering
 from actors.runtime import Closed, Died, Handle, Inbox, mailbox
+from engine.interface import Sampled, Score
 from service.calls.replies import write_finish, write_logprobs, write_steer
 from service.calls.validation import Request
 from service.errors import CallError, Status

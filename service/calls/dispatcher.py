@@ -33,8 +33,6 @@ Result = TypeVar("Result")
 STEP_GRACE = 0.1
 # A Finish goes out ahead of a deadline by this share of the time allowed, within these bounds in seconds.
 DEADLINE_SHARE, LEAST_MARGIN, MOST_MARGIN = 0.1, 0.03, 0.25
-# Up to this many rows, a step's time is mostly that of reading the weights.
-CHEAP_ROWS = {"cpu": 6, "cuda": 16}
 LIGHT_BYTES = 1024
 _HEAVY_FIELDS = ("format", "resume_token", "replay")
 _LOADING = "the model is still loading"
@@ -187,5 +185,5 @@ def _terms(request: Request, served: LoadedModel, arrived: float, time_left: flo
         end_from=end_from,
         end_at=end_at,
         runs_ahead=served.runs_ahead,
-        cheap_rows=CHEAP_ROWS[served.engine.device] if served.speculates else 0,
+        cheap_rows=served.engine.capabilities.cheap_rows if served.speculates else 0,
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 import stopline
-from actors.messages import Score
+from engine.interface import Score
 from service.calls.resume import write_resume_token
 from service.calls.validation import MAX_MESSAGE_BYTES, MAX_TOP_LOGPROBS, Request
 from service.model.loaded import LoadedModel

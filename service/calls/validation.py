@@ -7,7 +7,7 @@ from typing import Literal, cast
 
 from google.protobuf.message import Message
 
-from actors.messages import Sampling, Scoring
+from engine.interface import Sampling, Scoring
 from service.calls.replay import Replay
 from service.calls.resume import read_resume_token
 from service.model.loaded import LoadedModel

@@ -12,7 +12,8 @@ from typing import Any
 import msgpack
 from tokenizers import Tokenizer
 
-from actors.messages import Ready, Sampling
+from actors.messages import Ready
+from engine.interface import Sampling
 from service.errors import CannotStart
 from service.model.chat import ChatEncoder, ChatTemplate
 from service.model.checkpoint import Checkpoint
@@ -66,9 +67,13 @@ def assemble(checkpoint: Checkpoint, engine: Ready, settings: Settings) -> Loade
         default_sampling=_default_sampling(checkpoint.generation_config, model),
         fail_on_truncation=settings.fail_on_truncation,
         fingerprint=_fingerprint(checkpoint.config, vocabulary, engine.weights_digest),
-        speculates=settings.speculation == "on" or (settings.speculation == "auto" and engine.backend == "kernels"),
-        runs_ahead=settings.run_ahead == "on" or (settings.run_ahead == "auto" and engine.device == "cuda"),
+        speculates=_switch(settings.speculation, auto=engine.capabilities.batch_invariant),
+        runs_ahead=_switch(settings.run_ahead, auto=engine.capabilities.accelerated),
     )
+
+
+def _switch(setting: str, auto: bool) -> bool:
+    return auto if setting == "auto" else setting == "on"
 
 
 def _tokens(flag: str, words: tuple[str, ...], tokenizer: Tokenizer, vocabulary: Vocabulary) -> dict[int, str]:

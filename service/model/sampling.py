@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import secrets
 
-from actors.messages import Sampling
+from engine.interface import Sampling
 from stopline.v1 import generation_pb2 as pb
 from stopping import InvalidRequest, Model
 from stopping.checks import MAX_BIAS, check_range

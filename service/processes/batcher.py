@@ -16,7 +16,7 @@ from pathlib import Path
 
 import trio
 
-from actors.messages import Loading, Ready, Refused
+from actors.messages import LoadFailed, Loading, Ready
 from actors.wire import Wire
 from service.errors import CannotStart
 from service.settings import Settings
@@ -47,7 +47,7 @@ class BatcherProcess:
                     case Loading(news):
                         level = logging.WARNING if news.startswith("warning: ") else logging.INFO
                         log.log(level, "%s", news.removeprefix("warning: "))
-                    case Refused(cause):
+                    case LoadFailed(cause):
                         raise CannotStart(cause)
                     case Ready():
                         return message

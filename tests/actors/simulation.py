@@ -12,7 +12,7 @@ from collections import Counter
 
 import trio
 
-from actors.messages import Scoring
+from engine.interface import Scoring
 from stopping import EosRamp, Format, Reason, Reasoning, Repetition, Rules, Steer
 from tests.actors.rig import STEP, Caller, Rig, Setup, run_seeded
 from tests.actors.toy import CONTEXT, GREEDY, OPEN, PIECES, POISON, Ask, alone, prompt_logprobs

@@ -10,22 +10,22 @@ import trio.testing
 from actors import messages as m
 from actors.link import BatcherLost, Link
 from actors.wire import BadFrame, Decoder, Wire, encode
-from stopping import Constraint
+from engine.interface import Capabilities, Constraint, Failed, Sampled, Sampling, Score, Scoring
 
-SCORE = m.Score(-0.1, ((4, -0.1), (5, float("-inf"))), 0.25)
+SCORE = Score(-0.1, ((4, -0.1), (5, float("-inf"))), 0.25)
 FRAME = [
-    m.Admit(1, (1, 70_000), 1, m.Sampling(0.7, 5, 0.9, 0, 1, 0, 0, ((3, -2.5),), 2**64 - 1), m.Scoring(top=2), b"\0"),
+    m.Admit(1, (1, 70_000), 1, Sampling(0.7, 5, 0.9, 0, 1, 0, 0, ((3, -2.5),), 2**64 - 1), Scoring(top=2), b"\0"),
     m.Grant(1, 2, (3,), (4,), (Constraint(b"\xff\x01", (1,), ((2, 0.5),)), Constraint(), 7)),
     m.Extend(1),
     m.Pause(1),
     m.Release(2**40),
-    m.Sampled(1, (4,), (True,), (SCORE,), (SCORE, SCORE), 16),
-    m.Sampled(1, (4,), (False,), (), (), 0),
-    m.Failed(1, "é"),
+    Sampled(1, (4,), (True,), (SCORE,), (SCORE, SCORE), 16),
+    Sampled(1, (4,), (False,), (), (), 0),
+    Failed(1, "é"),
     m.Load(1, 2, 3, 4),
     m.Loading("news"),
-    m.Refused("cause"),
-    m.Ready("torch", "cpu", 9, 8, 7, 6, b"digest"),
+    m.LoadFailed("cause"),
+    m.Ready("torch", "cpu", 9, 8, 7, 6, b"digest", Capabilities(6, False, True)),
 ]
 DATA = encode(FRAME[:2]) + encode([]) + encode(FRAME[2:])
 

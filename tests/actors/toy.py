@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from actors.messages import Sampling, Scoring
 from engine import sampler
 from engine.backend import BLOCK
+from engine.interface import Sampling, Scoring
 from stopping import Finish, Generation, Model, Progress, Reason, Rules, Steer, Vocabulary
 
 CONTEXT = 64
@@ -23,7 +23,7 @@ PIECES = (
 )
 EOS, POISON, OPEN = 0, 1, PIECES.index(b"<t>")
 MODEL = Model(Vocabulary(PIECES, range(len(SPECIAL))), frozenset([EOS]), CONTEXT)
-GREEDY = Sampling(0.0, 0, 1.0, 0.0, 1.0, 0.0, 0.0, (), 0)
+GREEDY = Sampling(temperature=0.0)
 
 _random = np.random.default_rng(0)
 # The last token weighs enough for the output to repeat itself at times, so that some drafts are right.
@@ -104,7 +104,7 @@ def alone(ask: Ask, events: Iterable[tuple[int, Steer | Reason | None]] = ()) ->
     model's token, which matters only for its order among the steers at that place.
     """
     generation, answer, events = Generation(MODEL, ask.rules, ask.prompt), Answer(), list(events)
-    sampling, entries = sampler.Sampling(**ask.sampling._asdict()), []
+    sampling, entries = ask.sampling, []
 
     def apply_events(position):
         while events and events[0][0] == position and events[0][1] and not answer.finish:
@@ -127,7 +127,7 @@ def alone(ask: Ask, events: Iterable[tuple[int, Steer | Reason | None]] = ()) ->
             entries.append(_entry(entries, token))
         if entries[-1] < 0 and not forced:
             break
-        row, constraint = _logits(entries[-1], tokens[-1]), sampler.Constraint(*generation.constraint())
+        row, constraint = _logits(entries[-1], tokens[-1]), generation.constraint()
         token = forced[0] if forced else sampler.sample(row, sampling, constraint, tokens, len(ask.prompt))[0]
         answer.add(progress := generation.advance([token]))
         if ask.scoring.output and progress.tokens:

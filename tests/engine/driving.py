@@ -7,14 +7,13 @@ import torch
 import transformers
 
 from engine.backend import Chunk, blocks_for
-from engine.core import Scoring
+from engine.interface import Constraint, Sampling, Scoring
 from engine.loading import Options, load_backend, load_engine
-from engine.sampler import Constraint, Sampling
 
 BACKENDS = ["kernels", "torch"]
 # The largest error in any logit, as a share of the largest logit. docs/models.md states it.
 TOLERANCE = 5e-5
-FREE, GREEDY, UNSCORED = Constraint(), Sampling(), Scoring()
+FREE, GREEDY, UNSCORED = Constraint(), Sampling(temperature=0), Scoring()
 
 torch.set_num_threads(1)
 

@@ -4,7 +4,8 @@ import torch
 from transformers import generation
 
 from engine import sampler
-from engine.sampler import Constraint, NothingAllowed, Sampling, sample, score
+from engine.interface import Constraint, Sampling
+from engine.sampler import NothingAllowed, sample, score
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -32,8 +33,8 @@ def mask_of(tokens):
     return np.packbits(np.isin(np.arange(len(LOGITS)), tokens), bitorder="little").tobytes()
 
 
-def draw(constraint=FREE, logits=LOGITS, **settings):
-    return sample(logits, Sampling(**settings), constraint, PROMPT + OUTPUT, len(PROMPT))
+def draw(constraint=FREE, logits=LOGITS, temperature=0.0, **settings):
+    return sample(logits, Sampling(temperature, **settings), constraint, PROMPT + OUTPUT, len(PROMPT))
 
 
 def probabilities(logits, sampling, allowed=None):

@@ -6,8 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from engine.backend import Chunk
-from engine.core import Fault, Scoring
-from engine.sampler import Constraint, Sampling
+from engine.interface import Failed, Sampling, Scoring
 from tests.engine.driving import (
     BACKENDS,
     FREE,
@@ -108,7 +107,7 @@ def test_rollback_forced_tokens_drafts_and_running_ahead_leave_no_trace(tiny_lla
                 forced, draft = (tuple(random.integers(2, 250, random.integers(6)).tolist()) for _ in range(2))
                 text[position:] = forced
                 floors[request] = len(text)
-                agreeing = [Constraint(only=token) if random.random() < 0.7 else FREE for token in draft]
+                agreeing = [token if random.random() < 0.7 else FREE for token in draft]
                 engine.grant(request, position, (*agreeing, FREE), forced, draft)
     assert engine.scheduler.preemptions > 0
     assert engine.scheduler.used_blocks == 0
@@ -144,7 +143,7 @@ def test_nan_left_in_reused_blocks_harms_nobody(poisoned, backend):
 def test_logits_that_are_not_finite_fail_that_request_only(poisoned, backend):
     engine, prompt = engine_for(poisoned, backend), random_tokens(20)
     before, [fault], after = generate(engine, [prompt, [5, POISON, 6], prompt], 5)
-    assert isinstance(fault, Fault)
+    assert isinstance(fault, Failed)
     assert tokens_of(before) == tokens_of(after) == greedy(reference(poisoned), prompt, 5)
     assert engine.scheduler.used_blocks == 0
 
@@ -154,5 +153,5 @@ def test_a_failed_request_does_not_spoil_the_prefix_that_it_shares(poisoned, bac
     engine, prefix = engine_for(poisoned, backend, step_tokens=step_tokens), random_tokens(17)
     [[fault]] = generate(engine, [[*prefix, POISON, *prefix]], 1)
     [[output]] = generate(engine, [prefix], 1)
-    assert isinstance(fault, Fault)
-    assert not isinstance(output, Fault)
+    assert isinstance(fault, Failed)
+    assert not isinstance(output, Failed)

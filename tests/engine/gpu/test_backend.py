@@ -4,7 +4,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from tests.engine.driving import overbooked
+from tests.engine.driving import GREEDY, overbooked
 
 pytest.importorskip("triton")
 
@@ -14,12 +14,12 @@ import transformers
 from engine import loading, torch_backend
 from engine.architecture import read_architecture
 from engine.backend import BLOCK, CannotServe, Chunk
-from engine.core import Engine, Output, Scoring
+from engine.core import Engine
 from engine.gpu import attention, backend, graphs, sampling
 from engine.gpu.model import Model, read_stored
 from engine.gpu.staging import Staging
+from engine.interface import Constraint, Sampled, Sampling, Scoring
 from engine.loading import Options, load_backend, start_engine
-from engine.sampler import Constraint, Sampling
 from engine.scheduler import Scheduler
 from engine.weights import list_tensors
 from tests import random_models
@@ -109,10 +109,10 @@ def test_bfloat16_passes_its_checks_and_stays_close(folder, replays):
 def play(engine, continuation):
     """Three requests in too small a cache, then a fourth that finds its prefix there. Returns each one's outputs."""
     requests = {
-        0: (TOKENS[:30], Sampling(), Constraint(), Scoring(output=True, prompt=True, top=2)),
+        0: (TOKENS[:30], GREEDY, Constraint(), Scoring(output=True, prompt=True, top=2)),
         1: (TOKENS[30:45], Sampling(0.9, 30, 0.9, frequency_penalty=0.5, seed=4), Constraint(b"\x55" * 30), Scoring()),
-        2: (TOKENS[45:], Sampling(repetition_penalty=1.4), Constraint(banned=(3,)), Scoring(True, watched=(1, 2))),
-        3: (TOKENS[:20], Sampling(), Constraint(), Scoring(output=True)),
+        2: (TOKENS[45:], Sampling(0, repetition_penalty=1.4), Constraint(banned=(3,)), Scoring(True, watched=(1, 2))),
+        3: (TOKENS[:20], GREEDY, Constraint(), Scoring(output=True)),
     }
     outputs, lengths = {request: [] for request in requests}, {}
 
@@ -126,7 +126,7 @@ def play(engine, continuation):
         admit(request)
     while results := engine.step() or len(engine):
         for output in results if isinstance(results, list) else ():
-            assert isinstance(output, Output)
+            assert isinstance(output, Sampled)
             request = output.request
             outputs[request].append(output)
             lengths[request] += len(output.tokens)
@@ -180,7 +180,7 @@ def test_a_step_too_large_for_the_staging_buffer_runs_eagerly(folder, replays):
 
 def first_token(served):
     engine = Engine(served, Scheduler(1, 16, 1), 16)
-    engine.admit(0, TOKENS[:2], 2, Sampling(), Scoring())
+    engine.admit(0, TOKENS[:2], 2, GREEDY, Scoring())
     engine.grant(0, 2, (Constraint(),))
     return engine.step()[0].tokens[0]
 
@@ -235,7 +235,7 @@ def test_a_gpu_takes_the_triton_back_end_and_gives_the_cache_its_free_memory(fol
     served = load_backend(options, print)
     assert served.name == "triton"
     assert load_backend(Options(str(folder), backend="torch"), print) == "torch on cuda"
-    served.device, served.free_memory = "cuda", lambda: loading.HEADROOM + 50_005 * served.cache_bytes_per_token
+    served.free_memory = lambda: loading.HEADROOM + 50_005 * served.cache_bytes_per_token
     for max_running, tokens in [(3, 3 * 64), (1000, 50_000)]:
         engine = start_engine(served, Options(str(folder), max_running=max_running), print)
         assert engine.scheduler.total_blocks * BLOCK == tokens

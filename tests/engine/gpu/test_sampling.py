@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from engine.choosing import NOT_FINITE, NOTHING_ALLOWED, Question, Scoring, choose_on_host
+from engine.choosing import NOT_FINITE, NOTHING_ALLOWED, Question, choose_on_host
 from engine.gpu import sampling
 from engine.gpu.questions import GROUP, make_groups, read_answers
 from engine.gpu.staging import Staging
-from engine.sampler import Constraint, Sampling
+from engine.interface import Constraint, Sampling, Scoring
 
 pytest.importorskip("triton")
 
@@ -26,13 +26,14 @@ def random_question(chance, vocabulary):
         return tuple(chance.sample(range(8), chance.randrange(most + 1)))
 
     def constraint():
+        if chance.random() < 1 / 7:
+            return chance.randrange(8)
         return Constraint(
             mask=chance.choice(
                 [None, None, chance.randbytes(vocabulary // 8 + 2), chance.randbytes(1), b"\x80", b"\0"]
             ),
             banned=some(2),
             bias=tuple((token, chance.uniform(-4, 4)) for token in some(2)),
-            only=chance.choice([None] * 6 + [chance.randrange(8)]),
         )
 
     settings = Sampling(

@@ -6,6 +6,7 @@ import math
 import pytest
 
 from actors.messages import Ready
+from engine.backend import CPU_CAPABILITIES
 from service.errors import CannotStart
 from service.model.checkpoint import read_checkpoint
 from service.model.download import find_model
@@ -27,7 +28,7 @@ def edit(path, **changes):
 
 def served(folder, weights=b"weights", **settings):
     checkpoint = read_checkpoint(folder)
-    engine = Ready("kernels", "cpu", checkpoint.config["vocab_size"], 64, 4, 64, weights)
+    engine = Ready("kernels", "cpu", checkpoint.config["vocab_size"], 64, 4, 64, weights, CPU_CAPABILITIES)
     return assemble(checkpoint, engine, Settings(**settings))
 
 

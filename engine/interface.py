@@ -1,0 +1,82 @@
+"""What goes into the engine and what comes out of it, as plain data.
+
+This is the only module of the engine that the front end imports, so it must stay free of NumPy and of model code. The
+named tuples cross the socket between the two processes as they are.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from stopping import Constraint as Constraint
+
+
+class Sampling(NamedTuple):
+    """How a request's tokens are chosen. With the defaults, they are drawn from the model's own distribution.
+
+    `engine.sampler` gives each field its meaning. The names are those of the proto's `Sampling` message.
+    """
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    seed: int = 0
+
+
+class Scoring(NamedTuple):
+    """Which scores a request wants with its tokens."""
+
+    output: bool = False
+    prompt: bool = False
+    # How many of the likeliest tokens each score lists.
+    top: int = 0
+    # The tokens whose probability, summed, is Score.watched_probability.
+    watched: tuple[int, ...] = ()
+
+
+class Score(NamedTuple):
+    """The model's own view of one position, before any penalty, bias, mask or temperature."""
+
+    logprob: float
+    top: tuple[tuple[int, float], ...]
+    watched_probability: float
+
+
+@dataclass(frozen=True, slots=True)
+class Sampled:
+    """What one grant of credit gave: a token, or several if a draft was accepted."""
+
+    request: int
+    tokens: tuple[int, ...]
+    # For each token, whether the mask forbade the one that would have been likeliest.
+    overruled: tuple[bool, ...]
+    scores: tuple[Score, ...]
+    # For every prompt token but the first. Sent once, with the first tokens.
+    prompt_scores: tuple[Score, ...]
+    # How many of the tokens that the request was admitted with were found in the cache.
+    cached: int
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    """A request that cannot go on. The engine has already released it."""
+
+    request: int
+    cause: str
+
+
+class Capabilities(NamedTuple):
+    """What a back end says of itself, so that the front end can set its defaults without knowing back ends by name."""
+
+    # Up to this many rows, a step's time is mostly that of reading the weights, so a draft costs little.
+    cheap_rows: int
+    # A row's logits have the same bits in any batch, so checking a draft cannot change an answer.
+    batch_invariant: bool
+    # Steps run on an accelerator, which would idle while the front end judges a token unless credit is given ahead.
+    accelerated: bool
