@@ -111,7 +111,7 @@ class Link:
 
 
 class Lease:
-    """One request's place in the engine. Use it with `with`."""
+    """One request's place in the engine, owned by its actor. No method blocks. Leaving a `with` block releases it."""
 
     def __init__(self, link: Link, request: int, owner: Handle[Sampled | Failed], position: int) -> None:
         self._link = link
@@ -127,11 +127,21 @@ class Lease:
         return len(self._link._leases)
 
     def grant(self, forced: tuple[int, ...], draft: tuple[int, ...], constraints: tuple[Constraint | int, ...]) -> None:
+        """Give credit for one `Sampled`, which goes to the owner. Call `keep` on reading it, before the next grant.
+
+        The model reads `forced` after the tokens kept so far, and samples under the first constraint. Each token of
+        `draft` is a guess, with one more constraint for the token after it.
+        """
         self._give(Grant(self.request, self._position, forced, draft, constraints))
         self._position += len(forced)
         self._guesses = len(draft) if draft and not isinstance(constraints[0], int) else 0
 
+    def score_prompt(self) -> None:
+        """Give credit for one `Sampled` that has the prompt's scores and no tokens."""
+        self.grant((), (), ())
+
     def extend(self) -> None:
+        """Give credit for one more `Sampled` under the last grant's constraint, even before the last is read."""
         self._give(Extend(self.request))
 
     def keep(self, count: int) -> None:
@@ -146,10 +156,11 @@ class Lease:
             self._guesses = 0
 
     def pause(self) -> None:
+        """Tell the batcher not to wait for this request, whose blocks others may have until its next credit."""
         self._link._send(Pause(self.request))
 
     def release(self) -> None:
-        """Never blocks, may be repeated, and works in a cancelled task."""
+        """Free the blocks before the next step. May be repeated, and works in a cancelled task."""
         if self._link._leases.pop(self.request, None):
             self._link.wasted_tokens += self.unread
             self._link.rejected_drafts += self._guesses

@@ -5,21 +5,20 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, Protocol, assert_never
+from typing import Protocol, assert_never
 
 import trio
 
 from actors.drafter import Drafter
 from actors.errands import run_errand
 from actors.link import Lease
+from actors.planner import Finished, NewGrant, Planner, SameGrant
 from actors.runtime import Inbox, Reply
 from engine.interface import Failed, Sampled, Scoring
-from stopping import Constraint, Generation, Progress, Reason, Steer
+from stopping import Generation, Progress, Reason, Steer
 
 # At most two Sampled, and one message of each other kind, are ever on their way.
 INBOX_CAPACITY = 8
-# Forced tokens that are scored in one step.
-MOST_SCORED_AT_ONCE = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +47,8 @@ class ModelFault(Exception):
 
 
 class Outlet(Protocol):
+    """Where a request's output goes."""
+
     def put(self, progress: Progress, sampled: Sampled | None = None) -> None:
         """Never blocks. `sampled` is where the tokens came from; it may have more than were kept."""
 
@@ -59,7 +60,7 @@ class Outlet(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Terms:
+class RequestConfig:
     scoring: Scoring
     # Whether a token's rules can take long enough to belong in a thread.
     slow: bool = False
@@ -72,123 +73,111 @@ class Terms:
     cheap_rows: int = 0
 
 
-class _Turn(NamedTuple):
-    """What came of some sampled tokens, and the grant that should follow."""
-
-    sampled: Progress
-    # Tokens that were forced with no need to ask the model.
-    fed: list[Progress]
-    draft: tuple[int, ...]
-    # Empty if the last grant's still hold.
-    constraints: tuple[Constraint | int, ...]
-
-
 async def run_request(
     inbox: Inbox[RequestMessage],
     generation: Generation,
     lease: Lease,
     out: Outlet,
-    terms: Terms,
+    config: RequestConfig,
     drafter: Drafter | None = None,
 ) -> None:
     """Own one generation to its end. However that comes, cancellation included, the lease is released.
 
     Returns once `out` has the `Finish`. Raises `InvalidRequest` for a bad steer, and `ModelFault`.
     """
-    withheld: _Turn | None = None
-    # Whether the last grant's constraint holds to the end, so that more credit is all that need be sent.
-    steady = False
-    scored, has_time_limit = terms.scoring.output, terms.end_from < math.inf
-
-    def play(message: Sampled | None) -> _Turn:
-        spare_rows = terms.cheap_rows and terms.cheap_rows // lease.running - 1
-        return _play(generation, message, scored, drafter, spare_rows, steady)
-
-    def deliver(turn: _Turn, message: Sampled | None) -> bool:
-        """Whether the generation is over."""
-        nonlocal withheld
-        progress = turn.sampled
-        if message is not None:
-            lease.keep(len(progress.tokens))
-        out.put(progress, message)
-        for progress in turn.fed:
-            out.put(progress)
-        if progress.finish is not None:
-            return True
-        if has_time_limit and trio.current_time() >= terms.end_from:
-            out.put(generation.end(Reason.TIME))
-            return True
-        withheld = turn if out.backed_up() else None
-        if withheld:
-            lease.pause()
-        else:
-            give_credit(turn)
-        return False
-
-    def give_credit(turn: _Turn) -> None:
-        nonlocal steady
-        if not lease.credit and turn.constraints:
-            forced = tuple(token for progress in turn.fed for token in progress.tokens)
-            lease.grant(forced, turn.draft, turn.constraints)
-            steady = generation.free_run() > 1
-        elif not lease.credit:
-            lease.extend()
-        if terms.runs_ahead and not turn.draft and lease.credit == 1 and generation.free_run() > 1:
-            lease.extend()
-
-    with lease, trio.move_on_at(terms.end_at) as out_of_time:
-        if terms.scoring.prompt:
-            lease.grant((), (), ())
-        elif deliver(await run_errand(partial(play, None)) if terms.slow else play(None), None):
+    state = _RequestState(generation, lease, out, config, drafter)
+    with lease, trio.move_on_at(config.end_at) as out_of_time:
+        await state.begin()
+        if state.finished:
             return
         async for message in inbox:
             match message:
                 case Sampled():
-                    if deliver(await run_errand(partial(play, message)) if terms.slow else play(message), message):
-                        return
+                    await state.advance(message)
                 case Drained():
-                    if withheld:
-                        give_credit(withheld)
-                        withheld = None
+                    state.unpause()
                 case Steering(steer, done):
-                    # Added stops rebuild an automaton, which can take milliseconds.
-                    progress = await trio.to_thread.run_sync(generation.steer, steer)
-                    out.steered(steer)
-                    out.put(progress)
-                    if progress.finish is not None:
-                        return
+                    await state.steer(steer)
                     done.send(None)
                 case End(reason):
-                    out.put(generation.end(reason))
-                    return
+                    state.end(reason)
                 case Failed(_, cause):
                     raise ModelFault(cause)
                 case _:
                     assert_never(message)
+            if state.finished:
+                return
     if out_of_time.cancelled_caught:
-        out.put(generation.end(Reason.TIME))
+        state.end(Reason.TIME)
 
 
-def _play(
-    generation: Generation,
-    message: Sampled | None,
-    scored: bool,
-    drafter: Drafter | None,
-    spare_rows: int,
-    steady: bool,
-) -> _Turn:
-    sampled = last = generation.advance(message.tokens, message.overruled) if message else generation.advance(())
-    fed: list[Progress] = []
-    while last.finish is None:
-        if drafter:
-            drafter.extend(last.tokens)
-        guess = drafter.draft(spare_rows) if drafter and spare_rows > 0 else ()
-        if steady and not guess:
-            break
-        if not (forced := generation.forced()):
-            return _Turn(sampled, fed, *generation.look_ahead(guess, spare_rows))
-        if scored:
-            forced = forced[: min(MOST_SCORED_AT_ONCE, generation.left)]
-            return _Turn(sampled, fed, forced[:-1], forced)
-        fed.append(last := generation.advance(forced))
-    return _Turn(sampled, fed, (), ())
+class _RequestState:
+    def __init__(
+        self, generation: Generation, lease: Lease, out: Outlet, config: RequestConfig, drafter: Drafter | None
+    ) -> None:
+        self._generation, self._lease, self._out, self._config = generation, lease, out, config
+        self._planner = Planner(generation, drafter, config.scoring.output)
+        self.finished = False
+        # The grant that waits while the reader is too far behind.
+        self._withheld: NewGrant | SameGrant | None = None
+        # Whether the last grant's constraint holds to the end.
+        self._steady = False
+
+    async def begin(self) -> None:
+        if self._config.scoring.prompt:
+            # The prompt's scores are due even if the generation ends before its first token.
+            self._lease.score_prompt()
+        else:
+            await self.advance(None)
+
+    async def advance(self, message: Sampled | None) -> None:
+        """Pass on what came of a step, and then end, pause, or give credit for the next."""
+        config, lease, out = self._config, self._lease, self._out
+        spare_rows = config.cheap_rows and config.cheap_rows // lease.running - 1
+        if config.slow:
+            plan = await run_errand(partial(self._planner.plan, message, spare_rows, self._steady))
+        else:
+            plan = self._planner.plan(message, spare_rows, self._steady)
+        if message is not None:
+            lease.keep(len(plan.sampled.tokens))
+        out.put(plan.sampled, message)
+        for progress in plan.forced:
+            out.put(progress)
+
+        if isinstance(plan.next, Finished):
+            self.finished = True
+        elif config.end_from < math.inf and trio.current_time() >= config.end_from:
+            self.end(Reason.TIME)
+        elif out.backed_up():
+            self._withheld = plan.next
+            lease.pause()
+        else:
+            self._give_credit(plan.next)
+
+    def unpause(self) -> None:
+        if self._withheld is not None:
+            self._give_credit(self._withheld)
+
+    async def steer(self, steer: Steer) -> None:
+        # Added stops rebuild an automaton, which can take milliseconds.
+        progress = await trio.to_thread.run_sync(self._generation.steer, steer)
+        self._out.steered(steer)
+        self._out.put(progress)
+        self.finished = progress.finish is not None
+
+    def end(self, reason: Reason) -> None:
+        self._out.put(self._generation.end(reason))
+        self.finished = True
+
+    def _give_credit(self, grant: NewGrant | SameGrant) -> None:
+        lease, generation, self._withheld = self._lease, self._generation, None
+        # A request that runs ahead already has credit for this step.
+        if not lease.credit and isinstance(grant, NewGrant):
+            lease.grant(*grant)
+            self._steady = generation.free_run() > 1
+        elif not lease.credit:
+            lease.extend()
+        if self._config.runs_ahead and lease.credit == 1 and generation.free_run() > 1:
+            has_draft = isinstance(grant, NewGrant) and grant.draft
+            if not has_draft:
+                lease.extend()

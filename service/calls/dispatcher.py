@@ -12,7 +12,7 @@ import trio
 
 from actors.drafter import Drafter
 from actors.link import Link
-from actors.request import ModelFault, Terms, run_request
+from actors.request import ModelFault, RequestConfig, run_request
 from service.calls.admission import Admission
 from service.calls.call import Call
 from service.calls.replay import catch_up
@@ -153,7 +153,7 @@ class Dispatcher:
             return
         salt = f"{call.caller.name if call.caller.proven else ''}\0{request.cache_salt}".encode()
         lease = self._link.lease(call.handle, tokens, len(request.prompt), request.sampling, request.scoring, salt)
-        await run_request(call.inbox, generation, lease, call, _terms(request, served, arrived, time_left), drafter)
+        await run_request(call.inbox, generation, lease, call, _config(request, served, arrived, time_left), drafter)
 
 
 async def here_or_in_thread(is_light: bool, work: Callable[[], Result]) -> Result:
@@ -172,14 +172,14 @@ def _begin(
     return generation, replayed, Drafter(tokens) if served.speculates and not request.rules.format else None
 
 
-def _terms(request: Request, served: LoadedModel, arrived: float, time_left: float | None) -> Terms:
+def _config(request: Request, served: LoadedModel, arrived: float, time_left: float | None) -> RequestConfig:
     end_from = math.inf if request.max_time is None else arrived + request.max_time
     end_at = end_from + STEP_GRACE
     if time_left is not None:
         margin = min(max(DEADLINE_SHARE * time_left, LEAST_MARGIN), MOST_MARGIN, time_left / 2)
         end_at = min(end_at, arrived + time_left - margin)
         end_from = min(end_from, end_at - min(margin, STEP_GRACE, time_left / 4))
-    return Terms(
+    return RequestConfig(
         request.scoring,
         slow=request.rules.format is not None,
         end_from=end_from,

@@ -15,7 +15,7 @@ import trio.testing
 from actors.batcher import run_batcher
 from actors.drafter import Drafter
 from actors.link import BatcherLost, Link
-from actors.request import INBOX_CAPACITY, Drained, End, ModelFault, Steering, Terms, run_request
+from actors.request import INBOX_CAPACITY, Drained, End, ModelFault, RequestConfig, Steering, run_request
 from actors.runtime import Closed, Died, mailbox
 from actors.wire import Decoder, encode
 from engine.core import Engine
@@ -41,6 +41,8 @@ class Setup:
     cheap_rows: int = 0
     # The most by which the wire or a thread is late.
     lag: float = 0.0
+    # How long every answer takes to reach the batcher.
+    latency: float = 0.0
 
 
 class _Watched(Generation):
@@ -150,13 +152,13 @@ class Rig:
                     yield self
                 self.nursery.cancel_scope.cancel()
 
-    def start(self, ask: Ask, stalled=False, **terms) -> Caller:
+    def start(self, ask: Ask, stalled=False, **config) -> Caller:
         self._callers.append(caller := Caller(ask, stalled))
-        self.nursery.start_soon(self._serve, caller, terms)
+        self.nursery.start_soon(self._serve, caller, config)
         return caller
 
-    async def answer(self, ask: Ask, **terms) -> Caller:
-        caller = self.start(ask, **terms)
+    async def answer(self, ask: Ask, **config) -> Caller:
+        caller = self.start(ask, **config)
         await caller.done.wait()
         return caller
 
@@ -188,16 +190,17 @@ class Rig:
             await run_batcher(self.engine, self._down[1], _Carrier(self._up[0], lambda: STEP + self._lag()))
 
     async def _run_link(self):
+        down = _Carrier(self._down[0], lambda: self.setup.latency + self._lag())
         try:
-            await self.link.run(_Carrier(self._down[0], self._lag), self._up[1], STEP_TIMEOUT)
+            await self.link.run(down, self._up[1], STEP_TIMEOUT)
         except BatcherLost as error:
             self.lost = str(error)
             for caller in self._callers:
                 caller.scope.cancel()
 
-    async def _serve(self, caller: Caller, terms):
+    async def _serve(self, caller: Caller, config):
         ask, setup = caller.ask, self.setup
-        terms = Terms(ask.scoring, runs_ahead=setup.runs_ahead, cheap_rows=setup.cheap_rows, **terms)
+        config = RequestConfig(ask.scoring, runs_ahead=setup.runs_ahead, cheap_rows=setup.cheap_rows, **config)
         drafter = Drafter(ask.prompt) if setup.cheap_rows and not ask.rules.format else None
         caller.outcome = "dropped"
         try:
@@ -206,7 +209,7 @@ class Rig:
                     lease = self.link.lease(
                         caller.handle, ask.prompt, len(ask.prompt), ask.sampling, ask.scoring, ask.salt
                     )
-                    await run_request(caller.inbox, caller.generation, lease, caller, terms, drafter)
+                    await run_request(caller.inbox, caller.generation, lease, caller, config, drafter)
                     caller.outcome = "finished"
         except ModelFault:
             caller.outcome = "fault"

@@ -108,10 +108,10 @@ def _ask(rng: random.Random, stem: tuple[int, ...], poisoned: bool) -> Ask:
 
 
 def _start(rig: Rig, rng: random.Random, ask: Ask, mishap: str | None) -> Caller:
-    when, terms = rng.uniform(0, 14 * STEP), {"slow": bool(ask.rules.format)}
+    when, config = rng.uniform(0, 14 * STEP), {"slow": bool(ask.rules.format)}
     if mishap == "time":
-        terms |= {"end_from": trio.current_time() + when, "end_at": trio.current_time() + when + rng.choice([0, STEP])}
-    caller = rig.start(ask, stalled=mishap in ("stall", "stutter") or (bool(mishap) and rng.random() < 0.2), **terms)
+        config |= {"end_from": trio.current_time() + when, "end_at": trio.current_time() + when + rng.choice([0, STEP])}
+    caller = rig.start(ask, stalled=mishap in ("stall", "stutter") or (bool(mishap) and rng.random() < 0.2), **config)
 
     async def steer():
         for _ in range(2):

@@ -61,14 +61,26 @@ async def test_in_lock_step_no_ending_wastes_a_token(rig, reason):
     assert rig.link.wasted_tokens == 0
 
 
-@rigged(runs_ahead=True)
+@rigged(runs_ahead=True, latency=STEP / 2)
 async def test_running_ahead_wastes_one_token_at_a_stop_and_none_at_a_budget(rig):
     await rig.answer(LONG)
     await rig.assert_idle()
     assert rig.link.wasted_tokens == 0
-    await rig.answer(Ask(PROMPT[:9], ENDINGS[Reason.STOP_PATTERN], WARM))
+    answer = (await rig.answer(Ask(PROMPT[:9], ENDINGS[Reason.STOP_PATTERN], WARM))).answer
     await rig.assert_idle()
-    assert rig.link.wasted_tokens <= 1
+    assert (answer.finish.reason, rig.link.wasted_tokens) == (Reason.STOP_PATTERN, 1)
+
+
+@rigged(runs_ahead=True, latency=STEP / 2)
+async def test_running_ahead_keeps_the_model_from_waiting_for_its_grants(rig):
+    assert (await rig.answer(LONG)).answer == alone(LONG)
+    assert trio.current_time() < 41 * STEP
+
+
+@rigged(latency=STEP / 2)
+async def test_in_lock_step_the_model_waits_for_each_grant(rig):
+    await rig.answer(LONG)
+    assert trio.current_time() == pytest.approx(40 * (STEP / 2 + STEP))
 
 
 @rigged(blocks=4, max_running=1)
