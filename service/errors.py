@@ -4,6 +4,10 @@ from __future__ import annotations
 
 import enum
 import logging
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from stopping import InvalidRequest
 
 # gRPC turns a status whose details pass 8 KiB into another status, and a character can take 12 bytes on the wire.
 MOST_DETAIL_CHARACTERS = 600
@@ -26,11 +30,28 @@ class Status(enum.Enum):
 
 
 class CallError(Exception):
-    """Ends a call. The message is fit for the caller."""
+    """Ends a call. The message is fit for the caller, and each protocol spells the rest its own way.
 
-    def __init__(self, status: Status, message: str, retry_after: float | None = None) -> None:
+    `field` is the field at fault, if there is one. `code` is for programs, and by default is the status in lower case.
+    """
+
+    def __init__(
+        self,
+        status: Status,
+        message: str,
+        retry_after: float | None = None,
+        *,
+        field: str | None = None,
+        code: str | None = None,
+    ) -> None:
         super().__init__(message[:MOST_DETAIL_CHARACTERS])
-        self.status, self.retry_after = status, retry_after
+        self.status, self.retry_after, self.field, self.code = status, retry_after, field, code or status.name.lower()
+        # Uncut, and perhaps a `Phrase` that knows its fields.
+        self.message = message
+
+    @classmethod
+    def from_invalid(cls, error: InvalidRequest) -> CallError:
+        return cls(Status.INVALID_ARGUMENT, error.args[0], field=error.field, code=error.code)
 
 
 def log_fault(request_id: str | None = None) -> CallError:

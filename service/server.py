@@ -20,7 +20,7 @@ from service.calls.writers import Writers
 from service.errors import CannotStart
 from service.grpc.methods import GenerationService
 from service.grpc.server import GrpcServer
-from service.http.routes import Routes
+from service.http.router import Router
 from service.http.server import serve_http
 from service.model.checkpoint import read_checkpoint, read_json
 from service.model.download import find_model
@@ -75,19 +75,21 @@ class _Server:
         self._settings, self._nursery = settings, nursery
         self._link, self._compiler = Link(), Compiler()
         admission = Admission(settings.max_requests, settings.max_waiting_tokens)
-        self._metrics = Metrics(self._link, admission)
+        self._metrics = Metrics(self._link, lambda: admission.waiting_tokens)
         self._records = Records(settings, self._metrics)
-        self._front = Dispatcher(nursery, self._link, self._compiler, admission, self._records, settings.stall_timeout)
+        self._dispatcher = Dispatcher(
+            nursery, self._link, self._compiler, admission, self._records, settings.stall_timeout
+        )
         callers, tls, writers = Callers(settings.token_file), read_tls(settings), Writers()
         # The ports come first: a taken one is known at once, and probes are answered while the model loads.
-        self._http = Routes(self._front, callers, writers, self._metrics, settings)
+        self._http = Router(self._dispatcher, callers, writers, self._metrics, settings)
         listener = listen("--http-port", settings.host, settings.http_port)
         self._http_port = listener.getsockname()[1]
         nursery.start_soon(serve_http, self._http.everything, listener, tls.for_http if tls else None, settings)
         if settings.probe_port:
             listener = listen("--probe-port", settings.host, settings.probe_port)
             nursery.start_soon(serve_http, self._http.probes, listener, None, settings)
-        service = GenerationService(self._front, nursery, callers, writers, self._metrics, settings)
+        service = GenerationService(self._dispatcher, nursery, callers, writers, self._metrics, settings)
         self._grpc = GrpcServer(service, settings, tls.for_grpc if tls else None)
 
     async def run(self, signals: AsyncIterator[int]) -> None:
@@ -101,7 +103,7 @@ class _Server:
                 nursery.cancel_scope.cancel()
         finally:
             with trio.CancelScope(shield=True):
-                self._front.fail_all("the server is shutting down")
+                self._dispatcher.fail_all("the server is shutting down")
                 flushed = trio.current_time() + FLUSH_SECONDS
                 await self._grpc.stop(FLUSH_SECONDS)
                 with trio.move_on_at(flushed):
@@ -116,12 +118,12 @@ class _Server:
         read_json(folder / "config.json", required=True)
         async with open_batcher(folder, settings) as batcher:
             checkpoint = await _in_thread(read_checkpoint, folder, settings.trust_remote_code)
-            served = await _in_thread(assemble, checkpoint, await batcher.wait_until_ready(), settings)
-            pieces = served.model.vocabulary.pieces
-            spelled = [f"{token} {pieces[token].decode(errors='replace')!r}" for token in served.end_token_sources]
+            loaded = await _in_thread(assemble, checkpoint, await batcher.wait_until_ready(), settings)
+            pieces = loaded.model.vocabulary.pieces
+            spelled = [f"{token} {pieces[token].decode(errors='replace')!r}" for token in loaded.end_token_sources]
             log.info("end tokens: %s", ", ".join(spelled) or "none, so only stops and limits end a generation")
-            self._metrics.blocks = served.engine.blocks
-            self._front.serve(served)
+            self._metrics.blocks = loaded.engine.blocks
+            self._dispatcher.serve(loaded)
             # A full collection would walk the vocabulary, in the middle of somebody's stream.
             gc.freeze()
             # A step's messages are many, short-lived and without cycles.
@@ -135,7 +137,7 @@ class _Server:
         try:
             await self._link.run(batcher.wire, batcher.wire, self._settings.step_timeout)
         except BatcherLost as error:
-            self._front.fail_all(str(error))
+            self._dispatcher.fail_all(str(error))
             await self._set_ready(False)
             raise
 
@@ -145,9 +147,9 @@ class _Server:
             await self._set_ready(False)
             # Kubernetes sends the signal before it has stopped routing calls here.
             await trio.sleep(self._settings.drain_delay)
-            self._front.refuse_new_calls("the server is shutting down")
+            self._dispatcher.refuse_new_calls("the server is shutting down")
             with trio.move_on_after(self._settings.drain_grace):
-                await self._front.wait_until_idle()
+                await self._dispatcher.wait_until_idle()
             nursery.cancel_scope.cancel()
 
         async with trio.open_nursery() as nursery:
@@ -157,11 +159,11 @@ class _Server:
 
     async def _finish_calls(self) -> None:
         log.info("shutting down")
-        self._front.refuse_new_calls("the server is shutting down")
+        self._dispatcher.refuse_new_calls("the server is shutting down")
         await self._set_ready(False)
-        self._front.finish_all()
+        self._dispatcher.finish_all()
         with trio.move_on_after(FLUSH_SECONDS):
-            await self._front.wait_until_idle()
+            await self._dispatcher.wait_until_idle()
 
     async def _set_ready(self, ready: bool) -> None:
         self._http.ready = ready

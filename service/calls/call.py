@@ -17,6 +17,7 @@ from service.calls.replies import write_finish, write_logprobs, write_steer
 from service.calls.validation import Request
 from service.errors import CallError, Status
 from service.network.callers import Caller
+from service.telemetry.ended import Accepted, EndedCall
 from service.telemetry.metrics import Metrics
 from stopline.v1 import generation_pb2 as pb
 from stopping import Generation, Progress, Reason, Steer
@@ -39,6 +40,8 @@ class Call:
         self.arrived = time.monotonic()
         self.first_token_at: float | None = None
         self.started: pb.Started | None = None
+        # Those of `started`, which know their fields: see `stopping.errors`.
+        self.warnings: tuple[str, ...] = ()
         self.finish: pb.Finish | None = None
         self.error: CallError | None = None
         self.handle: Handle[RequestMessage]
@@ -107,7 +110,7 @@ class Call:
         """Free whatever the call still holds."""
         self._scope.cancel()
 
-    # From the front and the request actor.
+    # From the dispatcher and the request actor.
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -125,7 +128,7 @@ class Call:
         replayed: Progress | None,
         on_first_token: Callable[[], None],
     ) -> None:
-        self.request, self._on_first_token = request, on_first_token
+        self.request, self.warnings, self._on_first_token = request, generation.warnings, on_first_token
         if request.replay and replayed:
             self._position = len(request.replay.tokens)
             self._known_text, self._known_reasoning = request.replay.text_length, request.replay.reasoning_length
@@ -176,6 +179,23 @@ class Call:
         if self._stall_timeout and not self._paused and len(self._tokens) >= MOST_UNREAD_TOKENS:
             self._paused, self._scope.deadline = True, trio.current_time() + self._stall_timeout
         return self._paused
+
+    def ended(self) -> EndedCall:
+        accepted = None
+        if self.started is not None:
+            request, limit = self.request, self.started.token_limit
+            accepted = Accepted(request.prompt, request.sampling, request.rules.max_tokens, limit)
+        return EndedCall(
+            id=self.id,
+            caller=self.caller.name,
+            traceparent=self.caller.traceparent,
+            operation=self.operation,
+            seconds=time.monotonic() - self.arrived,
+            first_token_seconds=None if self.first_token_at is None else self.first_token_at - self.arrived,
+            accepted=accepted,
+            finish=self.finish,
+            error=self.error,
+        )
 
     def _note(self, sampled: Sampled, kept: int, finished: bool) -> None:
         self._cached = sampled.cached

@@ -1,4 +1,4 @@
-"""The front: where every transport's calls come in, are admitted and checked, and get a request actor."""
+"""Where every transport's calls come in, are admitted and checked, and get a request actor."""
 
 from __future__ import annotations
 
@@ -50,19 +50,19 @@ class Dispatcher:
     ) -> None:
         self._nursery, self._link, self._compiler = nursery, link, compiler
         self._admission, self._records, self._stall_timeout = admission, records, stall_timeout
-        self._served: LoadedModel | None = None
+        self._loaded: LoadedModel | None = None
         self._refusal: str | None = _LOADING
         self._calls: set[Call] = set()
         self._idle = trio.Event()
 
     @property
-    def served(self) -> LoadedModel:
-        if self._served is None:
+    def loaded(self) -> LoadedModel:
+        if self._loaded is None:
             raise CallError(Status.UNAVAILABLE, _LOADING)
-        return self._served
+        return self._loaded
 
-    def serve(self, served: LoadedModel) -> None:
-        self._served, self._refusal = served, None
+    def serve(self, loaded: LoadedModel) -> None:
+        self._loaded, self._refusal = loaded, None
 
     def check_room(self, admitted: bool = False, calls: int = 1) -> None:
         """Raises `CallError` if so many calls would be refused now, whatever they asked for."""
@@ -92,7 +92,7 @@ class Dispatcher:
             self.check_room(admitted)
         except CallError as error:
             call.error = error
-            self._records.write(call, self._served)
+            self._record(call)
         else:
             self._calls.add(call)
             self._nursery.start_soon(self._run, call, start, time_left, admitted)
@@ -123,7 +123,7 @@ class Dispatcher:
         except CallError as error:
             call.fail(error)
         except InvalidRequest as error:
-            call.fail(CallError(Status.INVALID_ARGUMENT, str(error)))
+            call.fail(CallError.from_invalid(error))
         except ModelFault as error:
             log.error("%s", error, extra={"fields": {"request_id": call.id}})
             call.fail(CallError(Status.INTERNAL, str(error)))
@@ -133,27 +133,30 @@ class Dispatcher:
             self._admission.dequeue(call)
             self._calls.remove(call)
             self._idle.set()
-            self._records.write(call, self._served)
+            self._record(call)
+
+    def _record(self, call: Call) -> None:
+        self._records.write(call.ended(), self._loaded.tokenizer if self._loaded else None)
 
     async def _generate(self, call: Call, start: pb.Start, time_left: float | None, admitted: bool) -> None:
-        arrived, served = trio.current_time(), self.served
+        arrived, loaded = trio.current_time(), self.loaded
         # For a small, plain request the work is less than a trip to a thread would be.
         is_light = start.ByteSize() <= LIGHT_BYTES and not any(map(start.HasField, _HEAVY_FIELDS))
         is_light &= not start.stopping.stop_patterns
-        request = await here_or_in_thread(is_light, partial(read_request, start, served))
+        request = await here_or_in_thread(is_light, partial(read_request, start, loaded))
         tokens = request.tokens + request.replay.tokens if request.replay else request.tokens
         if not admitted:
             self._admission.check_tokens()
         self._admission.enqueue(call, len(tokens))
         compiled = await self._compiler.compile(request.rules)
-        begin = partial(_begin, request, tokens, served, compiled)
+        begin = partial(_begin, request, tokens, loaded, compiled)
         generation, replayed, drafter = await here_or_in_thread(is_light, begin)
-        call.begin(request, generation, served.fingerprint, replayed, lambda: self._admission.dequeue(call))
+        call.begin(request, generation, loaded.fingerprint, replayed, lambda: self._admission.dequeue(call))
         if call.over:
             return
         salt = f"{call.caller.name if call.caller.proven else ''}\0{request.cache_salt}".encode()
         lease = self._link.lease(call.handle, tokens, len(request.prompt), request.sampling, request.scoring, salt)
-        await run_request(call.inbox, generation, lease, call, _config(request, served, arrived, time_left), drafter)
+        await run_request(call.inbox, generation, lease, call, _config(request, loaded, arrived, time_left), drafter)
 
 
 async def here_or_in_thread(is_light: bool, work: Callable[[], Result]) -> Result:
@@ -165,14 +168,14 @@ async def here_or_in_thread(is_light: bool, work: Callable[[], Result]) -> Resul
 
 
 def _begin(
-    request: Request, tokens: tuple[int, ...], served: LoadedModel, compiled: Compiled
+    request: Request, tokens: tuple[int, ...], loaded: LoadedModel, compiled: Compiled
 ) -> tuple[Generation, Progress | None, Drafter | None]:
-    generation = Generation(served.model, request.rules, request.prompt, resume=request.resume, compiled=compiled)
+    generation = Generation(loaded.model, request.rules, request.prompt, resume=request.resume, compiled=compiled)
     replayed = catch_up(generation, request.replay) if request.replay else None
-    return generation, replayed, Drafter(tokens) if served.speculates and not request.rules.format else None
+    return generation, replayed, Drafter(tokens) if loaded.speculates and not request.rules.format else None
 
 
-def _config(request: Request, served: LoadedModel, arrived: float, time_left: float | None) -> RequestConfig:
+def _config(request: Request, loaded: LoadedModel, arrived: float, time_left: float | None) -> RequestConfig:
     end_from = math.inf if request.max_time is None else arrived + request.max_time
     end_at = end_from + STEP_GRACE
     if time_left is not None:
@@ -184,6 +187,6 @@ def _config(request: Request, served: LoadedModel, arrived: float, time_left: fl
         slow=request.rules.format is not None,
         end_from=end_from,
         end_at=end_at,
-        runs_ahead=served.runs_ahead,
-        cheap_rows=served.engine.capabilities.cheap_rows if served.speculates else 0,
+        cheap_rows=loaded.engine.capabilities.cheap_rows if loaded.speculates else 0,
+        runs_ahead=loaded.runs_ahead,
     )

@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections import deque
 from dataclasses import dataclass
 
-from stopping import Generation, InvalidRequest, Progress, Reason, Steer
+from stopping import Generation, Progress, Reason, Steer
+from stopping.errors import invalid
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,21 +37,21 @@ def catch_up(generation: Generation, replay: Replay) -> Progress:
             what = due.popleft()[1]
             steps.append(generation.steer(what) if isinstance(what, Steer) else generation.advance((what,)))
             if steps[-1].tokens:
-                raise InvalidRequest(f"replay.interventions: these rules refuse no token at position {position}")
+                raise invalid("replay.interventions", f": these rules refuse no token at position {position}")
         elif position < len(replay.tokens):
             steps.append(generation.advance(replay.tokens[position : position + 1]))
             if not steps[-1].tokens:
-                raise InvalidRequest(f"replay.token_ids[{position}] cannot have come from these rules")
+                raise invalid(f"replay.token_ids[{position}]", " cannot have come from these rules")
             position += 1
         else:
             break
     if due or position < len(replay.tokens):
-        raise InvalidRequest("replay goes on past the generation's end, or is out of order: send it as it was received")
+        raise invalid("replay", " goes on past the generation's end, or is out of order: send it as it was received")
     # Held text is released only at an end. So the call was lost between its last Delta and its Finish.
     if steps[-1].finish is None and _lacks_text(_join(steps), replay):
         steps.append(generation.end(replay.ending))
     if _lacks_text(whole := _join(steps), replay):
-        raise InvalidRequest("replay.text_length or reasoning_length is more than replay.token_ids gave")
+        raise invalid("replay.text_length", " or reasoning_length is more than replay.token_ids gave")
     return whole
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import asdict
 
 import stopline
 from engine.interface import Score
@@ -28,7 +29,7 @@ def write_logprobs(tokens: Iterable[int], scores: Iterable[Score]) -> list[pb.To
 
 
 def write_steer(steer: Steer) -> pb.Steer:
-    return pb.Steer(max_tokens=steer.max_tokens, add_stop_strings=steer.add_stop_strings, wrap_up=steer.wrap_up)
+    return pb.Steer(**asdict(steer))
 
 
 def write_finish(finish: Finish, request: Request, cached: int, fingerprint: str) -> pb.Finish:
@@ -53,28 +54,28 @@ def write_finish(finish: Finish, request: Request, cached: int, fingerprint: str
     )
 
 
-def describe(served: LoadedModel) -> pb.DescribeResponse:
-    model, markers = served.model, served.template and served.template.markers
-    default_sampling = write_sampling(served.default_sampling)
+def describe(loaded: LoadedModel) -> pb.DescribeResponse:
+    model, markers = loaded.model, loaded.template and loaded.template.markers
+    default_sampling = write_sampling(loaded.default_sampling)
     default_sampling.ClearField("seed")
     return pb.DescribeResponse(
-        model=served.name,
-        fingerprint=served.fingerprint,
+        model=loaded.name,
+        fingerprint=loaded.fingerprint,
         server_version=stopline.__version__,
-        backend=served.engine.backend,
-        device=served.engine.device,
+        backend=loaded.engine.backend,
+        device=loaded.engine.device,
         vocabulary_size=len(model.vocabulary),
-        has_chat_template=served.template is not None,
+        has_chat_template=loaded.template is not None,
         end_tokens=[
             pb.EndToken(token_id=token, text=model.vocabulary.pieces[token].decode(errors="replace"), sources=sources)
-            for token, sources in sorted(served.end_token_sources.items())
+            for token, sources in sorted(loaded.end_token_sources.items())
         ],
         default_sampling=default_sampling,
         reasoning=pb.Reasoning(open=markers[0], close=markers[1]) if markers else None,
         limits=pb.Limits(
             context_tokens=model.context,
             max_tokens=model.cap,
-            kv_cache_tokens=served.engine.cache_tokens,
+            kv_cache_tokens=loaded.engine.cache_tokens,
             max_message_bytes=MAX_MESSAGE_BYTES,
             max_stop_strings=MAX_STOP_STRINGS,
             max_stop_string_length=MAX_STOP_LENGTH,

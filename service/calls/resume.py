@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError
 
 from stopline.v1 import generation_pb2 as pb
 from stopping import InvalidRequest, Snapshot
+from stopping.errors import invalid
 
 VERSION = 1
 MAX_TOKEN_BYTES = 4 << 20
@@ -21,7 +22,7 @@ MAX_TOKEN_BYTES = 4 << 20
 # A field added to the state needs a default, which is what a stored token without it gets.
 _STATE = get_type_hints(Snapshot)
 _OWN_STOPPING = ("max_tokens", "max_time_ms")
-_DAMAGED = "resume_token is damaged: send the bytes of Finish.resume_token unchanged"
+_DAMAGED = " is damaged: send the bytes of Finish.resume_token unchanged"
 
 
 def write_resume_token(carried: bytes, snapshot: Snapshot, fingerprint: str) -> bytes:
@@ -39,13 +40,13 @@ def write_resume_token(carried: bytes, snapshot: Snapshot, fingerprint: str) -> 
 def read_resume_token(call: pb.Start, fingerprint: str) -> tuple[pb.Start, Snapshot]:
     """The `Start` that the token carries, with the new call's own fields, and the state to go on from."""
     if (size := len(call.resume_token)) > MAX_TOKEN_BYTES:
-        raise InvalidRequest(f"resume_token has {size} bytes but the limit is {MAX_TOKEN_BYTES}")
+        raise invalid("resume_token", f" has {size} bytes but the limit is {MAX_TOKEN_BYTES}")
     try:
         start, snapshot = _open(call.resume_token, fingerprint)
     except InvalidRequest:
         raise
     except (msgpack.UnpackException, DecodeError, ValueError, TypeError, LookupError):
-        raise InvalidRequest(_DAMAGED) from None
+        raise invalid("resume_token", _DAMAGED) from None
     start.stopping.stop_strings[:] = snapshot.stop_strings
     _refuse_changes(call, start)
     for name in _OWN_STOPPING:
@@ -64,18 +65,18 @@ def read_resume_token(call: pb.Start, fingerprint: str) -> tuple[pb.Start, Snaps
 def _open(token: bytes, fingerprint: str) -> tuple[pb.Start, Snapshot]:
     envelope = msgpack.unpackb(token)
     if type(version := envelope["version"]) is not int:
-        raise InvalidRequest(_DAMAGED)
+        raise invalid("resume_token", _DAMAGED)
     if version != VERSION:
-        raise InvalidRequest(f"resume_token has format version {version} but this server reads version {VERSION}")
+        raise invalid("resume_token", f" has format version {version} but this server reads version {VERSION}")
     if envelope["checksum"] != _checksum(envelope["body"]):
-        raise InvalidRequest(_DAMAGED)
+        raise invalid("resume_token", _DAMAGED)
     body = msgpack.unpackb(envelope["body"], use_list=False)
     if body["model"] != fingerprint:
-        raise InvalidRequest("resume_token was made by another model: send it to a replica of that one")
+        raise invalid("resume_token", " was made by another model: send it to a replica of that one")
     state, start = body["state"], pb.Start.FromString(body["start"])
     snapshot = Snapshot(**state)
     if start.WhichOneof("input") != "tokens" or not all(_is_a(value, _STATE[name]) for name, value in state.items()):
-        raise InvalidRequest(_DAMAGED)
+        raise invalid("resume_token", _DAMAGED)
     return start, snapshot
 
 
@@ -91,7 +92,7 @@ def _refuse_changes(call: pb.Start, carried: pb.Start) -> None:
     for part in ("sampling", "stopping", "reasoning", "format"):
         given, kept = getattr(call, part), getattr(carried, part)
         if call.HasField(part) and not carried.HasField(part):
-            raise InvalidRequest(f"{part} cannot be added to a resumed generation: leave it out")
+            raise invalid(part, " cannot be added to a resumed generation: leave it out")
         for field, value in given.ListFields():
             own = part == "stopping" and field.name in _OWN_STOPPING
             before = getattr(kept, field.name)
@@ -101,7 +102,7 @@ def _refuse_changes(call: pb.Start, carried: pb.Start) -> None:
             # A budget of 0 reads the same as none.
             added = field.has_presence and not kept.HasField(field.name)
             if not own and (added or value != before):
-                raise InvalidRequest(f"{part}.{field.name} differs from what resume_token carries: leave it out")
+                raise invalid(f"{part}.{field.name}", " differs from what resume_token carries: leave it out")
 
 
 def _checksum(body: bytes) -> bytes:

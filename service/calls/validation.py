@@ -1,21 +1,22 @@
-"""From a caller's `Start` to a `Request`. Past here there are no protobuf types and no unset fields."""
+"""The one validator, for every protocol: from a caller's `Start` to a `Request`, with every default filled in."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Literal, cast
+from dataclasses import dataclass, replace
+from typing import Any, Literal, cast
 
 from google.protobuf.message import Message
 
+import stopping
 from engine.interface import Sampling, Scoring
 from service.calls.replay import Replay
 from service.calls.resume import read_resume_token
 from service.model.loaded import LoadedModel
 from service.model.sampling import read_sampling, write_sampling
 from stopline.v1 import generation_pb2 as pb
-from stopping import EosRamp, Format, InvalidRequest, Reason, Reasoning, Repetition, Rules, Snapshot, Steer
+from stopping import Format, Reason, Reasoning, Rules, Snapshot, Steer
 from stopping.checks import check_range, check_room, check_tokens
-from stopping.errors import excerpt
+from stopping.errors import Field, Phrase, excerpt, invalid
 from stopping.markers import KNOWN_MARKERS
 
 MAX_MESSAGE_BYTES = 16 << 20
@@ -24,6 +25,8 @@ MAX_TOP_LOGPROBS = 20
 MAX_SALT_LENGTH = 256
 MAX_STEERS = 1000
 MAX_STEERS_A_SECOND = 100
+# The fields of Stopping that need a clock or a transport, and so are not among the library's Rules.
+_SERVERS_OWN = ("fail_on_truncation", "max_time_ms")
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
@@ -48,20 +51,20 @@ class Request:
         return self.prompt + self.resume.tokens if self.resume else self.prompt
 
 
-def read_request(start: pb.Start, served: LoadedModel) -> Request:
+def read_request(start: pb.Start, loaded: LoadedModel) -> Request:
     """Raises `InvalidRequest`. It may tokenize a long prompt, so call it in a thread."""
     resume = None
     if start.WhichOneof("input") == "resume_token":
-        start, resume = read_resume_token(start, served.fingerprint)
+        start, resume = read_resume_token(start, loaded.fingerprint)
     refuse_unknown_fields(start, "start")
-    prompt = _read_prompt(start, served, resumed=bool(resume))
-    sampling = read_sampling(start.sampling, served.default_sampling, served.model)
-    rules, stopping = _read_rules(start, served), start.stopping
+    prompt = _read_prompt(start, loaded, resumed=bool(resume))
+    sampling = read_sampling(start.sampling, loaded.default_sampling, loaded.model)
+    rules, limits = _read_rules(start, loaded), start.stopping
     check_range("logprobs.top", start.logprobs.top, 0, MAX_TOP_LOGPROBS)
-    check_range("the length of cache_salt", len(start.cache_salt), 0, MAX_SALT_LENGTH)
+    check_range(Phrase("the length of ", Field("cache_salt")), len(start.cache_salt), 0, MAX_SALT_LENGTH)
     logprobs = start.HasField("logprobs")
-    watched = tuple(served.model.end_tokens) if start.trace_eos else ()
-    fails = stopping.fail_on_truncation if stopping.HasField("fail_on_truncation") else served.fail_on_truncation
+    watched = tuple(loaded.model.end_tokens) if start.trace_eos else ()
+    fails = limits.fail_on_truncation if limits.HasField("fail_on_truncation") else loaded.fail_on_truncation
 
     carried = pb.Start()
     carried.CopyFrom(start)
@@ -77,11 +80,11 @@ def read_request(start: pb.Start, served: LoadedModel) -> Request:
         scoring=Scoring(logprobs or start.trace_eos, start.logprobs.prompt, start.logprobs.top, watched),
         rules=rules,
         resume=resume,
-        replay=_read_replay(start, served) if start.HasField("replay") else None,
+        replay=_read_replay(start, loaded) if start.HasField("replay") else None,
         logprobs=logprobs,
         trace_eos=start.trace_eos,
         fail_on_truncation=fails,
-        max_time=stopping.max_time_ms / 1000 if stopping.HasField("max_time_ms") else None,
+        max_time=limits.max_time_ms / 1000 if limits.HasField("max_time_ms") else None,
         cache_salt=start.cache_salt,
         carried=carried.SerializeToString(),
     )
@@ -90,12 +93,8 @@ def read_request(start: pb.Start, served: LoadedModel) -> Request:
 def read_steer(steer: pb.Steer) -> Steer:
     refuse_unknown_fields(steer, "steer")
     if not steer.ListFields():
-        raise InvalidRequest("steer is empty: set max_tokens, add_stop_strings or wrap_up")
-    return Steer(
-        max_tokens=steer.max_tokens if steer.HasField("max_tokens") else None,
-        add_stop_strings=tuple(steer.add_stop_strings),
-        wrap_up=steer.wrap_up,
-    )
+        raise invalid("steer", " is empty: set max_tokens, add_stop_strings or wrap_up")
+    return Steer(**_values(steer))
 
 
 def refuse_unknown_fields(message: Message, name: str) -> None:
@@ -103,21 +102,26 @@ def refuse_unknown_fields(message: Message, name: str) -> None:
     size = message.ByteSize()
     message.DiscardUnknownFields()
     if message.ByteSize() != size:
-        raise InvalidRequest(f"{name} has a field that this server does not know: upgrade the server, or leave it out")
+        raise invalid(name, " has a field that this server does not know: upgrade the server, or leave it out")
 
 
-def _read_replay(start: pb.Start, served: LoadedModel) -> Replay:
+def _read_replay(start: pb.Start, loaded: LoadedModel) -> Replay:
     replay = start.replay
-    if replay.fingerprint != served.fingerprint:
-        raise InvalidRequest("replay.fingerprint is another model's: send the call to a replica of that one")
+    if replay.fingerprint != loaded.fingerprint:
+        raise invalid("replay.fingerprint", " is another model's: send the call to a replica of that one")
     if not start.sampling.HasField("seed"):
-        raise InvalidRequest("replay needs sampling.seed: set it to the first call's Started.seed")
-    check_range("the number of replay.token_ids", len(replay.token_ids), 0, served.model.context)
-    check_range("the number of replay.interventions", len(replay.interventions), 0, served.model.context + MAX_STEERS)
+        raise invalid("replay", " needs sampling.seed: set it to the first call's Started.seed")
+    check_range(Phrase("the number of ", Field("replay.token_ids")), len(replay.token_ids), 0, loaded.model.context)
+    check_range(
+        Phrase("the number of ", Field("replay.interventions")),
+        len(replay.interventions),
+        0,
+        loaded.model.context + MAX_STEERS,
+    )
     steers = sum(item.HasField("steer") for item in replay.interventions)
-    check_range("the number of steers in replay.interventions", steers, 0, MAX_STEERS)
-    check_tokens("replay.token_ids", replay.token_ids, served.model)
-    check_tokens("replay.interventions", [item.refused_token_id for item in replay.interventions], served.model)
+    check_range(Phrase("the number of steers in ", Field("replay.interventions")), steers, 0, MAX_STEERS)
+    check_tokens("replay.token_ids", replay.token_ids, loaded.model)
+    check_tokens("replay.interventions", [item.refused_token_id for item in replay.interventions], loaded.model)
     interventions = tuple(
         (item.position, item.refused_token_id if item.HasField("refused_token_id") else read_steer(item.steer))
         for item in replay.interventions
@@ -126,98 +130,89 @@ def _read_replay(start: pb.Start, served: LoadedModel) -> Replay:
     return Replay(tuple(replay.token_ids), replay.text_length, replay.reasoning_length, interventions, ending)
 
 
-def _read_prompt(start: pb.Start, served: LoadedModel, resumed: bool) -> tuple[int, ...]:
+def _read_prompt(start: pb.Start, loaded: LoadedModel, resumed: bool) -> tuple[int, ...]:
     match start.WhichOneof("input"):
         case "tokens":
-            field = "resume_token: its prompt" if resumed else "tokens.ids"
-            check_room(field, len(start.tokens.ids), served.model)
+            field = Phrase(Field("resume_token"), ": its prompt") if resumed else "tokens.ids"
+            check_room(field, len(start.tokens.ids), loaded.model)
             tokens = list(start.tokens.ids)
         case "prompt":
             field = "prompt"
-            _check_length(field, len(start.prompt), served)
-            tokens = served.tokenizer.encode_batch_fast([start.prompt])[0].ids if start.prompt else []
+            _check_length(field, len(start.prompt), loaded)
+            tokens = loaded.tokenizer.encode_batch_fast([start.prompt])[0].ids if start.prompt else []
         case "chat":
-            field, tokens = "chat.messages", _read_chat(start.chat, served)
+            field, tokens = "chat.messages", _read_chat(start.chat, loaded)
         case _:
-            raise InvalidRequest("start has no input: set one of prompt, tokens, chat and resume_token")
-    check_room(field, len(tokens), served.model)
-    check_tokens(field, tokens, served.model)
+            raise invalid("start", " has no input: set one of prompt, tokens, chat and resume_token")
+    check_room(field, len(tokens), loaded.model)
+    check_tokens(field, tokens, loaded.model)
     return tuple(tokens)
 
 
-def _check_length(field: str, characters: int, served: LoadedModel) -> None:
+def _check_length(field: str, characters: int, loaded: LoadedModel) -> None:
     """Spares tokenizing megabytes that could not fit even as the longest tokens."""
-    least = characters // served.model.vocabulary.longest_piece
-    if least >= served.model.context:
-        raise InvalidRequest(
-            f"{field} has at least {least} tokens and the model's context is {served.model.context}: shorten it"
+    least = characters // loaded.model.vocabulary.longest_piece
+    if least >= loaded.model.context:
+        raise invalid(
+            field,
+            f" has at least {least} tokens and the model's context is {loaded.model.context}: shorten it",
+            code="context_length_exceeded",
         )
 
 
-def _read_chat(chat: pb.Chat, served: LoadedModel) -> list[int]:
-    if served.chat is None or served.template is None:
-        raise InvalidRequest("chat: this model has no chat template: send a prompt or tokens instead")
-    check_range("the number of chat.messages", len(chat.messages), 1, MAX_CHAT_MESSAGES)
+def _read_chat(chat: pb.Chat, loaded: LoadedModel) -> list[int]:
+    if loaded.chat is None or loaded.template is None:
+        raise invalid("chat", ": this model has no chat template: send a prompt or tokens instead")
+    check_range(Phrase("the number of ", Field("chat.messages")), len(chat.messages), 1, MAX_CHAT_MESSAGES)
     turns = [(message.role, message.content) for message in chat.messages]
     for index, (role, _) in enumerate(turns):
         if role not in ROLES:
-            raise InvalidRequest(f"chat.messages[{index}].role is {excerpt(role)}: use one of {', '.join(ROLES)}")
-    _check_length("chat.messages", sum(len(content) for _, content in turns), served)
+            raise invalid(f"chat.messages[{index}].role", f" is {excerpt(role)}: use one of {', '.join(ROLES)}")
+    _check_length("chat.messages", sum(len(content) for _, content in turns), loaded)
     if not chat.HasField("enable_thinking"):
-        return served.chat.encode(turns)
+        return loaded.chat.encode(turns)
     # A model whose template has no markers does not think, so switching that off asks for nothing.
-    if not served.template.switches_thinking and (chat.enable_thinking or served.template.markers):
+    if not loaded.template.switches_thinking and (chat.enable_thinking or loaded.template.markers):
         way_out = "leave it out" + ("" if chat.enable_thinking else ", and set reasoning.max_tokens to 0")
-        raise InvalidRequest(f"chat.enable_thinking: this model's chat template has no such switch: {way_out}")
-    return served.chat.encode(turns, enable_thinking=chat.enable_thinking)
+        raise invalid("chat.enable_thinking", f": this model's chat template has no such switch: {way_out}")
+    return loaded.chat.encode(turns, enable_thinking=chat.enable_thinking)
 
 
-def _read_rules(start: pb.Start, served: LoadedModel) -> Rules:
-    stopping, loop, ramp = start.stopping, start.stopping.repetition, start.stopping.eos_ramp
-    return Rules(
-        max_tokens=stopping.max_tokens if stopping.HasField("max_tokens") else None,
-        min_tokens=stopping.min_tokens,
-        stop_strings=tuple(stopping.stop_strings),
-        stop_token_ids=tuple(stopping.stop_token_ids),
-        stop_patterns=tuple(stopping.stop_patterns),
-        include_stop=stopping.include_stop,
-        ignore_eos=stopping.ignore_eos,
-        land_within=stopping.land_within,
-        repetition=Repetition(max_period=loop.max_period, repeats=loop.repeats)
-        if stopping.HasField("repetition")
-        else None,
-        eos_bias=stopping.eos_bias,
-        eos_ramp=(
-            EosRamp(target_tokens=ramp.target_tokens, bias=ramp.bias, start_tokens=ramp.start_tokens)
-            if stopping.HasField("eos_ramp")
-            else None
-        ),
-        reasoning=_read_reasoning(start, served),
-        format=_read_format(start.format) if start.HasField("format") else None,
-        resumable=start.resumable,
-    )
+def _read_rules(start: pb.Start, loaded: LoadedModel) -> Rules:
+    """A field of `Stopping` goes to the field of `Rules` that has its name."""
+    reasoning = _read_reasoning(start, loaded)
+    rules = {name: value for name, value in _values(start.stopping).items() if name not in _SERVERS_OWN}
+    format = _read_format(start.format) if start.HasField("format") else None
+    return Rules(**rules, reasoning=reasoning, format=format, resumable=start.resumable)
 
 
-def _read_reasoning(start: pb.Start, served: LoadedModel) -> Reasoning | None:
-    given, markers = start.reasoning, served.template and served.template.markers
+def _values(message: Any) -> dict[str, Any]:
+    """The fields that have a value, for the library's class of the same name. One that is unset keeps its default."""
+    values = {}
+    for field in message.DESCRIPTOR.fields:
+        if not field.has_presence or message.HasField(field.name):
+            value = getattr(message, field.name)
+            if field.message_type:
+                value = getattr(stopping, field.message_type.name)(**_values(value))
+            values[field.name] = tuple(value) if field.is_repeated else value
+    return values
+
+
+def _read_reasoning(start: pb.Start, loaded: LoadedModel) -> Reasoning | None:
+    given, markers = start.reasoning, loaded.template and loaded.template.markers
     if not (markers or start.HasField("reasoning")):
         return None
-    in_tokenizer = (pair for pair in KNOWN_MARKERS if None not in map(served.tokenizer.token_to_id, pair))
+    in_tokenizer = (pair for pair in KNOWN_MARKERS if None not in map(loaded.tokenizer.token_to_id, pair))
     known_open, known_close = markers or next(in_tokenizer, ("", ""))
     if not ((given.open or known_open) and (given.close or known_close)):
-        raise InvalidRequest("reasoning: this model has no known markers: set reasoning.open and reasoning.close")
-    return Reasoning(
-        open=given.open or known_open,
-        close=given.close or known_close,
-        max_tokens=given.max_tokens if given.HasField("max_tokens") else None,
-        answer_reserve=given.answer_reserve,
-    )
+        raise invalid("reasoning", ": this model has no known markers: set reasoning.open and reasoning.close")
+    return replace(Reasoning(**_values(given)), open=given.open or known_open, close=given.close or known_close)
 
 
 def _read_format(format: pb.Format) -> Format:
     kind = format.WhichOneof("kind")
     if kind is None:
-        raise InvalidRequest("format is empty: set one of json_schema, regex and grammar")
+        raise invalid("format", " is empty: set one of json_schema, regex and grammar")
     return Format(
         cast(Literal["json_schema", "regex", "grammar"], kind), getattr(format, kind), no_landing=format.no_landing
     )

@@ -40,14 +40,14 @@ class GenerationService:
 
     def __init__(
         self,
-        front: Dispatcher,
+        dispatcher: Dispatcher,
         nursery: trio.Nursery,
         callers: Callers,
         writers: Writers,
         metrics: Metrics,
         settings: Settings,
     ) -> None:
-        self._front, self._nursery, self._callers, self._metrics = front, nursery, callers, metrics
+        self._dispatcher, self._nursery, self._callers, self._metrics = dispatcher, nursery, callers, metrics
         self._settings = settings
         self._streams, self._writers = 0, writers
 
@@ -84,7 +84,7 @@ class GenerationService:
             return self._callers.identify(headers, next((name.decode(errors="replace") for name in names), None))
 
     async def _generate(self, _: object, context: Context, caller: Caller) -> None:
-        # The front counts a call only from its start to its Finish, and a stream can be open for longer at both ends.
+        # The dispatcher counts a call from its start to its Finish, and a stream is open for longer at both ends.
         self._streams += 1
         try:
             with self._metrics.counting_refusals():
@@ -117,7 +117,7 @@ class GenerationService:
             if handler and call.over and not cut_offs:
                 cut_offs.append(handler.get_loop().call_later(self._settings.stall_timeout + LINGER, handler.cancel))
 
-        call = self._front.open(start, caller, wake, streamed=True, time_left=context.time_remaining())
+        call = self._dispatcher.open(start, caller, wake, streamed=True, time_left=context.time_remaining())
         listener = asyncio.create_task(self._listen(call, context))
         try:
             await _send_replies(call, news, context)
@@ -131,7 +131,7 @@ class GenerationService:
     async def _complete(self, data: bytes, context: Context, caller: Caller) -> bytes:
         with self._metrics.counting_refusals():
             start, news = _parse(pb.CompleteRequest, data).start, asyncio.Event()
-        call = self._front.open(start, caller, news.set, streamed=False, time_left=context.time_remaining())
+        call = self._dispatcher.open(start, caller, news.set, streamed=False, time_left=context.time_remaining())
         try:
             while not call.over:
                 news.clear()
@@ -144,7 +144,7 @@ class GenerationService:
         return pb.CompleteResponse(started=call.started, output=output, finish=call.finish).SerializeToString()
 
     async def _describe(self, data: bytes, context: Context, caller: Caller) -> bytes:
-        return describe(self._front.served).SerializeToString()
+        return describe(self._dispatcher.loaded).SerializeToString()
 
     async def _listen(self, call: Call, context: Context) -> None:
         """Pass on what the caller sends after its start. A half-close only means that there is no more."""
@@ -160,7 +160,7 @@ class GenerationService:
                     case _:
                         raise InvalidRequest("after start, a message must be steer or cancel")
         except InvalidRequest as error:
-            call.fail(CallError(Status.INVALID_ARGUMENT, str(error)))
+            call.fail(CallError.from_invalid(error))
         except CallError as error:
             call.fail(error)
         except grpc.aio.BaseError:

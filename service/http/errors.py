@@ -1,42 +1,34 @@
-"""Errors in OpenAI's shape."""
+"""What HTTP says of an error, whatever the protocol: its status and headers."""
 
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 from service.errors import CallError, Status
-
-_TYPES = {
-    Status.UNAUTHENTICATED: "authentication_error",
-    Status.RESOURCE_EXHAUSTED: "rate_limit_error",
-    Status.INTERNAL: "server_error",
-    Status.UNAVAILABLE: "server_error",
-}
+from stopping.errors import rename_fields
 
 
 class Refusal(CallError):
-    """An invalid request, with what HTTP can say about it beyond a gRPC status."""
+    """A request that is invalid as HTTP or as JSON, before there is a `Start`. `field` is the caller's own name."""
 
-    def __init__(
-        self, message: str, http_status: int = 400, code: str = "invalid_argument", param: str | None = None
-    ) -> None:
-        super().__init__(Status.INVALID_ARGUMENT, message)
-        self.http_status, self.code, self.param = http_status, code, param
+    def __init__(self, message: str, http_status: int = 400, code: str | None = None, field: str | None = None) -> None:
+        super().__init__(Status.INVALID_ARGUMENT, message, field=field, code=code)
+        self.http_status = http_status
 
 
-def refuse(param: str, fault: str) -> Refusal:
-    return Refusal(f"{param} {fault}", param=param)
+def refuse(field: str, fault: str) -> Refusal:
+    return Refusal(f"{field} {fault}", field=field)
+
+
+def renamed(error: CallError, name_of: Callable[[str], str]) -> CallError:
+    """A call's error, with the caller's name for each path in its `Start`."""
+    message, field = rename_fields(error.message, name_of), error.field and name_of(error.field)
+    return CallError(error.status, message, error.retry_after, field=field, code=error.code)
 
 
 def error_status(error: CallError) -> int:
     return error.http_status if isinstance(error, Refusal) else error.status.value
-
-
-def error_body(error: CallError) -> dict[str, Any]:
-    code, param = (error.code, error.param) if isinstance(error, Refusal) else (error.status.name.lower(), None)
-    kind = _TYPES.get(error.status, "invalid_request_error")
-    return {"error": {"message": str(error), "type": kind, "param": param, "code": code}}
 
 
 def error_headers(error: CallError) -> dict[str, str]:

@@ -100,7 +100,7 @@ class Fields:
                 way_out = "leave it out" + (f", or send {json.dumps(allowed[0])}" if allowed else "")
                 way_out = f"use {instead[key]}" if instead and key in instead else way_out
                 name = self.name(key if key.isidentifier() and len(key) < 60 else excerpt(key))
-                raise Refusal(f"{name} is not supported: {way_out}", code="unsupported_parameter", param=name)
+                raise Refusal(f"{name} is not supported: {way_out}", code="unsupported_parameter", field=name)
 
 
 def parse_body(body: bytes) -> Fields:

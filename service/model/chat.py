@@ -18,6 +18,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from service.errors import CannotStart
 from stopping import InvalidRequest, Vocabulary
+from stopping.errors import invalid
 from stopping.markers import find_markers
 
 Turns = Sequence[tuple[str, str]]
@@ -63,9 +64,9 @@ class ChatTemplate:
         try:
             return self._template.render(messages=messages, add_generation_prompt=prompting, **options)
         except jinja2.TemplateError as error:
-            raise InvalidRequest(f"chat.messages: the model's chat template refuses them: {error}") from None
+            raise invalid("chat.messages", f": the model's chat template refuses them: {error}") from None
         except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RecursionError):
-            raise InvalidRequest("chat.messages: the model's chat template cannot render them") from None
+            raise invalid("chat.messages", ": the model's chat template cannot render them") from None
 
     def render_history(self, turns: Turns) -> str | None:
         try:

@@ -6,8 +6,9 @@ import secrets
 
 from engine.interface import Sampling
 from stopline.v1 import generation_pb2 as pb
-from stopping import InvalidRequest, Model
+from stopping import Model
 from stopping.checks import MAX_BIAS, check_range
+from stopping.errors import invalid
 
 MAX_BIASED_TOKENS = 1024
 # Below this, dividing by the temperature overflows, and the choice is the greedy one anyway.
@@ -52,8 +53,8 @@ def check_sampling(sampling: Sampling, model: Model) -> None:
     check_range("sampling.presence_penalty", sampling.presence_penalty, -1e6, 1e6)
     check_range("sampling.frequency_penalty", sampling.frequency_penalty, -1e6, 1e6)
     if (count := len(sampling.logit_bias)) > MAX_BIASED_TOKENS:
-        raise InvalidRequest(f"sampling.logit_bias has {count} tokens but the limit is {MAX_BIASED_TOKENS}")
+        raise invalid("sampling.logit_bias", f" has {count} tokens but the limit is {MAX_BIASED_TOKENS}")
     for token, bias in sampling.logit_bias:
         if token >= (size := len(model.vocabulary)):
-            raise InvalidRequest(f"sampling.logit_bias names token {token} but the model's tokens are 0 to {size - 1}")
+            raise invalid("sampling.logit_bias", f" names token {token} but the model's tokens are 0 to {size - 1}")
         check_range(f"sampling.logit_bias[{token}]", bias, -MAX_BIAS, MAX_BIAS)

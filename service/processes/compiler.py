@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import pickle
 import signal
@@ -15,6 +16,7 @@ from collections import OrderedDict
 import trio
 
 from stopping import Format, InvalidRequest, Rules
+from stopping.errors import invalid
 from stopping.request import Compiled, compile_rules
 
 WORKERS = 4
@@ -30,7 +32,7 @@ class Compiler:
     def __init__(self) -> None:
         self._idle: list[trio.Process] = []
         self._slots = trio.CapacityLimiter(WORKERS)
-        self._cache: OrderedDict[_Key, tuple[Compiled | str, int]] = OrderedDict()
+        self._cache: OrderedDict[_Key, tuple[Compiled | InvalidRequest, int]] = OrderedDict()
         self._cached_bytes = 0
         self._under_way: dict[_Key, trio.Event] = {}
 
@@ -50,21 +52,24 @@ class Compiler:
                 result = await self._compile(key)
             finally:
                 self._under_way.pop(key).set()
-        if isinstance(result, str):
-            raise InvalidRequest(result)
+        if isinstance(result, InvalidRequest):
+            # A copy, or the cache would keep every caller's traceback.
+            raise copy.copy(result)
         return result
 
     async def aclose(self) -> None:
         while self._idle:
             await _end(self._idle.pop())
 
-    async def _compile(self, key: _Key) -> Compiled | str:
+    async def _compile(self, key: _Key) -> Compiled | InvalidRequest:
         question = pickle.dumps(key)
         async with self._slots:
             reply = await self._ask(question)
         field = f"format.{key[1].kind}" if key[1] else "stopping.stop_patterns"
-        too_costly = f"{field} is too costly to compile (the limit is {CPU_SECONDS} s): simplify it"
-        result: Compiled | str = too_costly if reply is None else await trio.to_thread.run_sync(pickle.loads, reply)
+        too_costly = invalid(field, f" is too costly to compile (the limit is {CPU_SECONDS} s): simplify it")
+        result: Compiled | InvalidRequest = (
+            too_costly if reply is None else await trio.to_thread.run_sync(pickle.loads, reply)
+        )
         size = len(question) + len(reply or b"")
         self._cache[key] = (result, size)
         self._cached_bytes += size
@@ -123,7 +128,7 @@ def _work() -> None:
         try:
             reply = pickle.dumps(compile_rules(*key))
         except InvalidRequest as error:
-            reply = pickle.dumps(str(error))
+            reply = pickle.dumps(error)
         signal.setitimer(signal.ITIMER_PROF, 0)
         try:
             replies.write(_framed(reply))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import accumulate
 
@@ -12,7 +12,6 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from actors.link import Link
-from service.calls.admission import Admission
 from service.errors import CallError, Status
 from stopping import Reason
 
@@ -39,9 +38,9 @@ class _Histogram:
 
 
 class Metrics(Collector):
-    def __init__(self, link: Link, admission: Admission) -> None:
+    def __init__(self, link: Link, waiting_tokens: Callable[[], int]) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._link, self._admission = link, admission
+        self._link, self._waiting_tokens = link, waiting_tokens
         self._callers: set[str] = set()
         self.blocks = 0
         self.registry = registry = CollectorRegistry()
@@ -88,7 +87,7 @@ class Metrics(Collector):
         load = self._link.load
         yield GaugeMetricFamily("stopline_requests_running", "Requests that hold KV cache blocks.", load.running)
         yield GaugeMetricFamily("stopline_requests_waiting", "Accepted requests that hold none.", load.waiting)
-        waiting = self._admission.waiting_tokens
+        waiting = self._waiting_tokens()
         yield GaugeMetricFamily(
             "stopline_waiting_tokens", "Prompt tokens of requests with no first token yet.", waiting
         )

@@ -10,15 +10,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from service.calls.call import Call
 from service.errors import CannotStart
-from service.model.loaded import LoadedModel
 from service.settings import Settings
+from service.telemetry.ended import EndedCall
 from service.telemetry.finishes import finish_fields
 from service.telemetry.logs import timestamp
 from service.telemetry.metrics import DROPPED, Metrics
 
 if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
     from service.telemetry.tracing import Tracing
 
 log = logging.getLogger("stopline")
@@ -36,17 +37,17 @@ class Records:
 
             self._tracing = tracing.Tracing(settings.otlp_endpoint, settings.model)
 
-    def write(self, call: Call, served: LoadedModel | None) -> None:
+    def write(self, call: EndedCall, tokenizer: Tokenizer | None) -> None:
         """Never raises: a record is not worth the other calls."""
         try:
-            self._write(call, served)
+            self._write(call, tokenizer)
         except Exception:
             log.exception("a call could not be recorded", extra={"fields": {"request_id": call.id}})
 
-    def _write(self, call: Call, served: LoadedModel | None) -> None:
+    def _write(self, call: EndedCall, tokenizer: Tokenizer | None) -> None:
         fields = _fields(call)
-        if self._with_prompts and served and call.started is not None:
-            fields["prompt"] = served.tokenizer.decode(call.request.prompt, skip_special_tokens=False)
+        if self._with_prompts and tokenizer and call.accepted:
+            fields["prompt"] = tokenizer.decode(call.accepted.prompt, skip_special_tokens=False)
         if call.finish is None:
             self.metrics.failed.labels(fields["status"].lower()).inc()
             # Under overload, a line for each refusal would be more load. The cause may quote the caller's text.
@@ -54,7 +55,7 @@ class Records:
             cause = {"cause": str(call.error)} if self._with_prompts and call.error else {}
             log.log(level, "request failed", extra={"fields": fields | cause})
         else:
-            self.metrics.count_finish(call.caller.name, fields["reason"].lower(), call.finish.landed)
+            self.metrics.count_finish(call.caller, fields["reason"].lower(), call.finish.landed)
             log.info("request finished", extra={"fields": fields})
             self._append(fields)
         if self._tracing:
@@ -109,15 +110,15 @@ class _RequestLog:
             raise
 
 
-def _fields(call: Call) -> dict[str, Any]:
+def _fields(call: EndedCall) -> dict[str, Any]:
     status = call.error.status.name if call.error else DROPPED if call.finish is None else "OK"
-    fields: dict[str, Any] = {"request_id": call.id, "caller": call.caller.name, "status": status}
-    fields["seconds"] = round(time.monotonic() - call.arrived, 4)
-    if call.finish is None or call.started is None:
+    fields: dict[str, Any] = {"request_id": call.id, "caller": call.caller, "status": status}
+    fields["seconds"] = round(call.seconds, 4)
+    if call.finish is None or call.accepted is None:
         return fields
     return fields | {
-        "first_token_seconds": None if call.first_token_at is None else round(call.first_token_at - call.arrived, 4),
-        "max_tokens": call.request.rules.max_tokens,
-        "token_limit": call.started.token_limit,
+        "first_token_seconds": None if call.first_token_seconds is None else round(call.first_token_seconds, 4),
+        "max_tokens": call.accepted.max_tokens,
+        "token_limit": call.accepted.token_limit,
         **finish_fields(call.finish),
     }

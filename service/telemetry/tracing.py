@@ -13,7 +13,7 @@ from opentelemetry.trace import SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 import stopline
-from service.calls.call import Call
+from service.telemetry.ended import EndedCall
 
 _ATTRIBUTES = {
     "request_id": "gen_ai.response.id",
@@ -31,7 +31,7 @@ class Tracing:
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(endpoint)))
         self._tracer, self._model = self._provider.get_tracer("stopline"), model
 
-    def write(self, call: Call, fields: dict[str, Any]) -> None:
+    def write(self, call: EndedCall, fields: dict[str, Any]) -> None:
         """The span is made when the call has ended, so a running one costs nothing."""
         attributes = {
             _ATTRIBUTES.get(name, f"stopline.{name}"): value for name, value in fields.items() if value is not None
@@ -41,8 +41,8 @@ class Tracing:
             "gen_ai.provider.name": "stopline",
             "gen_ai.request.model": self._model,
         }
-        if call.started is not None:
-            sampling = call.request.sampling
+        if call.accepted:
+            sampling = call.accepted.sampling
             for name in ("temperature", "top_p", "top_k", "presence_penalty", "frequency_penalty"):
                 attributes[f"gen_ai.request.{name}"] = getattr(sampling, name)
             if sampling.seed < 2**63:
@@ -52,7 +52,7 @@ class Tracing:
             attributes["gen_ai.response.finish_reasons"] = [fields["reason"].lower()]
         if failed := fields["status"] != "OK":
             attributes["error.type"] = fields["status"]
-        parent = TraceContextTextMapPropagator().extract({"traceparent": call.caller.traceparent or ""})
+        parent = TraceContextTextMapPropagator().extract({"traceparent": call.traceparent or ""})
         began = time.time_ns() - int(fields["seconds"] * 1e9)
         span = self._tracer.start_span(
             f"{call.operation} {self._model}", parent, SpanKind.SERVER, attributes, None, began

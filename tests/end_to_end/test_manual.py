@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from service.commands import COMMANDS
-from service.http.order import PATHS
+from service.http.openai.requests import PATHS
 from stopping import Generation, Model, Rules, Vocabulary
 from tests.end_to_end.calls import COUNT
 from tests.manual import PAGES, ROOT, blocks, examples, read, run_python, run_shell

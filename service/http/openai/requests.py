@@ -1,20 +1,36 @@
-"""From OpenAI's JSON to one `Start` a choice. The front then checks each, as it does for gRPC."""
+"""From OpenAI's JSON to one `Start` a choice. The validator then checks each, as it does for gRPC."""
 
 from __future__ import annotations
 
 import base64
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 from service.calls.validation import MAX_CHAT_MESSAGES, MAX_MESSAGE_BYTES, MAX_TOP_LOGPROBS
 from service.http.errors import Refusal, refuse
-from service.http.fields import ANY, Fields, checked, checked_list, parse_body, shown
-from service.http.order import PATHS, Order
+from service.http.fields import ANY, Fields, checked, checked_list, shown
+from service.http.openai.replies import CompletionWriter, ReplyOptions
+from service.http.options import OPTIONS, option_name
+from service.http.protocol import Choice
+from service.model.loaded import LoadedModel
 from stopline.v1 import generation_pb2 as pb
 from stopping.errors import excerpt
 
 MAX_CHOICES = 128
+
+_OWN_FORMS = ("seed", "top_k", "logit_bias", "max_tokens", "stop_strings", "include_stop")
+# Fields that go into a Start as they are, and where.
+PATHS = {key: path for key, path in OPTIONS.items() if key not in _OWN_FORMS}
+PATHS["include_stop_str_in_output"] = "stopping.include_stop"
+_NAMES = {
+    "stopping.stop_strings": "stop",
+    "stopping.include_stop": "include_stop_str_in_output",
+    "chat": "messages",
+    "chat.messages": "messages",
+    "chat.enable_thinking": "chat_template_kwargs.enable_thinking",
+}
 
 _HARMLESS = {
     **dict.fromkeys(("user", "metadata", "safety_identifier", "service_tier", "parallel_tool_calls"), ANY),
@@ -48,17 +64,36 @@ _INSTEAD = {
 }
 
 
-def read_order(data: bytes, chat: bool, models: Collection[str], most_choices: int) -> Order:
-    """Raises `Refusal`. A large body takes a while, so call it in a thread."""
-    body, start = parse_body(data), pb.Start()
+@dataclass(frozen=True, slots=True)
+class CompletionRequest:
+    # `n` for the first prompt, then `n` for the next.
+    starts: tuple[pb.Start, ...]
+    reply: ReplyOptions
+    # The caller's names for paths in a Start, where they are not the options' own.
+    names: dict[str, str]
+
+    @property
+    def stream(self) -> bool:
+        return self.reply.stream
+
+    def name_of(self, choice: int, path: str) -> str:
+        field, bracket, rest = path.partition("[")
+        if field in ("prompt", "tokens.ids"):
+            name = f"prompt[{choice // self.reply.n}]" if len(self.starts) > self.reply.n else "prompt"
+        else:
+            name = self.names.get(field) or option_name(field)
+        return name + bracket + rest
+
+    def writer(self, choices: Sequence[Choice], loaded: LoadedModel) -> CompletionWriter:
+        return CompletionWriter(self.reply, self.starts, choices, loaded)
+
+
+def read_request(body: Fields, chat: bool, models: Collection[str], most_choices: int) -> CompletionRequest:
+    """Raises `Refusal`."""
+    start = pb.Start()
     if (model := body.take("model", str)) and model not in models:
         raise unknown_model(model, models)
-    names = {
-        "stopping.max_tokens": _read_budget(body, start),
-        "stopping.stop_strings": "stop",
-        "stopping.include_stop": "include_stop_str_in_output",
-        "chat.enable_thinking": "chat_template_kwargs.enable_thinking",
-    }
+    names = _NAMES | {"stopping.max_tokens": _read_budget(body, start)}
     for key, path in PATHS.items():
         body.take_into(key, start, path)
     _read_sampling(body, start)
@@ -81,7 +116,7 @@ def read_order(data: bytes, chat: bool, models: Collection[str], most_choices: i
         inputs = [pb.Start(chat=_read_chat(body))] if chat else _read_prompts(body.take_any("prompt"))
     body.refuse_the_rest(_HARMLESS | {"best_of": (n,)}, _INSTEAD)
     starts = _multiply(start, inputs, n, min(most_choices, MAX_CHOICES))
-    return Order(chat, model, starts, n, stream, include_usage, running_usage, echo, names)
+    return CompletionRequest(starts, ReplyOptions(chat, model, n, stream, include_usage, running_usage, echo), names)
 
 
 def unknown_model(model: str, models: Collection[str]) -> Refusal:

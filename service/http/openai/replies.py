@@ -2,92 +2,91 @@
 
 from __future__ import annotations
 
-import json
 import time
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
 
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 
-from service.calls.call import Call
 from service.calls.validation import Request
-from service.http.logprobs import Speller, chat_logprobs, completion_logprobs
-from service.http.order import Order
+from service.http.openai.logprobs import Speller, chat_logprobs, completion_logprobs
+from service.http.protocol import Choice, Json, event
 from service.model.loaded import LoadedModel
 from stopline.v1 import generation_pb2 as pb
 
-Json = dict[str, Any]
 
-# All ASCII: some readers of an event stream would take U+2028 for the end of a line.
-_encode = json.JSONEncoder(separators=(",", ":")).encode
+@dataclass(frozen=True, slots=True)
+class ReplyOptions:
+    chat: bool
+    # The name by which the caller asked for the model.
+    model: str | None
+    n: int
+    stream: bool
+    include_usage: bool
+    # Whether each chunk has its choice's usage so far.
+    running_usage: bool
+    echo: bool
 
 
-def encode(value: Json) -> bytes:
-    return _encode(value).encode()
-
-
-def event(value: Json) -> bytes:
-    return f"data: {_encode(value)}\n\n".encode()
-
-
-class Replies:
-    """Use it only once every call has started."""
-
-    def __init__(self, order: Order, calls: Sequence[Call], served: LoadedModel) -> None:
-        self._order, self._calls, self._vocabulary = order, calls, served.model.vocabulary
-        kind = "chat.completion" + ".chunk" * order.stream if order.chat else "text_completion"
+class CompletionWriter:
+    def __init__(
+        self, options: ReplyOptions, starts: Sequence[pb.Start], choices: Sequence[Choice], loaded: LoadedModel
+    ) -> None:
+        self._options, self._starts, self._choices = options, starts, choices
+        self._vocabulary = loaded.model.vocabulary
+        kind = "chat.completion" + ".chunk" * options.stream if options.chat else "text_completion"
         self._head: Json = {
-            "id": f"{'chatcmpl' if order.chat else 'cmpl'}-{calls[0].id}",
+            "id": f"{'chatcmpl' if options.chat else 'cmpl'}-{choices[0].started.request_id}",
             "object": kind,
             "created": int(time.time()),
-            "model": order.model or served.name,
-            "system_fingerprint": served.fingerprint,
-        } | ({"usage": None} if order.include_usage else {})
+            "model": options.model or loaded.name,
+            "system_fingerprint": loaded.fingerprint,
+        } | ({"usage": None} if options.include_usage else {})
         # For each choice that has had its first part.
         self._spellers: dict[int, Speller] = {}
-        self._written = [0] * len(calls)
+        self._written = [0] * len(choices)
+        self._usages = [pb.Usage()] * len(choices)
 
-    def whole(self, deltas: Sequence[pb.Delta]) -> Json:
-        choices = [self._choice(index, delta) | self._ending(index) for index, delta in enumerate(deltas)]
+    def whole(self, deltas: Sequence[pb.Delta], finishes: Sequence[pb.Finish]) -> Json:
+        choices = [self._choice(index, delta) | self._end(index, finishes[index]) for index, delta in enumerate(deltas)]
         return self._head | {"choices": choices, "usage": self._usage()}
 
-    def chunk(self, index: int, delta: pb.Delta, last: bool) -> bytes:
+    def chunk(self, index: int, delta: pb.Delta, finish: pb.Finish | None) -> bytes:
         """Nothing, where all that has come is held text."""
         self._written[index] += len(delta.token_ids)
         news = delta.text or delta.reasoning_text or delta.logprobs or delta.eos_probabilities or delta.prompt_logprobs
-        if not (news or last):
+        if not news and finish is None:
             return b""
         head, opening = self._head, b""
-        if self._order.running_usage:
-            head = head | {"usage": _counts(len(self._calls[index].request.tokens), self._written[index])}
-        if self._order.chat and index not in self._spellers:
+        if self._options.running_usage:
+            head = head | {"usage": _counts(len(self._choices[index].request.tokens), self._written[index])}
+        if self._options.chat and index not in self._spellers:
             # The role goes alone, as OpenAI sends it: its SDK counts the logprobs of a first chunk twice.
             opening = event(head | {"choices": [self._choice(index, pb.Delta())]})
         choice = self._choice(index, delta)
-        return opening + event(head | {"choices": [choice | self._ending(index) if last else choice]})
+        return opening + event(head | {"choices": [choice if finish is None else choice | self._end(index, finish)]})
 
     def last_chunks(self) -> bytes:
-        usage = event(self._head | {"choices": [], "usage": self._usage()}) if self._order.include_usage else b""
+        usage = event(self._head | {"choices": [], "usage": self._usage()}) if self._options.include_usage else b""
         return usage + b"data: [DONE]\n\n"
 
     def _choice(self, index: int, delta: pb.Delta) -> Json:
-        call, first = self._calls[index], index not in self._spellers
+        accepted, first = self._choices[index], index not in self._spellers
         choice: Json = {"index": index, "logprobs": None, "finish_reason": None}
         if first:
-            assert call.started is not None
-            self._spellers[index] = self._speller(call.request)
-            warnings = [self._order.rename(warning, index) for warning in call.started.warnings]
-            choice["started"] = _exactly(call.started) | {"seed": call.started.seed, "warnings": warnings}
+            self._spellers[index] = self._speller(accepted.request)
+            started = accepted.started
+            choice["started"] = _exactly(started) | {"seed": started.seed, "warnings": accepted.warnings}
         if delta.eos_probabilities:
             choice["eos_probabilities"] = list(delta.eos_probabilities)
         trace = {"reasoning_content": delta.reasoning_text} if delta.reasoning_text else {}
-        if not self._order.chat:
-            return choice | trace | self._completion(index, delta, echo=first and self._order.echo)
-        if call.request.logprobs:
+        if not self._options.chat:
+            return choice | trace | self._completion(index, delta, echo=first and self._options.echo)
+        if accepted.request.logprobs:
             choice["logprobs"] = chat_logprobs(self._vocabulary, delta.logprobs)
         message = ({"role": "assistant"} if first else {}) | {"content": delta.text} | trace
-        return choice | {"delta" if self._order.stream else "message": message}
+        return choice | {"delta" if self._options.stream else "message": message}
 
     def _speller(self, request: Request) -> Speller:
         resume = request.resume
@@ -99,7 +98,7 @@ class Replies:
         return speller
 
     def _completion(self, index: int, delta: pb.Delta, echo: bool) -> Json:
-        request = self._calls[index].request
+        request = self._choices[index].request
         prompt, offsets = self._echo(index) if echo else ("", [])
         if not request.logprobs:
             return {"text": prompt + delta.text}
@@ -108,22 +107,20 @@ class Replies:
         return {"text": prompt + delta.text, "logprobs": completion_logprobs(self._vocabulary, scores, offsets, first)}
 
     def _echo(self, index: int) -> tuple[str, list[int]]:
-        tokens = self._calls[index].request.prompt
+        tokens = self._choices[index].request.prompt
         spelled, offsets = Speller(self._vocabulary).spell(tokens, with_special=True)
-        text = self._order.starts[index].prompt or spelled
+        text = self._starts[index].prompt or spelled
         self._spellers[index] = Speller(self._vocabulary, tokens, len(text))
         # The tokenizer may have put a BOS or a space before the caller's text.
         added = max(spelled.rfind(text), 0)
         return text, [min(max(offset - added, 0), len(text)) for offset in offsets]
 
-    def _ending(self, index: int) -> Json:
-        finish = self._calls[index].finish
-        assert finish is not None
+    def _end(self, index: int, finish: pb.Finish) -> Json:
+        self._usages[index] = finish.usage
         return {"finish_reason": "length" if finish.truncated else "stop", "finish": _exactly(finish)}
 
     def _usage(self) -> Json:
-        usages = [call.finish.usage for call in self._calls if call.finish is not None]
-        prompts = usages[:: self._order.n]
+        usages, prompts = self._usages, self._usages[:: self._options.n]
         read, written = sum(usage.prompt_tokens for usage in prompts), sum(usage.completion_tokens for usage in usages)
         return _counts(read, written) | {
             "prompt_tokens_details": {"cached_tokens": sum(usage.cached_prompt_tokens for usage in prompts)},

@@ -1,0 +1,105 @@
+"""What an HTTP protocol provides: its routes, and its way of writing replies and errors.
+
+A protocol only translates. The router does authentication, limits and all I/O, and the validator checks each `Start`.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from service.calls.validation import Request
+from service.errors import CallError
+from service.http.fields import Fields
+from service.model.loaded import LoadedModel
+from stopline.v1 import generation_pb2 as pb
+
+Json = dict[str, Any]
+JSON = "application/json"
+
+# All ASCII: some readers of an event stream would take U+2028 for the end of a line.
+_encode = json.JSONEncoder(separators=(",", ":")).encode
+
+
+def encode(value: Json) -> bytes:
+    return _encode(value).encode()
+
+
+def event(value: Json) -> bytes:
+    """A server-sent event."""
+    return f"data: {_encode(value)}\n\n".encode()
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    """One `Start` of a request, once it has been accepted."""
+
+    request: Request
+    started: pb.Started
+    # Those of `started`, with the caller's names for the fields.
+    warnings: Sequence[str]
+
+
+class ReplyWriter(Protocol):
+    """Writes one request's reply: either `whole`, or many a `chunk` and then `last_chunks`. It may run in a thread."""
+
+    def whole(self, deltas: Sequence[pb.Delta], finishes: Sequence[pb.Finish]) -> Json:
+        """The arguments have an item for each choice."""
+
+    def chunk(self, index: int, delta: pb.Delta, finish: pb.Finish | None) -> bytes:
+        """The events, if any, for what choice `index` has gained since its last chunk. `delta` may be empty."""
+
+    def last_chunks(self) -> bytes:
+        """The events that follow the last choice's `Finish`. A stream that fails has none of them."""
+
+
+class HttpRequest(Protocol):
+    """A request for text, as a protocol has read it."""
+
+    @property
+    def starts(self) -> Sequence[pb.Start]:
+        """One for each choice."""
+
+    @property
+    def stream(self) -> bool: ...
+
+    def name_of(self, choice: int, path: str) -> str:
+        """The caller's name for a field of one of the `starts`, for errors and warnings."""
+
+    def writer(self, choices: Sequence[Choice], loaded: LoadedModel) -> ReplyWriter: ...
+
+
+@dataclass(frozen=True, slots=True)
+class GenerateRoute:
+    """A POST that generates. `read` is given the body, may run in a thread, and raises `Refusal`."""
+
+    path: str
+    read: Callable[[Fields], HttpRequest]
+    method = "POST"
+
+
+@dataclass(frozen=True, slots=True)
+class LookupRoute:
+    """A GET of `path`, or of `path/NAME`. `describe` is given the name or an empty string, and raises `Refusal`."""
+
+    path: str
+    describe: Callable[[str, LoadedModel], Json]
+    method = "GET"
+
+
+Route = GenerateRoute | LookupRoute
+
+
+class HttpProtocol(Protocol):
+    """Made once, from the server's `Settings`."""
+
+    @property
+    def routes(self) -> Sequence[Route]: ...
+
+    def error_body(self, error: CallError) -> Json:
+        """The reply to a request that has failed. The error's fields already have the caller's names."""
+
+    def error_event(self, error: CallError) -> bytes:
+        """The last event of a stream that has failed."""

@@ -1,0 +1,120 @@
+"""The route table, and what every route shares: authentication, the limit on open requests, and failing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import trio
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+
+from service.calls.dispatcher import Dispatcher, here_or_in_thread
+from service.calls.writers import Writers
+from service.errors import CallError, Status, log_fault
+from service.http.choices import Choices
+from service.http.errors import Refusal, error_headers, error_status
+from service.http.exchange import Exchange
+from service.http.fields import parse_body
+from service.http.openai import OpenAI
+from service.http.protocol import JSON, GenerateRoute, HttpProtocol, LookupRoute, Route, encode
+from service.network.callers import Caller, Callers
+from service.settings import Settings
+from service.telemetry.metrics import Metrics
+from stopping.errors import excerpt
+
+# The first also words the error for a path that has no route.
+PROTOCOLS: tuple[Callable[[Settings], HttpProtocol], ...] = (OpenAI,)
+PROBES = ("/health", "/live", "/metrics")
+LIGHT_BODY_BYTES = 4096
+
+
+class Router:
+    def __init__(
+        self, dispatcher: Dispatcher, callers: Callers, writers: Writers, metrics: Metrics, settings: Settings
+    ) -> None:
+        self.ready = False
+        self._dispatcher, self._callers, self._writers, self._metrics = dispatcher, callers, writers, metrics
+        protocols = [make(settings) for make in PROTOCOLS]
+        self._routes = [(protocol, route) for protocol in protocols for route in protocol.routes]
+        self._max_requests = settings.max_requests
+        self._open, self._idle = 0, trio.Event()
+
+    async def probes(self, exchange: Exchange) -> None:
+        """All that the probe port has."""
+        if exchange.path not in PROBES:
+            await exchange.respond(404, "text/plain", f"not found: the routes are {', '.join(PROBES)}\n".encode())
+        elif exchange.method not in ("GET", "HEAD"):
+            await exchange.respond(405, "text/plain", b"use GET\n", {"allow": "GET, HEAD"})
+        elif exchange.path == "/metrics":
+            await exchange.respond(200, CONTENT_TYPE_PLAIN_0_0_4, generate_latest(self._metrics.registry))
+        elif self.ready or exchange.path == "/live":
+            await exchange.respond(200, "text/plain", b"ok\n")
+        else:
+            await exchange.respond(503, "text/plain", b"not ready\n")
+
+    async def everything(self, exchange: Exchange) -> None:
+        if exchange.path in PROBES:
+            await self.probes(exchange)
+            return
+        # A caller with a kept connection would otherwise go on coming to a server that is draining.
+        exchange.last |= not self.ready
+        path = exchange.path.removesuffix("/")
+        protocol, route = self._find(path)
+        self._open += 1
+        try:
+            await self._answer(exchange, path, protocol, route)
+        except CallError as error:
+            await _fail(exchange, protocol, error)
+        except Exception:
+            await _fail(exchange, protocol, log_fault())
+        finally:
+            self._open -= 1
+            self._idle.set()
+
+    async def wait_until_idle(self) -> None:
+        while self._open:
+            self._idle = trio.Event()
+            await self._idle.wait()
+
+    def _find(self, path: str) -> tuple[HttpProtocol, Route | None]:
+        for protocol, route in self._routes:
+            if path == route.path or (isinstance(route, LookupRoute) and path.startswith(f"{route.path}/")):
+                return protocol, route
+        return self._routes[0][0], None
+
+    async def _answer(self, exchange: Exchange, path: str, protocol: HttpProtocol, route: Route | None) -> None:
+        if route is None:
+            known = ", ".join((*(route.path for _, route in self._routes), *PROBES))
+            raise Refusal(f"there is no route {excerpt(exchange.path)}: the routes are {known}", 404, "unknown_url")
+        if exchange.method != route.method:
+            refusal = Refusal(f"this route takes {route.method}", 405, "method_not_allowed")
+            await exchange.respond(405, JSON, encode(protocol.error_body(refusal)), {"allow": route.method})
+        elif isinstance(route, LookupRoute):
+            with self._metrics.counting_refusals():
+                self._identify(exchange)
+            name = path[len(route.path) + 1 :]
+            await exchange.respond(200, JSON, encode(route.describe(name, self._dispatcher.loaded)))
+        else:
+            await self._generate(exchange, route)
+
+    async def _generate(self, exchange: Exchange, route: GenerateRoute) -> None:
+        with self._metrics.counting_refusals():
+            caller = self._identify(exchange)
+            # The dispatcher counts a call from its start to its Finish, and a request is open for longer at both ends.
+            if self._open > 2 * self._max_requests:
+                raise CallError(Status.RESOURCE_EXHAUSTED, f"the server is full: {self._open} requests are open", 1)
+            self._dispatcher.check_room()
+            body = await exchange.read_body()
+            request = await here_or_in_thread(len(body) <= LIGHT_BODY_BYTES, lambda: route.read(parse_body(body)))
+            self._dispatcher.check_room(calls=len(request.starts))
+        with Choices(request, caller, self._dispatcher, self._writers) as choices:
+            await choices.answer(exchange)
+
+    def _identify(self, exchange: Exchange) -> Caller:
+        return self._callers.identify(exchange.headers, exchange.connection.certificate_name())
+
+
+async def _fail(exchange: Exchange, protocol: HttpProtocol, error: CallError) -> None:
+    if exchange.begun:
+        await exchange.write(protocol.error_event(error))
+    else:
+        await exchange.respond(error_status(error), JSON, encode(protocol.error_body(error)), error_headers(error))
