@@ -7,9 +7,17 @@ named tuples cross the socket between the two processes as they are.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 from stopping import Constraint as Constraint
+
+
+class Range(NamedTuple):
+    """The values that the sampler can take for an option. The front end refuses others."""
+
+    least: float
+    most: float
+    excludes_least: bool = False
 
 
 class Sampling(NamedTuple):
@@ -18,13 +26,13 @@ class Sampling(NamedTuple):
     `engine.sampler` gives each field its meaning. The names are those of the proto's `Sampling` message.
     """
 
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
+    temperature: Annotated[float, Range(0, 1e6)] = 1.0
+    top_k: Annotated[int, Range(0, 2**32 - 1)] = 0
+    top_p: Annotated[float, Range(0, 1, excludes_least=True)] = 1.0
+    min_p: Annotated[float, Range(0, 1)] = 0.0
+    repetition_penalty: Annotated[float, Range(1e-6, 1e6)] = 1.0
+    presence_penalty: Annotated[float, Range(-1e6, 1e6)] = 0.0
+    frequency_penalty: Annotated[float, Range(-1e6, 1e6)] = 0.0
     logit_bias: tuple[tuple[int, float], ...] = ()
     seed: int = 0
 

@@ -1,17 +1,22 @@
 """Resume tokens. docs/api.md describes the format.
 
 A token is untrusted. It is opened into an ordinary `Start`, which then gets every check that any other does.
+
+An older server refuses a token with a field that it does not know. So a field that the first release lacked is written
+only when it differs from its default, and a rolling upgrade resumes in both directions unless a call uses that field.
 """
 
 from __future__ import annotations
 
 import hashlib
-from dataclasses import asdict
+from dataclasses import fields
 from typing import Any, get_args, get_origin, get_type_hints
 
 import msgpack
 from google.protobuf.message import DecodeError
 
+from engine.interface import Sampling
+from service.model.sampling import write_sampling
 from stopline.v1 import generation_pb2 as pb
 from stopping import InvalidRequest, Snapshot
 from stopping.errors import invalid
@@ -21,6 +26,11 @@ MAX_TOKEN_BYTES = 4 << 20
 
 # A field added to the state needs a default, which is what a stored token without it gets.
 _STATE = get_type_hints(Snapshot)
+# What the first release knew, and what is always written: its fields of Snapshot, and its last field of Sampling.
+_FIRST_STATE = {"tokens", "stop_strings", "answer_sent", "trace_sent", "forced", "reasoning_cut", "reasoning_barred"}
+_FIRST_STATE |= {"wrapping_up", "lost_choice", "cut_pointer"}
+_FIRST_SAMPLING = pb.Sampling.LOGIT_BIAS_FIELD_NUMBER
+_NEUTRAL_SAMPLING = write_sampling(Sampling())
 _OWN_STOPPING = ("max_tokens", "max_time_ms")
 _DAMAGED = " is damaged: send the bytes of Finish.resume_token unchanged"
 
@@ -32,7 +42,15 @@ def write_resume_token(carried: bytes, snapshot: Snapshot, fingerprint: str) -> 
     start.resumable = False
     if start.HasField("logprobs"):
         start.logprobs.prompt = False
-    body = msgpack.packb({"model": fingerprint, "start": start.SerializeToString(), "state": asdict(snapshot)})
+    for option, value in start.sampling.ListFields():
+        if option.number > _FIRST_SAMPLING and value == getattr(_NEUTRAL_SAMPLING, option.name):
+            start.sampling.ClearField(option.name)
+    state = {
+        field.name: value
+        for field in fields(snapshot)
+        if (value := getattr(snapshot, field.name)) != field.default or field.name in _FIRST_STATE
+    }
+    body = msgpack.packb({"model": fingerprint, "start": start.SerializeToString(), "state": state})
     token: bytes = msgpack.packb({"version": VERSION, "body": body, "checksum": _checksum(body)})
     return token
 
@@ -48,6 +66,10 @@ def read_resume_token(call: pb.Start, fingerprint: str) -> tuple[pb.Start, Snaps
     except (msgpack.UnpackException, DecodeError, ValueError, TypeError, LookupError):
         raise invalid("resume_token", _DAMAGED) from None
     start.stopping.stop_strings[:] = snapshot.stop_strings
+    # An option that was left out was off, whatever this server's default for it is.
+    for option, value in _NEUTRAL_SAMPLING.ListFields():
+        if option.number > _FIRST_SAMPLING and not start.sampling.HasField(option.name):
+            setattr(start.sampling, option.name, value)
     _refuse_changes(call, start)
     for name in _OWN_STOPPING:
         start.stopping.ClearField(name)
@@ -88,7 +110,10 @@ def _is_a(value: object, kind: Any) -> bool:
 
 
 def _refuse_changes(call: pb.Start, carried: pb.Start) -> None:
-    """A caller may repeat its first request's rules, but not alter them. What it asks to be told is its own affair."""
+    """A caller may repeat its first request's rules, but not alter them.
+
+    A resumed call sets its own `logprobs` and `trace_eos`, since they do not change the answer.
+    """
     for part in ("sampling", "stopping", "reasoning", "format"):
         given, kept = getattr(call, part), getattr(carried, part)
         if call.HasField(part) and not carried.HasField(part):

@@ -23,6 +23,17 @@ from stopping.markers import find_markers
 
 Turns = Sequence[tuple[str, str]]
 
+# A template is a program, and can fail as any other does.
+_TEMPLATE_FAULTS = (
+    jinja2.TemplateError,
+    TypeError,
+    ValueError,
+    LookupError,
+    AttributeError,
+    ArithmeticError,
+    RecursionError,
+)
+
 
 class _GenerationTag(jinja2.ext.Extension):
     """`{% generation %}` marks the assistant's words for training. Here it only passes its body through."""
@@ -60,19 +71,35 @@ class ChatTemplate:
         self.switches_thinking = "enable_thinking" in source
 
     def render(self, turns: Turns, prompting: bool, **options: bool) -> str:
-        messages = [{"role": self._roles.get(role, role), "content": content} for role, content in turns]
+        """Raises `InvalidRequest`."""
         try:
-            return self._template.render(messages=messages, add_generation_prompt=prompting, **options)
-        except jinja2.TemplateError as error:
-            raise invalid("chat.messages", f": the model's chat template refuses them: {error}") from None
-        except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RecursionError):
-            raise invalid("chat.messages", ": the model's chat template cannot render them") from None
+            return self._render(turns, prompting, **options)
+        except _TEMPLATE_FAULTS as error:
+            raise invalid("chat.messages", f": {_explain(error, 'them')}") from None
+
+    def fault(self) -> str | None:
+        """Why even the simplest chat cannot be rendered, if it cannot."""
+        try:
+            self._render([("user", "Hello")], prompting=True)
+        except _TEMPLATE_FAULTS as error:
+            return _explain(error, "one user message")
+        return None
 
     def render_history(self, turns: Turns) -> str | None:
         try:
             return self.render(turns, prompting=False)
         except InvalidRequest:
             return None
+
+    def _render(self, turns: Turns, prompting: bool, **options: bool) -> str:
+        messages = [{"role": self._roles.get(role, role), "content": content} for role, content in turns]
+        return self._template.render(messages=messages, add_generation_prompt=prompting, **options)
+
+
+def _explain(error: Exception, messages: str) -> str:
+    if isinstance(error, jinja2.TemplateError):
+        return f"the model's chat template refuses {messages}: {error}"
+    return f"the model's chat template cannot render {messages}"
 
 
 class ChatEncoder:

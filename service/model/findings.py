@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from service.model.checkpoint import Checkpoint
-from stopping import InvalidRequest, Vocabulary
+from stopping import Vocabulary
 from stopping.end_tokens import (
     CONFIG,
     GENERATION,
@@ -157,10 +157,7 @@ def _missing_tokens(checkpoint: Checkpoint, vocabulary: Vocabulary, sources: Sou
 def _template_faults(checkpoint: Checkpoint, vocabulary: Vocabulary, sources: Sources) -> Iterator[Finding]:
     if checkpoint.template is None:
         return
-    try:
-        checkpoint.template.render([("user", "Hello")], prompting=True)
-    except InvalidRequest as error:
-        cause = str(error).removeprefix("chat.messages: ").replace("them", "one user message", 1)
+    if cause := checkpoint.template.fault():
         yield Finding("template-fails", cause, "correct the template, or every such chat will be refused")
         return
     if any(TEMPLATE in places for places in sources.values()):

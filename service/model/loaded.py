@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import json
 import logging
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,9 +17,9 @@ from service.errors import CannotStart
 from service.model.chat import ChatEncoder, ChatTemplate
 from service.model.checkpoint import Checkpoint
 from service.model.findings import end_token_sources, static_findings
-from service.model.sampling import NEUTRAL, check_sampling
+from service.model.sampling import default_sampling
 from service.settings import Settings
-from stopping import InvalidRequest, Model, Vocabulary
+from stopping import Model, Vocabulary
 
 log = logging.getLogger("stopline")
 
@@ -64,7 +63,7 @@ def assemble(checkpoint: Checkpoint, engine: Ready, settings: Settings) -> Loade
         template=template,
         chat=ChatEncoder(template, checkpoint.tokenizer, vocabulary) if template else None,
         end_token_sources=sources,
-        default_sampling=_default_sampling(checkpoint.generation_config, model),
+        default_sampling=default_sampling(checkpoint.generation_config, model),
         fail_on_truncation=settings.fail_on_truncation,
         fingerprint=_fingerprint(checkpoint.config, vocabulary, engine.weights_digest),
         speculates=_switch(settings.speculation, auto=engine.capabilities.batch_invariant),
@@ -85,24 +84,6 @@ def _tokens(flag: str, words: tuple[str, ...], tokenizer: Tokenizer, vocabulary:
             raise CannotStart(f"{flag}: {word!r} is neither the id nor the spelling of one of the model's tokens")
         tokens[token] = word
     return tokens
-
-
-def _default_sampling(config: dict[str, Any], model: Model) -> Sampling:
-    names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
-    given = {name: config[name] for name in names if config.get(name) is not None}
-    for name, value in given.items():
-        if not isinstance(value, int | float) or not -math.inf < value < math.inf:
-            raise CannotStart(f"generation_config.json: {name} is {value!r}, which is not a number")
-    if "top_k" in given:
-        given["top_k"] = max(0, int(given["top_k"]))
-    if config.get("do_sample") is False:
-        given["temperature"] = 0.0
-    sampling = NEUTRAL._replace(**given)
-    try:
-        check_sampling(sampling, model)
-    except InvalidRequest as error:
-        raise CannotStart(f"generation_config.json: {str(error).removeprefix('sampling.')}") from None
-    return sampling
 
 
 def _fingerprint(config: dict[str, Any], vocabulary: Vocabulary, weights: bytes) -> str:

@@ -1,12 +1,15 @@
-"""Sampling parameters: their defaults, their ranges, and their form in the API."""
+"""Sampling options: the model's defaults, a request's own, and their form in the API. `Sampling` lists them."""
 
 from __future__ import annotations
 
+import math
 import secrets
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
-from engine.interface import Sampling
+from engine.interface import Range, Sampling
+from service.errors import CannotStart
 from stopline.v1 import generation_pb2 as pb
-from stopping import Model
+from stopping import InvalidRequest, Model
 from stopping.checks import MAX_BIAS, check_range
 from stopping.errors import invalid
 
@@ -14,17 +17,31 @@ MAX_BIASED_TOKENS = 1024
 # Below this, dividing by the temperature overflows, and the choice is the greedy one anyway.
 LEAST_TEMPERATURE = 1e-6
 
-NEUTRAL = Sampling(
-    temperature=1.0,
-    top_k=0,
-    top_p=1.0,
-    min_p=0.0,
-    repetition_penalty=1.0,
-    presence_penalty=0.0,
-    frequency_penalty=0.0,
-    logit_bias=(),
-    seed=0,
-)
+# The options that are one number each: their type and range. A generation config may give their defaults.
+_NUMBERS: dict[str, tuple[type, Range]] = {
+    name: get_args(hint)
+    for name, hint in get_type_hints(Sampling, include_extras=True).items()
+    if get_origin(hint) is Annotated
+}
+
+
+def default_sampling(config: dict[str, Any], model: Model) -> Sampling:
+    """From the checkpoint's generation_config.json. Raises `CannotStart`."""
+    given = {name: config[name] for name in _NUMBERS if config.get(name) is not None}
+    for name, value in given.items():
+        if not isinstance(value, int | float) or not -math.inf < value < math.inf:
+            raise CannotStart(f"generation_config.json: {name} is {value!r}, which is not a number")
+        if _NUMBERS[name][0] is int:
+            # Some configs switch a count off with -1.
+            given[name] = max(0, int(value))
+    if config.get("do_sample") is False:
+        given["temperature"] = 0.0
+    sampling = Sampling(**given)
+    try:
+        _check(sampling, model, prefix="")
+    except InvalidRequest as error:
+        raise CannotStart(f"generation_config.json: {error}") from None
+    return sampling
 
 
 def read_sampling(given: pb.Sampling, defaults: Sampling, model: Model) -> Sampling:
@@ -34,7 +51,7 @@ def read_sampling(given: pb.Sampling, defaults: Sampling, model: Model) -> Sampl
     merged.MergeFrom(given)
     values = {name: getattr(merged, name) for name in Sampling._fields}
     sampling = Sampling(**values)._replace(logit_bias=tuple(sorted(merged.logit_bias.items())))
-    check_sampling(sampling, model)
+    _check(sampling, model)
     return sampling._replace(temperature=0.0) if sampling.temperature < LEAST_TEMPERATURE else sampling
 
 
@@ -44,14 +61,9 @@ def write_sampling(sampling: Sampling) -> pb.Sampling:
     return pb.Sampling(**values)
 
 
-def check_sampling(sampling: Sampling, model: Model) -> None:
-    check_range("sampling.temperature", sampling.temperature, 0, 1e6)
-    check_range("sampling.top_k", sampling.top_k, 0, 2**32 - 1)
-    check_range("sampling.top_p", sampling.top_p, 0, 1, above=True)
-    check_range("sampling.min_p", sampling.min_p, 0, 1)
-    check_range("sampling.repetition_penalty", sampling.repetition_penalty, 1e-6, 1e6)
-    check_range("sampling.presence_penalty", sampling.presence_penalty, -1e6, 1e6)
-    check_range("sampling.frequency_penalty", sampling.frequency_penalty, -1e6, 1e6)
+def _check(sampling: Sampling, model: Model, prefix: str = "sampling.") -> None:
+    for name, (_, bounds) in _NUMBERS.items():
+        check_range(prefix + name, getattr(sampling, name), *bounds)
     if (count := len(sampling.logit_bias)) > MAX_BIASED_TOKENS:
         raise invalid("sampling.logit_bias", f" has {count} tokens but the limit is {MAX_BIASED_TOKENS}")
     for token, bias in sampling.logit_bias:

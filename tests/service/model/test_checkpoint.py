@@ -7,11 +7,11 @@ import pytest
 
 from actors.messages import Ready
 from engine.backend import CPU_CAPABILITIES
+from engine.interface import Sampling
 from service.errors import CannotStart
 from service.model.checkpoint import read_checkpoint
 from service.model.download import find_model
 from service.model.loaded import assemble
-from service.model.sampling import NEUTRAL
 from service.settings import Settings
 from tests.scripted import chain
 
@@ -107,7 +107,7 @@ def test_the_tokenizers_config_can_make_a_token_special(folder):
 )
 def test_sampling_defaults_come_from_the_generation_config(folder, config, changes):
     (folder / "generation_config.json").write_text(json.dumps(config))
-    assert served(folder).default_sampling == NEUTRAL._replace(**changes)
+    assert served(folder).default_sampling == Sampling(**changes)
 
 
 def test_an_end_token_written_with_a_point_is_still_one(folder):
