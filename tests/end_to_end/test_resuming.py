@@ -16,7 +16,7 @@ from tests.running import PATIENCE, serving
 from tests.scripted import chain
 
 # Written by the first release. It must never be written again: it stands for the tokens that users have stored.
-STORED = json.loads(Path(__file__).with_name("resume_tokens_v1.json").read_text())
+STORED = json.loads((Path(__file__).parents[1] / "released/resume_tokens_v1.json").read_text())
 
 
 def token_of(server, budget=3, **start):

@@ -58,8 +58,9 @@ async def test_a_burst_of_one_pattern_is_compiled_once(compiler, workers):
 
 async def test_a_refusal_comes_back_and_the_worker_goes_on(compiler, workers, monkeypatch):
     monkeypatch.setattr(module, "MOST_CACHED_BYTES", 0)
-    with pytest.raises(InvalidRequest, match=r"format\.regex"):
+    with pytest.raises(InvalidRequest, match=r"format\.regex") as caught:
         await compiler.compile(Rules(format=Format("regex", "(")))
+    assert caught.value.field == "format.regex"
     assert await compiler.compile(DIGITS) is not await compiler.compile(DIGITS)
     assert len(workers) == 1
 
