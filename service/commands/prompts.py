@@ -6,9 +6,7 @@ A fault in one row is yielded, so that the others still run. A fault in the whol
 from __future__ import annotations
 
 import argparse
-import codecs
 import csv
-import io
 import json
 import os
 from collections import deque
@@ -19,6 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from service.commands import start_flags
+from service.decoding import open_text
 
 if TYPE_CHECKING:
     from stopline.v1 import generation_pb2 as pb
@@ -110,8 +109,10 @@ def read_lines(path: str | os.PathLike[str]) -> Iterator[Line]:
     number = 0
     try:
         with open(path, "rb") as file:
-            encoding = _encoding(file.peek(256)[:256], path)
-            text = io.TextIOWrapper(file, encoding, "surrogateescape" if encoding == "utf-8" else "strict")
+            for signature, what in _NOT_TEXT.items():
+                if file.peek().startswith(signature):
+                    raise BadInput(f"{path} is {what}, not text: save or unpack it as CSV or JSON Lines")
+            text = open_text(file)
             while line := text.readline(LONGEST_LINE):
                 number += 1
                 if len(line) == LONGEST_LINE:
@@ -121,21 +122,8 @@ def read_lines(path: str | os.PathLike[str]) -> Iterator[Line]:
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from None
     except UnicodeError:
-        raise BadInput(f"{path}: after line {number} it is not valid {encoding.upper()}: save it as UTF-8") from None
-
-
-def _encoding(start: bytes, path: str | os.PathLike[str]) -> str:
-    for mark, what in _NOT_TEXT.items():
-        if start.startswith(mark):
-            raise BadInput(f"{path} is {what}, not text: save or unpack it as CSV or JSON Lines")
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if abs(even - odd) > len(start) / 4:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"
+        encoding = text.encoding.upper()
+        raise BadInput(f"{path}: after line {number} it is not valid {encoding}: save it as UTF-8") from None
 
 
 def _plain(name: str) -> str:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import codecs
 import re
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from service.decoding import decode_text
 from service.settings import whole_number
 
 if TYPE_CHECKING:
@@ -16,17 +16,12 @@ if TYPE_CHECKING:
 
 _count = whole_number(0)
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "\\": "\\"}
-_MARKED = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
 
 
 def read_text(data: bytes, source: str) -> str:
     """UTF-8, or what a byte order mark says it is, with any line ends."""
-    encoding = next((name for marks, name in _MARKED if data.startswith(marks)), "utf-8-sig")
     try:
-        text = data.decode(encoding)
+        text = decode_text(data)
     except UnicodeDecodeError as error:
         raise argparse.ArgumentTypeError(f"{source} is not UTF-8 at byte {error.start}: save it as UTF-8") from None
     if "\0" in text:

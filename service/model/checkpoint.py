@@ -11,6 +11,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from service.decoding import decode_text
 from service.errors import CannotStart
 from service.model.chat import ChatTemplate
 
@@ -123,11 +124,13 @@ def _mark_special(tokenizer: Tokenizer, about: dict[str, Any], named: dict[str, 
 
 def _template_source(folder: Path, about: dict[str, Any]) -> str | None:
     if (path := folder / "chat_template.jinja").is_file():
-        data = path.read_bytes()
         try:
-            return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+            text = decode_text(path.read_bytes())
         except UnicodeDecodeError as error:
             raise CannotStart(f"{path} is not UTF-8 at byte {error.start}: save it as UTF-8") from None
+        if "\0" in text:
+            raise CannotStart(f"{path} has NUL bytes, as UTF-16 has: save it as UTF-8")
+        return text
     source = about.get("chat_template") or read_json(folder / "chat_template.json").get("chat_template")
     if isinstance(source, list):
         source = next((entry.get("template") for entry in source if entry.get("name") == "default"), None)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import hashlib
 import logging
 import re
@@ -11,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from service.decoding import decode_text
 from service.errors import CallError, CannotStart, Status
 
 log = logging.getLogger("stopline")
@@ -76,9 +76,8 @@ def _read(file: Path) -> bytes:
 
 def _parse(data: bytes, file: Path) -> dict[bytes, str]:
     """Lines of `name token`, or one token and nothing else. No message quotes the file: any word may be a secret."""
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     names: dict[bytes, str] = {}
-    text = data.decode("utf-16" if wide else "utf-8-sig", "replace")
+    text = decode_text(data, "replace")
     for number, line in enumerate(text.splitlines(), start=1):
         words = re.sub(r"(^|\s)#.*", "", line).split()
         if not words:

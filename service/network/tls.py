@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import codecs
 import ssl
 from dataclasses import dataclass
 from pathlib import Path
 
 import grpc
 
+from service.decoding import decode_text
 from service.errors import CannotStart
 from service.settings import Settings
 
@@ -51,4 +51,5 @@ def _read(flag: str, path: Path) -> bytes:
         raise CannotStart(f"{flag}: cannot read {path}: {error.strerror}") from None
     if b"-----BEGIN" not in data:
         raise CannotStart(f"{flag}: {path} is not PEM saved as ASCII: it has no -----BEGIN line")
-    return data.removeprefix(codecs.BOM_UTF8)
+    # gRPC is given the text again as bytes, without any byte order mark.
+    return decode_text(data, "replace").encode()

@@ -64,6 +64,11 @@ def test_a_markdown_fence_is_no_row(read, kind, clean):
     assert said(read(f"a.{kind}", f"```{kind}\n{clean}```\n")) == ROWS
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
+def test_files_joined_with_cat_read_as_one(read, encoding):
+    assert said(read("a.jsonl", JSONL.encode(encoding) * 2)) == ROWS * 2
+
+
 def test_plain_text_has_a_prompt_on_each_line(read):
     prompts = read("a.txt", 'One, "two"\r\n\r\n{three}\r\n')
     assert [(p.line, p.id, p.text) for p in prompts] == [(1, "1", 'One, "two"'), (3, "2", "{three}")]

@@ -32,7 +32,7 @@ def served(folder, weights=b"weights", **settings):
     return assemble(checkpoint, engine, Settings(**settings))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
 def test_files_saved_on_windows_give_the_same_model(folder, encoding):
     (folder / "chat_template.jinja").write_text("{{ messages[0].content }}\né\n<assistant>\n")
     before = served(folder)
@@ -67,6 +67,13 @@ def test_a_bad_file_is_named_in_one_line(folder, name, content, cause):
     with pytest.raises(CannotStart, match=cause) as caught:
         served(folder)
     assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(("text", "encoding"), [("é", "cp1252"), ("{{ eos_token }}", "utf-16-le")])
+def test_a_template_in_an_unmarked_encoding_is_refused_not_misread(folder, text, encoding):
+    (folder / "chat_template.jinja").write_text(text, encoding)
+    with pytest.raises(CannotStart, match=r"chat_template\.jinja .* save it as UTF-8"):
+        read_checkpoint(folder)
 
 
 def test_a_template_is_found_wherever_checkpoints_keep_it(folder):
