@@ -1,10 +1,16 @@
-"""Flags for every field of a `Start`."""
+"""Flags for every field of a `Start`.
+
+A field of `Sampling`, `Stopping`, `Reasoning` or `Format` needs only its line in `add_start_flags`: `rules_from` finds
+the flag's value by the field's name, as `destination` spells it.
+"""
 
 from __future__ import annotations
 
 import argparse
 import re
 import sys
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +18,8 @@ from service.decoding import decode_text
 from service.settings import whole_number
 
 if TYPE_CHECKING:
+    from google.protobuf.descriptor import FieldDescriptor
+
     from stopline.v1 import generation_pb2 as pb
 
 _count = whole_number(0)
@@ -56,10 +64,13 @@ def _schema(value: str) -> str:
     return text(value) if value.lstrip().startswith("{") else _file_text(value)
 
 
-def _numbers(metavar: str, *readers: Any) -> dict[str, Any]:
-    def read(value: str) -> list[Any]:
+def _numbers(metavar: str, **readers: Callable[[str], float]) -> dict[str, Any]:
+    """For a flag that holds a whole message. `readers` has the message's fields, in the order of `metavar`."""
+
+    def read(value: str) -> dict[str, float]:
         try:
-            return [reader(word) for reader, word in zip(readers, re.split("[:=]", value), strict=True)]
+            words = re.split("[:=]", value)
+            return {name: readers[name](word) for name, word in zip(readers, words, strict=True)}
         except (ValueError, argparse.ArgumentTypeError):
             raise argparse.ArgumentTypeError(f"{value!r} is not {metavar}") from None
 
@@ -77,15 +88,20 @@ def add_start_flags(parser: argparse.ArgumentParser) -> None:
     tokens: dict[str, Any] = {"type": _count, "metavar": "N"}
     add("--max-tokens", **tokens, help="the budget (default: the server's cap)")
     add("--min-tokens", **tokens, help="no end or stop within this many tokens")
-    add("--stop", type=escaped, action="append", metavar="TEXT", help=r"a stop string, with \n \t \r \\; repeatable")
-    add("--stop-token", type=_count, action="append", metavar="ID", help="a stop token; repeatable")
-    add("--stop-pattern", type=text, action="append", metavar="REGEX", help="a stop pattern; repeatable")
+    add_many = partial(add, action="append")
+    add_many(
+        "--stop", dest="stop_strings", type=escaped, metavar="TEXT", help=r"a stop string, with \n \t \r \\; repeatable"
+    )
+    add_many("--stop-token", dest="stop_token_ids", type=_count, metavar="ID", help="a stop token; repeatable")
+    add_many("--stop-pattern", dest="stop_patterns", type=text, metavar="REGEX", help="a stop pattern; repeatable")
     add("--include-stop", action="store_true", help="keep the stop in the text")
     add("--ignore-eos", action="store_true", help="go on past end tokens")
     add("--land-within", **tokens, help="in the last N tokens, end at a sentence's end")
-    add("--repetition", **_numbers("PERIOD:REPEATS", _count, _count), help="end when a block repeats")
+    repetition = _numbers("PERIOD:REPEATS", max_period=_count, repeats=_count)
+    add("--repetition", **repetition, help="end when a block repeats")
     add("--eos-bias", type=float, metavar="X", help="added to each end token's logit")
-    add("--eos-ramp", **_numbers("START:TARGET:BIAS", _count, _count, float), help="a bias that rises with the length")
+    ramp = _numbers("START:TARGET:BIAS", start_tokens=_count, target_tokens=_count, bias=float)
+    add("--eos-ramp", **ramp, help="a bias that rises with the length")
     add("--max-time-ms", **tokens, help="end after this long, keeping the text")
     add("--fail-on-truncation", action=argparse.BooleanOptionalAction, help="have the server give OUT_OF_RANGE")
 
@@ -101,14 +117,19 @@ def add_start_flags(parser: argparse.ArgumentParser) -> None:
     add("--reasoning-open", type=escaped, metavar="TEXT", help="the open marker (default: the model's)")
     add("--reasoning-close", type=escaped, metavar="TEXT", help="the close marker (default: the model's)")
     add("--reasoning-max-tokens", **tokens, help="the thinking budget")
-    add("--answer-reserve", **tokens, help="tokens that thinking must leave for the answer")
+    add(
+        "--answer-reserve",
+        dest="reasoning_answer_reserve",
+        **tokens,
+        help="tokens that thinking must leave for the answer",
+    )
 
     add = parser.add_argument_group("sampling (default: the model's generation config)").add_argument
     add("--temperature", type=float, metavar="X", help="0 is greedy")
     add("--top-k", **tokens)
     for name in ("top-p", "min-p", "repetition-penalty", "presence-penalty", "frequency-penalty"):
         add(f"--{name}", type=float, metavar="X")
-    add("--logit-bias", **_numbers("ID=BIAS", _count, float), action="append", help="repeatable")
+    add("--logit-bias", **_numbers("ID=BIAS", key=_count, value=float), action="append", help="repeatable")
     add("--seed", type=whole_number(0, 2**64 - 1), metavar="N")
 
 
@@ -151,33 +172,29 @@ def read_standard_input(flags: argparse.Namespace) -> str:
 
 
 def rules_from(flags: argparse.Namespace) -> pb.Start:
+    """A `Start` with no input, and with all that the flags of `add_start_flags` say."""
     from stopline.v1 import generation_pb2 as pb
 
-    def given(*names: str, **renamed: Any) -> dict[str, Any]:
-        values = {name: getattr(flags, name) for name in names} | renamed
-        return {name: value for name, value in values.items() if value is not None and value is not False}
-
-    def record(values: list[Any] | None, *names: str) -> dict[str, Any] | None:
-        return dict(zip(names, values, strict=True)) if values else None
-
-    penalties = ("repetition_penalty", "presence_penalty", "frequency_penalty")
-    sampling = given(
-        "temperature", "top_k", "top_p", "min_p", "seed", *penalties, logit_bias=dict(flags.logit_bias or ())
-    )
-    stopping = given(
-        *("max_tokens", "min_tokens", "include_stop", "ignore_eos", "land_within", "eos_bias", "max_time_ms"),
-        stop_strings=flags.stop,
-        stop_token_ids=flags.stop_token,
-        stop_patterns=flags.stop_pattern,
-        repetition=record(flags.repetition, "max_period", "repeats"),
-        eos_ramp=record(flags.eos_ramp, "start_tokens", "target_tokens", "bias"),
-    )
-    reasoning = given(
-        "answer_reserve", open=flags.reasoning_open, close=flags.reasoning_close, max_tokens=flags.reasoning_max_tokens
-    )
+    reasoning = _given(flags, pb.Reasoning.DESCRIPTOR.fields)
     return pb.Start(
-        sampling=sampling,
-        stopping=stopping | {"fail_on_truncation": flags.fail_on_truncation},
+        sampling=_given(flags, pb.Sampling.DESCRIPTOR.fields),
+        stopping=_given(flags, pb.Stopping.DESCRIPTOR.fields),
         reasoning=reasoning if reasoning or flags.reasoning else None,
-        format=given("json_schema", "regex", "grammar", "no_landing") or None,
+        format=_given(flags, pb.Format.DESCRIPTOR.fields) or None,
     )
+
+
+def destination(field: FieldDescriptor) -> str:
+    """The `dest` of a field's flag. `Reasoning`'s have a prefix, since `Stopping` has a `max_tokens` too."""
+    return f"reasoning_{field.name}" if field.full_name.startswith("stopline.v1.Reasoning.") else field.name
+
+
+def _given(flags: argparse.Namespace, fields: Iterable[Any]) -> dict[str, Any]:
+    values = {}
+    for field in fields:
+        value = getattr(flags, destination(field))
+        # A switch that was left off says nothing, unless its field tells false from unset.
+        if value is not None and (value is not False or field.has_presence):
+            is_map = field.message_type and field.message_type.GetOptions().map_entry
+            values[field.name] = {entry["key"]: entry["value"] for entry in value} if is_map else value
+    return values

@@ -75,7 +75,7 @@ def _check_flags(flags: argparse.Namespace) -> None:
     for stop in flags.try_stop or ():
         if not stop:
             flags.refuse("--try-stop is empty")
-        if applied := next((applied for applied in flags.stop or () if applied and applied in stop), None):
+        if applied := next((applied for applied in flags.stop_strings or () if applied and applied in stop), None):
             flags.refuse(f"--try-stop {stop!r} could never be seen, since --stop {applied!r} is applied: drop one")
     check_start_flags(flags)
     connection.check_connection_flags(flags)

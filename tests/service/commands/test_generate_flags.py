@@ -7,7 +7,7 @@ import shlex
 import pytest
 
 from service.commands import generate
-from service.commands.start_flags import start_from
+from service.commands.start_flags import add_start_flags, destination, start_from
 from stopline.v1 import generation_pb2 as pb
 
 EFFECTS = {
@@ -67,6 +67,14 @@ def parse(words):
 def test_a_flag_sets_its_field(flags):
     wanted = {"sampling": {}, "stopping": {}} | ({} if "chat" in EFFECTS[flags] else {"prompt": "hi"}) | EFFECTS[flags]
     assert start_from(parse(["hi", *shlex.split(flags)]), chats=False) == pb.Start(**wanted)
+
+
+def test_every_option_in_the_proto_has_a_flag_of_its_own():
+    add_start_flags(parser := argparse.ArgumentParser())
+    messages = (pb.Sampling, pb.Stopping, pb.Reasoning, pb.Format)
+    wanted = [destination(field) for message in messages for field in message.DESCRIPTOR.fields]
+    # --reasoning asks for the message itself. Any other flag without a field would be accepted and ignored.
+    assert sorted([*wanted, "reasoning"]) == sorted(vars(parser.parse_args([])))
 
 
 @pytest.mark.parametrize("flags", MISTAKES, ids=ascii)
