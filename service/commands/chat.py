@@ -51,7 +51,7 @@ def run(flags: argparse.Namespace) -> int:
             return 1
         if typed:
             terminal.line(f"{served.model}. {HELP}")
-        chat = Chat(client, flags, terminal)
+        chat = Conversation(client, flags, terminal)
         for line in lines:
             match line.lower().split():
                 case []:
@@ -76,7 +76,7 @@ def run(flags: argparse.Namespace) -> int:
     return int(chat.failed and not typed)
 
 
-class Chat:
+class Conversation:
     """What has been said, and the means to continue the last answer."""
 
     def __init__(self, client: Client, flags: argparse.Namespace, terminal: Terminal) -> None:

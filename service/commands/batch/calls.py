@@ -12,7 +12,7 @@ from typing import Any
 
 from google.protobuf.json_format import MessageToDict
 
-from service.commands.batch.results import CannotGoOn
+from service.commands.batch.results import JobFailed
 from service.commands.prompts import Prompt, set_input
 from service.commands.start_flags import rules_from
 from service.telemetry.finishes import finish_fields
@@ -27,20 +27,22 @@ _LONGEST_SETTING = 80
 
 
 @dataclass(frozen=True)
-class Refused:
+class RefusedRow:
+    """The server failed this row's call. With `blames_settings`, it named a field that the flags set for every row."""
+
     cause: str
     blames_settings: bool
 
 
-class Calls:
+class RowRunner:
     def __init__(self, client: Client, flags: argparse.Namespace) -> None:
         self._client, self._flags, self._start = client, flags, _shared_start(flags)
         try:
             self._server = client.describe(timeout=30)
         except Error as error:
-            raise CannotGoOn(f"the server failed: {error}") from None
+            raise JobFailed(f"the server failed: {error}") from None
         if not self._server.has_chat_template and (flags.system is not None or flags.thinking is not None):
-            raise CannotGoOn(f"{self._server.model} has no chat template: leave out --system and --thinking")
+            raise JobFailed(f"{self._server.model} has no chat template: leave out --system and --thinking")
         self._open: set[Stream] = set()
 
     def settings(self) -> dict[str, Any]:
@@ -60,8 +62,8 @@ class Calls:
         values = {f"sampling.{name}": value for name, value in defaults.items()} | values
         return {name: _short(value) for name, value in sorted(values.items()) if value is not None}
 
-    def answer(self, row: int, prompt: Prompt) -> dict[str, Any] | Refused:
-        """Blocks, and may be called from many threads. Raises `CannotGoOn` if no other row could do better."""
+    def answer(self, row: int, prompt: Prompt) -> dict[str, Any] | RefusedRow:
+        """Blocks, and may be called from many threads. Raises `JobFailed` if no other row could do better."""
         start = pb.Start()
         start.CopyFrom(self._start)
         set_input(start, prompt, self._flags, self._server.has_chat_template)
@@ -77,9 +79,9 @@ class Calls:
                 if error.retry_after is not None:
                     time.sleep(error.retry_after)
                 elif error.code.name in _FAULTS_OF_ONE_ROW:
-                    return Refused(str(error), error.details.startswith(_SETTINGS))
+                    return RefusedRow(str(error), error.details.startswith(_SETTINGS))
                 else:
-                    raise CannotGoOn(f"the server failed: {error}") from None
+                    raise JobFailed(f"the server failed: {error}") from None
 
     def cancel(self) -> None:
         for stream in self._open.copy():
@@ -105,9 +107,9 @@ class Calls:
         started, finish = stream.started, stream.finish
         # These endings say nothing of the prompt. Left unwritten, the row runs again.
         if not started or not finish or finish.reason in (pb.FINISH_REASON_SHUTDOWN, pb.FINISH_REASON_CANCELLED):
-            raise CannotGoOn("the server shut down")
+            raise JobFailed("the server shut down")
         if started.fingerprint != self._server.fingerprint:
-            raise CannotGoOn(f"the server no longer serves the {self._server.model} that this run began with")
+            raise JobFailed(f"the server no longer serves the {self._server.model} that this run began with")
         return {
             "text": stream.text,
             "reasoning_text": stream.reasoning_text,

@@ -17,35 +17,35 @@ from typing import Any
 
 from tqdm import tqdm
 
-from service.commands.batch.calls import Calls, Refused
-from service.commands.batch.results import BAD_ROW, CannotGoOn, Results, digest
+from service.commands.batch.calls import RefusedRow, RowRunner
+from service.commands.batch.results import BAD_ROW, JobFailed, ResultsFile, digest
 from service.commands.connection import connect
 from service.commands.prompts import BadInput, Prompt, read_prompts
 
 TRUNCATED, ROWS_LEFT_OUT = 3, 4
 _MOST_WARNINGS = 5
 
-_Answer = tuple[int, Prompt, dict[str, Any] | Refused | Exception]
+_EndedRow = tuple[int, Prompt, dict[str, Any] | RefusedRow | Exception]
 
 
 def run_job(flags: argparse.Namespace) -> int:
     try:
         digests = _survey(flags)
-        with Results(flags.output, digests) as results, connect(flags) as client:
-            calls = Calls(client, flags)
-            results.begin(calls.settings())
+        with ResultsFile(flags.output, digests) as results, connect(flags) as client:
+            runner = RowRunner(client, flags)
+            results.begin(runner.settings())
             if results.count:
                 _say(f"{results.count:,} of {len(digests):,} rows are in {flags.output} already")
             try:
-                _answer_all(flags, digests, calls, results)
-            except (KeyboardInterrupt, CannotGoOn, BadInput):
+                _answer_all(flags, digests, runner, results)
+            except (KeyboardInterrupt, JobFailed, BadInput):
                 if results.count or sys.exc_info()[0] is KeyboardInterrupt:
                     _say(f"stopped with {results.count:,} of {len(digests):,} rows saved: the same command carries on")
                 raise
             finally:
-                calls.cancel()
+                runner.cancel()
                 results.sync()
-    except (BadInput, CannotGoOn) as error:
+    except (BadInput, JobFailed) as error:
         _say(f"error: {error}")
         return 1
     left_out = len(digests) - results.count
@@ -65,36 +65,36 @@ def _say(line: str) -> None:
 def _survey(flags: argparse.Namespace) -> Sequence[int]:
     """Each row's digest. Bad rows are named here, before any time is spent."""
     if flags.input.exists() and not flags.input.is_file():
-        raise CannotGoOn(f"{flags.input} is not a regular file: it is read twice, so save the prompts in one")
+        raise JobFailed(f"{flags.input} is not a regular file: it is read twice, so save the prompts in one")
     if flags.input.exists() and flags.output.exists() and flags.input.samefile(flags.output):
-        raise CannotGoOn(f"{flags.output} is the input: write the results to another file")
+        raise JobFailed(f"{flags.output} is the input: write the results to another file")
     digests = array("Q")
     for prompt in read_prompts(flags.input, flags):
         if isinstance(prompt, BadInput):
             _say(f"error: {prompt}")
         digests.append(BAD_ROW if isinstance(prompt, BadInput) else digest(prompt))
     if not any(digests):
-        raise CannotGoOn(f"no row of {flags.input} can be run")
+        raise JobFailed(f"no row of {flags.input} can be run")
     return digests
 
 
-def _waiting(flags: argparse.Namespace, digests: Sequence[int], results: Results) -> Iterator[tuple[int, Prompt]]:
+def _waiting(flags: argparse.Namespace, digests: Sequence[int], results: ResultsFile) -> Iterator[tuple[int, Prompt]]:
     prompts = read_prompts(flags.input, flags)
     for row, known in enumerate(digests, 1):
         prompt = next(prompts, None)
         if known != BAD_ROW and not results.has(row):
             if not isinstance(prompt, Prompt) or digest(prompt) != known:
-                raise CannotGoOn(f"{flags.input} changed during the run, at row {row}")
+                raise JobFailed(f"{flags.input} changed during the run, at row {row}")
             yield row, prompt
 
 
-def _answers(calls: Calls, rows: Iterator[tuple[int, Prompt]], concurrency: int) -> Iterator[_Answer]:
+def _answers(runner: RowRunner, rows: Iterator[tuple[int, Prompt]], concurrency: int) -> Iterator[_EndedRow]:
     """In the order in which they end."""
-    ended: queue.SimpleQueue[_Answer] = queue.SimpleQueue()
+    ended: queue.SimpleQueue[_EndedRow] = queue.SimpleQueue()
 
     def answer(row: int, prompt: Prompt) -> None:
         try:
-            ended.put((row, prompt, calls.answer(row, prompt)))
+            ended.put((row, prompt, runner.answer(row, prompt)))
         except Exception as error:
             ended.put((row, prompt, error))
 
@@ -110,22 +110,22 @@ def _answers(calls: Calls, rows: Iterator[tuple[int, Prompt]], concurrency: int)
         running -= 1
 
 
-def _answer_all(flags: argparse.Namespace, digests: Sequence[int], calls: Calls, results: Results) -> None:
+def _answer_all(flags: argparse.Namespace, digests: Sequence[int], runner: RowRunner, results: ResultsFile) -> None:
     warned: set[str] = set()
     hidden = None if flags.progress is None else not flags.progress
     total = sum(known != BAD_ROW for known in digests)
     with tqdm(total=total, initial=results.count, unit="row", disable=hidden, dynamic_ncols=True) as bar:
-        for row, prompt, answer in _answers(calls, _waiting(flags, digests, results), flags.concurrency):
+        for row, prompt, answer in _answers(runner, _waiting(flags, digests, results), flags.concurrency):
             if isinstance(answer, Exception):
                 raise answer
-            if not isinstance(answer, Refused):
+            if not isinstance(answer, RefusedRow):
                 results.add(row, prompt, answer)
                 for warning in answer["warnings"]:
                     if warning not in warned and len(warned) < _MOST_WARNINGS:
                         warned.add(warning)
                         _say(f"warning: {flags.input}:{prompt.line}: {warning}")
             elif answer.blames_settings and not results.count:
-                raise CannotGoOn(f"the server refuses the settings, at {flags.input}:{prompt.line}: {answer.cause}")
+                raise JobFailed(f"the server refuses the settings, at {flags.input}:{prompt.line}: {answer.cause}")
             else:
                 _say(f"error: {flags.input}:{prompt.line}: {answer.cause}")
             bar.set_postfix_str(f"{results.truncated:,} truncated", refresh=False)

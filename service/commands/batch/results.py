@@ -25,7 +25,7 @@ _SECONDS_BETWEEN_SYNCS = 5
 _ELSEWHERE = "write to another file"
 
 
-class CannotGoOn(Exception):
+class JobFailed(Exception):
     """The message is one line, for the user."""
 
 
@@ -35,7 +35,7 @@ def digest(prompt: Prompt) -> int:
     return int.from_bytes(hashlib.sha256(content.encode()).digest()[:8]) or 1
 
 
-class Results:
+class ResultsFile:
     """Holds the file's lock while it is open. `digests` has one for each row of the input."""
 
     def __init__(self, path: Path, digests: Sequence[int]) -> None:
@@ -49,7 +49,7 @@ class Results:
         try:
             self._file = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
         except OSError as error:
-            raise CannotGoOn(f"cannot write {self.path}: {error.strerror}") from None
+            raise JobFailed(f"cannot write {self.path}: {error.strerror}") from None
         try:
             self._lock()
             self._read()
@@ -68,7 +68,7 @@ class Results:
         """Refuses settings other than the file's. Then mends the last line, if a crash tore it."""
         if self._settings is not None and self._settings != settings:
             changes = _changes(self._settings, settings)
-            raise CannotGoOn(f"{self.path} was made with other settings ({changes}): use those, or {_ELSEWHERE}")
+            raise JobFailed(f"{self.path} was made with other settings ({changes}): use those, or {_ELSEWHERE}")
         self._settings = settings
         if self._torn_at is not None:
             os.ftruncate(self._file, self._torn_at)
@@ -95,7 +95,7 @@ class Results:
         try:
             os.fsync(self._file)
         except OSError as error:
-            raise CannotGoOn(f"cannot write {self.path}: {error.strerror}") from None
+            raise JobFailed(f"cannot write {self.path}: {error.strerror}") from None
         self._synced = time.monotonic()
 
     def _write(self, data: bytes) -> None:
@@ -103,7 +103,7 @@ class Results:
             while data:
                 data = data[os.write(self._file, data) :]
         except OSError as error:
-            raise CannotGoOn(f"cannot write {self.path}: {error.strerror}") from None
+            raise JobFailed(f"cannot write {self.path}: {error.strerror}") from None
 
     def _count(self, row: int, truncated: bool) -> None:
         self._done[row - 1] = 1
@@ -112,13 +112,13 @@ class Results:
 
     def _lock(self) -> None:
         if not stat.S_ISREG(os.fstat(self._file).st_mode):
-            raise CannotGoOn(f"{self.path} is not a regular file: results are read back to carry a run on")
+            raise JobFailed(f"{self.path} is not a regular file: results are read back to carry a run on")
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise CannotGoOn(f"another run is writing {self.path}: wait for it, or {_ELSEWHERE}") from None
+            raise JobFailed(f"another run is writing {self.path}: wait for it, or {_ELSEWHERE}") from None
         except OSError as error:
-            raise CannotGoOn(f"cannot lock {self.path}: {error.strerror}") from None
+            raise JobFailed(f"cannot lock {self.path}: {error.strerror}") from None
 
     def _read(self) -> None:
         offset = 0
@@ -140,20 +140,20 @@ class Results:
     def _check(self, result: Any, where: str) -> None:
         match result:
             case {"format": str(name), "version": int(version)} if name == FORMAT and version > VERSION:
-                raise CannotGoOn(f"{where}: results of version {version} are newer than this stopline's: upgrade it")
+                raise JobFailed(f"{where}: results of version {version} are newer than this stopline's: upgrade it")
             case {"row": int(row), "digest": str(known), "settings": dict(settings), "truncated": bool(truncated)}:
                 if not 1 <= row <= len(self._digests) or known != f"{self._digests[row - 1]:016x}":
-                    raise CannotGoOn(f"{where}: row {row} came from other input: use that input, or {_ELSEWHERE}")
+                    raise JobFailed(f"{where}: row {row} came from other input: use that input, or {_ELSEWHERE}")
                 if self.has(row):
-                    raise CannotGoOn(f"{where}: row {row} has a second result: delete one, or {_ELSEWHERE}")
+                    raise JobFailed(f"{where}: row {row} has a second result: delete one, or {_ELSEWHERE}")
                 if self._settings not in (None, settings):
-                    raise CannotGoOn(f"{where}: the file holds results of two runs' settings: {_ELSEWHERE}")
+                    raise JobFailed(f"{where}: the file holds results of two runs' settings: {_ELSEWHERE}")
                 self._settings = settings
                 self._count(row, truncated)
             case _ if self.count:
-                raise CannotGoOn(f"{where}: the line is damaged: delete it, and its row will run again")
+                raise JobFailed(f"{where}: the line is damaged: delete it, and its row will run again")
             case _:
-                raise CannotGoOn(f"{where}: this is not a result of `stopline batch` in UTF-8: {_ELSEWHERE}")
+                raise JobFailed(f"{where}: this is not a result of `stopline batch` in UTF-8: {_ELSEWHERE}")
 
 
 def _changes(old: dict[str, Any], new: dict[str, Any]) -> str:

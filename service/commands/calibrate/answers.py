@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from service.commands.calibrate.budget import Rate, rate_of
-from service.commands.calibrate.trials import Answer
+from service.commands.calibrate.budget import RateEstimate, rate_of
+from service.commands.calibrate.trials import TrialAnswer
 
 CONTEXT_CHARACTERS = 30
 
 
 @dataclass(frozen=True)
-class EmptyAnswer:
+class EmptyAnswerOdds:
     # Prompts for which an end token at once is likelier than the whole of the model's answer.
     likelier: int
     # Cut answers that were still the likelier when they were cut. Their rest could only have lowered that.
@@ -20,29 +20,31 @@ class EmptyAnswer:
     # Prompts that the model did answer with nothing but an end token.
     chosen: int
     # Counts `chosen` too. The upper end allows for every undecided answer.
-    rate: Rate
+    rate: RateEstimate
 
 
 @dataclass(frozen=True)
 class StopCount:
     stop: str
     answers: int
-    rate: Rate
+    rate: RateEstimate
     # The share of all the answers' text that lies at or after the stop.
     text_lost: float
     example: str | None
 
 
-def weigh_empty_answer(answers: Sequence[Answer], confidence: float) -> EmptyAnswer:
+def weigh_empty_answer(answers: Sequence[TrialAnswer], confidence: float) -> EmptyAnswerOdds:
     said = [answer for answer in answers if answer.end_token is None or answer.length > 1]
     beaten = [len(answer.ending) > 0 and bool(answer.ending[0] > answer.logprob) for answer in said]
     undecided = sum(answer.truncated and not lost for answer, lost in zip(said, beaten, strict=True))
     likelier, chosen = sum(beaten), len(answers) - len(said)
     least, most = (rate_of(likelier + chosen + more, len(answers), confidence) for more in (0, undecided))
-    return EmptyAnswer(likelier, undecided, chosen, Rate(least.estimate, least.low, most.high))
+    return EmptyAnswerOdds(likelier, undecided, chosen, RateEstimate(least.estimate, least.low, most.high))
 
 
-def count_stop(stop: str, answers: Sequence[Answer], end_tokens: Mapping[int, str], confidence: float) -> StopCount:
+def count_stop(
+    stop: str, answers: Sequence[TrialAnswer], end_tokens: Mapping[int, str], confidence: float
+) -> StopCount:
     count, lost, example = 0, 0, None
     for answer in answers:
         # A stop that holds a special token's whole spelling sees that token.

@@ -15,7 +15,7 @@ import numpy as np
 from scipy import special, stats
 
 from service.commands.calibrate.budget import Floats
-from service.commands.calibrate.trials import Answer
+from service.commands.calibrate.trials import TrialAnswer
 
 # Beyond this far from the first run's bias, the end is in effect forced or forbidden.
 REACH = 100.0
@@ -28,7 +28,7 @@ STEP = 0.01
 
 
 @dataclass(frozen=True)
-class Bias:
+class BiasEstimate:
     target_length: int
     # None if `unsupported` says why. The figures that follow are then those of the nearest run.
     eos_bias: float | None
@@ -42,10 +42,10 @@ class Bias:
     unsupported: str | None
 
 
-class Forecast:
+class LengthForecast:
     """The mean length at any bias above that of the run that it was made from."""
 
-    def __init__(self, answers: Sequence[Answer], bias: float, temperature: float) -> None:
+    def __init__(self, answers: Sequence[TrialAnswer], bias: float, temperature: float) -> None:
         self._bias, self._temperature = bias, temperature
         self._lengths = [answer.length for answer in answers]
         self._odds = [self._log_odds(answer) for answer in answers]
@@ -81,20 +81,20 @@ class Forecast:
             low, high = (middle, high) if self.mean_length(middle) > length else (low, middle)
         return high
 
-    def _log_odds(self, answer: Answer) -> Floats:
+    def _log_odds(self, answer: TrialAnswer) -> Floats:
         rivals, heat = answer.rivals.astype(float), self._temperature
         against = heat * special.logsumexp(rivals / heat, axis=1) if heat else rivals.max(axis=1)
         return np.clip(answer.ending - np.maximum(against, -1e4), -1e4, 1e4)
 
 
 def find_bias(
-    run: Callable[[float, bool], list[Answer]],
-    first: list[Answer],
+    run: Callable[[float, bool], list[TrialAnswer]],
+    first: list[TrialAnswer],
     first_bias: float,
     target: int,
     temperature: float,
     confidence: float,
-) -> Bias:
+) -> BiasEstimate:
     """`run(bias, rivals)` answers every prompt. `first` is such a run at `first_bias`, with rivals."""
     runs = {first_bias: first}
 
@@ -108,7 +108,7 @@ def find_bias(
             break
         low, high = first_bias - drop, low
         runs[low] = run(low, True)
-    forecast, aim = Forecast(runs[low], low, temperature), float(target)
+    forecast, aim = LengthForecast(runs[low], low, temperature), float(target)
     # With its end forbidden, an answer may still be too short: something else ends it.
     reachable = miss(low) >= -tolerance
     for _ in range(MOST_CHECKS if reachable else 0):
@@ -138,7 +138,7 @@ def find_bias(
     def around(widths: float) -> tuple[float, float] | None:
         return None if margin is None else (max(0.0, mean - widths * margin), mean + widths * margin)
 
-    return Bias(
+    return BiasEstimate(
         target_length=target,
         eos_bias=None if unsupported else best,
         mean_length=mean,

@@ -20,27 +20,27 @@ Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
-class Rate:
+class RateEstimate:
     estimate: float
     low: float
     high: float
 
 
 @dataclass(frozen=True)
-class Budget:
+class BudgetEstimate:
     target: float
     # The interval's upper end: the least budget that is known to meet the target. None if `unsupported` says why.
     max_tokens: int | None
     # The true smallest budget, and the interval's lower end. None is beyond all that was seen.
     estimate: int | None
     low: int | None
-    truncation: Rate | None
+    truncation: RateEstimate | None
     unsupported: str | None
 
 
-def rate_of(count: int, total: int, confidence: float) -> Rate:
+def rate_of(count: int, total: int, confidence: float) -> RateEstimate:
     low, high = _band([count], [total], confidence)
-    return Rate(count / total, float(low[0]), float(high[0]))
+    return RateEstimate(count / total, float(low[0]), float(high[0]))
 
 
 def answers_needed(target: float, confidence: float) -> int:
@@ -48,7 +48,7 @@ def answers_needed(target: float, confidence: float) -> int:
     return math.ceil(math.log((1 - confidence) / 2) / math.log1p(-target))
 
 
-def find_budget(lengths: Sequence[int], cut: Sequence[bool], target: float, confidence: float) -> Budget:
+def find_budget(lengths: Sequence[int], cut: Sequence[bool], target: float, confidence: float) -> BudgetEstimate:
     seen, censored = np.asarray(lengths), np.asarray(cut, dtype=bool)
     # Zero is tried too: with very few answers, the interval reaches below the shortest.
     budgets = np.union1d([0], seen)
@@ -68,9 +68,10 @@ def find_budget(lengths: Sequence[int], cut: Sequence[bool], target: float, conf
     estimate, least, enough = first_within(survival), first_within(low), first_within(high)
     if enough is None:
         cause = _why_unsupported(seen, censored, float(survival[-1]), target, confidence)
-        return Budget(target, None, estimate, least, None, cause)
+        return BudgetEstimate(target, None, estimate, least, None, cause)
     at = int(np.searchsorted(budgets, enough))
-    return Budget(target, enough, estimate, least, Rate(float(survival[at]), float(low[at]), float(high[at])), None)
+    truncation = RateEstimate(float(survival[at]), float(low[at]), float(high[at]))
+    return BudgetEstimate(target, enough, estimate, least, truncation, None)
 
 
 def _band(counts: ArrayLike, totals: ArrayLike, confidence: float) -> tuple[Floats, Floats]:

@@ -6,10 +6,10 @@ import argparse
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from service.commands.calibrate.answers import EmptyAnswer, StopCount, count_stop, weigh_empty_answer
-from service.commands.calibrate.bias import Bias, find_bias
-from service.commands.calibrate.budget import Budget, find_budget
-from service.commands.calibrate.trials import TrialFailed, Trials
+from service.commands.calibrate.answers import EmptyAnswerOdds, StopCount, count_stop, weigh_empty_answer
+from service.commands.calibrate.bias import BiasEstimate, find_bias
+from service.commands.calibrate.budget import BudgetEstimate, find_budget
+from service.commands.calibrate.trials import TrialFailed, TrialRunner
 from service.commands.prompts import Prompt, set_input
 from service.commands.start_flags import rules_from
 from stopline import Client, Error
@@ -24,9 +24,9 @@ class Calibration:
     truncated: int
     mean_length: float
     confidence: float
-    budget: Budget
-    bias: Bias | None
-    empty_answer: EmptyAnswer
+    budget: BudgetEstimate
+    bias: BiasEstimate | None
+    empty_answer: EmptyAnswerOdds
     stop_strings: list[StopCount]
     warnings: list[str]
 
@@ -42,7 +42,7 @@ def calibrate(client: Client, prompts: Sequence[Prompt], flags: argparse.Namespa
         raise TrialFailed(str(error)) from None
     cap = min(flags.max_tokens, model.limits.max_tokens)
     starts = [(prompt.line, _start(prompt, number, flags, model, cap)) for number, prompt in enumerate(prompts)]
-    trials, first_bias = Trials(client, starts, model, flags.concurrency), flags.eos_bias or 0.0
+    trials, first_bias = TrialRunner(client, starts, model, flags.concurrency), flags.eos_bias or 0.0
     answers = trials.run(first_bias, rivals=flags.target_length is not None)
     lengths, cut = [answer.length for answer in answers], [answer.truncated for answer in answers]
     bias = None

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import asdict
 from typing import Any
 
-from service.commands.calibrate.answers import EmptyAnswer, StopCount
-from service.commands.calibrate.bias import Bias
-from service.commands.calibrate.budget import Budget, Rate
+from service.commands.calibrate.answers import EmptyAnswerOdds, StopCount
+from service.commands.calibrate.bias import BiasEstimate
+from service.commands.calibrate.budget import BudgetEstimate, RateEstimate
 from service.commands.calibrate.calibration import Calibration
 
 JSON_VERSION = 1
@@ -33,7 +33,7 @@ def as_text(result: Calibration) -> str:
     return "\n\n".join("\n  ".join(lines) for lines in sections if lines)
 
 
-def _budget(budget: Budget) -> list[str]:
+def _budget(budget: BudgetEstimate) -> list[str]:
     title = f"Budget for at most {_percent(budget.target)} truncation"
     if budget.truncation is None:
         lines = [f"{title}: the data cannot say", str(budget.unsupported)]
@@ -47,7 +47,7 @@ def _budget(budget: Budget) -> list[str]:
     ]
 
 
-def _bias(bias: Bias) -> list[str]:
+def _bias(bias: BiasEstimate) -> list[str]:
     title = f"Bias for a mean of {bias.target_length} tokens"
     if bias.eos_bias is None or bias.interval is None or bias.next_set_interval is None:
         return [f"{title}: the data cannot say", str(bias.unsupported)]
@@ -65,7 +65,7 @@ def _bias(bias: Bias) -> list[str]:
     return lines
 
 
-def _empty_answer(empty: EmptyAnswer) -> list[str]:
+def _empty_answer(empty: EmptyAnswerOdds) -> list[str]:
     lines = [f"The empty answer is likelier than the model's own: {_rate(empty.rate)}"]
     if empty.chosen:
         lines.append(f"that includes {empty.chosen} answers that were empty")
@@ -81,7 +81,7 @@ def _stop(count: StopCount) -> list[str]:
     return lines
 
 
-def _rate(rate: Rate) -> str:
+def _rate(rate: RateEstimate) -> str:
     return f"{_percent(rate.estimate)} ({_percent(rate.low)} to {_percent(rate.high)})"
 
 

@@ -24,7 +24,7 @@ class TrialFailed(Exception):
 
 
 @dataclass(frozen=True)
-class Answer:
+class TrialAnswer:
     text: str
     # With `truncated`, the answer needs more tokens than this.
     length: int
@@ -37,7 +37,7 @@ class Answer:
     rivals: NDArray[np.float32]
 
 
-class Trials:
+class TrialRunner:
     def __init__(
         self, client: Client, starts: Sequence[tuple[int, pb.Start]], model: pb.DescribeResponse, concurrency: int
     ) -> None:
@@ -47,7 +47,7 @@ class Trials:
         self._top = min(RIVALS, model.limits.max_top_logprobs)
         self.warnings: dict[str, None] = {}
 
-    def run(self, eos_bias: float, rivals: bool) -> list[Answer]:
+    def run(self, eos_bias: float, rivals: bool) -> list[TrialAnswer]:
         abandoned = Event()
         with ThreadPoolExecutor(self._concurrency) as pool:
             try:
@@ -59,7 +59,7 @@ class Trials:
                 abandoned.set()
                 pool.shutdown(cancel_futures=True)
 
-    def _answer(self, line: int, given: pb.Start, eos_bias: float, rivals: bool, abandoned: Event) -> Answer:
+    def _answer(self, line: int, given: pb.Start, eos_bias: float, rivals: bool, abandoned: Event) -> TrialAnswer:
         start = pb.Start(trace_eos=True, logprobs=pb.Logprobs(top=self._top if rivals else 0))
         start.MergeFrom(given)
         start.stopping.eos_bias, start.stopping.fail_on_truncation = eos_bias, False
@@ -86,7 +86,7 @@ class Trials:
             ending = np.log(np.array(output.eos_probabilities, np.float32))
         # An answer that was landed early, or caught in a loop, would not have ended within its limit either.
         reached = finish.landed or finish.reason in _LIMITS
-        return Answer(
+        return TrialAnswer(
             text=stream.text,
             length=started.token_limit if reached else finish.usage.completion_tokens,
             truncated=finish.truncated,

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from service import settings
 from service.commands import connection
-from service.commands.doctor.probes import Probe, Prober
+from service.commands.doctor.probes import ProbeChat, Prober
 from service.errors import CannotStart
 from service.model.checkpoint import Checkpoint, read_checkpoint
 from service.model.download import find_model
@@ -32,7 +32,7 @@ class Examination:
     end_tokens: list[EndToken] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    probes: list[Probe] = field(default_factory=list)
+    probes: list[ProbeChat] = field(default_factory=list)
     # Why the examination stopped short. What it had found by then is kept.
     error: str | None = None
 
@@ -77,10 +77,10 @@ def _fill_in(result: Examination, flags: argparse.Namespace) -> None:
         if not model.has_chat_template:
             result.notes.append("no probe chats were run: the model has no chat template")
             return
-        verdict = Prober(client, model, vocabulary, marks, flags.system).examine(flags.probe_tokens)
-    result.probes = verdict.probes
-    result.findings += verdict.findings
-    result.notes += verdict.notes
+        probed = Prober(client, model, vocabulary, marks, flags.system).examine(flags.probe_tokens)
+    result.probes = probed.probes
+    result.findings += probed.findings
+    result.notes += probed.notes
 
 
 def _read(flags: argparse.Namespace) -> Checkpoint:

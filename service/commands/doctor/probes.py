@@ -36,7 +36,7 @@ _SHOWN_CHARACTERS = 40
 
 
 @dataclass(frozen=True)
-class Probe:
+class ProbeChat:
     question: str
     answer: str
     reason: str
@@ -51,8 +51,8 @@ class Probe:
 
 
 @dataclass(frozen=True)
-class Verdict:
-    probes: list[Probe]
+class ProbeResults:
+    probes: list[ProbeChat]
     findings: list[Finding]
     notes: list[str]
 
@@ -74,7 +74,7 @@ class Prober:
         own = [entry.text for entry in model.end_tokens if re.fullmatch(r"[<\[]\S+[>\]]", entry.text)]
         self._markers = [marker for marker in dict.fromkeys([self._marks.closer, *own, *_FOREIGN_MARKERS]) if marker]
 
-    def examine(self, budget: int) -> Verdict:
+    def examine(self, budget: int) -> ProbeResults:
         with ThreadPoolExecutor(len(QUESTIONS)) as pool:
             probes = list(pool.map(lambda question: self._ask(question, budget), QUESTIONS))
         notes = []
@@ -96,9 +96,9 @@ class Prober:
             findings.append(self._will_not_stop(endless, len(probes)))
         elif unended:
             notes.append(f"{len(unended)} of {len(probes)} probes ran long or looped, which alone is no fault")
-        return Verdict(probes, findings, notes)
+        return ProbeResults(probes, findings, notes)
 
-    def _ask(self, question: str, budget: int) -> Probe:
+    def _ask(self, question: str, budget: int) -> ProbeChat:
         start = pb.Start(trace_eos=True, sampling=pb.Sampling(temperature=0))
         if self._system is not None:
             start.chat.messages.add(role="system", content=self._system)
@@ -111,7 +111,7 @@ class Prober:
         reply = self._client.complete(start)
         text, tokens = reply.output.text, list(reply.output.token_ids)
         said = tokens[:-1] if reply.finish.HasField("matched_token_id") else tokens
-        return Probe(
+        return ProbeChat(
             question=question,
             answer=text,
             reason=reason_name(reply.finish),
@@ -139,7 +139,7 @@ class Prober:
         special = (token for token in dict.fromkeys(tokens) if token in self._vocabulary.special)
         return tuple(token for token in special if self._vocabulary.pieces[token] not in markers)
 
-    def _marker_findings(self, probes: list[Probe]) -> list[Finding]:
+    def _marker_findings(self, probes: list[ProbeChat]) -> list[Finding]:
         findings = []
         if spelling := [probe for probe in probes if probe.spelled]:
             marker = spelling[0].spelled
@@ -163,7 +163,7 @@ class Prober:
             )
         return findings
 
-    def _silence_findings(self, probes: list[Probe]) -> list[Finding]:
+    def _silence_findings(self, probes: list[ProbeChat]) -> list[Finding]:
         silent = sum(probe.reason == "EOS" and not probe.answer.strip() for probe in probes)
         if 2 * silent <= len(probes):
             return []
@@ -173,7 +173,7 @@ class Prober:
         )
         return [Finding("says-nothing", problem, fix)]
 
-    def _will_not_stop(self, endless: list[Probe], total: int) -> Finding:
+    def _will_not_stop(self, endless: list[ProbeChat], total: int) -> Finding:
         longest = max(endless, key=lambda probe: probe.tokens)
         looped = sum(probe.reason == "REPETITION" for probe in endless)
         problem = (

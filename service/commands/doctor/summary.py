@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from service.commands.doctor.examination import Examination
-from service.commands.doctor.probes import Probe
+from service.commands.doctor.probes import ProbeChat
 from service.model.findings import Finding
 
 JSON_VERSION = 1
@@ -31,7 +31,7 @@ def as_text(result: Examination) -> str:
     return "\n\n".join([*("\n  ".join([title, *lines]) for title, lines in sections.items() if lines), verdict])
 
 
-def _probe(probe: Probe) -> str:
+def _probe(probe: ProbeChat) -> str:
     more = "..." if len(probe.answer) > SHOWN_CHARACTERS else ""
     return (
         f"{probe.reason:<10} {probe.tokens:>4} tokens  {probe.question:<37} {probe.answer[:SHOWN_CHARACTERS]!r}{more}"

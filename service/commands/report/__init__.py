@@ -39,13 +39,13 @@ def run(flags: argparse.Namespace) -> int:
     from service.commands.prompts import BadInput
     from service.commands.report import findings
     from service.commands.report.rows import read_rows
-    from service.commands.report.scores import Scores
+    from service.commands.report.scores import ScoreTally
     from service.commands.report.tally import Tally
 
     page = None if flags.no_html else flags.html or Path(f"{flags.files[0].stem}.report.html")
     if page and not _may_replace(page):
         return _fail(f"{page} exists and is not an HTML page: pass another --html")
-    tally = Tally(Scores(flags.score or "score", flags.match, *flags.score_range), flags.samples)
+    tally = Tally(ScoreTally(flags.score or "score", flags.match, *flags.score_range), flags.samples)
     try:
         for path in flags.files:
             for row in read_rows(path):
@@ -57,20 +57,20 @@ def run(flags: argparse.Namespace) -> int:
     if (flags.score or flags.match) and not tally.scores.rows:
         return _fail(tally.scores.first_unreadable or f"no row has a field named {flags.score or 'expected'}")
 
-    verdict = None if flags.max_truncation is None else findings.judge(tally, flags.max_truncation)
+    gate = None if flags.max_truncation is None else findings.judge(tally, flags.max_truncation)
     for warning in findings.warnings(tally):
         print(f"warning: {warning}", file=sys.stderr)
     if page:
         from service.commands.report.page import render
 
         try:
-            page.write_text(render(tally, [path.name for path in flags.files], verdict), "utf-8", "replace")
+            page.write_text(render(tally, [path.name for path in flags.files], gate), "utf-8", "replace")
         except OSError as error:
             return _fail(f"cannot write {page}: {error.strerror}; pass --html FILE or --no-html")
-    print(json.dumps(findings.as_json(tally, verdict), indent=2) if flags.json else findings.as_text(tally, verdict))
+    print(json.dumps(findings.as_json(tally, gate), indent=2) if flags.json else findings.as_text(tally, gate))
     if page:
         print(f"wrote {page}", file=sys.stderr)
-    return {"passed": 0, "failed": TOO_MANY_TRUNCATED, "undecided": 1}[verdict.outcome] if verdict else 0
+    return {"passed": 0, "failed": TOO_MANY_TRUNCATED, "undecided": 1}[gate.outcome] if gate else 0
 
 
 def _fail(cause: str) -> int:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from service.commands.report.findings import percent, rate_in_words
-from service.commands.report.tally import Share, Tally, Timeline, regroup
+from service.commands.report.tally import Tally, Timeline, TruncatedShare, regroup
 
 # Narrow enough that a phone shows the labels at nearly their own size.
 WIDTH, HEIGHT = 400, 190
@@ -77,7 +77,7 @@ def by_budget(tally: Tally) -> Chart:
     return _rates([(f"{budget:,}", share) for budget, share in sorted(tally.budgets.items())])
 
 
-def by_tokens(shares: dict[int, Share]) -> Chart:
+def by_tokens(shares: dict[int, TruncatedShare]) -> Chart:
     """In even steps, or in doublings where the counts differ by orders of magnitude."""
     least, most = min(shares), max(shares)
     if most > 32 * max(least, 4):
@@ -99,10 +99,12 @@ def over_time(timeline: Timeline) -> Chart | None:
     hours = "%H:%M" if last - first < 86400 else "%d %b %H:%M"
     style = "%H:%M:%S" if period < 60 else hours if period < 86400 else "%Y-%m-%d"
     starts = range(first, last + 1, period)
-    return _rates([(f"{datetime.fromtimestamp(at, UTC):{style}}", timeline.shares.get(at, Share())) for at in starts])
+    return _rates(
+        [(f"{datetime.fromtimestamp(at, UTC):{style}}", timeline.shares.get(at, TruncatedShare())) for at in starts]
+    )
 
 
-def _rates(groups: Sequence[tuple[str, Share]]) -> Chart:
+def _rates(groups: Sequence[tuple[str, TruncatedShare]]) -> Chart:
     chart = _axes(max(share.interval()[1] for _, share in groups if share.rows), percent)
     slot = (RIGHT - LEFT) / len(groups)
     width, every = min(slot * 0.8, 56), math.ceil((max(len(name) for name, _ in groups) + 1) * _CHARACTER / slot)

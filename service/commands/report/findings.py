@@ -7,7 +7,7 @@ from fractions import Fraction
 from typing import Any, Literal
 
 from service.commands.report import tally as counts
-from service.commands.report.tally import Share, Tally
+from service.commands.report.tally import Tally, TruncatedShare
 
 # Each with whether it leaves the caller without a whole answer.
 PARTS = {
@@ -30,7 +30,9 @@ _ADVICE = {
 
 
 @dataclass(frozen=True)
-class Verdict:
+class GateResult:
+    """Whether the truncation rate is within --max-truncation."""
+
     outcome: Literal["passed", "failed", "undecided"]
     limit: float
     text: str
@@ -44,7 +46,7 @@ def percent(rate: float) -> str:
     return f"{rate * 100:.{digits}f}".rstrip("0").rstrip(".") + "%"
 
 
-def rate_in_words(share: Share) -> str:
+def rate_in_words(share: TruncatedShare) -> str:
     low, high = share.interval()
     return (
         f"{share.truncated:,} of {share.rows:,} truncated: {percent(share.rate)} "
@@ -52,17 +54,17 @@ def rate_in_words(share: Share) -> str:
     )
 
 
-def judge(tally: Tally, limit: Fraction) -> Verdict:
+def judge(tally: Tally, limit: Fraction) -> GateResult:
     """A gate passes only if it would whatever the damaged lines had said."""
     rows, cut, allowed = tally.all.rows, tally.all.truncated, f"{float(limit * 100):g}%"
     if cut > limit * rows:
-        return Verdict("failed", float(limit), f"{cut:,} of {rows:,} is above the limit of {allowed}")
+        return GateResult("failed", float(limit), f"{cut:,} of {rows:,} is above the limit of {allowed}")
     if cut + tally.damaged > limit * (rows + tally.damaged):
-        return Verdict("undecided", float(limit), f"the damaged lines could take the rate above {allowed}")
-    return Verdict("passed", float(limit), f"{cut:,} of {rows:,} is within the limit of {allowed}")
+        return GateResult("undecided", float(limit), f"the damaged lines could take the rate above {allowed}")
+    return GateResult("passed", float(limit), f"{cut:,} of {rows:,} is within the limit of {allowed}")
 
 
-def reasons(tally: Tally) -> list[tuple[str, Share]]:
+def reasons(tally: Tally) -> list[tuple[str, TruncatedShare]]:
     return sorted(tally.reasons.items(), key=lambda item: (-item[1].rows, item[0]))
 
 
@@ -102,7 +104,7 @@ def score_table(tally: Tally) -> list[tuple[str, str]]:
     return table
 
 
-def as_text(tally: Tally, verdict: Verdict | None) -> str:
+def as_text(tally: Tally, gate: GateResult | None) -> str:
     def counted(name: str, rows: int) -> tuple[str, str]:
         return name, f"{rows:>9,} {percent(rows / tally.all.rows):>7}"
 
@@ -122,11 +124,11 @@ def as_text(tally: Tally, verdict: Verdict | None) -> str:
         for title, table in tables.items()
         if table
     ]
-    blocks += ["\n".join(advice(tally)), f"Gate {verdict.outcome}: {verdict.text}" if verdict else ""]
+    blocks += ["\n".join(advice(tally)), f"Gate {gate.outcome}: {gate.text}" if gate else ""]
     return "\n\n".join(filter(None, blocks))
 
 
-def as_json(tally: Tally, verdict: Verdict | None) -> dict[str, Any]:
+def as_json(tally: Tally, gate: GateResult | None) -> dict[str, Any]:
     scores = tally.scores
     means = {"mean": scores.mean(), "mean_complete": scores.mean(False), "mean_truncated": scores.mean(True)}
     return {
@@ -142,5 +144,5 @@ def as_json(tally: Tally, verdict: Verdict | None) -> dict[str, Any]:
         "parts": {part: tally.parts[part] for part in PARTS},
         "output_tokens": {"median": tally.length_at(0.5), "p95": tally.length_at(0.95), "max": tally.length_at(1)},
         "score": {"rows": scores.rows, **means, "bounds": scores.bounds()} if scores.rows else None,
-        "gate": {"outcome": verdict.outcome, "max_truncation": verdict.limit} if verdict else None,
+        "gate": {"outcome": gate.outcome, "max_truncation": gate.limit} if gate else None,
     }

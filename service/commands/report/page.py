@@ -11,7 +11,7 @@ from typing import Any
 import jinja2
 
 from service.commands.report import charts, findings
-from service.commands.report.rows import Row
+from service.commands.report.rows import AnswerRecord
 from service.commands.report.tally import Tally
 
 # Of a long output the end is kept, since that is what the page is about.
@@ -22,7 +22,7 @@ _VISIBLE = {code: 0x2400 + code for code in range(32) if chr(code) not in "\n\t"
 
 
 @dataclass(frozen=True)
-class Token:
+class TracedToken:
     text: str
     probability: float
 
@@ -36,17 +36,17 @@ class Token:
 
 
 @dataclass(frozen=True)
-class Sample:
-    row: Row
+class SampleOutput:
+    row: AnswerRecord
     name: str
     prompt: str
     thinking: str
     text: str
-    tokens: list[Token]
+    tokens: list[TracedToken]
     tokens_left_out: int
 
 
-def render(tally: Tally, names: Sequence[str], verdict: findings.Verdict | None) -> str:
+def render(tally: Tally, names: Sequence[str], gate: findings.GateResult | None) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -62,7 +62,7 @@ def render(tally: Tally, names: Sequence[str], verdict: findings.Verdict | None)
         tally=tally,
         names=names,
         days=days,
-        verdict=verdict,
+        gate=gate,
         findings=findings,
         charts=charts,
         decades=DECADES,
@@ -70,7 +70,7 @@ def render(tally: Tally, names: Sequence[str], verdict: findings.Verdict | None)
     )
 
 
-def _sample(row: Row) -> Sample:
+def _sample(row: AnswerRecord) -> SampleOutput:
     fields = row.fields
     match fields:
         case {"prompt": str(prompt)} | {"messages": [*_, {"content": str(prompt)}]}:
@@ -78,7 +78,7 @@ def _sample(row: Row) -> Sample:
         case _:
             prompt = ""
     tokens = _tokens(fields.get("pieces"), fields.get("eos_probabilities"))
-    return Sample(
+    return SampleOutput(
         row,
         name=_end(str(fields.get("id", row.line)), 60),
         prompt=_end(prompt, _MOST_PROMPT_CHARACTERS),
@@ -89,13 +89,13 @@ def _sample(row: Row) -> Sample:
     )
 
 
-def _tokens(pieces: Any, probabilities: Any) -> list[Token]:
+def _tokens(pieces: Any, probabilities: Any) -> list[TracedToken]:
     if not isinstance(pieces, list) or not isinstance(probabilities, list) or len(pieces) != len(probabilities):
         return []
     if not all(isinstance(value, int | float) and 0 <= value < 1.01 for value in probabilities):
         return []
     pairs = zip(pieces, probabilities, strict=True)
-    return [Token(_end(str(piece), _MOST_CHARACTERS), min(1.0, value)) for piece, value in pairs]
+    return [TracedToken(_end(str(piece), _MOST_CHARACTERS), min(1.0, value)) for piece, value in pairs]
 
 
 def _end(text: str, most: int) -> str:

@@ -20,7 +20,9 @@ _LAST_TIME = datetime(9000, 1, 1, tzinfo=UTC).timestamp()
 
 
 @dataclass(slots=True)
-class Row:
+class AnswerRecord:
+    """How one answer ended, from a line of batch results or of a request log."""
+
     path: Path
     line: int
     reason: str
@@ -37,7 +39,7 @@ class Row:
     fields: dict[str, Any]
 
 
-def read_rows(path: Path) -> Iterator[Row | BadInput]:
+def read_rows(path: Path) -> Iterator[AnswerRecord | BadInput]:
     """Yields a damaged line. Raises for a file that is unreadable, too new, or nothing but damage."""
     first_damage, any_rows = None, False
     for number, line in read_lines(path):
@@ -56,7 +58,7 @@ def read_rows(path: Path) -> Iterator[Row | BadInput]:
         raise BadInput(f"{first_damage}; give the JSON Lines that `stopline batch` or a server's --request-log wrote")
 
 
-def _row(path: Path, number: int, line: str) -> Row:
+def _row(path: Path, number: int, line: str) -> AnswerRecord:
     try:
         fields = json.loads(line)
     except (ValueError, RecursionError):
@@ -70,7 +72,7 @@ def _row(path: Path, number: int, line: str) -> Row:
     reason = fields.get("reason")
     if not isinstance(reason, str) or not _REASON.fullmatch(reason):
         raise ValueError("it has no reason")
-    return Row(
+    return AnswerRecord(
         path,
         number,
         reason,

@@ -7,14 +7,14 @@ import re
 import unicodedata
 from typing import Any
 
-from service.commands.report.rows import Row
+from service.commands.report.rows import AnswerRecord
 
 _WORDS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 # A decimal comma, unless it could as well mark thousands, as in 1,000.
 _DECIMAL_COMMA = re.compile(r"(?![-+]?[1-9]\d{0,2},\d{3}$)[-+]?\d+,\d+")
 
 
-class Scores:
+class ScoreTally:
     def __init__(self, field: str, match: str | None, low: float, high: float) -> None:
         self.field, self.match, self.low, self.high = field, match, low, high
         self.unreadable, self.first_unreadable, self.out_of_range = 0, "", False
@@ -40,7 +40,7 @@ class Scores:
         kept, cut = self._sums[False], self._rows[True]
         return (kept + cut * self.low) / self.rows, (kept + cut * self.high) / self.rows
 
-    def add(self, row: Row) -> None:
+    def add(self, row: AnswerRecord) -> None:
         name = "expected" if self.match else self.field
         value = _find(row.fields, name)
         if value is None or value == "":

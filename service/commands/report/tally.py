@@ -9,8 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from service.commands.prompts import BadInput
-from service.commands.report.rows import Row
-from service.commands.report.scores import Scores
+from service.commands.report.rows import AnswerRecord
+from service.commands.report.scores import ScoreTally
 
 # Token counts are exact up to here, and to three figures above.
 EXACT = 10_000
@@ -23,7 +23,9 @@ CLOSED_COMPLETE, CLOSED_CUT, NEVER_CLOSED = "thinking_closed", "thinking_closed_
 
 
 @dataclass(slots=True)
-class Share:
+class TruncatedShare:
+    """Some rows, and how many of them were truncated."""
+
     rows: int = 0
     truncated: int = 0
 
@@ -43,9 +45,9 @@ class Share:
         return low if self.truncated else 0.0, high if self.truncated < self.rows else 1.0
 
 
-def regroup(shares: dict[int, Share], group: Callable[[int], int]) -> defaultdict[int, Share]:
+def regroup(shares: dict[int, TruncatedShare], group: Callable[[int], int]) -> defaultdict[int, TruncatedShare]:
     """In order of key."""
-    groups: defaultdict[int, Share] = defaultdict(Share)
+    groups: defaultdict[int, TruncatedShare] = defaultdict(TruncatedShare)
     for key in sorted(shares):
         groups[group(key)].add(shares[key].rows, shares[key].truncated)
     return groups
@@ -56,7 +58,7 @@ class Timeline:
 
     def __init__(self) -> None:
         self.period = _PERIODS[0]
-        self.shares: defaultdict[int, Share] = defaultdict(Share)
+        self.shares: defaultdict[int, TruncatedShare] = defaultdict(TruncatedShare)
 
     def add(self, time: float, truncated: bool) -> None:
         self.shares[int(time) // self.period * self.period].add(1, truncated)
@@ -76,10 +78,10 @@ class Reservoir:
     """An even draw from a stream, the same each time for the same rows."""
 
     def __init__(self, size: int) -> None:
-        self.rows: list[Row] = []
+        self.rows: list[AnswerRecord] = []
         self._size, self._seen, self._random = size, 0, random.Random(0)
 
-    def add(self, row: Row) -> None:
+    def add(self, row: AnswerRecord) -> None:
         self._seen += 1
         if len(self.rows) < self._size:
             self.rows.append(row)
@@ -88,19 +90,19 @@ class Reservoir:
 
 
 class Tally:
-    def __init__(self, scores: Scores, samples: int) -> None:
-        self.scores, self.all, self.timeline = scores, Share(), Timeline()
-        self.reasons: defaultdict[str, Share] = defaultdict(Share)
-        self.lengths: defaultdict[int, Share] = defaultdict(Share)
-        self.budgets: defaultdict[int, Share] = defaultdict(Share)
-        self.prompts: defaultdict[int, Share] = defaultdict(Share)
+    def __init__(self, scores: ScoreTally, samples: int) -> None:
+        self.scores, self.all, self.timeline = scores, TruncatedShare(), Timeline()
+        self.reasons: defaultdict[str, TruncatedShare] = defaultdict(TruncatedShare)
+        self.lengths: defaultdict[int, TruncatedShare] = defaultdict(TruncatedShare)
+        self.budgets: defaultdict[int, TruncatedShare] = defaultdict(TruncatedShare)
+        self.prompts: defaultdict[int, TruncatedShare] = defaultdict(TruncatedShare)
         self.parts: Counter[str] = Counter()
         self.models: set[str] = set()
         self.landed = self.empty = self.thinking = self.damaged = 0
         self.first_damage: list[str] = []
         self._samples, self._reservoirs = samples, (Reservoir(samples), Reservoir(samples))
 
-    def add(self, row: Row | BadInput) -> None:
+    def add(self, row: AnswerRecord | BadInput) -> None:
         if isinstance(row, BadInput):
             self.damaged += 1
             if self.damaged <= _DAMAGE_KEPT:
@@ -127,7 +129,7 @@ class Tally:
             self._reservoirs[cut].add(row)
         self.scores.add(row)
 
-    def samples(self) -> list[Row]:
+    def samples(self) -> list[AnswerRecord]:
         """Truncated rows first, and half of them so, as far as there are both kinds."""
         complete, cut = (reservoir.rows for reservoir in self._reservoirs)
         cut = cut[: max((self._samples + 1) // 2, self._samples - len(complete))]
@@ -158,7 +160,7 @@ def _rounded(count: int) -> int:
     return count if count <= EXACT else round(count, 3 - len(str(count)))
 
 
-def _part(row: Row) -> str:
+def _part(row: AnswerRecord) -> str:
     if row.reasoning_open:
         return THINKING_CUT if row.truncated else NEVER_CLOSED
     if row.reasoning_cut:

@@ -9,8 +9,8 @@ from scipy import stats
 
 from service.commands import main
 from service.commands.calibrate.answers import weigh_empty_answer
-from service.commands.calibrate.bias import Forecast
-from service.commands.calibrate.trials import Answer
+from service.commands.calibrate.bias import LengthForecast
+from service.commands.calibrate.trials import TrialAnswer
 from tests.running import serving
 from tests.scripted import chain
 
@@ -117,7 +117,7 @@ def test_flags_that_make_no_sense_are_refused(run, words):
 
 
 def answer(length, logprob, ending, cut=False):
-    return Answer("x", length, cut, None if cut else 0, logprob, np.full(length, ending), np.zeros((length, 1)))
+    return TrialAnswer("x", length, cut, None if cut else 0, logprob, np.full(length, ending), np.zeros((length, 1)))
 
 
 def test_the_empty_answer_is_weighed_against_whole_answers_and_cut_ones_stay_open():
@@ -136,10 +136,11 @@ def test_one_traced_run_predicts_the_bias_for_a_length(temperature):
         ends = odds + bias > noise
         lengths = np.where(ends.any(axis=1), ends.argmax(axis=1) + 1, 100)
         return [
-            Answer("x", n, False, 0, -math.inf, row[:n], np.zeros((n, 1))) for n, row in zip(lengths, odds, strict=True)
+            TrialAnswer("x", n, False, 0, -math.inf, row[:n], np.zeros((n, 1)))
+            for n, row in zip(lengths, odds, strict=True)
         ]
 
-    bias = Forecast(run(0), 0, temperature).bias_for(20, 0, 100)
+    bias = LengthForecast(run(0), 0, temperature).bias_for(20, 0, 100)
     lengths = [answer.length for answer in run(bias)]
     # Greedy lengths are foreseen exactly, and sampled ones to within their own noise.
     assert np.mean(lengths) == pytest.approx(20, abs=2 * stats.sem(lengths) if temperature else 0.2)

@@ -16,8 +16,8 @@ from scipy import stats
 from service.commands import main
 from service.commands.report import rows as reading
 from service.commands.report.findings import percent
-from service.commands.report.scores import Scores
-from service.commands.report.tally import Share, Tally
+from service.commands.report.scores import ScoreTally
+from service.commands.report.tally import Tally, TruncatedShare
 from service.telemetry import records
 
 STORED = Path(__file__).with_name("results_v1.jsonl")
@@ -136,7 +136,7 @@ def test_what_cannot_be_reported_is_an_error(report, rows, words, cause):
 
 
 def test_the_curve_and_the_interval_are_scipys():
-    draw, tally = random.Random(0), Tally(Scores("score", None, 0, 1), 0)
+    draw, tally = random.Random(0), Tally(ScoreTally("score", None, 0, 1), 0)
     pairs = [(int(draw.lognormvariate(3.5, 0.8)), draw.choice([20, 50, 90])) for _ in range(500)]
     seen, cut = [min(pair) for pair in pairs], [needed > budget for needed, budget in pairs]
     write(map(row, cut, seen))
@@ -145,7 +145,9 @@ def test_the_curve_and_the_interval_are_scipys():
     lengths, shares = zip(*tally.survival(), strict=True)
     assert shares == pytest.approx(stats.ecdf(stats.CensoredData.right_censored(seen, cut)).sf.evaluate(lengths))
     for count in (0, 3, 40):
-        assert Share(40, count).interval() == pytest.approx(stats.binomtest(count, 40).proportion_ci(method="wilson"))
+        assert TruncatedShare(40, count).interval() == pytest.approx(
+            stats.binomtest(count, 40).proportion_ci(method="wilson")
+        )
 
 
 def test_a_rate_is_never_rounded_to_none_or_all():
