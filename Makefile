@@ -7,9 +7,13 @@ GHZ := $(TOOLS)/bin/ghz
 GRPCURL := $(TOOLS)/bin/grpcurl
 LM_EVAL := $(TOOLS)/lm-eval/bin/lm_eval
 BASELINE := protos/baseline.binpb
+# The newest Python for which every dependency has wheels.
+NEWEST_PYTHON ?= 3.15
+NEWEST_BIN := $(TOOLS)/python-$(NEWEST_PYTHON)/bin
+PYTEST := -m pytest --numprocesses 2 --dist loadfile
 
 .PHONY: install run test lint breaking check check-all deployment-tools ecosystem-tools load load-short bench
-.PHONY: stubs baseline constraints
+.PHONY: test-newest-python stubs baseline constraints
 .DELETE_ON_ERROR:
 
 install: $(VENV)/.installed
@@ -25,7 +29,13 @@ run: install
 	$(BIN)/stopline serve $(ARGS)
 
 test: install
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/python $(PYTEST) $(ARGS)
+
+# constraints.txt is left out: its pins must suit the oldest Python, and some (numpy's) have no wheels for the newest.
+# Only wheels are taken, so a dependency that has none fails at once, by name, and starts no compiler.
+test-newest-python: $(NEWEST_BIN)/python
+	$< -m pip install --quiet --only-binary :all: --editable '.[dev]'
+	$< $(PYTEST) $(ARGS)
 
 lint: install breaking
 	$(BIN)/ruff check .
@@ -43,7 +53,7 @@ breaking: install
 
 check: lint test
 
-check-all: check deployment-tools ecosystem-tools load-short
+check-all: check test-newest-python deployment-tools ecosystem-tools load-short
 	$(BIN)/python -m pytest -m slow
 	$(BIN)/python -m bench.soak --requests 5000
 
@@ -58,6 +68,10 @@ bench: install
 	$(BIN)/python -m bench.race "$(LLAMA_SERVER)" $(ARGS)
 
 need = @command -v $(1) >/dev/null || { echo "$(1) is not on PATH: install it, so that make can fetch $(2)" >&2; exit 1; }
+
+$(NEWEST_BIN)/python:
+	$(call need,micromamba,Python $(NEWEST_PYTHON))
+	micromamba create --yes --quiet --prefix "$(abspath $(@D)/..)" --channel conda-forge python=$(NEWEST_PYTHON) pip
 
 $(GHZ):
 	$(call need,go,ghz)
