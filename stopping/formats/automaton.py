@@ -1,4 +1,4 @@
-"""A term as a deterministic automaton over classes of characters, which knows how far each state is from a match."""
+"""A regex as a deterministic automaton over classes of characters, which knows how far each state is from a match."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from stopping.formats.characters import Runs, union
 from stopping.formats.limits import MAX_LENGTH_TABLE, MAX_STATES, TooComplex
-from stopping.formats.terms import ANY_CHARACTER, NOTHING, Terms
+from stopping.formats.regexes import ANY_CHARACTER, NOTHING, RegexTable
 
 DEAD, START = 0, 1
 FAR = 1 << 30
@@ -41,19 +41,19 @@ class Automaton:
         return self.distance(state) == 0
 
 
-def determinize(terms: Terms, term: int, least: int = 0) -> Automaton:
-    """The automaton of `term`, with distances for texts of at least `least` characters."""
-    cuts, class_from, signatures = _partition(terms, term)
-    order, numbers = [NOTHING, term], {term: START, NOTHING: DEAD}
+def determinize(regexes: RegexTable, regex: int, least: int = 0) -> Automaton:
+    """The automaton of `regex`, with distances for texts of at least `least` characters."""
+    cuts, class_from, signatures = _partition(regexes, regex)
+    order, numbers = [NOTHING, regex], {regex: START, NOTHING: DEAD}
     groups: dict[frozenset[int], list[frozenset[int]]] = {}
     moves = []
     for state in order:
-        tested = terms.tested[state]
+        tested = regexes.tested[state]
         if tested not in groups:
             groups[tested] = [signature & tested for signature in signatures]
         targets = {}
         for inside in dict.fromkeys(groups[tested]):
-            derived = terms.derive(state, inside)
+            derived = regexes.derive(state, inside)
             targets[inside] = numbers.setdefault(derived, len(order))
             if targets[inside] == len(order):
                 order.append(derived)
@@ -64,15 +64,15 @@ def determinize(terms: Terms, term: int, least: int = 0) -> Automaton:
     runs: list[list[tuple[int, int]]] = [[] for _ in signatures]
     for low, end, number in zip(cuts, [*cuts[1:], 0x110000], class_from, strict=True):
         runs[number].append((low, end - 1))
-    distances = _distances(moves, [terms.nullable[state] for state in order], least)
+    distances = _distances(moves, [regexes.nullable[state] for state in order], least)
     return Automaton(cuts, class_from, tuple(map(union, runs)), tuple(moves), distances)
 
 
-def _partition(terms: Terms, term: int) -> tuple[tuple[int, ...], tuple[int, ...], list[frozenset[int]]]:
-    """Split the characters into classes that no set within `term` tells apart."""
+def _partition(regexes: RegexTable, regex: int) -> tuple[tuple[int, ...], tuple[int, ...], list[frozenset[int]]]:
+    """Split the characters into classes that no set within `regex` tells apart."""
     toggles: defaultdict[int, set[int]] = defaultdict(set)
-    for part in terms.reachable(term) | {ANY_CHARACTER}:
-        for low, high in terms.table[part].ranges:
+    for part in regexes.reachable(regex) | {ANY_CHARACTER}:
+        for low, high in regexes.nodes[part].ranges:
             toggles[low].add(part)
             toggles[high + 1].add(part)
     cuts = tuple(sorted(toggles))[:-1]

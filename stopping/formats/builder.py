@@ -19,27 +19,27 @@ from stopping.formats.limits import (
     MAX_POSITIONS,
     MAX_SHAPES,
     MAX_SHORTEST_BYTES,
-    Refused,
+    FormatError,
 )
-from stopping.formats.numbers import number_term
+from stopping.formats.numbers import number_regex
 from stopping.formats.overlap import exclusive
 from stopping.formats.patterns import read_pattern
-from stopping.formats.scalars import Choice, Text
-from stopping.formats.schema import Reader
+from stopping.formats.regexes import ANYTHING, RegexTable
+from stopping.formats.scalars import Literals, Text
+from stopping.formats.schema import SchemaReader
 from stopping.formats.string_formats import DESCRIPTIVE_FORMATS, LONGEST, STRING_FORMATS
-from stopping.formats.terms import ANYTHING, Terms
 
 # The escapes of a class such as \p{L}, with its hundreds of runs, would swamp the lexer.
 _MAX_ESCAPED_RUNS = 32
 
 
-def build_layout(source: str, terms: Terms) -> Layout:
-    return _Builder(Reader(source), terms).build()
+def build_layout(source: str, regexes: RegexTable) -> Layout:
+    return _LayoutBuilder(SchemaReader(source), regexes).build()
 
 
-class _Builder:
-    def __init__(self, reader: Reader, terms: Terms) -> None:
-        self._reader, self._terms = reader, terms
+class _LayoutBuilder:
+    def __init__(self, reader: SchemaReader, regexes: RegexTable) -> None:
+        self._reader, self._regexes = reader, regexes
         self._shapes: list[Shape] = []
         self._shape_numbers: dict[Hashable, int] = {}
         self._wanted: list[Conjunction] = []
@@ -69,7 +69,7 @@ class _Builder:
     def _shape(self, identity: Hashable, make: Callable[[], Shape]) -> int:
         if identity not in self._shape_numbers:
             if max(len(self._shapes), len(self._wanted)) > MAX_SHAPES:
-                raise Refused(f"over {MAX_SHAPES} distinct names and values: split the schema")
+                raise FormatError(f"over {MAX_SHAPES} distinct names and values: split the schema")
             self._shapes.append(make())
             self._shape_numbers[identity] = len(self._shapes) - 1
         return self._shape_numbers[identity]
@@ -77,7 +77,7 @@ class _Builder:
     def _shapes_of(self, plain: Plain) -> Iterator[int]:
         values = keywords.listed(plain)
         if values is not None:
-            yield self._choice([v for v in values if not isinstance(v, dict | list) and self._admits(plain, v)])
+            yield self._literals([v for v in values if not isinstance(v, dict | list) and self._admits(plain, v)])
             for value in values:
                 if isinstance(value, dict | list):
                     yield self._container(keywords.type_of(value), (self._exactly(value), *plain))
@@ -85,11 +85,11 @@ class _Builder:
         types = keywords.types(plain)
         if "integer" in types:
             bounds = keywords.bounds(plain)
-            yield self._shape(repr(bounds), lambda: self._bare(number_term(self._terms, bounds)))
+            yield self._shape(repr(bounds), lambda: self._bare(number_regex(self._regexes, bounds)))
         if "string" in types:
             yield self._string(plain, ANYTHING)
         yield from (self._container(kind, plain) for kind in ("array", "object") if kind in types)
-        yield self._choice([value for value in (None, False, True) if keywords.type_of(value) in types])
+        yield self._literals([value for value in (None, False, True) if keywords.type_of(value) in types])
 
     def _exactly(self, value: dict[str, Any] | list[Any]) -> dict[str, Any]:
         if isinstance(value, list):
@@ -98,30 +98,30 @@ class _Builder:
         members = {name: {"const": inner} for name, inner in value.items()}
         return self._reader.made({"properties": members, "required": list(value), "additionalProperties": False})
 
-    def _choice(self, values: list[Any]) -> int:
+    def _literals(self, values: list[Any]) -> int:
         values = values + [int(v) for v in values if isinstance(v, float) and v.is_integer()]
         words = tuple(sorted({json.dumps(v, ensure_ascii=only).encode() for v in values for only in (False, True)}))
-        return self._shape(words, lambda: Choice(words))
+        return self._shape(words, lambda: Literals(words))
 
     def _admits(self, plain: Plain, value: Any) -> bool:
         """Whether a scalar meets the constraints of its own type."""
         if isinstance(value, str):
-            term, least, most = self._string_rules(plain)
-            return least <= len(value) <= most and self._automaton(term).matches(value)
+            regex, least, most = self._string_rules(plain)
+            return least <= len(value) <= most and self._automaton(regex).matches(value)
         return type(value) not in (int, float) or keywords.bounds(plain).admits(value)
 
-    def _automaton(self, term: int, least: int = 0) -> Automaton:
-        if (term, least) not in self._automata:
-            self._automata[term, least] = determinize(self._terms, term, least)
-        return self._automata[term, least]
+    def _automaton(self, regex: int, least: int = 0) -> Automaton:
+        if (regex, least) not in self._automata:
+            self._automata[regex, least] = determinize(self._regexes, regex, least)
+        return self._automata[regex, least]
 
     def _pattern(self, pattern: str, whole: bool = False, wide: bool = False) -> int:
         if (pattern, whole, wide) not in self._patterns:
-            self._patterns[pattern, whole, wide] = read_pattern(self._terms, pattern, whole=whole, wide=wide)
+            self._patterns[pattern, whole, wide] = read_pattern(self._regexes, pattern, whole=whole, wide=wide)
         return self._patterns[pattern, whole, wide]
 
-    def _bare(self, term: int) -> Text:
-        return Text(term, self._automaton(term))
+    def _bare(self, regex: int) -> Text:
+        return Text(regex, self._automaton(regex))
 
     def _string_rules(self, plain: Plain) -> tuple[int, int, int]:
         parts = [self._pattern(pattern) for pattern in keywords.every(plain, "pattern")]
@@ -134,19 +134,21 @@ class _Builder:
                 longest = min(longest, LONGEST.get(name, longest))
             # Zod names many formats of its own, and gives each one's pattern beside it.
             elif name not in DESCRIPTIVE_FORMATS and not described:
-                raise Refused(f"format {excerpt(name)} cannot be enforced: remove it, or add a pattern that says it")
-        return self._terms.both(parts), least, longest
+                raise FormatError(
+                    f"format {excerpt(name)} cannot be enforced: remove it, or add a pattern that says it"
+                )
+        return self._regexes.both(parts), least, longest
 
     def _string(self, plain: Plain, also: int) -> int:
-        term, least, most = self._string_rules(plain)
-        term = self._terms.both([term, also])
+        regex, least, most = self._string_rules(plain)
+        regex = self._regexes.both([regex, also])
 
         def make() -> Text:
-            runs = max(len(self._terms.table[part].ranges) for part in self._terms.reachable(term))
-            escapable = EVERY if term == ANYTHING else UNPRINTABLE if runs <= _MAX_ESCAPED_RUNS else CONTROLS
-            return Text(term, self._automaton(term, least), escapable, least, most)
+            runs = max(len(self._regexes.nodes[part].ranges) for part in self._regexes.reachable(regex))
+            escapable = EVERY if regex == ANYTHING else UNPRINTABLE if runs <= _MAX_ESCAPED_RUNS else CONTROLS
+            return Text(regex, self._automaton(regex, least), escapable, least, most)
 
-        return self._shape(("string", term, least, most), make)
+        return self._shape(("string", regex, least, most), make)
 
     def _container(self, kind: str, plain: Plain) -> int:
         return self._shape((kind, *map(id, plain)), partial(self._array if kind == "array" else self._object, plain))
@@ -161,12 +163,12 @@ class _Builder:
         naming = self._alternatives((*keywords.every(plain, "propertyNames"), self._reader.made({"type": "string"})))
         declared = []
         for name in names:
-            key = self._choice([name] if any(self._names(rules, name) for rules in naming) else [])
+            key = self._literals([name] if any(self._names(rules, name) for rules in naming) else [])
             declared.append((key, self._value(self._member(plain, name)), name in required))
         extras = list(self._extras(plain, names, naming))
         least, most = _counts(plain, "Properties")
         if extras and least > len(required) + 1:
-            raise Refused(
+            raise FormatError(
                 f"minProperties {least} cannot be enforced where a name may repeat: list the names in required, "
                 "or use an array with minItems"
             )
@@ -186,19 +188,21 @@ class _Builder:
 
     def _extras(self, plain: Plain, names: list[str], naming: list[Plain]) -> Iterator[tuple[int, int]]:
         """The keys and values of undeclared properties, whose names match one of `patternProperties` or none."""
-        terms = self._terms
+        regexes = self._regexes
         patterns = list(dict.fromkeys(p for named in keywords.every(plain, "patternProperties") for p in named))
         for own in (*patterns, None):
             schemas = keywords.member(plain, None, {own}.__contains__)
             if any(schema is False for schema in schemas):
                 continue
-            taken = [*map(terms.literal, names), *(self._pattern(p, wide=True) for p in patterns if p != own)]
-            free = terms.both([terms.without(terms.either(taken)), ANYTHING if own is None else self._pattern(own)])
+            taken = [*map(regexes.literal, names), *(self._pattern(p, wide=True) for p in patterns if p != own)]
+            free = regexes.both(
+                [regexes.without(regexes.either(taken)), ANYTHING if own is None else self._pattern(own)]
+            )
             for rules in naming:
                 values = keywords.listed(rules)
                 if values is not None:
                     left = [v for v in values if self._admits(rules, v) and self._automaton(free).matches(v)]
-                    yield self._choice(left), self._value(schemas)
+                    yield self._literals(left), self._value(schemas)
                 elif "string" in keywords.types(rules):
                     yield self._string(rules, free), self._value(schemas)
 
@@ -206,7 +210,7 @@ class _Builder:
 def _counts(plain: Plain, of: str) -> tuple[int, int | None]:
     least, most = keywords.counts(plain, of)
     if least > MAX_SHORTEST_BYTES:
-        raise Refused(f"min{of} is over the limit of {MAX_SHORTEST_BYTES}: lower it")
+        raise FormatError(f"min{of} is over the limit of {MAX_SHORTEST_BYTES}: lower it")
     # A lower maximum is still enforced, and no output comes near this one.
     return least, None if most is None else min(most, MAX_COUNT)
 
@@ -219,7 +223,7 @@ def _positions(
         most = min(most, max(len(declared), min(MAX_POSITIONS // (len(declared) + 1) - 1, MAX_COUNTED_MEMBERS)))
     counted = 1 + (least if most is None else most)
     if (len(declared) + 1) * counted > MAX_POSITIONS:
-        raise Refused("an object has too many properties, or too many for minProperties or maxProperties: split it")
+        raise FormatError("an object has too many properties, or too many for minProperties or maxProperties: split it")
     last_required = max((index for index, (_, _, required) in enumerate(declared) if required), default=-1)
     positions = []
     for index in range(len(declared) + 1):

@@ -11,11 +11,11 @@ from stopping.formats.builder import build_layout
 from stopping.formats.grammars import check_depth, read_grammar
 from stopping.formats.lark import json_grammar, regex_grammar
 from stopping.formats.layout import Layout
-from stopping.formats.limits import MAX_SOURCE_CHARACTERS, Refused, TooComplex
+from stopping.formats.limits import MAX_SOURCE_CHARACTERS, FormatError, TooComplex
 from stopping.formats.patterns import read_pattern
+from stopping.formats.regexes import NOTHING, RegexTable
 from stopping.formats.rehearsal import rehearse
 from stopping.formats.scalars import Text
-from stopping.formats.terms import NOTHING, Terms
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def compile_format(format: Format) -> CompiledFormat:
         lark, outline = _read(format)
         check_depth(lark)
         rehearse(lark, outline)
-    except Refused as refusal:
+    except FormatError as refusal:
         raise invalid(path, f": {refusal}") from None
     except RecursionError:
         raise invalid(path, ": nested too deeply: flatten it") from None
@@ -59,20 +59,22 @@ def compile_format(format: Format) -> CompiledFormat:
 
 def _read(format: Format) -> tuple[str, Layout | Text | None]:
     if len(format.source) > MAX_SOURCE_CHARACTERS:
-        raise Refused(f"{len(format.source)} characters is over the limit of {MAX_SOURCE_CHARACTERS}: shorten it")
+        raise FormatError(f"{len(format.source)} characters is over the limit of {MAX_SOURCE_CHARACTERS}: shorten it")
+    # A source that was read from a file as plain UTF-8 still has the file's byte-order mark.
+    source = format.source.removeprefix("\ufeff")
     if format.kind == "grammar":
-        return read_grammar(format.source), None
-    terms = Terms()
+        return read_grammar(source), None
+    regexes = RegexTable()
     if format.kind == "json_schema":
-        layout = build_layout(format.source, terms)
-        return json_grammar(terms, layout), layout
-    term = read_pattern(terms, format.source.removeprefix("\ufeff"), whole=True)
+        layout = build_layout(source, regexes)
+        return json_grammar(regexes, layout), layout
+    regex = read_pattern(regexes, source, whole=True)
     try:
-        text = Text(term, determinize(terms, term))
+        text = Text(regex, determinize(regexes, regex))
     except TooComplex:
         if not format.no_landing:
-            raise Refused("too many states to plan an ending: lower its counts, or set format.no_landing") from None
+            raise FormatError("too many states to plan an ending: lower its counts, or set format.no_landing") from None
         text = None
-    if term == NOTHING or (text and not text.possible):
-        raise Refused("no text matches the pattern: correct it")
-    return regex_grammar(terms, term), text
+    if regex == NOTHING or (text and not text.possible):
+        raise FormatError("no text matches the pattern: correct it")
+    return regex_grammar(regexes, regex), text

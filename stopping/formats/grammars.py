@@ -6,7 +6,7 @@ import re
 
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from stopping.formats.limits import MAX_RULE_CHAIN, Refused
+from stopping.formats.limits import MAX_RULE_CHAIN, FormatError
 
 _GBNF_ROOT = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
 _NO_OPTIONS = re.compile(r"\A\s*%llguidance\s*\{\s*\}")
@@ -25,19 +25,18 @@ _FORBIDDEN = {
 
 def read_grammar(source: str) -> str:
     """The grammar in Lark syntax."""
-    source = source.removeprefix("\ufeff")
     if source.encode(errors="ignore").decode() != source:
-        raise Refused("the grammar has a lone surrogate, which no text can hold: remove it")
+        raise FormatError("the grammar has a lone surrogate, which no text can hold: remove it")
     if _GBNF_ROOT.search(source):
         try:
             source = gbnf_to_lark(source)
         except Exception as error:  # The converter has no error type of its own.
-            raise Refused(f"not valid GBNF: {str(error)[:200]}") from None
+            raise FormatError(f"not valid GBNF: {str(error)[:200]}") from None
     source = _NO_OPTIONS.sub("", source)
     code = _NOT_CODE.sub(" ", source)
     for pattern, reason in _FORBIDDEN.items():
         if re.search(pattern, code):
-            raise Refused(f"the grammar {reason}")
+            raise FormatError(f"the grammar {reason}")
     return source
 
 
@@ -53,7 +52,7 @@ def check_depth(lark: str) -> None:
         if followed:
             depths[name] = 1 + max((depths.get(n, 0) + groups / 2 for n, groups in references[name]), default=0)
             if depths[name] > MAX_RULE_CHAIN:
-                raise Refused(f"over {MAX_RULE_CHAIN} rules in a chain (a property takes two): split or flatten it")
+                raise FormatError(f"over {MAX_RULE_CHAIN} rules in a chain (a property takes two): split or flatten it")
         elif name in references and name not in depths:
             depths[name] = 0
             todo += [(name, True), *((inner, False) for inner, _ in reversed(references[name]))]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from stopping.errors import excerpt
-from stopping.formats.limits import Refused
+from stopping.formats.limits import FormatError
 from stopping.formats.numbers import Bounds
 
 Schema = dict[str, Any] | bool
@@ -67,13 +67,13 @@ _UNENFORCEABLE: dict[str, tuple[Any, ...]] = {
 def check_keywords(schema: Any) -> None:
     """Refuse what is malformed or cannot be enforced. A keyword of no JSON Schema draft is an annotation."""
     if not isinstance(schema, dict):
-        raise Refused(f"a schema is an object or a boolean, not {excerpt(json.dumps(schema))}")
+        raise FormatError(f"a schema is an object or a boolean, not {excerpt(json.dumps(schema))}")
     for keyword, value in schema.items():
         if keyword in _FORMS and not _FORMS[keyword][1](value):
-            raise Refused(f"{keyword} is {excerpt(json.dumps(value))} but must be {_FORMS[keyword][0]}")
+            raise FormatError(f"{keyword} is {excerpt(json.dumps(value))} but must be {_FORMS[keyword][0]}")
         harmless = _UNENFORCEABLE.get(keyword)
         if harmless is not None and not any(type(value) is type(h) and value == h for h in harmless):
-            raise Refused(f"the keyword {keyword} cannot be enforced: remove it, and check that rule on the result")
+            raise FormatError(f"the keyword {keyword} cannot be enforced: remove it, and check that rule on the result")
 
 
 def every(plain: Plain, keyword: str) -> list[Any]:
@@ -149,7 +149,7 @@ def _items(schema: dict[str, Any]) -> tuple[list[Schema], Schema]:
     if not isinstance(items, list):
         return schema.get("prefixItems", []), items
     if "prefixItems" in schema:
-        raise Refused("items must be one schema when there is prefixItems")
+        raise FormatError("items must be one schema when there is prefixItems")
     return items, schema.get("additionalItems", True)
 
 

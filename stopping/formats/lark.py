@@ -1,4 +1,4 @@
-"""Write a layout or a term as a grammar for llguidance, which then accepts exactly what the walker does."""
+"""Write a layout or a regex as a grammar for llguidance, which then accepts exactly what the walker does."""
 
 from __future__ import annotations
 
@@ -9,22 +9,22 @@ from stopping.formats.automaton import FAR
 from stopping.formats.characters import SHORT_ESCAPES, UNESCAPED, Runs, intersect
 from stopping.formats.layout import ROOT, Array, Layout, Object
 from stopping.formats.limits import MAX_WHITE_SPACE
-from stopping.formats.scalars import Choice, Text
-from stopping.formats.terms import ANY_CHARACTER, ANYTHING, Terms
+from stopping.formats.regexes import ANY_CHARACTER, ANYTHING, RegexTable
+from stopping.formats.scalars import Literals, Text
 
 
-def regex_grammar(terms: Terms, term: int) -> str:
-    writer = _Terminals(terms)
-    return "\n".join([f"start: {writer.name(term, None)}", *writer.lines])
+def regex_grammar(regexes: RegexTable, regex: int) -> str:
+    writer = _Terminals(regexes)
+    return "\n".join([f"start: {writer.name(regex, None)}", *writer.lines])
 
 
-def json_grammar(terms: Terms, layout: Layout) -> str:
-    return _Rules(terms, layout).write()
+def json_grammar(regexes: RegexTable, layout: Layout) -> str:
+    return _Rules(regexes, layout).write()
 
 
 class _Rules:
-    def __init__(self, terms: Terms, layout: Layout) -> None:
-        self._layout, self._terminals = layout, _Terminals(terms)
+    def __init__(self, regexes: RegexTable, layout: Layout) -> None:
+        self._layout, self._terminals = layout, _Terminals(regexes)
         self._used: list[int] = []
         self._seen: set[int] = set()
         self._values: dict[int, str] = {}
@@ -34,7 +34,7 @@ class _Rules:
         lines = [f"start: ws {self._value(ROOT)}", "ws: WS?", rf"WS: /[ \t\r\n]{{1,{MAX_WHITE_SPACE}}}/"]
         for index in self._used:
             match self._layout.shapes[index]:
-                case Choice(words):
+                case Literals(words):
                     lines.append(f"S{index}: /{'|'.join(_escaped(word.decode()) for word in words)}/")
                 case Text() as text:
                     lines.append(f"S{index}: {self._text(text)}")
@@ -55,7 +55,7 @@ class _Rules:
         return f"v{value}"
 
     def _text(self, text: Text) -> str:
-        parts = [self._terminals.name(text.term, text.escapable)] if text.term != ANYTHING else []
+        parts = [self._terminals.name(text.regex, text.escapable)] if text.regex != ANYTHING else []
         bounded = text.most < FAR - 1
         if text.least or bounded or not parts:
             character = self._terminals.name(ANY_CHARACTER, text.escapable)
@@ -95,24 +95,24 @@ class _Rules:
 
 
 class _Terminals:
-    """One terminal for each term and way of escaping, so that shared parts are written once."""
+    """One terminal for each regex and way of escaping, so that shared parts are written once."""
 
-    def __init__(self, terms: Terms) -> None:
+    def __init__(self, regexes: RegexTable) -> None:
         self.lines: list[str] = []
-        self._terms = terms
+        self._regexes = regexes
         self._names: dict[Runs | None, dict[int, str]] = {}
 
     def name(self, root: int, escapable: Runs | None) -> str:
         names = self._names.setdefault(escapable, {})
-        table, new = self._terms.table, (self._terms.reachable(root) | {ANY_CHARACTER}) - names.keys()
-        # A sequence is a chain of terms. It is written flat, or llguidance would recurse once for each character.
-        uses = Counter(part for term in new for part in table[term].parts)
-        tails = {table[term].parts[1] for term in new if table[term].kind == "then"}
-        inline = {term for term in tails & new if table[term].kind == "then" and uses[term] == 1}
-        for term in sorted(new - inline):
-            kind, parts, ranges, least, most = table[term]
+        nodes, new = self._regexes.nodes, (self._regexes.reachable(root) | {ANY_CHARACTER}) - names.keys()
+        # A sequence is a chain of regexes. It is written flat, or llguidance would recurse once for each character.
+        uses = Counter(part for regex in new for part in nodes[regex].parts)
+        tails = {nodes[regex].parts[1] for regex in new if nodes[regex].kind == "then"}
+        inline = {regex for regex in tails & new if nodes[regex].kind == "then" and uses[regex] == 1}
+        for regex in sorted(new - inline):
+            kind, parts, ranges, least, most = nodes[regex]
             while kind == "then" and parts[-1] in inline:
-                parts = parts[:-1] + table[parts[-1]].parts
+                parts = parts[:-1] + nodes[parts[-1]].parts
             match kind:
                 case "empty":
                     body = '""'
@@ -125,8 +125,8 @@ class _Terminals:
                     body = f"{names[ANY_CHARACTER]}* & ~{names[parts[0]]}"
                 case _:
                     body = {"then": " ", "either": " | ", "both": " & "}[kind].join(names[part] for part in parts)
-            names[term] = f"T{len(self.lines)}"
-            self.lines.append(f"{names[term]}: {body}")
+            names[regex] = f"T{len(self.lines)}"
+            self.lines.append(f"{names[regex]}: {body}")
         return names[root]
 
 

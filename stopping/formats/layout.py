@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from math import inf
 from typing import NamedTuple
 
-from stopping.formats.limits import MAX_NESTING, MAX_SHORTEST_BYTES, Refused
-from stopping.formats.scalars import Choice, Scalar, Text
+from stopping.formats.limits import MAX_NESTING, MAX_SHORTEST_BYTES, FormatError
+from stopping.formats.scalars import Literals, Scalar, Text
 
 ROOT = 0
 
@@ -78,9 +78,11 @@ def prune(shapes: list[Shape], values: list[tuple[int, ...]]) -> Layout:
     """Remove every way into a part that cannot be completed, and find the shortest way through the others."""
     sizes = _Sizes(shapes, values)
     if sizes.value(ROOT) == inf:
-        raise Refused("no document satisfies the schema: look for bounds that cross, or a required value that has none")
+        raise FormatError(
+            "no document satisfies the schema: look for bounds that cross, or a required value that has none"
+        )
     if any(MAX_SHORTEST_BYTES < size < inf for size in sizes.shapes):
-        raise Refused(f"a value takes over {MAX_SHORTEST_BYTES} bytes at its shortest: lower minItems or minLength")
+        raise FormatError(f"a value takes over {MAX_SHORTEST_BYTES} bytes at its shortest: lower minItems or minLength")
     live = [sorted((s for s in value if sizes.shapes[s] < inf), key=sizes.shapes.__getitem__) for value in values]
     layout = Layout(tuple(map(sizes.pruned, shapes)), tuple(map(tuple, live)))
     depths: dict[int, int] = {}
@@ -88,7 +90,7 @@ def prune(shapes: list[Shape], values: list[tuple[int, ...]]) -> Layout:
         inner = (depths[live[value][0]] for value in _shortest_contents(layout.shapes[index]))
         depths[index] = 1 + max(inner, default=0)
         if depths[index] > MAX_NESTING:
-            raise Refused(f"required values nest over {MAX_NESTING} levels deep: flatten the schema")
+            raise FormatError(f"required values nest over {MAX_NESTING} levels deep: flatten the schema")
     return layout
 
 
@@ -117,7 +119,7 @@ class _Sizes:
                     self.shapes[index] = 2 if shape.may_close(0) else self._object(shape)[1]
             if before == self.shapes:
                 return
-        raise Refused(f"required values nest over {MAX_NESTING} levels deep: flatten the schema")
+        raise FormatError(f"required values nest over {MAX_NESTING} levels deep: flatten the schema")
 
     def value(self, value: int) -> float:
         return min((self.shapes[shape] for shape in self._values[value]), default=inf)
@@ -157,5 +159,5 @@ class _Sizes:
 
 
 def _scalar_size(shape: Shape) -> float:
-    possible = shape.possible if isinstance(shape, Text) else isinstance(shape, Choice) and bool(shape.words)
+    possible = shape.possible if isinstance(shape, Text) else isinstance(shape, Literals) and bool(shape.words)
     return len(shape.ending(shape.start, b"")) if possible and isinstance(shape, Scalar) else inf

@@ -11,8 +11,8 @@ MAX_POSITIONS = 4096
 MAX_COUNT = 1_000_000
 MAX_COUNTED_MEMBERS = 512
 MAX_STATES = 20_000
-MAX_TERMS = 200_000
-MAX_TERM_STEPS = 3_000_000
+MAX_REGEX_NODES = 200_000
+MAX_REGEX_STEPS = 3_000_000
 MAX_LENGTH_TABLE = 2_000_000
 MAX_MODULUS = 1024
 MAX_REMAINDERS = 128
@@ -36,9 +36,9 @@ PARSER_LIMITS = LLParserLimits(
 )
 
 
-class Refused(Exception):
+class FormatError(Exception):
     """Why a format cannot be served. `compile_format` adds the field's name."""
 
 
-class TooComplex(Refused):
+class TooComplex(FormatError):
     """A pattern whose automaton is too large to plan with, though masks may still be possible."""

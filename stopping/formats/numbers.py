@@ -1,4 +1,4 @@
-"""The spellings of the numbers within bounds, as a term.
+"""The spellings of the numbers within bounds, as a regex.
 
 A reader takes `7` as an exact integer but `7.0` as the nearest float, so the two get bounds of their own. Rounding
 keeps order: a decimal that lies between the spellings of two valid floats is read as a valid float.
@@ -16,8 +16,8 @@ from fractions import Fraction
 from functools import cache
 
 from stopping.formats.characters import ranges_of
-from stopping.formats.limits import MAX_LISTED_MULTIPLES, MAX_MODULUS, MAX_REMAINDERS, Refused
-from stopping.formats.terms import EMPTY, NOTHING, Terms
+from stopping.formats.limits import MAX_LISTED_MULTIPLES, MAX_MODULUS, MAX_REMAINDERS, FormatError
+from stopping.formats.regexes import EMPTY, NOTHING, RegexTable
 
 INTEGER_DIGITS = 40
 # Up to this many digits, a float holds a decimal's value apart from every other's.
@@ -51,12 +51,12 @@ class Bounds:
         )
 
 
-def number_term(terms: Terms, bounds: Bounds) -> int:
+def number_regex(regexes: RegexTable, bounds: Bounds) -> int:
     if bounds.multiples:
-        return _multiples(terms, bounds)
+        return _multiples(regexes, bounds)
     least = _magnitude(bounds)
     low, high = _scaled(bounds, 0, max(INTEGER_DIGITS, least + 1))
-    integers = _signed(terms, low, high, lambda a, b: _decimals(terms, a, b, 0, whole=True))
+    integers = _signed(regexes, low, high, lambda a, b: _decimals(regexes, a, b, 0, whole=True))
     if bounds.integer:
         return integers
     first, last = _innermost(bounds.lower, 1), _innermost(bounds.upper, -1)
@@ -66,18 +66,20 @@ def number_term(terms: Terms, bounds: Bounds) -> int:
     places = min(max([_LEAST_PLACES, *(1 - int(bound.as_tuple().exponent) for bound in written)]), _MOST_PLACES)
     scale, cap = 10**places, 10 ** (INTEGER_DIGITS + places) - 1
     low, high = max(math.ceil(_decimal(first) * scale), -cap), min(math.floor(_decimal(last) * scale), cap)
-    digits = terms.repeat(_digit(terms), 0, None)
-    fractions = _signed(terms, low, high, lambda a, b: _decimals(terms, a, b, places, tail=digits))
-    plain = terms.either([integers, fractions])
-    negative = terms.then(terms.literal("-"), _scientific(terms, -last, -first))
-    spellings = [plain, _scientific(terms, first, last), negative]
+    digits = regexes.repeat(_digit(regexes), 0, None)
+    fractions = _signed(regexes, low, high, lambda a, b: _decimals(regexes, a, b, places, tail=digits))
+    plain = regexes.either([integers, fractions])
+    negative = regexes.then(regexes.literal("-"), _scientific(regexes, -last, -first))
+    spellings = [plain, _scientific(regexes, first, last), negative]
     if bounds == Bounds():
-        sign = terms.repeat(terms.one_of(ranges_of("+-")), 0, 1)
-        spellings.append(terms.then(plain, terms.one_of(ranges_of("eE")), sign, terms.repeat(_digit(terms), 1, 2)))
-    return terms.either(spellings)
+        sign = regexes.repeat(regexes.one_of(ranges_of("+-")), 0, 1)
+        spellings.append(
+            regexes.then(plain, regexes.one_of(ranges_of("eE")), sign, regexes.repeat(_digit(regexes), 1, 2))
+        )
+    return regexes.either(spellings)
 
 
-def _multiples(terms: Terms, bounds: Bounds) -> int:
+def _multiples(regexes: RegexTable, bounds: Bounds) -> int:
     steps = [_decimal(step) for step in bounds.multiples] + [Fraction(1)] * bounds.integer
     step = Fraction(math.lcm(*(s.numerator for s in steps)), math.gcd(*(s.denominator for s in steps)))
     places = next(n for n in range(400) if (step * 10**n).denominator == 1)
@@ -87,29 +89,31 @@ def _multiples(terms: Terms, bounds: Bounds) -> int:
     while not places and modulus % 10 ** (zeros + 1) == 0:
         zeros += 1
     unit = 10**zeros
-    padding = terms.repeat(terms.literal("0"), 0, None)
+    padding = regexes.repeat(regexes.literal("0"), 0, None)
     point = not bounds.integer and digits == EXACT_DIGITS
 
     def magnitudes(first: int, last: int) -> int:
         if places:
-            return _decimals(terms, first, last, places, modulus, whole=True, tail=padding)
-        head = _decimals(terms, max(-(-first // unit), 1), last // unit, 0, modulus // unit, whole=True)
-        whole = terms.either([terms.then(head, terms.literal("0" * zeros)), NOTHING if first else terms.literal("0")])
-        return terms.then(whole, terms.repeat(terms.then(terms.literal(".0"), padding), 0, int(point)))
+            return _decimals(regexes, first, last, places, modulus, whole=True, tail=padding)
+        head = _decimals(regexes, max(-(-first // unit), 1), last // unit, 0, modulus // unit, whole=True)
+        whole = regexes.either(
+            [regexes.then(head, regexes.literal("0" * zeros)), NOTHING if first else regexes.literal("0")]
+        )
+        return regexes.then(whole, regexes.repeat(regexes.then(regexes.literal(".0"), padding), 0, int(point)))
 
     exact = all(Fraction(step) == _decimal(step) for step in bounds.multiples)
     # Factors of 2 and 5 concern the last few digits only. The rest needs a state for each remainder at every digit.
     if exact and modulus // unit <= MAX_MODULUS and modulus // math.gcd(modulus, unit * 10**10) <= MAX_REMAINDERS:
-        return _signed(terms, low, high, magnitudes)
+        return _signed(regexes, low, high, magnitudes)
     # The bounds' own floats may lie a hair inside their spellings, so look one step further.
     listed = range((low // modulus) * modulus, high + modulus + 1, modulus)
     if (high - low) // modulus > MAX_LISTED_MULTIPLES:
         reason = "is too large a divisor" if exact else "is not exact in binary, so validators disagree on it"
-        raise Refused(
+        raise FormatError(
             f"multipleOf {bounds.multiples[-1]} {reason}: count in whole units with an integer, or set a minimum and "
             f"a maximum at most {MAX_LISTED_MULTIPLES - 1} steps apart"
         )
-    return _trie(terms, [text for value in listed for text in _spellings(value, places, bounds)])
+    return _trie(regexes, [text for value in listed for text in _spellings(value, places, bounds)])
 
 
 def _spellings(scaled: int, places: int, bounds: Bounds) -> Iterator[str]:
@@ -122,15 +126,17 @@ def _spellings(scaled: int, places: int, bounds: Bounds) -> Iterator[str]:
             yield f"{head}.{digits.ljust(length, '0')}"
 
 
-def _trie(terms: Terms, words: list[str]) -> int:
+def _trie(regexes: RegexTable, words: list[str]) -> int:
     rests: defaultdict[str, list[str]] = defaultdict(list)
     for word in words:
         rests[word[:1]].append(word[1:])
-    return terms.either([terms.then(terms.literal(c), _trie(terms, r)) if c else EMPTY for c, r in rests.items()])
+    return regexes.either(
+        [regexes.then(regexes.literal(c), _trie(regexes, r)) if c else EMPTY for c, r in rests.items()]
+    )
 
 
 def _decimals(
-    terms: Terms, low: int, high: int, places: int, modulus: int = 1, whole: bool = False, tail: int = NOTHING
+    regexes: RegexTable, low: int, high: int, places: int, modulus: int = 1, whole: bool = False, tail: int = NOTHING
 ) -> int:
     """The unsigned decimals that, times 10**places, are multiples of `modulus` from `low` to `high`.
 
@@ -139,13 +145,13 @@ def _decimals(
     if low > high:
         return NOTHING
     (low_whole, low_part), (high_whole, high_part) = (_split(bound, places) for bound in (low, high))
-    zeros = terms.repeat(terms.literal("0"), 0, None)
+    zeros = regexes.repeat(regexes.literal("0"), 0, None)
 
     def branch(after: Callable[[str], int], digits: str = "0123456789") -> int:
         grouped: defaultdict[int, str] = defaultdict(str)
         for digit in digits:
             grouped[after(digit)] += digit
-        return terms.either([terms.then(terms.one_of(ranges_of(group)), rest) for rest, group in grouped.items()])
+        return regexes.either([regexes.then(regexes.one_of(ranges_of(group)), rest) for rest, group in grouped.items()])
 
     def may_stop(place: int, at_low: bool, remainder: int) -> bool:
         return not (at_low and low_part[place:].strip("0")) and remainder * 10 ** (places - place) % modulus == 0
@@ -163,7 +169,7 @@ def _decimals(
             still_low, still_high = at_low and digit == low_part[place], at_high and digit == high_part[place]
             return fraction(place + 1, still_low, still_high, (remainder * 10 + int(digit)) % modulus)
 
-        return terms.either([branch(after), EMPTY if place and may_stop(place, at_low, remainder) else NOTHING])
+        return regexes.either([branch(after), EMPTY if place and may_stop(place, at_low, remainder) else NOTHING])
 
     def ended(count: int, to_low: int, to_high: int, remainder: int) -> int:
         to_low = to_low if count == len(low_whole) else count - len(low_whole)
@@ -172,8 +178,8 @@ def _decimals(
             return NOTHING
         parts = [EMPTY] if whole and may_stop(0, to_low == 0, remainder) else []
         if tail != NOTHING:
-            parts.append(terms.then(terms.literal("."), fraction(0, to_low == 0, to_high == 0, remainder)))
-        return terms.either(parts)
+            parts.append(regexes.then(regexes.literal("."), fraction(0, to_low == 0, to_high == 0, remainder)))
+        return regexes.either(parts)
 
     def extended(count: int, to_low: int, to_high: int, remainder: int, digit: str) -> tuple[int, int, int, int]:
         """`to_low` and `to_high` compare the digits so far with as many digits of each bound."""
@@ -191,12 +197,12 @@ def _decimals(
 
     for layer in reversed(layers):
         for state in sorted(layer):
-            built[state] = terms.either([ended(*state), longer(state)])
-    zero = terms.then(terms.literal("0"), ended(*extended(0, 0, 0, 0, "0")))
-    return terms.either([zero, longer((0, 0, 0, 0), "123456789")])
+            built[state] = regexes.either([ended(*state), longer(state)])
+    zero = regexes.then(regexes.literal("0"), ended(*extended(0, 0, 0, 0, "0")))
+    return regexes.either([zero, longer((0, 0, 0, 0), "123456789")])
 
 
-def _scientific(terms: Terms, first: float, last: float) -> int:
+def _scientific(regexes: RegexTable, first: float, last: float) -> int:
     """`d.ddde±n`, for each n whose whole decade is within the bounds."""
     decades = [
         n for n in range(-_MAX_EXPONENT, _MAX_EXPONENT + 1) if first <= float(f"1e{n}") < float(f"1e{n + 1}") <= last
@@ -209,20 +215,20 @@ def _scientific(terms: Terms, first: float, last: float) -> int:
         ("+", decades[0], decades[-1]),
         ("-", -decades[-1], -decades[0]),
     ):
-        padded = terms.then(terms.literal("0"), _decimals(terms, max(low, 0), min(high, 9), 0, whole=True))
-        plain = _decimals(terms, max(low, 0), high, 0, whole=True)
-        exponents.append(terms.then(terms.literal(sign), terms.either([plain, padded])))
-    point = terms.repeat(terms.then(terms.literal("."), terms.repeat(_digit(terms), 1, None)), 0, 1)
-    return terms.then(
-        terms.one_of(ranges_of("123456789")), point, terms.one_of(ranges_of("eE")), terms.either(exponents)
+        padded = regexes.then(regexes.literal("0"), _decimals(regexes, max(low, 0), min(high, 9), 0, whole=True))
+        plain = _decimals(regexes, max(low, 0), high, 0, whole=True)
+        exponents.append(regexes.then(regexes.literal(sign), regexes.either([plain, padded])))
+    point = regexes.repeat(regexes.then(regexes.literal("."), regexes.repeat(_digit(regexes), 1, None)), 0, 1)
+    return regexes.then(
+        regexes.one_of(ranges_of("123456789")), point, regexes.one_of(ranges_of("eE")), regexes.either(exponents)
     )
 
 
-def _signed(terms: Terms, low: int, high: int, magnitudes: Callable[[int, int], int]) -> int:
+def _signed(regexes: RegexTable, low: int, high: int, magnitudes: Callable[[int, int], int]) -> int:
     if low > high:
         return NOTHING
-    negative = terms.then(terms.literal("-"), magnitudes(max(-high, 0), -low)) if low < 0 else NOTHING
-    return terms.either([negative, magnitudes(max(low, 0), high) if high >= 0 else NOTHING])
+    negative = regexes.then(regexes.literal("-"), magnitudes(max(-high, 0), -low)) if low < 0 else NOTHING
+    return regexes.either([negative, magnitudes(max(low, 0), high) if high >= 0 else NOTHING])
 
 
 def _scaled(bounds: Bounds, places: int, digits: int) -> tuple[int, int]:
@@ -260,8 +266,8 @@ def _decimal(value: float) -> Fraction:
     return Fraction(repr(value))
 
 
-def _digit(terms: Terms) -> int:
-    return terms.one_of(ranges_of("0123456789"))
+def _digit(regexes: RegexTable) -> int:
+    return regexes.one_of(ranges_of("0123456789"))
 
 
 def _compare(one: str, other: str) -> int:

@@ -9,16 +9,16 @@ from typing import Any
 
 from stopping.formats import keywords
 from stopping.formats.keywords import Conjunction, Plain
-from stopping.formats.schema import Reader
+from stopping.formats.schema import SchemaReader
 
 _DEPTH = 4
 
 
-def exclusive(reader: Reader, schemas: Conjunction, depth: int = _DEPTH) -> bool:
+def exclusive(reader: SchemaReader, schemas: Conjunction, depth: int = _DEPTH) -> bool:
     return depth > 0 and all(_impossible(reader, plain, depth) for plain in reader.alternatives(schemas))
 
 
-def _impossible(reader: Reader, plain: Plain, depth: int) -> bool:
+def _impossible(reader: SchemaReader, plain: Plain, depth: int) -> bool:
     values = keywords.listed(plain)
     if values is not None:
         return all(_out_of_bounds(plain, value) for value in values)
@@ -32,7 +32,7 @@ def _out_of_bounds(plain: Plain, value: Any) -> bool:
     return type(value) in (int, float) and not keywords.bounds(plain).within(value)
 
 
-def _none_of_type(reader: Reader, plain: Plain, name: str, depth: int) -> bool:
+def _none_of_type(reader: SchemaReader, plain: Plain, name: str, depth: int) -> bool:
     if name in ("boolean", "null"):
         return False
     if name in ("integer", "number"):

@@ -1,4 +1,4 @@
-"""Read a regular expression into a term.
+"""Read a regular expression into a regex.
 
 Dialects disagree on `\\d`, `\\w`, `\\s` and `$`. A text must match in all of them, so a pattern is read *narrowly*, as
 what every dialect accepts. Under a negation it is read *widely*, as what any dialect accepts.
@@ -16,8 +16,8 @@ from typing import Any
 
 from stopping.errors import excerpt
 from stopping.formats.characters import EVERY, Runs, complement, intersect, ranges_of, union
-from stopping.formats.limits import MAX_COUNT, MAX_PATTERN_CHARACTERS, Refused
-from stopping.formats.terms import ANY_CHARACTER, ANYTHING, EMPTY, NOTHING, Terms
+from stopping.formats.limits import MAX_COUNT, MAX_PATTERN_CHARACTERS, FormatError
+from stopping.formats.regexes import ANY_CHARACTER, ANYTHING, EMPTY, NOTHING, RegexTable
 
 # Python's own parser, so that a pattern means here what it means to `re`.
 _parser: Any = importlib.import_module("re._parser")
@@ -42,26 +42,26 @@ _UNSUPPORTED = {
 Rest = tuple[int, int]
 
 
-def read_pattern(terms: Terms, pattern: str, *, whole: bool, wide: bool = False) -> int:
+def read_pattern(regexes: RegexTable, pattern: str, *, whole: bool, wide: bool = False) -> int:
     """The texts that `pattern` matches: as a whole, or else anywhere, as JSON Schema has it."""
     if len(pattern) > MAX_PATTERN_CHARACTERS:
-        raise Refused(f"a pattern has {len(pattern)} characters, over the limit of {MAX_PATTERN_CHARACTERS}")
+        raise FormatError(f"a pattern has {len(pattern)} characters, over the limit of {MAX_PATTERN_CHARACTERS}")
     try:
         with warnings.catch_warnings():
             # Python warns of the class syntax that other dialects read differently, such as [[:alpha:]].
             warnings.simplefilter("error", FutureWarning)
             parsed = _parser.parse(_in_python_syntax(pattern))
         end = EMPTY if whole else ANYTHING
-        first, later = _Reader(terms, parsed.state.flags, wide).before(parsed, (end, end))
+        first, later = _Reader(regexes, parsed.state.flags, wide).before(parsed, (end, end))
     except (re.error, FutureWarning, OverflowError, ValueError) as error:
-        raise Refused(f"pattern {excerpt(pattern)} is not a valid regular expression: {str(error)[:100]}") from None
+        raise FormatError(f"pattern {excerpt(pattern)} is not a valid regular expression: {str(error)[:100]}") from None
     except _Unsupported as error:
-        raise Refused(f"pattern {excerpt(pattern)} has {error}, which cannot be enforced: rewrite it") from None
+        raise FormatError(f"pattern {excerpt(pattern)} has {error}, which cannot be enforced: rewrite it") from None
     if whole:
         return first
     if first == later:
-        return terms.then(ANYTHING, later)
-    return terms.either([first, terms.then(ANY_CHARACTER, ANYTHING, later)])
+        return regexes.then(ANYTHING, later)
+    return regexes.either([first, regexes.then(ANY_CHARACTER, ANYTHING, later)])
 
 
 class _Unsupported(Exception):
@@ -69,8 +69,8 @@ class _Unsupported(Exception):
 
 
 class _Reader:
-    def __init__(self, terms: Terms, flags: int, wide: bool) -> None:
-        self.terms, self.flags, self.wide = terms, flags, wide
+    def __init__(self, regexes: RegexTable, flags: int, wide: bool) -> None:
+        self.regexes, self.flags, self.wide = regexes, flags, wide
 
     def before(self, items: Any, rest: Rest) -> Rest:
         """Read backwards, because an anchor or a lookahead is a condition on all that follows it."""
@@ -78,35 +78,35 @@ class _Reader:
             rest = self._asserted(item, rest) if _asserts([item]) else self._prefixed(self._plain(item), rest)
         return rest
 
-    def _prefixed(self, term: int, rest: Rest) -> Rest:
-        terms, (first, later) = self.terms, rest
-        joined = terms.then(term, later)
-        if first == later or not terms.nullable[term]:
+    def _prefixed(self, regex: int, rest: Rest) -> Rest:
+        regexes, (first, later) = self.regexes, rest
+        joined = regexes.then(regex, later)
+        if first == later or not regexes.nullable[regex]:
             return joined, joined
-        something = terms.both([term, terms.then(ANY_CHARACTER, ANYTHING)])
-        return terms.either([first, terms.then(something, later)]), joined
+        something = regexes.both([regex, regexes.then(ANY_CHARACTER, ANYTHING)])
+        return regexes.either([first, regexes.then(something, later)]), joined
 
     def _asserted(self, item: Any, rest: Rest) -> Rest:
-        terms = self.terms
+        regexes = self.regexes
         match str(item[0]), item[1]:
             case "AT", place:
                 return self._anchored(str(place), rest)
             case "SUBPATTERN", (_, added, removed, items):
-                return _Reader(terms, (self.flags | added) & ~removed, self.wide).before(items, rest)
+                return _Reader(regexes, (self.flags | added) & ~removed, self.wide).before(items, rest)
             case "BRANCH", (_, branches):
                 firsts, laters = zip(*(self.before(branch, rest) for branch in branches), strict=True)
-                return terms.either(firsts), terms.either(laters)
+                return regexes.either(firsts), regexes.either(laters)
             case "MAX_REPEAT" | "MIN_REPEAT", (least, 1, items):
                 first, later = self.before(items, rest)
-                return (first, later) if least else (terms.either([first, rest[0]]), terms.either([later, rest[1]]))
+                return (first, later) if least else (regexes.either([first, rest[0]]), regexes.either([later, rest[1]]))
             case ("ASSERT" | "ASSERT_NOT") as kind, (direction, items):
                 if direction < 0:
                     raise _Unsupported("a lookbehind")
                 negated = kind == "ASSERT_NOT"
-                first, later = _Reader(terms, self.flags, self.wide != negated).before(items, (ANYTHING, ANYTHING))
+                first, later = _Reader(regexes, self.flags, self.wide != negated).before(items, (ANYTHING, ANYTHING))
                 if negated:
-                    first, later = terms.without(first), terms.without(later)
-                return terms.both([first, rest[0]]), terms.both([later, rest[1]])
+                    first, later = regexes.without(first), regexes.without(later)
+                return regexes.both([first, rest[0]]), regexes.both([later, rest[1]])
         return self._prefixed(self._plain(item), rest)
 
     def _anchored(self, place: str, rest: Rest) -> Rest:
@@ -116,14 +116,14 @@ class _Reader:
             raise _Unsupported("a multi-line anchor")
         if "BEGINNING" in place:
             return rest[0], NOTHING
-        end = self.terms.repeat(self.terms.literal("\n"), 0, 1) if self.wide and place == "AT_END" else EMPTY
-        return self.terms.both([end, rest[0]]), self.terms.both([end, rest[1]])
+        end = self.regexes.repeat(self.regexes.literal("\n"), 0, 1) if self.wide and place == "AT_END" else EMPTY
+        return self.regexes.both([end, rest[0]]), self.regexes.both([end, rest[1]])
 
     def _sequence(self, items: Any) -> int:
-        return self.terms.then(*map(self._plain, items))
+        return self.regexes.then(*map(self._plain, items))
 
     def _plain(self, item: Any) -> int:
-        terms = self.terms
+        regexes = self.regexes
         match str(item[0]), item[1]:
             case "LITERAL", _:
                 return self._class([item])
@@ -132,23 +132,23 @@ class _Reader:
             case "IN", members:
                 return self._class(members)
             case "ANY", _:
-                return terms.one_of(EVERY if self.flags & re.DOTALL else complement(ranges_of("\n")))
+                return regexes.one_of(EVERY if self.flags & re.DOTALL else complement(ranges_of("\n")))
             case "FAILURE", _:
                 return NOTHING
             case "SUBPATTERN", (_, added, removed, items):
-                return _Reader(terms, (self.flags | added) & ~removed, self.wide)._sequence(items)
+                return _Reader(regexes, (self.flags | added) & ~removed, self.wide)._sequence(items)
             case "BRANCH", (_, branches):
-                return terms.either([self._sequence(branch) for branch in branches])
+                return regexes.either([self._sequence(branch) for branch in branches])
             case "MAX_REPEAT" | "MIN_REPEAT", (least, most, items):
                 most = None if most == _parser.MAXREPEAT else most
                 if max(least, most or 0) > MAX_COUNT:
                     raise _Unsupported(f"a count over {MAX_COUNT}")
-                return terms.repeat(self._sequence(items), least, most)
+                return regexes.repeat(self._sequence(items), least, most)
         raise _Unsupported(_UNSUPPORTED.get(str(item[0]), str(item[0])))
 
     def _class(self, members: Any) -> int:
         one, other = self._members(members, python=True), self._members(members, python=False)
-        return self.terms.one_of(union(one + other) if self.wide else intersect(one, other))
+        return self.regexes.one_of(union(one + other) if self.wide else intersect(one, other))
 
     def _members(self, members: Any, python: bool) -> Runs:
         runs: list[tuple[int, int]] = []

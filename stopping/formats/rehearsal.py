@@ -8,7 +8,7 @@ from functools import cache
 from llguidance import LLMatcher
 
 from stopping.formats.layout import Layout
-from stopping.formats.limits import Refused
+from stopping.formats.limits import FormatError
 from stopping.formats.planner import planner_for
 from stopping.formats.scalars import Text
 from stopping.formats.tokens import FormatVocabulary
@@ -31,7 +31,7 @@ def rehearse(lark: str, outline: Layout | Text | None) -> None:
     closing = planner.closing(planner.start)
     if closing is not None and matcher.validate_tokens([*closing, vocabulary.end]) <= len(closing):
         _check(matcher)
-        raise Refused("its shortest document could not be verified: simplify it")
+        raise FormatError("its shortest document could not be verified: simplify it")
     rng = random.Random(0)
     for step in range(_STEPS):
         mask = matcher.compute_logit_bias()
@@ -39,16 +39,16 @@ def rehearse(lark: str, outline: Layout | Text | None) -> None:
         allowed = [byte for byte in range(255) if mask[byte]]
         if not allowed:
             if step == 0 and not matcher.is_accepting():
-                raise Refused("no text satisfies it: correct it")
+                raise FormatError("no text satisfies it: correct it")
             return
         matcher.consume_token(rng.choice([byte for byte in allowed if 0x20 < byte < 0x7F] or allowed))
 
 
 def _check(matcher: LLMatcher) -> None:
     if "NoExtension" in matcher.get_error():
-        raise Refused("it can reach a point where no text continues or ends it: look for a rule with no base case")
+        raise FormatError("it can reach a point where no text continues or ends it: look for a rule with no base case")
     if matcher.is_error():
-        raise Refused(f"{first_line(matcher.get_error())}: correct or simplify it")
+        raise FormatError(f"{first_line(matcher.get_error())}: correct or simplify it")
 
 
 def first_line(error: str) -> str:

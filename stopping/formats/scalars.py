@@ -30,7 +30,7 @@ def cost(text: bytes, avoid: bytes) -> tuple[bool, int]:
 
 
 @dataclass(frozen=True, eq=False)
-class Choice:
+class Literals:
     """One of a sorted list of spellings."""
 
     words: tuple[bytes, ...]
@@ -53,9 +53,9 @@ class Choice:
 
 @dataclass(frozen=True, eq=False)
 class Text:
-    """A text of `least` to `most` characters that matches `term`: a JSON string, or bare if `escapable` is None."""
+    """A text of `least` to `most` characters that matches `regex`: a JSON string, or bare if `escapable` is None."""
 
-    term: int
+    regex: int
     automaton: Automaton
     escapable: Runs | None = None
     least: int = 0
@@ -137,7 +137,7 @@ class Text:
         return bytes(text)
 
 
-Scalar = Choice | Text
+Scalar = Literals | Text
 
 
 def _samples(ranges: Runs) -> list[int]:

@@ -1,7 +1,7 @@
 """Read a JSON Schema: its text, its references, and the alternatives that its combinators stand for.
 
-A *conjunction* is a tuple of schemas that a value must satisfy all at once. `Reader.alternatives` turns one into
-conjunctions of *plain* schemas: those whose `$ref`, `allOf`, `anyOf` and `oneOf` have been taken into account.
+A *conjunction* is a tuple of schemas that a value must satisfy all at once. `SchemaReader.alternatives` turns one
+into conjunctions of *plain* schemas: those whose `$ref`, `allOf`, `anyOf` and `oneOf` have been taken into account.
 """
 
 from __future__ import annotations
@@ -14,21 +14,19 @@ from urllib.parse import unquote
 
 from stopping.errors import excerpt
 from stopping.formats.keywords import CONSTRAINTS, Conjunction, Plain, Schema, check_keywords
-from stopping.formats.limits import MAX_ALTERNATIVES, MAX_SCHEMA_DEPTH, Refused
+from stopping.formats.limits import MAX_ALTERNATIVES, MAX_SCHEMA_DEPTH, FormatError
 
 _MAX_STEPS = 500_000
 
 
-class Reader:
+class SchemaReader:
     """One schema document. Schemas are told apart by identity, so every one that is made up is kept here."""
 
     def __init__(self, source: str) -> None:
         try:
-            self.root: Schema = json.loads(
-                source.removeprefix("\ufeff"), parse_float=_finite, parse_int=_integer, parse_constant=_finite
-            )
+            self.root: Schema = json.loads(source, parse_float=_finite, parse_int=_integer, parse_constant=_finite)
         except json.JSONDecodeError as error:
-            raise Refused(f"not valid JSON: {error}") from None
+            raise FormatError(f"not valid JSON: {error}") from None
         self._anchors: dict[str, Schema] = {}
         self._rebased: set[int] = set()
         self._survey(self.root, 0, False)
@@ -63,7 +61,7 @@ class Reader:
             check_keywords(schema)
             self._checked.add(id(schema))
         if id(schema) in inside:
-            raise Refused("a $ref leads back to itself with no object or array in between: break the cycle")
+            raise FormatError("a $ref leads back to itself with no object or array in between: break the cycle")
         if "not" in schema and schema["not"] is not False:
             return []
         inside += (id(schema),)
@@ -93,7 +91,7 @@ class Reader:
             for first in range(second):
                 pair = (branches[first], branches[second], *tag)
                 if not exclusive(pair) and not exclusive((*pair, *around)):
-                    raise Refused(
+                    raise FormatError(
                         f"oneOf cannot be enforced, as a value may fit both branch {first} and branch {second}: "
                         "use anyOf, or give each branch a required property with its own const"
                     )
@@ -107,22 +105,26 @@ class Reader:
                 parts = {id(part): part for part in one + other}
                 joined[tuple(parts)] = tuple(parts.values())
         if len(joined) > MAX_ALTERNATIVES:
-            raise Refused(f"anyOf and oneOf give a value over {MAX_ALTERNATIVES} alternatives: use fewer, or an enum")
+            raise FormatError(
+                f"anyOf and oneOf give a value over {MAX_ALTERNATIVES} alternatives: use fewer, or an enum"
+            )
         return list(joined.values())
 
     def _spend(self, steps: int) -> None:
         self._steps += steps
         if self._steps > _MAX_STEPS:
-            raise Refused("$ref, allOf, anyOf and oneOf combine in too many ways: simplify the schema")
+            raise FormatError("$ref, allOf, anyOf and oneOf combine in too many ways: simplify the schema")
 
     def _resolve(self, schema: dict[str, Any]) -> Schema:
         reference: str = schema["$ref"]
         base, _, fragment = reference.partition("#")
         own = self.root.get("$id") if isinstance(self.root, dict) else None
         if base and not (isinstance(own, str) and base == own.rstrip("#")):
-            raise Refused(f"$ref {excerpt(reference)} is remote, and nothing is fetched: copy it into $defs")
+            raise FormatError(f"$ref {excerpt(reference)} is remote, and nothing is fetched: copy it into $defs")
         if id(schema) in self._rebased:
-            raise Refused(f"$ref {excerpt(reference)} lies under a nested $id, which is not supported: remove the $id")
+            raise FormatError(
+                f"$ref {excerpt(reference)} lies under a nested $id, which is not supported: remove the $id"
+            )
         anchor, *steps = unquote(fragment).split("/")
         try:
             target: Any = self._anchors[anchor] if anchor else self.root
@@ -132,12 +134,12 @@ class Reader:
         except (LookupError, TypeError, ValueError):
             target = None
         if not isinstance(target, dict | bool):
-            raise Refused(f"$ref {excerpt(reference)} points at no schema: define it, or correct the path")
+            raise FormatError(f"$ref {excerpt(reference)} points at no schema: define it, or correct the path")
         return target
 
     def _survey(self, value: Any, depth: int, rebased: bool) -> None:
         if depth > MAX_SCHEMA_DEPTH:
-            raise Refused(f"nested over {MAX_SCHEMA_DEPTH} levels deep: move the inner parts into $defs")
+            raise FormatError(f"nested over {MAX_SCHEMA_DEPTH} levels deep: move the inner parts into $defs")
         if isinstance(value, dict):
             identifier = value.get("$id")
             if isinstance(identifier, str) and identifier.startswith("#"):
@@ -153,12 +155,14 @@ class Reader:
             for inner in value:
                 self._survey(inner, depth + 1, rebased)
         elif isinstance(value, str) and value.encode(errors="ignore").decode() != value:
-            raise Refused(f"the string {excerpt(ascii(value))} has a lone surrogate, which no text can hold: remove it")
+            raise FormatError(
+                f"the string {excerpt(ascii(value))} has a lone surrogate, which no text can hold: remove it"
+            )
 
 
 def _finite(spelling: str) -> float:
     if not math.isfinite(value := float(spelling)):
-        raise Refused(f"the number {excerpt(spelling, 30)} is not a finite float: use a smaller one")
+        raise FormatError(f"the number {excerpt(spelling, 30)} is not a finite float: use a smaller one")
     return value
 
 

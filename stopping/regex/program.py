@@ -12,7 +12,7 @@ from typing import assert_never
 from stopping.errors import excerpt, invalid
 from stopping.regex.characters import Ranges
 from stopping.regex.limits import MAX_PATTERNS, MAX_SIZE
-from stopping.regex.syntax import Allowance, Refusal, parse
+from stopping.regex.syntax import Allowance, StopPatternError, parse
 from stopping.regex.tree import NEVER, Chain, Choice, OneOf, Repeat, Tree
 
 MATCH = 0
@@ -87,27 +87,29 @@ def compile_patterns(patterns: Sequence[str]) -> Patterns:
         try:
             tree = parse(pattern, allowance)
             _check(tree, room=MAX_SIZE - sum(earlier.size for earlier in trees))
-        except Refusal as refusal:
+        except StopPatternError as refusal:
             raise invalid(f"stopping.stop_patterns[{index}]", f" {excerpt(pattern)} {refusal}") from None
         trees.append(tree)
-    builder = _Builder()
+    builder = _ProgramBuilder()
     entries = builder.readers_from([builder.add(tree, MATCH) for tree in trees])
     return Patterns(tuple(builder.onward), tuple(builder.aside), entries, *builder.bands())
 
 
 def _check(tree: Tree, room: int) -> None:
     if tree.matches_empty:
-        raise Refusal("can match the empty string, so it would stop at once: require a character, as with + for *")
+        raise StopPatternError(
+            "can match the empty string, so it would stop at once: require a character, as with + for *"
+        )
     if tree is NEVER:
-        raise Refusal("can never match, as it requires a class that no text is in: correct the class")
+        raise StopPatternError("can never match, as it requires a class that no text is in: correct the class")
     if tree.size > room:
-        raise Refusal(
+        raise StopPatternError(
             f"takes the patterns past a size of {MAX_SIZE} characters, classes and branches, with repeats written out: "
             "lower the repeat counts, use * or +, or remove a pattern"
         )
 
 
-class _Builder:
+class _ProgramBuilder:
     """Writes trees out from back to front, so that each node's way onward exists before the node does."""
 
     def __init__(self) -> None:

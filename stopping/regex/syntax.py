@@ -36,7 +36,7 @@ _UNSUPPORTED = {
 _UNSUPPORTED_FORMS = re.compile("|".join(f"({form})" for form, _ in _UNSUPPORTED.values()))
 
 
-class Refusal(Exception):
+class StopPatternError(Exception):
     """Why a pattern is refused and the way out, worded to follow the pattern's name."""
 
 
@@ -49,16 +49,18 @@ class Allowance:
     def spend(self, ranges: int) -> None:
         self.ranges -= ranges
         if self.ranges < 0:
-            raise Refusal(f"takes the patterns past {MAX_RANGES} character ranges: use fewer large Unicode classes")
+            raise StopPatternError(
+                f"takes the patterns past {MAX_RANGES} character ranges: use fewer large Unicode classes"
+            )
 
 
 def parse(pattern: str, allowance: Allowance) -> Tree:
     if len(pattern) > MAX_LENGTH:
-        raise Refusal(f"is {len(pattern)} characters long but the limit is {MAX_LENGTH}: shorten it")
-    return _Parser(pattern, allowance).whole()
+        raise StopPatternError(f"is {len(pattern)} characters long but the limit is {MAX_LENGTH}: shorten it")
+    return _Re2Parser(pattern, allowance).whole()
 
 
-class _Parser:
+class _Re2Parser:
     def __init__(self, pattern: str, allowance: Allowance) -> None:
         self._pattern = pattern
         self._allowance = allowance
@@ -227,5 +229,5 @@ class _Parser:
         return found
 
 
-def _refusal(cause: str, at: int, way_out: str) -> Refusal:
-    return Refusal(f"has {cause} at offset {at}: {way_out}")
+def _refusal(cause: str, at: int, way_out: str) -> StopPatternError:
+    return StopPatternError(f"has {cause} at offset {at}: {way_out}")

@@ -186,8 +186,11 @@ def test_a_plain_number_is_allowed_exactly_when_it_is_valid():
             assert accepts(format, str(value)) == validator.is_valid(value), (schema, value)
 
 
-def test_a_byte_order_mark_is_tolerated():
-    assert accepts(compile_format(Format("json_schema", '\ufeff{"type": "null"}')), "null")
+@pytest.mark.parametrize(
+    ("kind", "source"), [("json_schema", '{"type": "null"}'), ("regex", "null"), ("grammar", 'root ::= "null"')]
+)
+def test_a_byte_order_mark_is_tolerated(kind, source):
+    assert accepts(compile_format(Format(kind, "\ufeff" + source)), "null")
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """Regular expressions over characters, with intersection and complement, and their Brzozowski derivatives.
 
-A term is an index into one `Terms` table. Equal terms get the same index, which keeps the derivatives of a term few.
+A regex is the index of its node in a `RegexTable`. Equal regexes get one index, which keeps their derivatives few.
 """
 
 from __future__ import annotations
@@ -9,12 +9,12 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from stopping.formats.characters import EVERY, Runs, intersect
-from stopping.formats.limits import MAX_TERM_STEPS, MAX_TERMS, TooComplex
+from stopping.formats.limits import MAX_REGEX_NODES, MAX_REGEX_STEPS, TooComplex
 
 NOTHING, EMPTY, ANY_CHARACTER, ANYTHING = range(4)
 
 
-class Term(NamedTuple):
+class RegexNode(NamedTuple):
     kind: Literal["empty", "set", "then", "repeat", "either", "both", "not"]
     parts: tuple[int, ...] = ()
     ranges: Runs = ()
@@ -22,25 +22,25 @@ class Term(NamedTuple):
     most: int | None = None
 
 
-class Terms:
-    """The terms of one format."""
+class RegexTable:
+    """The regexes of one format. Any method that makes one raises `TooComplex` once the table is past its limits."""
 
     def __init__(self) -> None:
-        self.table: list[Term] = []
+        self.nodes: list[RegexNode] = []
         self.nullable: list[bool] = []
-        # The character sets that a term's first character is tested against.
+        # The character sets that a regex's first character is tested against.
         self.tested: list[frozenset[int]] = []
-        self._index: dict[Term, int] = {}
+        self._index: dict[RegexNode, int] = {}
         self._derivatives: dict[tuple[int, frozenset[int]], int] = {}
         self._steps = 0
-        self._add(Term("either"), False)
-        self._add(Term("empty"), True)
+        self._add(RegexNode("either"), False)
+        self._add(RegexNode("empty"), True)
         self.one_of(EVERY)
         self.repeat(ANY_CHARACTER, 0, None)
 
     def one_of(self, ranges: Runs) -> int:
         ranges = intersect(ranges, EVERY)
-        return self._add(Term("set", ranges=ranges), False) if ranges else NOTHING
+        return self._add(RegexNode("set", ranges=ranges), False) if ranges else NOTHING
 
     def literal(self, text: str) -> int:
         return self.then(*(self.one_of(((ord(character), ord(character)),)) for character in text))
@@ -53,7 +53,7 @@ class Terms:
             if rest == EMPTY:
                 rest = part
             elif part != EMPTY and not part == rest == ANYTHING:
-                rest = self._add(Term("then", (part, rest)), self.nullable[part] and self.nullable[rest])
+                rest = self._add(RegexNode("then", (part, rest)), self.nullable[part] and self.nullable[rest])
         return rest
 
     def repeat(self, part: int, least: int, most: int | None) -> int:
@@ -64,7 +64,7 @@ class Terms:
         if least == most == 1:
             return part
         least = 0 if self.nullable[part] else least
-        return self._add(Term("repeat", (part,), least=least, most=most), least == 0)
+        return self._add(RegexNode("repeat", (part,), least=least, most=most), least == 0)
 
     def either(self, parts: Iterable[int]) -> int:
         flat = self._flatten("either", parts)
@@ -72,7 +72,7 @@ class Terms:
             return ANYTHING
         if len(flat) == 1:
             return flat[0]
-        return self._add(Term("either", flat), any(self.nullable[part] for part in flat))
+        return self._add(RegexNode("either", flat), any(self.nullable[part] for part in flat))
 
     def both(self, parts: Iterable[int]) -> int:
         flat = self._flatten("both", (part for part in parts if part != ANYTHING))
@@ -83,34 +83,34 @@ class Terms:
         nullable = all(self.nullable[part] for part in flat)
         if EMPTY in flat:
             return EMPTY if nullable else NOTHING
-        return self._add(Term("both", flat), nullable)
+        return self._add(RegexNode("both", flat), nullable)
 
     def without(self, part: int) -> int:
         if part in (NOTHING, ANYTHING):
             return ANYTHING if part == NOTHING else NOTHING
-        return self._add(Term("not", (part,)), not self.nullable[part])
+        return self._add(RegexNode("not", (part,)), not self.nullable[part])
 
-    def derive(self, term: int, inside: frozenset[int]) -> int:
+    def derive(self, regex: int, inside: frozenset[int]) -> int:
         """What may follow a first character that lies in the sets `inside`, and in no other."""
-        key = (term, inside & self.tested[term])
+        key = (regex, inside & self.tested[regex])
         if key not in self._derivatives:
             self._steps += 4
             self._derivatives[key] = self._derive(*key)
         return self._derivatives[key]
 
-    def reachable(self, term: int) -> set[int]:
-        seen, todo = {term}, [term]
+    def reachable(self, regex: int) -> set[int]:
+        seen, todo = {regex}, [regex]
         while todo:
-            new = set(self.table[todo.pop()].parts) - seen
+            new = set(self.nodes[todo.pop()].parts) - seen
             seen |= new
             todo += new
         return seen
 
-    def _derive(self, term: int, inside: frozenset[int]) -> int:
-        kind, parts, _, least, most = self.table[term]
+    def _derive(self, regex: int, inside: frozenset[int]) -> int:
+        kind, parts, _, least, most = self.nodes[regex]
         match kind:
             case "empty" | "set":
-                return EMPTY if term in inside else NOTHING
+                return EMPTY if regex in inside else NOTHING
             case "then":
                 begun = self.then(self.derive(parts[0], inside), parts[1])
                 return self.either([begun, self.derive(parts[1], inside)]) if self.nullable[parts[0]] else begun
@@ -127,18 +127,18 @@ class Terms:
     def _flatten(self, kind: str, parts: Iterable[int]) -> tuple[int, ...]:
         flat: set[int] = set()
         for part in parts:
-            inner = self.table[part].parts if self.table[part].kind == kind else (part,)
+            inner = self.nodes[part].parts if self.nodes[part].kind == kind else (part,)
             flat.update(inner)
             self._steps += 1 + len(inner) // 8
         return tuple(sorted(flat))
 
-    def _add(self, term: Term, nullable: bool) -> int:
-        index = self._index.setdefault(term, len(self.table))
-        if index == len(self.table):
-            first = term.parts[:1] if term.kind == "then" and not self.nullable[term.parts[0]] else term.parts
-            self.tested.append(frozenset([index] if term.ranges else ()).union(*(self.tested[p] for p in first)))
-            self.table.append(term)
+    def _add(self, regex: RegexNode, nullable: bool) -> int:
+        index = self._index.setdefault(regex, len(self.nodes))
+        if index == len(self.nodes):
+            first = regex.parts[:1] if regex.kind == "then" and not self.nullable[regex.parts[0]] else regex.parts
+            self.tested.append(frozenset([index] if regex.ranges else ()).union(*(self.tested[p] for p in first)))
+            self.nodes.append(regex)
             self.nullable.append(nullable)
-        if index > MAX_TERMS or self._steps > MAX_TERM_STEPS:
+        if index > MAX_REGEX_NODES or self._steps > MAX_REGEX_STEPS:
             raise TooComplex("the patterns and bounds are too complex: use fewer or simpler ones")
         return index
