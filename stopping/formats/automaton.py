@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stopping.formats.characters import Runs, union
 from stopping.formats.limits import MAX_LENGTH_TABLE, MAX_STATES, TooComplex
 from stopping.formats.regexes import ANY_CHARACTER, NOTHING, RegexTable
+from stopping.regex.characters import Ranges, union
 
 DEAD, START = 0, 1
 FAR = 1 << 30
@@ -23,7 +23,7 @@ class Automaton:
 
     cuts: tuple[int, ...]
     class_from: tuple[int, ...]
-    classes: tuple[Runs, ...]
+    classes: tuple[Ranges, ...]
     moves: tuple[array[int], ...]
     # distances[need * states + state]: the fewest characters to a match, among the ways that take at least `need`.
     distances: array[int]

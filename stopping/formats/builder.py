@@ -10,7 +10,6 @@ from typing import Any
 from stopping.errors import excerpt
 from stopping.formats import keywords
 from stopping.formats.automaton import FAR, Automaton, determinize
-from stopping.formats.characters import CONTROLS, EVERY, UNPRINTABLE
 from stopping.formats.keywords import Conjunction, Plain
 from stopping.formats.layout import Array, Layout, Member, Object, Position, Shape, prune
 from stopping.formats.limits import (
@@ -27,10 +26,12 @@ from stopping.formats.patterns import read_pattern
 from stopping.formats.regexes import ANYTHING, RegexTable
 from stopping.formats.scalars import Literals, Text
 from stopping.formats.schema import SchemaReader
+from stopping.formats.spelling import CONTROLS, UNPRINTABLE
 from stopping.formats.string_formats import DESCRIPTIVE_FORMATS, LONGEST, STRING_FORMATS
+from stopping.regex.characters import ALL_CHARACTERS
 
-# The escapes of a class such as \p{L}, with its hundreds of runs, would swamp the lexer.
-_MAX_ESCAPED_RUNS = 32
+# The escapes of a class such as \p{L}, with its hundreds of ranges, would swamp the lexer.
+_MAX_ESCAPED_RANGES = 32
 
 
 def build_layout(source: str, regexes: RegexTable) -> Layout:
@@ -144,8 +145,8 @@ class _LayoutBuilder:
         regex = self._regexes.both([regex, also])
 
         def make() -> Text:
-            runs = max(len(self._regexes.nodes[part].ranges) for part in self._regexes.reachable(regex))
-            escapable = EVERY if regex == ANYTHING else UNPRINTABLE if runs <= _MAX_ESCAPED_RUNS else CONTROLS
+            size = max(len(self._regexes.nodes[part].ranges) for part in self._regexes.reachable(regex))
+            escapable = ALL_CHARACTERS if regex == ANYTHING else CONTROLS if size > _MAX_ESCAPED_RANGES else UNPRINTABLE
             return Text(regex, self._automaton(regex, least), escapable, least, most)
 
         return self._shape(("string", regex, least, most), make)
@@ -195,9 +196,8 @@ class _LayoutBuilder:
             if any(schema is False for schema in schemas):
                 continue
             taken = [*map(regexes.literal, names), *(self._pattern(p, wide=True) for p in patterns if p != own)]
-            free = regexes.both(
-                [regexes.without(regexes.either(taken)), ANYTHING if own is None else self._pattern(own)]
-            )
+            untaken = regexes.without(regexes.either(taken))
+            free = regexes.both([untaken, ANYTHING if own is None else self._pattern(own)])
             for rules in naming:
                 values = keywords.listed(rules)
                 if values is not None:

@@ -6,11 +6,12 @@ from collections import Counter
 from collections.abc import Iterator
 
 from stopping.formats.automaton import FAR
-from stopping.formats.characters import SHORT_ESCAPES, UNESCAPED, Runs, intersect
 from stopping.formats.layout import ROOT, Array, Layout, Object
 from stopping.formats.limits import MAX_WHITE_SPACE
 from stopping.formats.regexes import ANY_CHARACTER, ANYTHING, RegexTable
 from stopping.formats.scalars import Literals, Text
+from stopping.formats.spelling import SHORT_ESCAPES, UNESCAPED
+from stopping.regex.characters import Ranges, intersect
 
 
 def regex_grammar(regexes: RegexTable, regex: int) -> str:
@@ -100,9 +101,9 @@ class _Terminals:
     def __init__(self, regexes: RegexTable) -> None:
         self.lines: list[str] = []
         self._regexes = regexes
-        self._names: dict[Runs | None, dict[int, str]] = {}
+        self._names: dict[Ranges | None, dict[int, str]] = {}
 
-    def name(self, root: int, escapable: Runs | None) -> str:
+    def name(self, root: int, escapable: Ranges | None) -> str:
         names = self._names.setdefault(escapable, {})
         nodes, new = self._regexes.nodes, (self._regexes.reachable(root) | {ANY_CHARACTER}) - names.keys()
         # A sequence is a chain of regexes. It is written flat, or llguidance would recurse once for each character.
@@ -140,11 +141,11 @@ def _escaped(text: str) -> str:
     return "".join(c if c.isascii() and c.isalnum() else rf"\x{{{ord(c):x}}}" for c in text)
 
 
-def _class(ranges: Runs) -> str:
+def _class(ranges: Ranges) -> str:
     return "[" + "".join(rf"\x{{{low:x}}}-\x{{{high:x}}}" for low, high in ranges) + "]"
 
 
-def _json_character(ranges: Runs, escapable: Runs) -> str:
+def _json_character(ranges: Ranges, escapable: Ranges) -> str:
     ways = [_class(raw)] if (raw := intersect(ranges, UNESCAPED)) else []
     letters = "".join(letter for code, letter in SHORT_ESCAPES.items() if intersect(ranges, ((code, code),)))
     if letters:

@@ -15,9 +15,9 @@ from decimal import Decimal
 from fractions import Fraction
 from functools import cache
 
-from stopping.formats.characters import ranges_of
 from stopping.formats.limits import MAX_LISTED_MULTIPLES, MAX_MODULUS, MAX_REMAINDERS, FormatError
 from stopping.formats.regexes import EMPTY, NOTHING, RegexTable
+from stopping.regex.characters import ranges_of
 
 INTEGER_DIGITS = 40
 # Up to this many digits, a float holds a decimal's value apart from every other's.

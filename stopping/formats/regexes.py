@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from stopping.formats.characters import EVERY, Runs, intersect
 from stopping.formats.limits import MAX_REGEX_NODES, MAX_REGEX_STEPS, TooComplex
+from stopping.regex.characters import ALL_CHARACTERS, Ranges, intersect
 
 NOTHING, EMPTY, ANY_CHARACTER, ANYTHING = range(4)
 
@@ -17,7 +17,7 @@ NOTHING, EMPTY, ANY_CHARACTER, ANYTHING = range(4)
 class RegexNode(NamedTuple):
     kind: Literal["empty", "set", "then", "repeat", "either", "both", "not"]
     parts: tuple[int, ...] = ()
-    ranges: Runs = ()
+    ranges: Ranges = ()
     least: int = 0
     most: int | None = None
 
@@ -35,11 +35,11 @@ class RegexTable:
         self._steps = 0
         self._add(RegexNode("either"), False)
         self._add(RegexNode("empty"), True)
-        self.one_of(EVERY)
+        self.one_of(ALL_CHARACTERS)
         self.repeat(ANY_CHARACTER, 0, None)
 
-    def one_of(self, ranges: Runs) -> int:
-        ranges = intersect(ranges, EVERY)
+    def one_of(self, ranges: Ranges) -> int:
+        ranges = intersect(ranges, ALL_CHARACTERS)
         return self._add(RegexNode("set", ranges=ranges), False) if ranges else NOTHING
 
     def literal(self, text: str) -> int:

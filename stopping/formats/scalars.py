@@ -13,7 +13,8 @@ from functools import lru_cache
 from typing import ClassVar
 
 from stopping.formats.automaton import FAR, START, Automaton
-from stopping.formats.characters import SHORT_ESCAPES, Runs, finish, intersect, readings, spell
+from stopping.formats.spelling import SHORT_ESCAPES, finish, readings, spell
+from stopping.regex.characters import Ranges, intersect
 
 # The automaton's state, the characters read, and the bytes of a character that is not yet whole.
 Scan = tuple[int, int, bytes]
@@ -57,7 +58,7 @@ class Text:
 
     regex: int
     automaton: Automaton
-    escapable: Runs | None = None
+    escapable: Ranges | None = None
     least: int = 0
     most: int = FAR - 1
 
@@ -109,7 +110,7 @@ class Text:
         left = self.automaton.distances[max(self.least - count, 0) * len(self.automaton.moves) + state]
         return left if count + left <= self.most else FAR
 
-    def _ways(self, state: int, count: int, ranges: Runs) -> list[tuple[int, Runs]]:
+    def _ways(self, state: int, count: int, ranges: Ranges) -> list[tuple[int, Ranges]]:
         """The live states that one of the characters `ranges` leads to, each with the characters that do."""
         return [
             (target, shared)
@@ -140,7 +141,7 @@ class Text:
 Scalar = Literals | Text
 
 
-def _samples(ranges: Runs) -> list[int]:
+def _samples(ranges: Ranges) -> list[int]:
     """A few of the characters, the best to write first. Many stores reject a NUL, so that comes last."""
     plain = [code for code in _FILLER_CODES if code >= ranges[0][0] and intersect(ranges, ((code, code),))]
     edges = [code for low, high in ranges[:8] for code in (low, min(low + 1, high), high)]

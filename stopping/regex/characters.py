@@ -1,104 +1,96 @@
-"""Sets of characters, as ranges of code points. The Unicode tables are Python's own, read on first use."""
+"""Sets of characters, as ranges of code points. The Unicode tables are Python's own, read on first use.
+
+The stop patterns and the formats share this algebra. What a dialect means by `\\s`, by `\\p{C}` or by ignoring case is
+its own, and is defined beside its parser.
+"""
 
 import sys
 import unicodedata
-from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cache
 from itertools import groupby
 
 Range = tuple[int, int]
-"""The first code point, and the one after the last."""
+"""The first code point and the last, both included."""
 Ranges = tuple[Range, ...]
 """In order, with a gap between each and the next."""
 
-_END = sys.maxunicode + 1
-_END_OF_CASED = 0x20000  # Later planes hold ideographs, tags and private use only.
-ANY: Ranges = ((0, _END),)
+ALL_CODE_POINTS: Ranges = ((0, sys.maxunicode),)
+ALL_CHARACTERS: Ranges = ((0, 0xD7FF), (0xE000, sys.maxunicode))
+"""All but the surrogates, which no text holds: UTF-8 cannot spell them."""
 
 
 def union(ranges: Iterable[Range]) -> Ranges:
+    """`ranges` may overlap and come in any order. One that ends before it starts is empty."""
     merged: list[Range] = []
-    for start, end in sorted(ranges):
-        if merged and start <= merged[-1][1]:
-            merged[-1] = (merged[-1][0], max(end, merged[-1][1]))
-        else:
-            merged.append((start, end))
+    for low, high in sorted(ranges):
+        if merged and low <= merged[-1][1] + 1:
+            merged[-1] = (merged[-1][0], max(high, merged[-1][1]))
+        elif low <= high:
+            merged.append((low, high))
     return tuple(merged)
 
 
+def intersect(one: Ranges, other: Ranges) -> Ranges:
+    both, i, j = [], 0, 0
+    while i < len(one) and j < len(other):
+        low, high = max(one[i][0], other[j][0]), min(one[i][1], other[j][1])
+        if low <= high:
+            both.append((low, high))
+        if one[i][1] < other[j][1]:
+            i += 1
+        else:
+            j += 1
+    return tuple(both)
+
+
 def complement(ranges: Ranges) -> Ranges:
-    starts = [0, *(end for _, end in ranges)]
-    ends = [*(start for start, _ in ranges), _END]
-    return tuple((start, end) for start, end in zip(starts, ends, strict=True) if start < end)
-
-
-def between(first: str, last: str) -> Ranges:
-    return ((ord(first), ord(last) + 1),)
+    """Every other code point, surrogates included."""
+    lows = [0, *(high + 1 for _, high in ranges)]
+    highs = [*(low - 1 for low, _ in ranges), sys.maxunicode]
+    return tuple((low, high) for low, high in zip(lows, highs, strict=True) if low <= high)
 
 
 def occurs_in_text(ranges: Ranges) -> bool:
-    """False for a set that is empty or all surrogates, which text read from UTF-8 never holds."""
-    return any(start < 0xD800 or end > 0xE000 for start, end in ranges)
+    """False for a set that is empty or all surrogates."""
+    return any(low < 0xD800 or high > 0xDFFF for low, high in ranges)
 
 
-def other_cases(ranges: Ranges) -> list[Range]:
-    """One range for each other case of each letter in the set."""
-    pairs = _case_pairs()
-    return [
-        (other, other + 1)
-        for start, end in ranges
-        for _, other in pairs[bisect_left(pairs, (start,)) : bisect_left(pairs, (end,))]
-    ]
-
-
-@cache
-def _case_pairs() -> list[tuple[int, int]]:
-    """Every two characters that simple case folding makes equal, in order. So `k` pairs with the Kelvin sign too."""
-    alike: defaultdict[str, set[str]] = defaultdict(set)
-    for character in map(chr, range(_END_OF_CASED)):
-        folded = character.casefold()
-        if len(folded) > 1:
-            folded = character.lower()
-        if folded != character and len(folded) == 1:
-            alike[folded] |= {folded, character}
-    return sorted((ord(one), ord(other)) for cases in alike.values() for one in cases for other in cases - {one})
+def ranges_of(spans: Iterable[str]) -> Ranges:
+    """Each span is one character, or a range such as `a-z`. So a plain string gives the set of its characters."""
+    return union((ord(span[0]), ord(span[-1])) for span in spans)
 
 
 @cache
 def categories() -> dict[str, Ranges]:
-    """The general categories by their one- and two-letter names. As in RE2, unassigned code points are in none."""
+    """The general categories by their one- and two-letter names. Unassigned code points are `Cn`, and so in `C`."""
     found: defaultdict[str, list[Range]] = defaultdict(list)
-    start = 0
-    for name, run in groupby(map(unicodedata.category, map(chr, range(_END)))):
-        end = start + sum(1 for _ in run)
-        if name != "Cn":
-            found[name].append((start, end))
-            found[name[0]].append((start, end))
-        start = end
-    return {name: union(ranges) for name, ranges in found.items()} | {"Any": ANY}
+    low = 0
+    for name, run in groupby(map(unicodedata.category, map(chr, range(sys.maxunicode + 1)))):
+        high = low + sum(1 for _ in run) - 1
+        found[name].append((low, high))
+        found[name[0]].append((low, high))
+        low = high + 1
+    return {name: union(ranges) for name, ranges in found.items()}
 
 
-def _spans(*spans: str) -> Ranges:
-    return union((ord(span[0]), ord(span[-1]) + 1) for span in spans)
-
-
+# Later planes hold ideographs, tags and private use only.
+CASED_PLANES = range(0x20000)
+NOT_NEWLINE = complement(ranges_of("\n"))
 POSIX = {
-    "alnum": _spans("0-9", "A-Z", "a-z"),
-    "alpha": _spans("A-Z", "a-z"),
-    "ascii": _spans("\x00-\x7f"),
-    "blank": _spans("\t", " "),
-    "cntrl": _spans("\x00-\x1f", "\x7f"),
-    "digit": _spans("0-9"),
-    "graph": _spans("!-~"),
-    "lower": _spans("a-z"),
-    "print": _spans(" -~"),
-    "punct": _spans("!-/", ":-@", "[-`", "{-~"),
-    "space": _spans("\t-\r", " "),
-    "upper": _spans("A-Z"),
-    "word": _spans("0-9", "A-Z", "a-z", "_"),
-    "xdigit": _spans("0-9", "A-F", "a-f"),
+    "alnum": ranges_of(["0-9", "A-Z", "a-z"]),
+    "alpha": ranges_of(["A-Z", "a-z"]),
+    "ascii": ranges_of(["\x00-\x7f"]),
+    "blank": ranges_of(["\t", " "]),
+    "cntrl": ranges_of(["\x00-\x1f", "\x7f"]),
+    "digit": ranges_of(["0-9"]),
+    "graph": ranges_of(["!-~"]),
+    "lower": ranges_of(["a-z"]),
+    "print": ranges_of([" -~"]),
+    "punct": ranges_of(["!-/", ":-@", "[-`", "{-~"]),
+    "space": ranges_of(["\t-\r", " "]),
+    "upper": ranges_of(["A-Z"]),
+    "word": ranges_of(["0-9", "A-Z", "a-z", "_"]),
+    "xdigit": ranges_of(["0-9", "A-F", "a-f"]),
 }
-PERL = {"d": POSIX["digit"], "s": _spans("\t", "\n", "\f", "\r", " "), "w": POSIX["word"]}
-NOT_NEWLINE = complement(_spans("\n"))

@@ -170,9 +170,9 @@ class _ProgramBuilder:
         """The cuts, and the takers of each band: a reader's bit flips at both ends of each of its ranges."""
         flips: defaultdict[int, int] = defaultdict(int)
         for ranges, readers in self._readers.items():
-            for start, end in ranges:
-                flips[start] ^= readers
-                flips[end] ^= readers
+            for low, high in ranges:
+                flips[low] ^= readers
+                flips[high + 1] ^= readers
         cuts = sorted(flips)
         takers = [0]
         distinct: dict[int, int] = {}  # Most bands repeat another's takers, and can share that integer.

@@ -8,8 +8,9 @@ import re
 import sys
 from dataclasses import dataclass
 
-from stopping.regex import characters, tree
+from stopping.regex import characters, classes, tree
 from stopping.regex.characters import Range, Ranges
+from stopping.regex.cursor import CONTROL_ESCAPES, RANGE_DASH, SHORT_REPEATS, SHORTHAND_CLASS, Cursor
 from stopping.regex.limits import MAX_DEPTH, MAX_LENGTH, MAX_RANGES, MAX_REPEAT
 from stopping.regex.tree import Tree
 
@@ -19,13 +20,9 @@ _GROUP = re.compile(r"\((?!\?)|\(\?P?<\w+>")
 _QUOTED = re.compile(r"\\Q(.*?)(?:\\E|\Z)", re.DOTALL)
 _HEX = re.compile(r"\\x(?:([0-9A-Fa-f]{2})|\{([0-9A-Fa-f]+)\})")
 _OCTAL = re.compile(r"\\(0[0-7]{0,2}|[1-7][0-7]{1,2})")
-_PERL_CLASS = re.compile(r"\\([dswDSW])")
 _POSIX_CLASS = re.compile(r"\[:(\^?)(\w*):\]")
 _CATEGORY = re.compile(r"\\([pP])(?:\{(\^?)([^}]*)\}|(.?))")
-_RANGE_DASH = re.compile(r"-(?=[^\]])")
 
-_SHORT_REPEATS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
-_CONTROLS = {"a": "\a", "f": "\f", "n": "\n", "r": "\r", "t": "\t", "v": "\v"}
 _UNSUPPORTED = {
     "anchor": (r"[$^]|\\[AzZG]", r"match the neighbouring character, such as \n, or escape a literal ^ or $"),
     "word boundary": (r"\\[bB]", r"match the neighbouring character, such as \W"),
@@ -60,11 +57,10 @@ def parse(pattern: str, allowance: Allowance) -> Tree:
     return _Re2Parser(pattern, allowance).whole()
 
 
-class _Re2Parser:
+class _Re2Parser(Cursor):
     def __init__(self, pattern: str, allowance: Allowance) -> None:
-        self._pattern = pattern
+        super().__init__(pattern)
         self._allowance = allowance
-        self._at = 0
         self._flags: frozenset[str] = frozenset()
 
     def whole(self) -> Tree:
@@ -100,8 +96,8 @@ class _Re2Parser:
         if self._skip("+"):
             raise _refusal("a possessive repeat", at, "remove its last +")
         self._skip("?")
-        if operator[0] in _SHORT_REPEATS:
-            return tree.repeat(body, *_SHORT_REPEATS[operator[0]])
+        if operator[0] in SHORT_REPEATS:
+            return tree.repeat(body, *SHORT_REPEATS[operator[0]])
         first, comma, last = operator.groups()
         least = int(first)
         most = int(last) if last else None if comma else least
@@ -123,7 +119,7 @@ class _Re2Parser:
         if self._peek() == "[":
             return [tree.one_of(self._bracketed())]
         if self._skip("."):
-            return [tree.one_of(characters.ANY if "s" in self._flags else characters.NOT_NEWLINE)]
+            return [tree.one_of(characters.ALL_CODE_POINTS if "s" in self._flags else characters.NOT_NEWLINE)]
         named = self._escaped_class()
         return [self._literal(self._character()) if named is None else tree.one_of(named)]
 
@@ -166,17 +162,17 @@ class _Re2Parser:
         if (named := self._escaped_class()) is not None:
             return named
         first = self._character()
-        last = self._character() if self._take(_RANGE_DASH) else first
+        last = self._character() if self._take(RANGE_DASH) else first
         if last < first:
             raise _refusal(f"the backward range {first!r}-{last!r}", at, "put the lower character first")
-        return self._class(characters.between(first, last))
+        return self._class(((ord(first), ord(last)),))
 
     def _escaped_class(self) -> Ranges | None:
-        if perl := self._take(_PERL_CLASS):
-            return self._class(characters.PERL[perl[1].lower()], negated=perl[1].isupper())
+        if shorthand := self._take(SHORTHAND_CLASS):
+            return self._class(classes.SHORTHANDS[shorthand[1].lower()], negated=shorthand[1].isupper())
         if category := self._take(_CATEGORY):
             letter, caret, name, short_name = category.groups()
-            ranges = characters.categories().get(name or short_name)
+            ranges = classes.unicode_classes().get(name or short_name)
             if ranges is None:
                 way_out = r"use a general category such as \p{L} or \p{Nd}, or for a script its range such as [α-ω]"
                 raise _refusal("an unknown Unicode class", category.start(), way_out)
@@ -199,34 +195,21 @@ class _Re2Parser:
         self._at += 1
         if not escaped or (character.isascii() and not character.isalnum()):
             return character
-        if character not in _CONTROLS:
+        if character not in CONTROL_ESCAPES:
             way_out = r"remove the backslash, or write a code point as \xHH or \x{HHHH}"
             raise _refusal(f"an invalid escape of {character!r}", at, way_out)
-        return _CONTROLS[character]
+        return CONTROL_ESCAPES[character]
 
     def _literal(self, character: str) -> Tree:
-        return tree.one_of(self._class(characters.between(character, character)))
+        return tree.one_of(self._class(((ord(character), ord(character)),)))
 
     def _class(self, ranges: Ranges, negated: bool = False) -> Ranges:
         # Cases are added before negating, or `(?i)\W` would gain `k` by way of the Kelvin sign.
-        others = characters.other_cases(ranges) if "i" in self._flags else []
+        others = classes.other_cases(ranges) if "i" in self._flags else []
         self._allowance.spend(len(ranges) + len(others))
         if others:
             ranges = characters.union([*ranges, *others])
         return characters.complement(ranges) if negated else ranges
-
-    def _peek(self) -> str:
-        return self._pattern[self._at : self._at + 1]
-
-    def _skip(self, character: str) -> bool:
-        found = self._peek() == character
-        self._at += found
-        return found
-
-    def _take(self, form: re.Pattern[str]) -> re.Match[str] | None:
-        if found := form.match(self._pattern, self._at):
-            self._at = found.end()
-        return found
 
 
 def _refusal(cause: str, at: int, way_out: str) -> StopPatternError:

@@ -1,56 +1,19 @@
-"""Sets of characters, and how a character is spelled in UTF-8 and in a JSON string."""
+"""How a character is spelled in UTF-8 and in a JSON string."""
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable
 
-# Sorted, disjoint, inclusive runs of code points.
-Runs = tuple[tuple[int, int], ...]
+from stopping.regex.characters import ALL_CHARACTERS, Ranges, intersect, ranges_of, union
 
-# Surrogates are not characters: no text can hold one, raw or escaped.
-EVERY: Runs = ((0, 0xD7FF), (0xE000, 0x10FFFF))
-CONTROLS: Runs = ((0, 0x1F),)
-UNPRINTABLE: Runs = ((0, 0x1F), (0x7F, 0xD7FF), (0xE000, 0x10FFFF))
-UNESCAPED: Runs = ((0x20, 0x21), (0x23, 0x5B), (0x5D, 0xD7FF), (0xE000, 0x10FFFF))
+CONTROLS: Ranges = ((0, 0x1F),)
+UNPRINTABLE: Ranges = ((0, 0x1F), (0x7F, 0xD7FF), (0xE000, 0x10FFFF))
+UNESCAPED: Ranges = ((0x20, 0x21), (0x23, 0x5B), (0x5D, 0xD7FF), (0xE000, 0x10FFFF))
 SHORT_ESCAPES = {ord(meant): letter for meant, letter in zip('"\\/\b\f\n\r\t', '"\\/bfnrt', strict=True)}
 
 _MEANING = {ord(letter): meant for meant, letter in SHORT_ESCAPES.items()}
 _UNICODE_ESCAPE = re.compile(rb"\\u([0-9a-fA-F]{0,3})|\\u([0-9a-fA-F]{4})(?:\\(?:u([0-9a-fA-F]{0,4}))?)?")
-
-
-def union(runs: Iterable[tuple[int, int]]) -> Runs:
-    merged: list[tuple[int, int]] = []
-    for low, high in sorted(runs):
-        if merged and low <= merged[-1][1] + 1:
-            merged[-1] = (merged[-1][0], max(high, merged[-1][1]))
-        elif low <= high:
-            merged.append((low, high))
-    return tuple(merged)
-
-
-def intersect(one: Runs, other: Runs) -> Runs:
-    both, i, j = [], 0, 0
-    while i < len(one) and j < len(other):
-        low, high = max(one[i][0], other[j][0]), min(one[i][1], other[j][1])
-        if low <= high:
-            both.append((low, high))
-        if one[i][1] < other[j][1]:
-            i += 1
-        else:
-            j += 1
-    return tuple(both)
-
-
-def complement(ranges: Runs) -> Runs:
-    starts = [0, *(high + 1 for _, high in ranges)]
-    ends = [*(low - 1 for low, _ in ranges), 0x10FFFF]
-    return intersect(union(zip(starts, ends, strict=True)), EVERY)
-
-
-def ranges_of(text: Iterable[str]) -> Runs:
-    return union((ord(character), ord(character)) for character in text)
 
 
 def spell(code: int, quoted: bool) -> bytes:
@@ -67,14 +30,14 @@ def finish(begun: bytes, code: int, quoted: bool) -> bytes:
     return ("\\u" + chr(code).encode("utf-16-be").hex(" ", 2).replace(" ", "\\u")).encode()[len(begun) :]
 
 
-def readings(begun: bytes, escapable: Runs | None) -> tuple[Runs, bool]:
+def readings(begun: bytes, escapable: Ranges | None) -> tuple[Ranges, bool]:
     """The characters whose spelling starts with `begun`, and whether that spelling is whole.
 
     `escapable` holds the characters that may be written as `\\uXXXX`, and is None outside a JSON string.
     """
     if escapable is None or not begun.startswith(b"\\"):
         ranges, whole = _utf8_readings(begun)
-        return intersect(ranges, EVERY if escapable is None else UNESCAPED), whole
+        return intersect(ranges, ALL_CHARACTERS if escapable is None else UNESCAPED), whole
     if begun == b"\\":
         return union([*escapable, *((code, code) for code in SHORT_ESCAPES)]), False
     if begun[1] in _MEANING:
@@ -83,7 +46,7 @@ def readings(begun: bytes, escapable: Runs | None) -> tuple[Runs, bool]:
     if match is None:
         return (), False
     first, last = _units(match[2] or match[1])
-    runs = list(intersect(((first, last),), EVERY))
+    runs = list(intersect(((first, last),), ALL_CHARACTERS))
     if runs and match[2]:
         return intersect(tuple(runs), escapable), True
     first, last = max(first, 0xD800), min(last, 0xDBFF)
@@ -102,7 +65,7 @@ def _paired(high: int, low: int) -> int:
     return 0x10000 + ((high - 0xD800) << 10) + low - 0xDC00
 
 
-def _utf8_readings(begun: bytes) -> tuple[Runs, bool]:
+def _utf8_readings(begun: bytes) -> tuple[Ranges, bool]:
     lead = begun[0]
     if lead < 0x80:
         return ((lead, lead),), True
