@@ -78,6 +78,15 @@ def troublemaker(document: Document, vocabulary: FormatVocabulary, rng: random.R
     return int(pool[rng.randrange(len(pool))])
 
 
+def _has_value_at(value: Any, steps: list[str]) -> bool:
+    """An object is a tuple of pairs, because the model may repeat a name."""
+    if not steps:
+        return True
+    members = value if isinstance(value, tuple) else enumerate(value) if isinstance(value, list) else ()
+    step = steps[0].replace("~1", "/").replace("~0", "~")
+    return any(str(name) == step and _has_value_at(inner, steps[1:]) for name, inner in members)
+
+
 def land(document: Document, vocabulary: FormatVocabulary, budget: int, choose: Callable[[], int]) -> str:
     """Generate to the end, checking the promises about plans on the way."""
     text = b""
@@ -89,7 +98,9 @@ def land(document: Document, vocabulary: FormatVocabulary, budget: int, choose: 
         if not document.fits(token, left):
             if not before:
                 break
-            assert document.pointer(token) is None or document.pointer(token)[:1] in ("", "/")
+            if pointer := document.pointer(token):
+                closed = text + b"".join(vocabulary.pieces[planned] for planned in before)
+                assert _has_value_at(json.loads(closed, object_pairs_hook=tuple), pointer.split("/")[1:]), pointer
             token, left = before[0], len(before) - 1
         document.push(token)
         assert len(document.plan()) <= left

@@ -11,12 +11,13 @@ from typing import Annotated, Any, Literal, Optional
 
 import jsonschema
 import pytest
-from pydantic import AnyUrl, BaseModel, ConfigDict, Field
+from pydantic import AnyUrl, BaseModel, ConfigDict, Field, ValidationError
 
 from stopping.errors import InvalidRequest
 from stopping.formats import Format, compile_format
 from stopping.formats.limits import MAX_SOURCE_CHARACTERS, MAX_WHITE_SPACE
 from stopping.formats.string_formats import STRING_FORMATS
+from tests.stopping.formats.checkers import CHECKERS, FORMAT_CHECKER
 from tests.stopping.formats.driving import accepts, compiled, land_badly, single_bytes
 
 
@@ -46,16 +47,25 @@ class Person(BaseModel):
     colours: dict[Colour, int] = {}
 
 
+Stock = dict[Annotated[str, Field(pattern="^s")], Annotated[int, Field(multiple_of=5)]]
+
+
 class Order(BaseModel):
     id: uuid.UUID
     at: datetime.datetime
-    price: decimal.Decimal = Field(max_digits=6, decimal_places=2)
     code: str = Field(pattern=r"^[A-Z]{3}-\d+$")
     place: tuple[float, float, str]
-    stock: dict[Annotated[str, Field(pattern="^s")], Annotated[int, Field(multiple_of=5)]]
+    stock: Stock = Field(json_schema_extra={"additionalProperties": False})
     host: ipaddress.IPv4Address
     link: AnyUrl
     notes: list[Any] = Field(max_length=3)
+
+
+class Understated(BaseModel):
+    """Pydantic checks more of these fields than their schemas say, so only the schema can be promised."""
+
+    price: decimal.Decimal = Field(max_digits=6, decimal_places=2)
+    stock: Stock
 
 
 SAFE = 9007199254740991
@@ -109,25 +119,43 @@ def test_a_landed_document_loads_into_its_pydantic_model(model):
     format = compiled(schema)
     for spare in range(0, 90, 6):
         text = land_badly(format, rng, spare)
-        jsonschema.validate(json.loads(text), schema)
-        if model is Person:
-            model.model_validate_json(text)
+        jsonschema.validate(json.loads(text), schema, format_checker=FORMAT_CHECKER)
+        model.model_validate_json(text)
 
 
-@pytest.mark.parametrize("schema", [ZOD, DRAFT_7, *ODD])
+def test_a_rule_that_pydantic_leaves_out_of_its_schema_is_not_enforced():
+    schema, text = Understated.model_json_schema(), '{"price":1234567,"stock":{"x":null}}'
+    jsonschema.validate(json.loads(text), schema)
+    assert accepts(compiled(schema), text)
+    with pytest.raises(ValidationError) as caught:
+        Understated.model_validate_json(text)
+    assert {error["loc"][0] for error in caught.value.errors()} == {"price", "stock"}
+
+
+@pytest.mark.parametrize("schema", [ZOD, DRAFT_7, Understated.model_json_schema(), *ODD])
 def test_zod_style_and_odd_schemas_land(schema):
     format, rng = compiled(schema), random.Random(0)
     for spare in range(0, 60, 6):
-        jsonschema.validate(json.loads(land_badly(format, rng, spare)), schema)
+        jsonschema.validate(json.loads(land_badly(format, rng, spare)), schema, format_checker=FORMAT_CHECKER)
 
 
-@pytest.mark.parametrize("name", sorted({pattern: name for name, pattern in reversed(STRING_FORMATS.items())}.values()))
+@pytest.mark.parametrize("name", STRING_FORMATS)
 def test_a_string_format_passes_its_checker(name):
-    schema, rng = {"type": "string", "format": name}, random.Random(0)
-    format = compiled(schema)
-    for spare in (0, 3, 10, 40):
-        text = land_badly(format, rng, spare, single_bytes())
-        jsonschema.validate(json.loads(text), schema, format_checker=jsonschema.Draft202012Validator.FORMAT_CHECKER)
+    check, format, rng = CHECKERS[name], compiled({"type": "string", "format": name}), random.Random(0)
+    for spare in (0, 3, 10, 40, 150) * 3:
+        check(json.loads(land_badly(format, rng, spare, single_bytes())))
+
+
+@pytest.mark.parametrize("name", STRING_FORMATS)
+def test_a_string_format_has_a_checker_that_can_refuse(name):
+    assert not FORMAT_CHECKER.conforms("no @ such ~ value", name)
+
+
+@pytest.mark.parametrize(("name", "form"), [("email", "{}"), ("name-email", "{}"), ("name-email", "Ada King <{}>")])
+def test_no_part_of_an_email_address_is_too_long(name, form):
+    format = compiled({"type": "string", "format": name})
+    addresses = ["a@a." + "a" * 63, "a@a." + "a" * 64, "a" * 65 + "@a.aa"]
+    assert [accepts(format, json.dumps(form.format(address))) for address in addresses] == [True, False, False]
 
 
 @pytest.mark.parametrize("style", [{"separators": (",", ":")}, {}, {"indent": 4}, {"indent": "\t"}])

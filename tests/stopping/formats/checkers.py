@@ -1,0 +1,61 @@
+"""For each string format, a judge that shares nothing with its pattern, and raises for a text that is not valid."""
+
+import base64
+import uuid
+from collections.abc import Callable
+from functools import partial
+
+import email_validator
+from jsonschema import Draft202012Validator, FormatChecker
+from pydantic import IPvAnyAddress, NameEmail, TypeAdapter
+
+
+def _by_jsonschema(name: str, text: str) -> None:
+    # jsonschema passes any text for a format whose package is not installed.
+    assert name in Draft202012Validator.FORMAT_CHECKER.checkers, f"jsonschema has no checker for {name}"
+    Draft202012Validator.FORMAT_CHECKER.check(text, name)
+
+
+def _email(text: str) -> None:
+    """jsonschema looks only for an @. Nothing is looked up, and `strict` bounds the part before the @."""
+    email_validator.validate_email(text, check_deliverability=False, strict=True)
+
+
+def _versioned_uuid(version: int, text: str) -> None:
+    _by_jsonschema("uuid", text)
+    assert uuid.UUID(text).version == version
+
+
+def _base64url(text: str) -> None:
+    assert not {"+", "/"} & set(text)
+    base64.b64decode(text, altchars="-_", validate=True)
+
+
+_STANDARD = "date time date-time duration hostname idn-hostname ipv4 ipv6 uri uri-reference json-pointer uuid"
+CHECKERS: dict[str, Callable[[str], object]] = {
+    **{name: partial(_by_jsonschema, name) for name in _STANDARD.split()},
+    # Every URI is an IRI, and the package that checks IRIs would add over a second to each import of jsonschema.
+    "iri": partial(_by_jsonschema, "uri"),
+    "iri-reference": partial(_by_jsonschema, "uri-reference"),
+    "url": partial(_by_jsonschema, "uri"),
+    "email": _email,
+    "idn-email": _email,
+    "name-email": TypeAdapter(NameEmail).validate_python,
+    "ipvanyaddress": TypeAdapter(IPvAnyAddress).validate_python,
+    **{f"uuid{version}": partial(_versioned_uuid, version) for version in range(1, 9)},
+    "base64": partial(base64.b64decode, validate=True),
+    "byte": partial(base64.b64decode, validate=True),
+    "base64url": _base64url,
+}
+
+
+def _passes(name: str, value: object) -> bool:
+    if isinstance(value, str):
+        CHECKERS[name](value)
+    return True
+
+
+FORMAT_CHECKER = FormatChecker(())
+"""The same judges, for jsonschema to apply within a document."""
+for _name in CHECKERS:
+    FORMAT_CHECKER.checks(_name, raises=Exception)(partial(_passes, _name))
