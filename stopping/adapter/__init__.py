@@ -1,6 +1,6 @@
 """transformers' `generate` under stopline's rules. Models and tensors are used as they come, so nothing loads torch.
 
-`options` says which of `generate`'s keywords go through, a `row` is one generation, and `batch` makes the calls.
+`options` says which of `generate`'s keywords go through, a `row` is one generation, and `driver` makes the calls.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
-from stopping.adapter.batch import Batch
+from stopping.adapter.driver import GenerateDriver
 from stopping.adapter.options import read_options
 from stopping.adapter.row import Row
 from stopping.errors import InvalidRequest
@@ -77,7 +77,7 @@ class TransformersAdapter:
             warnings.warn(warning, stacklevel=2)
         for row in rows:
             row.start()
-        Batch(self._model, self._facts, rows, options).run(input_ids)
+        GenerateDriver(self._model, self._facts, rows, options).run(input_ids)
         return [row.joined() for row in rows]
 
 

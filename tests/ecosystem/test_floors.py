@@ -23,7 +23,7 @@ SUITES = (
     "tests/engine/test_sampler.py",
     "tests/service",
     "tests/stopping/formats/test_regexes_and_grammars.py",
-    "tests/stopping/test_detokenizer.py",
+    "tests/stopping/text/test_detokenizer.py",
 )
 
 

@@ -15,7 +15,7 @@ from stopping.events import Reason
 from stopping.request import Model
 
 
-class Batch:
+class GenerateDriver:
     def __init__(self, model: Any, facts: Model, rows: Sequence[Row], options: Mapping[str, Any]) -> None:
         self._model, self._facts, self._rows, self._options = model, facts, rows, dict(options)
         self._processors = list(self._options.pop("logits_processor", None) or ())
