@@ -18,13 +18,11 @@ from stopping.output import Output
 from stopping.request import Compiled, Model, Rules, Steer, compile_rules
 from stopping.rules import Guide, Rule, Verdict
 from stopping.rules.eos_control import EosControl
-from stopping.rules.format import Formatted
 from stopping.rules.limit import Limit
-from stopping.rules.reasoning import Phase, Thinking
 from stopping.rules.repetition import Loop
 from stopping.rules.sentence import SentenceEnd
 from stopping.rules.stops import Stops
-from stopping.text.detokenizer import detokenizer_after
+from stopping.segments.machine import Segments
 from stopping.text.matcher import Matcher
 
 _FREE = Constraint()
@@ -61,37 +59,28 @@ class Generation:
         checks.check_tokens("prompt", prompt, model)
         checks.check_rules(rules, model, resumed=bool(resume))
         compiled = compiled or compile_rules(rules.stop_patterns, rules.format)
-        vocabulary, lands = model.vocabulary, not rules.resumable
 
-        self._rules, self._vocabulary, self._size = rules, vocabulary, len(vocabulary)
+        self._rules, self._size = rules, len(model.vocabulary)
         self._output = output = Output(model, rules, len(prompt), len(earlier))
-        self._detokenizer = detokenizer_after(vocabulary, prompt)
-        self._matcher = Matcher(output.answer, vocabulary, rules.stop_strings, compiled.patterns)
+        self._segments = segments = Segments(output, model, rules, prompt, compiled.format)
+        self._matcher = Matcher(output.answer, model.vocabulary, rules.stop_strings, compiled.patterns)
         self._stops = Stops(output, self._matcher, rules.include_stop)
-        self._thinking = thinking = (
-            Thinking(output, vocabulary, self._detokenizer, rules.reasoning, prompt, lands) if rules.reasoning else None
-        )
-        self._route = thinking.route if thinking else output.answer.add
-        formatted = Formatted(output, model, compiled.format, thinking, lands) if compiled.format else None
-        self._formatted = formatted
-        biased = rules.min_tokens or rules.eos_bias or rules.eos_ramp
         in_order: list[Rule | None] = [
-            formatted,
+            segments if segments.has_format else None,
             self._stops,
-            None if formatted else SentenceEnd(output, rules.land_within if lands else 0),
+            None if segments.has_format else SentenceEnd(output, 0 if rules.resumable else rules.land_within),
             Loop(output, rules.repetition) if rules.repetition else None,
             Limit(output),
         ]
+        biased = rules.min_tokens or rules.eos_bias or rules.eos_ramp
         self._eos_control = EosControl(output, model, rules) if biased else None
-        guides = [self._eos_control, thinking, formatted]
+        guides = [self._eos_control, segments if segments.guides else None]
         self._checks = [rule.check for rule in in_order if rule]
         self._guides: list[Guide] = [guide for guide in guides if guide]
         self._finished = False
         if resume:
             self._replay(resume, model)
-        self._earlier_reasoning = thinking.token_count if thinking else 0
-        if formatted:
-            formatted.start()
+        segments.keep_room()
         self.warnings = checks.find_warnings(rules, model, output, compiled.patterns)
 
     def forced(self) -> tuple[int, ...]:
@@ -102,6 +91,7 @@ class Generation:
         return tuple(output.forced)
 
     def constraint(self) -> Constraint:
+        """What the model may choose next, when nothing is `forced`. It holds until the next `advance` or `steer`."""
         constraint = _FREE
         for guide in self._guides:
             constraint = guide.constrain(constraint)
@@ -119,7 +109,7 @@ class Generation:
 
     def free_run(self) -> int:
         """How many tokens can be chosen under the present constraint with none replaced, if nothing ends first."""
-        return self._output.left if self._is_steady() and not self._thinking else 1
+        return self._output.left if self._segments.is_steady() and self._is_bias_steady() else 1
 
     def look_ahead(self, guess: Sequence[int], most: int) -> tuple[tuple[int, ...], tuple[Constraint, ...]]:
         """A draft of the next tokens, with the constraint before each of them and after the last.
@@ -127,14 +117,14 @@ class Generation:
         The draft is text that the format leaves little choice about, or else as much of `guess` as can be checked.
         """
         first, most = self.constraint(), max(0, min(most, self._output.left - 1))
-        if self._formatted:
-            draft, masks = self._formatted.look_ahead(most)
-            later = [Constraint(mask) for mask in masks]
-            if self._eos_control:
-                later = [self._eos_control.constrain(constraint, ahead) for ahead, constraint in enumerate(later, 1)]
-            return draft, (first, *later)
-        draft = tuple(guess[:most]) if self._is_steady() else ()
-        return draft, (first,) * (len(draft) + 1)
+        if not self._segments.has_format:
+            draft = tuple(guess[:most]) if self._is_bias_steady() else ()
+            return draft, (first,) * (len(draft) + 1)
+        draft, masks = self._segments.look_ahead(most)
+        later = [Constraint(mask) for mask in masks]
+        if self._eos_control:
+            later = [self._eos_control.constrain(constraint, ahead) for ahead, constraint in enumerate(later, 1)]
+        return draft, (first, *later)
 
     def advance(self, tokens: Sequence[int], overruled: Sequence[bool] = ()) -> Progress:
         """Take tokens one at a time, up to the end or to one that a rule replaces.
@@ -155,18 +145,19 @@ class Generation:
                     break
                 del output.forced[:1]
             kept += 1
-            if verdict := self._take(token):
+            if verdict := self._segments.take(token) or self._check():
                 break
         if True in overruled:
             output.overruled += sum(overruled[:kept])
         if verdict is not None:
             return self._finish(tokens[:kept], verdict)
-        text = output.answer.release(self._stops.held_from())
-        reasoning_text = self._thinking.release(False) if self._thinking else ""
-        # Twice as fast as calling the class, which is a tenth of a token's whole cost.
-        return tuple.__new__(Progress, (tokens[:kept], text, reasoning_text, None))
+        return self._segments.release(tokens[:kept], self._stops.held_from())
 
     def steer(self, steer: Steer) -> Progress:
+        """Change the rules from the next token on. A budget that is already spent ends the generation here.
+
+        Raises `InvalidRequest`, having changed nothing, for stop strings that cannot be added.
+        """
         self._require_unfinished()
         if added := steer.add_stop_strings:
             checks.check_stop_strings("steer.add_stop_strings", added, self._rules, self._rules.stop_strings)
@@ -184,15 +175,17 @@ class Generation:
             raise InvalidRequest(f"only the tokens can give {reason}: end with TIME, CANCELLED or SHUTDOWN")
         return self._finish((), Verdict(reason))
 
-    def _is_steady(self) -> bool:
-        """Whether the constraint will stay as it is."""
-        return not (self._formatted or self._rules.eos_ramp or len(self._output.tokens) < self._rules.min_tokens)
+    def _is_bias_steady(self) -> bool:
+        """Whether the bias and the ban on end tokens will stay as they are."""
+        return not (self._rules.eos_ramp or len(self._output.tokens) < self._rules.min_tokens)
 
     def _require_unfinished(self) -> None:
+        """Going on after a `Finish` is a fault in the calling code, and so not an `InvalidRequest`."""
         if self._finished:
             raise RuntimeError("the generation has finished")
 
     def _vet(self, token: int) -> Verdict | None:
+        """Let each guide refuse the model's choice, by forcing other tokens or by ending the output."""
         if not self.forced():
             for guide in self._guides:
                 if isinstance(instead := guide.vet(token), Verdict):
@@ -200,26 +193,17 @@ class Generation:
                 self._output.forced += instead
         return None
 
-    def _take(self, token: int) -> Verdict | None:
-        output = self._output
-        output.tokens.append(token)
-        if token in output.final_tokens:
-            return Verdict(Reason.EOS if token in output.end_tokens else Reason.STOP_TOKEN, matched_token_id=token)
-        if token in self._vocabulary.special:
-            self._route(self._vocabulary.pieces[token].decode(), True)
-        else:
-            self._route(self._detokenizer.push(token), False)
-        return self._check()
-
     def _check(self) -> Verdict | None:
+        """The first rule's verdict. In a replay every rule reads the output, and none may end it."""
         for check in self._checks:
             if (verdict := check()) and not self._output.replaying:
                 return verdict
         return None
 
     def _finish(self, tokens: tuple[int, ...], verdict: Verdict) -> Progress:
+        """The last `Progress`. An output that can be resumed keeps its held text back, and any other releases it."""
         self._finished = True
-        output, thinking = self._output, self._thinking
+        output, segments = self._output, self._segments
         for guide in self._guides:
             verdict = guide.amend(verdict)
         closed_by_token = bool(output.tokens) and output.tokens[-1] in output.final_tokens
@@ -227,9 +211,7 @@ class Generation:
         if not resumes or closed_by_token:
             resumes, verdict = False, self._settle(verdict)
         end = output.answer.length if verdict.cut is None else verdict.cut
-        text = output.answer.release(min(end, self._stops.held_from()) if resumes else end)
-        reasoning_text = thinking.release(not resumes) if thinking else ""
-        held_text = output.answer.since(output.answer.sent) + (thinking.waiting_text if thinking else "")
+        progress = segments.release(tokens, min(end, self._stops.held_from()) if resumes else end, final=not resumes)
         finish = Finish(
             reason=verdict.reason,
             completion_tokens=len(output.tokens) - output.earlier,
@@ -237,58 +219,44 @@ class Generation:
             matched_text=verdict.matched_text,
             matched_token_id=verdict.matched_token_id,
             cut_pointer=output.cut_pointer if verdict.landed else None,
-            reasoning_tokens=max(0, thinking.token_count - self._earlier_reasoning) if thinking else 0,
             overruled_tokens=output.overruled,
-            reasoning_cut=output.reasoning_cut,
-            reasoning_open=bool(thinking and thinking.phase is Phase.THINKING),
-            held_text=held_text if resumes else "",
+            held_text=segments.held_text() if resumes else "",
             snapshot=self._snapshot(verdict) if resumes else None,
+            **segments.finish_fields(),
         )
-        return Progress(tokens, text, reasoning_text, finish)
+        return progress._replace(finish=finish)
 
     def _settle(self, verdict: Verdict) -> Verdict:
         """Decide all text that was waiting for tokens which will now never come."""
-        if self._thinking and self._thinking.phase is Phase.UNDECIDED and verdict.cut is None:
-            self._thinking.decline()
+        if verdict.cut is None:
+            self._segments.stop_waiting()
             verdict = self._stops.check() or verdict
-        if (token := verdict.matched_token_id) is not None:
+        if verdict.matched_token_id is not None:
             shown = verdict.reason is Reason.STOP_TOKEN and self._rules.include_stop
-            text = self._detokenizer.push(token) if shown and token not in self._vocabulary.special else ""
-            (self._thinking.add_last if self._thinking else self._output.answer.add)(text + self._detokenizer.flush())
+            self._segments.flush(verdict.matched_token_id if shown else None)
         return verdict
 
     def _snapshot(self, verdict: Verdict) -> Snapshot:
+        """The tokens, and the state that replaying them cannot rebuild."""
         output = self._output
         return Snapshot(
             tokens=tuple(output.tokens),
             stop_strings=self._rules.stop_strings,
-            answer_sent=output.answer.sent,
-            trace_sent=output.trace.sent,
             forced=tuple(output.forced),
-            reasoning_cut=output.reasoning_cut,
-            reasoning_barred=output.reasoning_barred,
             wrapping_up=output.wrapping_up and verdict.reason is not Reason.CANCELLED,
             lost_choice=output.lost_choice,
             cut_pointer=output.cut_pointer,
+            **self._segments.snapshot_fields(),
         )
 
     def _replay(self, snapshot: Snapshot, model: Model) -> None:
-        output = self._output
+        """Catch up with a snapshot. It comes from a caller, so one that no generation could have left is refused."""
+        output, segments = self._output, self._segments
         checks.check_tokens(Phrase(Field("resume_token"), ": output"), snapshot.tokens + snapshot.forced, model)
-        if snapshot.forced and not (self._thinking or self._formatted):
+        if snapshot.forced and not segments.guides:
             raise invalid("resume_token", ": it has forced tokens, and no rule that could have forced them")
-        if snapshot.reasoning_barred and self._thinking:
-            output.reasoning_barred = True
-            self._thinking.decline()
         output.replaying = True
-        for token in snapshot.tokens:
-            if self._take(token):
-                raise invalid("resume_token", ": its output has already ended")
+        segments.replay(snapshot, self._check)
         output.replaying = False
-        for transcript, sent in ((output.answer, snapshot.answer_sent), (output.trace, snapshot.trace_sent)):
-            if not 0 <= sent <= transcript.length:
-                raise invalid("resume_token", ": its text does not match its tokens")
-            transcript.release(sent)
-        output.forced = list(snapshot.forced)
-        output.reasoning_cut, output.wrapping_up = snapshot.reasoning_cut, snapshot.wrapping_up
+        output.forced, output.wrapping_up = list(snapshot.forced), snapshot.wrapping_up
         output.lost_choice, output.cut_pointer = snapshot.lost_choice, snapshot.cut_pointer

@@ -13,7 +13,6 @@ class Output:
         self.tokens: list[int] = []
         self.earlier = earlier
         self.answer = Transcript()
-        self.trace = Transcript()
         self.end_tokens = frozenset() if rules.ignore_eos else model.end_tokens
         self.final_tokens = self.end_tokens | frozenset(rules.stop_token_ids)
         self.min_tokens = rules.min_tokens
@@ -24,9 +23,6 @@ class Output:
         # No stop ends in the answer's first this-many pieces: they were said within `min_tokens`, though added later.
         self.unstoppable_pieces = 0
         self.wrapping_up = False
-        self.reasoning_cut = False
-        # The format left no room to reason, so an open marker is plain text.
-        self.reasoning_barred = False
         # The format refused a token for lack of room, first at `cut_pointer`.
         self.lost_choice = False
         self.cut_pointer: str | None = None
@@ -44,8 +40,3 @@ class Output:
     @property
     def left(self) -> int:
         return self.last_token - len(self.tokens)
-
-    @property
-    def may_stop(self) -> bool:
-        """Whether a stop that the latest token completes counts."""
-        return len(self.tokens) > self.min_tokens and not self.replaying

@@ -19,7 +19,7 @@ from tokenizers import AddedToken, Tokenizer
 from service.errors import CannotStart
 from stopping import InvalidRequest, Vocabulary
 from stopping.errors import invalid
-from stopping.markers import find_markers
+from stopping.segments.markers import find_markers
 
 Turns = Sequence[tuple[str, str]]
 

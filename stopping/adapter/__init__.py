@@ -17,8 +17,8 @@ from stopping.adapter.row import Row
 from stopping.errors import InvalidRequest
 from stopping.events import Progress, Snapshot
 from stopping.generation import Generation
-from stopping.markers import find_markers
 from stopping.request import Model, Reasoning, Rules, compile_rules
+from stopping.segments.markers import find_markers
 
 
 class TransformersAdapter:

@@ -17,6 +17,8 @@ class Verdict(NamedTuple):
 
 
 class Rule:
+    """Built from the `Output` and its own field of `Rules`. Its constructor may refuse that, with `check_range`."""
+
     def check(self) -> Verdict | None:
         """Read what the output has gained, which may be nothing, and say whether it ends here."""
         return None

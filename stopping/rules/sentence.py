@@ -67,7 +67,8 @@ class SentenceEnd(Rule):
     def check(self) -> Verdict | None:
         output = self._output
         read, self._read = self._read, output.answer.length
-        if not (output.wrapping_up or (self._land_within and output.left < self._land_within)) or not output.may_stop:
+        landing = output.wrapping_up or (self._land_within and output.left < self._land_within)
+        if not landing or output.replaying or len(output.tokens) <= output.min_tokens:
             return None
         start = max(0, read - LONGEST_ITEM - 2 * LOOK_BACK)
         end = first_sentence_end(output.answer.since(start), read - start)
