@@ -29,7 +29,8 @@ def main() -> int:
     from actors.wire import Wire, encode
     from engine.backend import BLOCK, CannotServe
     from engine.loading import Options, load_engine
-    from engine.weights import digest, list_tensors
+    from engine.weights.safetensors import list_tensors
+    from engine.weights.stored import digest
 
     connection, options = socket.socket(fileno=int(sys.argv[1])), Options(**json.loads(sys.argv[2]))
     try:

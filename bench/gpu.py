@@ -22,12 +22,13 @@ import numpy as np
 import torch
 import transformers
 
-from engine.architecture import EMBEDDING, Architecture, read_architecture
 from engine.backend import GPU_SIZING, Backend, Chunk, Floats, blocks_for
 from engine.core import Engine
 from engine.interface import Constraint, Failed, Sampling, Scoring
 from engine.loading import Options, start_engine
-from engine.weights import Stored
+from engine.models.families import read_spec
+from engine.models.spec import ModelSpec
+from engine.weights.stored import StoredTensor
 
 BANDWIDTH_TARGET, GENERATE_TARGET = 0.75, 5.0
 # In bfloat16 both we and transformers are some way from float32. We may be this many times as far.
@@ -111,7 +112,7 @@ def run(shape: Shape, device: str) -> int:
     # Triton is not installed on every platform, and the lack of a GPU is the more useful thing to be told.
     from engine.gpu.backend import TritonBackend
     from engine.gpu.checks import check_kernels
-    from engine.gpu.model import Model
+    from engine.gpu.model import DeviceModel
 
     chance, vocabulary = random.Random(0), range(shape.config["vocab_size"])
     requests = [
@@ -123,8 +124,8 @@ def run(shape: Shape, device: str) -> int:
     config = transformers.LlamaConfig(**shape.config, bos_token_id=None, eos_token_id=None)
     with torch.device(device):
         theirs = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    architecture = _architecture(theirs)
-    check_kernels(architecture, device, torch.bfloat16)
+    spec = _spec(theirs)
+    check_kernels(spec, device, torch.bfloat16)
     print("every kernel matches plain torch")
 
     # transformers goes first, while it has the device's memory to itself.
@@ -132,8 +133,8 @@ def run(shape: Shape, device: str) -> int:
     exact, rounded = (_their_logits(theirs, prompt, dtype) for dtype in (torch.float32, torch.bfloat16))
     their_seconds, their_batch = _time_generate(theirs, requests)
     weights = theirs.state_dict()
-    weight_bytes = sum(tensor.nbytes for name, tensor in weights.items() if name != EMBEDDING)
-    model = Model(architecture, weights.get, device, torch.bfloat16)
+    weight_bytes = sum(tensor.nbytes for name, tensor in weights.items() if name != spec.embedding.name)
+    model = DeviceModel(spec, lambda weight: weights[weight.name], device, torch.bfloat16)
     del theirs
     weights.clear()
     gc.collect()
@@ -161,12 +162,14 @@ def run(shape: Shape, device: str) -> int:
     return 0 if share >= BANDWIDTH_TARGET and ratio >= GENERATE_TARGET else 3
 
 
-def _architecture(model: Any) -> Architecture:
+def _spec(model: Any) -> ModelSpec:
     """Read as a checkpoint's is, though no weights are written."""
-    tensors = {name: Stored(Path(), "BF16", tuple(t.shape), 0, t.nbytes) for name, t in model.state_dict().items()}
+    tensors = {
+        name: StoredTensor(Path(), "BF16", tuple(t.shape), 0, t.nbytes) for name, t in model.state_dict().items()
+    }
     with tempfile.TemporaryDirectory() as folder:
         model.config.save_pretrained(folder)
-        return read_architecture(Path(folder), tensors, trust_remote_code=False)
+        return read_spec(Path(folder), tensors, trust_remote_code=False)
 
 
 def _seconds(work: Callable[[], object], device: str) -> float:

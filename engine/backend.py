@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -15,6 +15,8 @@ from engine.interface import Capabilities
 BLOCK = 16
 
 Floats = NDArray[np.float32]
+# Takes a line of news for the operator while a model loads. A warning starts with "warning: ".
+Report = Callable[[str], None]
 
 
 class CannotServe(Exception):

@@ -1,7 +1,7 @@
-"""What a step asks of each request's logits, and the answer.
+"""What a step asks of each request's logits, and the result.
 
 `choose_on_host` defines the meaning. A back end whose logits are too far away to fetch is a `Chooser`, and gives the
-same answers itself.
+same results itself.
 """
 
 from __future__ import annotations
@@ -21,8 +21,8 @@ NOTHING_ALLOWED = "the request's rules leave no token that the model may choose"
 
 
 @dataclass(slots=True)
-class Question:
-    """Goes with one chunk's rows of logits. The first rows score the prompt, and the last are sampled from."""
+class SamplingTask:
+    """What to do with one chunk's rows of logits. The first rows score the prompt, and the last are sampled from."""
 
     rows: int
     # The prompt tokens to score, one for each of the first rows.
@@ -45,7 +45,7 @@ class Question:
 
 
 @dataclass(slots=True)
-class Answer:
+class SamplingResult:
     tokens: list[int] = field(default_factory=list)
     overruled: list[bool] = field(default_factory=list)
     scores: list[Score] = field(default_factory=list)
@@ -56,34 +56,34 @@ class Answer:
 
 @runtime_checkable
 class Chooser(Protocol):
-    def choose(self, chunks: Sequence[Chunk], questions: Sequence[Question]) -> list[Answer]:
-        """Do as `Backend.forward` does, but return an answer for each chunk in place of the logits."""
+    def choose(self, chunks: Sequence[Chunk], tasks: Sequence[SamplingTask]) -> list[SamplingResult]:
+        """Do as `Backend.forward` does, but return a result for each chunk in place of the logits."""
 
 
-def choose_on_host(logits: Floats, questions: Sequence[Question]) -> list[Answer]:
-    answers, row = [], 0
-    for question in questions:
-        answers.append(_answer(logits[row : row + question.rows], question))
-        row += question.rows
-    return answers
+def choose_on_host(logits: Floats, tasks: Sequence[SamplingTask]) -> list[SamplingResult]:
+    results, row = [], 0
+    for task in tasks:
+        results.append(_result(logits[row : row + task.rows], task))
+        row += task.rows
+    return results
 
 
-def _answer(logits: Floats, question: Question) -> Answer:
+def _result(logits: Floats, task: SamplingTask) -> SamplingResult:
     if not np.isfinite(logits).all():
-        return Answer(fault=NOT_FINITE)
-    answer, scoring = Answer(), question.scoring
-    for index, token in enumerate(question.following):
-        answer.prompt_scores.append(score(logits[index], token, scoring.top, ()))
-    for index, constraint in enumerate(question.constraints):
-        row = logits[index - question.drafted - 1]
+        return SamplingResult(fault=NOT_FINITE)
+    result, scoring = SamplingResult(), task.scoring
+    for index, token in enumerate(task.following):
+        result.prompt_scores.append(score(logits[index], token, scoring.top, ()))
+    for index, constraint in enumerate(task.constraints):
+        row = logits[index - task.drafted - 1]
         try:
-            token, masked = sample(row, question.sampling, constraint, question.before(index), question.prompt_length)
+            token, masked = sample(row, task.sampling, constraint, task.before(index), task.prompt_length)
         except NothingAllowed:
-            return Answer(fault=NOTHING_ALLOWED)
-        answer.tokens.append(token)
-        answer.overruled.append(masked)
+            return SamplingResult(fault=NOTHING_ALLOWED)
+        result.tokens.append(token)
+        result.overruled.append(masked)
         if scoring.output:
-            answer.scores.append(score(row, token, scoring.top, scoring.watched))
-        if token != question.guess(index):
+            result.scores.append(score(row, token, scoring.top, scoring.watched))
+        if token != task.guess(index):
             break
-    return answer
+    return result

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from engine.backend import Backend, Chunk
-from engine.choosing import Answer, Chooser, Question, choose_on_host
+from engine.choosing import Chooser, SamplingResult, SamplingTask, choose_on_host
 from engine.interface import Constraint, Failed, Sampled, Sampling, Score, Scoring
 from engine.scheduler import Scheduler, Sequence
 
@@ -95,21 +95,21 @@ class Engine:
         if not plan:
             return None
         chunks = [_chunk(state, count) for state, count in plan]
-        questions = [_question(state, chunk) for (state, _), chunk in zip(plan, chunks, strict=True)]
+        tasks = [_task(state, chunk) for (state, _), chunk in zip(plan, chunks, strict=True)]
         if self._chooser:
-            answers = self._chooser.choose(chunks, questions)
+            chosen = self._chooser.choose(chunks, tasks)
         else:
-            answers = choose_on_host(self.backend.forward(chunks), questions)
-        results: list[Sampled | Failed] = []
-        for (state, count), answer in zip(plan, answers, strict=True):
+            chosen = choose_on_host(self.backend.forward(chunks), tasks)
+        outputs: list[Sampled | Failed] = []
+        for (state, count), result in zip(plan, chosen, strict=True):
             state.computed += count
-            if answer.fault:
-                results.append(Failed(state.id, answer.fault))
+            if result.fault:
+                outputs.append(Failed(state.id, result.fault))
                 self.scheduler.spoil(state)
                 self.release(state.id)
-            elif output := _accept(state, answer):
-                results.append(output)
-        return results
+            elif output := _accept(state, result):
+                outputs.append(output)
+        return outputs
 
 
 def _chunk(state: _Request, count: int) -> Chunk:
@@ -118,25 +118,27 @@ def _chunk(state: _Request, count: int) -> Chunk:
     return Chunk(state.tokens[state.computed : end], state.computed, state.blocks, wanted)
 
 
-def _question(state: _Request, chunk: Chunk) -> Question:
+def _task(state: _Request, chunk: Chunk) -> SamplingTask:
     end, tokens = chunk.start + len(chunk.tokens), state.tokens
     following = () if state.scored_from is None else tokens[end - chunk.wanted + 1 : min(end + 1, state.prompt_length)]
     due = state.constraints[: state.credit] if end == len(tokens) else ()
     drafted = state.credit - 1
-    return Question(chunk.wanted, following, tokens, drafted, due, state.prompt_length, state.sampling, state.scoring)
+    return SamplingTask(
+        chunk.wanted, following, tokens, drafted, due, state.prompt_length, state.sampling, state.scoring
+    )
 
 
-def _accept(state: _Request, answer: Answer) -> Sampled | None:
-    """Take in the answer for a request's last computed tokens. Returns its output, if that is due."""
+def _accept(state: _Request, result: SamplingResult) -> Sampled | None:
+    """Take in the result for a request's last computed tokens. Returns its output, if that is due."""
     if state.scored_from is not None:
-        state.prompt_scores += answer.prompt_scores
+        state.prompt_scores += result.prompt_scores
         state.scored_from = len(state.prompt_scores)
     if state.computed < len(state.tokens):
         return None
-    state.tokens[len(state.tokens) - state.credit + 1 :] = answer.tokens
+    state.tokens[len(state.tokens) - state.credit + 1 :] = result.tokens
     state.computed = min(state.computed, len(state.tokens) - 1)
     prompt_scores, state.prompt_scores = tuple(state.prompt_scores), []
     state.credit, state.scored_from = 0, None
     return Sampled(
-        state.id, tuple(answer.tokens), tuple(answer.overruled), tuple(answer.scores), prompt_scores, state.cached or 0
+        state.id, tuple(result.tokens), tuple(result.overruled), tuple(result.scores), prompt_scores, state.cached or 0
     )

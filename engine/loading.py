@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 import shutil
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from engine import machine
-from engine.architecture import Unsupported, read_architecture
-from engine.backend import BLOCK, GPU_SIZING, Backend, CannotServe, Chunk, blocks_for, gigabytes
+from engine.backend import BLOCK, GPU_SIZING, Backend, CannotServe, Chunk, Report, blocks_for, gigabytes
 from engine.core import Engine
+from engine.cpu import support as cpu_support
+from engine.gpu import support as gpu_support
+from engine.models.families import read_spec
+from engine.models.spec import Unsupported
 from engine.scheduler import Scheduler
-from engine.weights import Stored, list_tensors
+from engine.weights.safetensors import list_tensors
+from engine.weights.stored import StoredTensor
 
 # Left free for activations, logits and the front end.
 HEADROOM = 300_000_000
-
-Report = Callable[[str], None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +66,8 @@ def load_backend(options: Options, report: Report) -> Backend:
         return backend
     if on_cpu and options.backend != "torch":
         try:
-            architecture = read_architecture(folder, tensors, options.trust_remote_code)
+            spec = read_spec(folder, tensors, options.trust_remote_code)
+            cpu_support.check_spec(spec)
         except Unsupported as reason:
             if options.backend == "kernels":
                 raise CannotServe(f"the CPU kernels cannot run this model ({reason}): use --backend torch") from None
@@ -75,22 +76,21 @@ def load_backend(options: Options, report: Report) -> Backend:
             from engine.cpu.backend import KernelBackend
 
             report(f"loading weights for the CPU kernels, on {threads} threads")
-            return KernelBackend(architecture, tensors, threads, report)
-    from engine.torch_backend import TorchBackend
+            return KernelBackend(spec, tensors, threads, report)
+    from engine.transformers.backend import TorchBackend
 
     device = "cpu" if on_cpu else "cuda"
     report(f"loading weights with torch, on {device}")
     return TorchBackend(folder, sum(t.count for t in tensors.values()), device, threads, options.trust_remote_code)
 
 
-def _load_triton(options: Options, tensors: dict[str, Stored], report: Report) -> Backend | None:
+def _load_triton(options: Options, tensors: dict[str, StoredTensor], report: Report) -> Backend | None:
     """Returns None, and reports why, if the model is left to torch."""
     if not _has_cuda():
         raise CannotServe("--device is cuda but torch finds no CUDA device: use --device cpu")
     try:
-        architecture = read_architecture(Path(options.folder), tensors, options.trust_remote_code)
-        if importlib.util.find_spec("triton") is None:
-            raise Unsupported("the triton package is not installed")
+        spec = read_spec(Path(options.folder), tensors, options.trust_remote_code)
+        gpu_support.check_spec(spec)
     except Unsupported as reason:
         if options.backend == "triton":
             raise CannotServe(f"the Triton kernels cannot run this model ({reason}): use --backend torch") from None
@@ -99,7 +99,7 @@ def _load_triton(options: Options, tensors: dict[str, Stored], report: Report) -
     from engine.gpu.backend import open_backend
 
     step_tokens = options.step_tokens or GPU_SIZING.step_tokens
-    return open_backend(architecture, tensors, "cuda", step_tokens, options.max_running, report)
+    return open_backend(spec, tensors, "cuda", step_tokens, options.max_running, report)
 
 
 def _has_cuda() -> bool:

@@ -43,7 +43,7 @@ def sample(
         raise NothingAllowed
     if not sampling.temperature:
         return best, overruled
-    return _draw(logits - logits[best], sampling, _uniform(sampling.seed, len(tokens))), overruled
+    return _draw(logits - logits[best], sampling, random_fraction(sampling.seed, len(tokens))), overruled
 
 
 def score(logits: Floats, token: int, top: int, watched: Sequence[int]) -> Score:
@@ -111,7 +111,7 @@ def _index_at(weights: Floats, uniform: float) -> int:
     return int(np.searchsorted(sums, uniform * sums[-1], side="right"))
 
 
-def _uniform(seed: int, position: int) -> float:
-    """A number in [0, 1). Stored resume tokens rely on it staying the same for ever."""
+def random_fraction(seed: int, position: int) -> float:
+    """A number in [0, 1). StoredTensor resume tokens rely on it staying the same for ever."""
     digest = hashlib.blake2b(struct.pack("<QQ", seed, position), digest_size=8).digest()
     return (int.from_bytes(digest, "little") >> 12) / 2**52

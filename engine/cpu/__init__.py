@@ -1,1 +1,1 @@
-"""The Llama family as numba kernels: 16-bit weights, float32 sums, and the same bits however rows are batched."""
+"""Decoders as numba kernels: weights as they are stored, float32 sums, and the same bits however rows are batched."""

@@ -14,7 +14,7 @@ from engine.backend import BLOCK, Floats
 from engine.cpu import vectors as v
 from engine.cpu.compiler import kernel
 from engine.cpu.crew import Turn, begin_commit, claim, end_commit, next_phase
-from engine.cpu.layout import Batch, Sizes, Work
+from engine.cpu.layout import Sizes, StepArrays, Work
 from engine.cpu.tiles import add_cache_product
 from engine.cpu.vectors import LANES, Pointer, at
 
@@ -42,7 +42,9 @@ def _rotate(head: Pointer, sizes: Sizes, norm: Pointer, rotation: Pointer) -> No
 
 
 @kernel
-def remember(turn: Turn, sizes: Sizes, layer: int, norms: Pointer, batch: Batch, work: Work, cache: Floats) -> Turn:
+def remember(
+    turn: Turn, sizes: Sizes, layer: int, norms: Pointer, batch: StepArrays, work: Work, cache: Floats
+) -> Turn:
     """Rotate each row's queries and keys, and put its keys and values in the cache."""
     size, group = sizes.head_size, sizes.heads // sizes.kv_heads
     items = len(batch.groups) * sizes.kv_heads
@@ -54,8 +56,8 @@ def remember(turn: Turn, sizes: Sizes, layer: int, norms: Pointer, batch: Batch,
                 heads, rotation = at(work.qkv, row * work.qkv.shape[1]), at(batch.rotations, row * size)
                 for head in range(kv_head * group, (kv_head + 1) * group):
                     _rotate(at(heads, head * size), sizes, norms, rotation)
-                key = at(heads, (sizes.heads + kv_head) * size)
-                value = at(key, sizes.kv_heads * size)
+                key = at(heads, sizes.keys_start + kv_head * size)
+                value = at(heads, sizes.values_start + kv_head * size)
                 _rotate(key, sizes, at(norms, size), rotation)
                 block, slot = divmod(batch.positions[row], BLOCK)
                 keys = _keys_of(cache, sizes, batch.blocks[batch.tables[row] + block], layer, kv_head)
@@ -88,7 +90,15 @@ def _soften(scores: Pointer, span: int, first: int, last: int) -> np.float32:
 
 @kernel
 def _attend_item(
-    turn: Turn, item: int, sizes: Sizes, layer: int, window: int, batch: Batch, work: Work, cache: Floats, own: Pointer
+    turn: Turn,
+    item: int,
+    sizes: Sizes,
+    layer: int,
+    window: int,
+    batch: StepArrays,
+    work: Work,
+    cache: Floats,
+    own: Pointer,
 ) -> None:
     kv_head, index = divmod(item, len(batch.groups))
     size, wide, group = sizes.head_size, sizes.padded_head, sizes.heads // sizes.kv_heads
@@ -145,7 +155,7 @@ def _attend_item(
 
 @kernel
 def attend(
-    turn: Turn, sizes: Sizes, layer: int, window: int, batch: Batch, work: Work, cache: Floats, own: Pointer
+    turn: Turn, sizes: Sizes, layer: int, window: int, batch: StepArrays, work: Work, cache: Floats, own: Pointer
 ) -> Turn:
     items = len(batch.groups) * sizes.kv_heads
     item = claim(turn, items)

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from engine import machine
-from engine.architecture import Architecture
-from engine.backend import BLOCK, CPU_CAPABILITIES, CPU_SIZING, Chunk, Floats
+from engine.backend import BLOCK, CPU_CAPABILITIES, CPU_SIZING, Chunk, Floats, Report
 from engine.cpu.compiler import PANEL
 from engine.cpu.crew import Crew
-from engine.cpu.layout import QUERIES, Batch, Matrix, Work, aligned_zeros, padded
-from engine.cpu.packing import look_up, pack_model
+from engine.cpu.layout import QUERIES, StepArrays, Work, aligned_zeros, padded
+from engine.cpu.packing import pack_model
 from engine.cpu.step import FINAL_PHASES, PHASES_PER_LAYER, run_step
 from engine.cpu.vectors import LANES
-from engine.weights import Stored
+from engine.models.spec import ModelSpec
+from engine.weights.stored import StoredTensor
 
 
 class KernelBackend:
@@ -25,17 +25,17 @@ class KernelBackend:
     sizing = CPU_SIZING
     compiles_on_first_step = True
 
-    def __init__(
-        self, architecture: Architecture, tensors: dict[str, Stored], threads: int, report: Callable[[str], None]
-    ) -> None:
-        self._architecture = architecture
-        self._model, self._embedding = pack_model(architecture, tensors, report)
+    def __init__(self, spec: ModelSpec, tensors: dict[str, StoredTensor], threads: int, report: Report) -> None:
+        """`spec` has passed `check_spec`. Raises `CannotServe` if the weights do not fit in memory."""
+        self._model, self._embedding = pack_model(spec, tensors, report)
+        self._rope, self._inner = spec.layers[0].attention.rope, spec.layers[0].mlp.inner
         sizes = self._model.sizes
-        self.vocabulary_size = architecture.vocabulary
-        self.context = architecture.context
+        self.vocabulary_size = spec.vocabulary
+        self.context = spec.context
         self.cache_bytes_per_token = sizes.layers * sizes.kv_heads * 2 * sizes.padded_head * 4
         self._group_rows = max(1, QUERIES // (sizes.heads // sizes.kv_heads))
-        self._most_panels = max(part.panels.shape[1] for part in self._model if isinstance(part, Matrix))
+        self._qkv_width = sizes.values_start + padded(sizes.kv_heads * sizes.head_size)
+        self._most_panels = padded(max(self._qkv_width, spec.hidden, self._inner, spec.vocabulary)) // PANEL
         self._crew = Crew(threads)
         self._work = self._make_work(1, 1)
 
@@ -51,11 +51,10 @@ class KernelBackend:
         rows, wanted = len(batch.positions), len(batch.wanted)
         if rows > len(self._work.residual) or wanted > len(self._work.logits):
             self._work = self._make_work(max(rows, len(self._work.residual)), max(wanted, len(self._work.logits)))
-        work, threads = self._work, self._crew.threads
+        work, threads, sizes = self._work, self._crew.threads, self._model.sizes
         tokens = np.array([token for chunk in chunks for token in chunk.tokens], np.int64)
-        work.residual[:rows, : self._architecture.hidden] = look_up(self._embedding, tokens)
-        work.residual[:rows, self._architecture.hidden :] = 0
-        sizes = self._model.sizes
+        work.residual[:rows, : sizes.hidden] = self._embedding.look_up(tokens)
+        work.residual[:rows, sizes.hidden :] = 0
         board = self._crew.board(
             sizes.layers * PHASES_PER_LAYER + FINAL_PHASES, max(self._most_panels, rows * sizes.kv_heads)
         )
@@ -65,7 +64,7 @@ class KernelBackend:
         )
         return work.logits[:wanted, : self.vocabulary_size]
 
-    def _make_batch(self, chunks: Sequence[Chunk]) -> Batch:
+    def _make_batch(self, chunks: Sequence[Chunk]) -> StepArrays:
         positions: list[int] = []
         tables: list[int] = []
         blocks: list[int] = []
@@ -78,29 +77,26 @@ class KernelBackend:
             positions += range(chunk.start, chunk.start + len(chunk.tokens))
             tables += [len(blocks)] * len(chunk.tokens)
             blocks += chunk.blocks
-        # The angle is rounded to float32 first, as it was in training.
-        angles = (np.array(positions, np.float32)[:, None] * self._architecture.frequencies).astype(np.float64)
-        rotations = np.stack([np.cos(angles), np.sin(angles)], axis=1) * self._architecture.rotation_scale
-        return Batch(
+        return StepArrays(
             positions=np.array(positions, np.int64),
             tables=np.array(tables, np.int64),
             blocks=np.array(blocks, np.int64),
             groups=np.array(groups, np.int64),
-            rotations=rotations.astype(np.float32),
+            rotations=self._rope.rotations(np.array(positions, np.float32)),
             wanted=np.array(wanted, np.int64),
         )
 
     def _make_work(self, rows: int, wanted: int) -> Work:
-        model, sizes = self._model, self._model.sizes
+        sizes = self._model.sizes
         queries = self._group_rows * (sizes.heads // sizes.kv_heads)
         for_attention = queries * (2 * sizes.padded_head + padded(self.context) + 2 * LANES)
         return Work(
             residual=aligned_zeros((rows, padded(sizes.hidden))),
             normed=aligned_zeros((rows, padded(sizes.hidden))),
-            qkv=aligned_zeros((rows, model.qkv.bias.shape[1])),
+            qkv=aligned_zeros((rows, self._qkv_width)),
             attended=aligned_zeros((rows, padded(sizes.heads * sizes.head_size))),
             # A vector wider than needed, so that rows do not fall in the same cache sets.
-            inner=aligned_zeros((rows, padded(self._architecture.inner) | LANES)),
+            inner=aligned_zeros((rows, padded(self._inner) | LANES)),
             logits=aligned_zeros((wanted, padded(self.vocabulary_size) | LANES)),
             scratch=aligned_zeros((self._crew.threads, max(for_attention, 2 * PANEL * rows))),
         )

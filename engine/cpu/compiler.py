@@ -1,4 +1,8 @@
-"""How kernels are compiled, and where the machine code is kept between starts."""
+"""How kernels are compiled, and where the machine code is kept between starts.
+
+numba does not promise the options below, nor `get_host_cpu_features` or a writable `config`, so pyproject.toml bounds
+its version. There is no public option in place of `_nrt`, without which each panel's product counts references.
+"""
 
 from __future__ import annotations
 

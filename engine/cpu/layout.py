@@ -15,11 +15,14 @@ from numpy.typing import NDArray
 
 from engine.backend import Floats
 from engine.cpu.compiler import PANEL
+from engine.cpu.linear import Linears
 
 Integers = NDArray[np.int64]
 
 # The most queries (rows times heads of a group) that share one pass over a sequence's keys.
 QUERIES = 24
+# Where each of a layer's `Linear`s is among them, and how many there are.
+QUERY, KEY, VALUE, OUTPUT, GATE, UP, DOWN, LINEARS_PER_LAYER = range(8)
 
 
 class Sizes(NamedTuple):
@@ -29,34 +32,25 @@ class Sizes(NamedTuple):
     kv_heads: int
     head_size: int
     padded_head: int
+    # Where a row of `Work.qkv` has its keys and its values.
+    keys_start: int
+    values_start: int
     head_norms: bool
     epsilon: float
 
 
-class Matrix(NamedTuple):
-    # [layer][panel][depth][one line of the panel]
-    panels: NDArray[Any]
-    # [layer][columns]
-    bias: Floats
-
-
-class Model(NamedTuple):
+class PackedModel(NamedTuple):
     sizes: Sizes
     windows: Integers
     # [2 * layer] before attention, [2 * layer + 1] before the MLP, and the final one last.
     norms: Floats
     # [layer][queries, keys][head size]
     head_norms: Floats
-    # Queries, keys and values side by side.
-    qkv: Matrix
-    mix: Matrix
-    # A panel of the gate, then the same panel of the up projection, and so on.
-    gate_up: Matrix
-    down: Matrix
-    head: Matrix
+    # For each layer, one for each of the roles above. Then the head, and the embedding if it is not the head.
+    linears: Linears
 
 
-class Batch(NamedTuple):
+class StepArrays(NamedTuple):
     # For each row: its position, and where its sequence's blocks start in `blocks`.
     positions: Integers
     tables: Integers

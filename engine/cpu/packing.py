@@ -2,107 +2,132 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from engine import machine
-from engine.architecture import EMBEDDING, FINAL_NORM, Architecture
-from engine.backend import Floats
+from engine.backend import Floats, Report
 from engine.cpu.compiler import PANEL, WIDENS_FLOAT16
-from engine.cpu.layout import Integers, Matrix, Model, Sizes, aligned_zeros, padded
+from engine.cpu.layout import Integers, PackedModel, Sizes, aligned_zeros, padded
+from engine.cpu.linear import RECORD, Linear, Linears
 from engine.cpu.tiles import BFLOAT16_ORDER
 from engine.cpu.vectors import LANES
-from engine.weights import DTYPES, Stored, widen
+from engine.models.spec import ModelSpec, Projection, Weight
+from engine.weights.stored import DTYPES, StoredTensor, widen
 
 # The types by which a tile knows each format.
 _AS_SEEN_BY_TILES = {"BF16": np.uint32, "F16": np.uint16, "F32": np.float32}
-_SLOT_OF_COLUMN = np.argsort(BFLOAT16_ORDER)
+# Loading more bytes than this takes long enough to report on, a fifth at a time.
+REPORTED_BYTES = 2_000_000_000
 
 
-def pack_model(model: Architecture, tensors: dict[str, Stored], report: Callable[[str], None]) -> tuple[Model, Matrix]:
+class Panels:
+    """One `Linear`'s weights as NumPy sees them, to fill them in or to look an embedding up."""
+
+    def __init__(self, linear: Linear, store: NDArray[Any], form: str) -> None:
+        shape, strides = (linear.panels, linear.depth, PANEL), (linear.stride, linear.line, linear.line // PANEL)
+        self._weights: NDArray[Any] = np.ndarray(shape, DTYPES[form], store, linear.start, strides)
+        self._slot_of_column = np.argsort(BFLOAT16_ORDER if form == "BF16" else range(PANEL))
+
+    def fill(self, matrix: NDArray[Any]) -> None:
+        """`matrix` is [column][depth], as a checkpoint has it."""
+        matrix = matrix if matrix.dtype == self._weights.dtype else widen(matrix)
+        for column, slot in enumerate(self._slot_of_column):
+            one_from_each_panel = matrix[column::PANEL]
+            self._weights[: len(one_from_each_panel), :, slot] = one_from_each_panel
+
+    def look_up(self, columns: Integers) -> Floats:
+        return widen(self._weights[columns // PANEL, :, self._slot_of_column[columns % PANEL]])
+
+
+def pack_model(spec: ModelSpec, tensors: dict[str, StoredTensor], report: Report) -> tuple[PackedModel, Panels]:
     """The model, and its embedding table, which is the head itself where the two are tied."""
-    formats = {stored.dtype for stored in tensors.values() if len(stored.shape) == 2}
-    form = formats.pop() if len(formats) == 1 and (WIDENS_FLOAT16 or formats != {"F16"}) else "F32"
-    size = sum(stored.count for stored in tensors.values()) * np.dtype(DTYPES[form]).itemsize
-    machine.require_memory("the weights need", size, machine.free_memory(), "use a smaller model")
-    prefixes = [f"model.layers.{layer}." for layer in range(len(model.windows))]
-    packed = 0
+    groups: list[list[Projection]] = []
+    for layer in spec.layers:
+        attention, mlp = layer.attention, layer.mlp
+        groups += [[attention.query], [attention.key], [attention.value], [attention.output]]
+        groups += [[mlp.gate, mlp.up], [mlp.down]]
+    groups += [[spec.head]] if spec.tied else [[spec.head], [Projection(spec.embedding)]]
+    linears, panels = _pack(groups, tensors, report)
 
-    def pack(names: Sequence[str], layers: Sequence[str] = prefixes, interleaved: bool = False) -> Matrix:
-        nonlocal packed
-        matrix = _pack(tensors, [[layer + name for name in names] for layer in layers], form, interleaved)
-        packed += matrix.panels.nbytes
-        if size > 2_000_000_000:
-            report(f"loaded {min(packed / size, 1):.0%} of the weights")
-        return matrix
-
-    def vectors(names: Sequence[str], width: int) -> Floats:
-        rows = [widen(tensors[name].read()) for name in names]
+    def vectors(weights: Sequence[Weight], width: int) -> Floats:
+        rows = [widen(tensors[weight.name].read()) for weight in weights]
         return np.stack([np.pad(row, (0, width - len(row))) for row in rows])
 
-    norms = [f"{p}{name}.weight" for p in prefixes for name in ("input_layernorm", "post_attention_layernorm")]
-    head_norms = [f"{p}self_attn.{name}_norm.weight" for p in prefixes for name in "qk"]
+    norms = [norm for layer in spec.layers for norm in (layer.attention_norm, layer.mlp_norm)]
+    head_norms = [norm for layer in spec.layers for norm in layer.attention.head_norms]
+    attention = spec.layers[0].attention
+    queries, keys = (padded(heads * attention.head_size) for heads in (attention.heads, attention.kv_heads))
     sizes = Sizes(
-        layers=len(prefixes),
-        hidden=model.hidden,
-        heads=model.heads,
-        kv_heads=model.kv_heads,
-        head_size=model.head_size,
-        padded_head=padded(model.head_size, LANES),
-        head_norms=model.head_norms,
-        epsilon=model.epsilon,
+        layers=len(spec.layers),
+        hidden=spec.hidden,
+        heads=attention.heads,
+        kv_heads=attention.kv_heads,
+        head_size=attention.head_size,
+        padded_head=padded(attention.head_size, LANES),
+        keys_start=queries,
+        values_start=queries + keys,
+        head_norms=bool(head_norms),
+        epsilon=spec.epsilon,
     )
-    weights = Model(
+    model = PackedModel(
         sizes=sizes,
-        windows=np.array(model.windows, np.int64),
-        norms=vectors([*norms, FINAL_NORM], padded(model.hidden)),
-        head_norms=vectors(head_norms, model.head_size) if model.head_norms else np.zeros((1, 1), np.float32),
-        qkv=pack(["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"]),
-        mix=pack(["self_attn.o_proj"]),
-        gate_up=pack(["mlp.gate_proj", "mlp.up_proj"], interleaved=True),
-        down=pack(["mlp.down_proj"]),
-        head=pack([model.head.removesuffix(".weight")], [""]),
+        windows=np.array([layer.attention.window for layer in spec.layers], np.int64),
+        norms=vectors([*norms, spec.final_norm], padded(spec.hidden)),
+        head_norms=vectors(head_norms, attention.head_size) if head_norms else np.zeros((1, 1), np.float32),
+        linears=linears,
     )
-    return weights, weights.head if model.head == EMBEDDING else pack([EMBEDDING.removesuffix(".weight")], [""])
+    return model, panels[-1]
 
 
-def look_up(table: Matrix, tokens: Integers) -> Floats:
-    """The columns of a packed matrix, as rows."""
-    panels, slots = table.panels[0], tokens % PANEL
-    if panels.dtype == np.uint32:
-        panels, slots = panels.view(np.uint16), _SLOT_OF_COLUMN[slots]
-    elif panels.dtype == np.uint16:
-        panels = panels.view(np.float16)
-    return widen(panels[tokens // PANEL, :, slots])
+def _pack(
+    groups: list[list[Projection]], tensors: dict[str, StoredTensor], report: Report
+) -> tuple[Linears, list[Panels]]:
+    """A `Linear` for each projection, in order. Those of a group have one shape, and a step reads them side by side."""
+    projections = [projection for group in groups for projection in group]
+    form_of = {projection: _form(tensors[projection.weight.name]) for projection in projections}
+    forms = sorted(set(form_of.values()))
+    table, store_bytes = _place(groups, form_of, forms)
+    size = sum(store_bytes)
+    machine.require_memory("the weights need", size, machine.free_memory(), "use a smaller model")
+    stores = tuple(
+        aligned_zeros((count,), np.uint8).view(_AS_SEEN_BY_TILES[form])
+        for form, count in zip(forms, store_bytes, strict=True)
+    )
+    biases = aligned_zeros((sum(linear.panels for linear in table) * PANEL,))
+    views, packed = [Panels(linear, stores[linear.store], forms[linear.store]) for linear in table], 0
+    for projection, linear, panels in zip(projections, table, views, strict=True):
+        panels.fill(tensors[projection.weight.name].read())
+        if bias := projection.bias:
+            biases[linear.bias : linear.bias + bias.shape[0]] = widen(tensors[bias.name].read())
+        before, packed = packed, packed + linear.panels * linear.depth * linear.line
+        if size > REPORTED_BYTES and 5 * packed // size > 5 * before // size:
+            report(f"loaded {packed / size:.0%} of the weights")
+    return Linears(np.array(table, RECORD), stores, biases), views
 
 
-def _pack(tensors: dict[str, Stored], layers: list[list[str]], form: str, interleaved: bool) -> Matrix:
-    """For each layer, the named matrices side by side, or with their panels taking turns."""
-    shapes = [tensors[f"{name}.weight"].shape for name in layers[0]]
-    columns = sum(padded(shape[0]) for shape in shapes) if interleaved else padded(sum(shape[0] for shape in shapes))
-    panels = aligned_zeros((len(layers), columns // PANEL, shapes[0][1], PANEL), DTYPES[form])
-    bias = aligned_zeros((len(layers), columns))
-    for layer, names in enumerate(layers):
-        weights = [tensors[f"{name}.weight"].read() for name in names]
-        joined = _join([widen(part) if form == "F32" else part for part in weights], interleaved)
-        for slot, column in enumerate(BFLOAT16_ORDER if form == "BF16" else range(PANEL)):
-            panels[layer, :, :, slot] = joined[:, column]
-        biases = [
-            widen(tensors[f"{name}.bias"].read()) if f"{name}.bias" in tensors else np.zeros(shape[0], np.float32)
-            for name, shape in zip(names, shapes, strict=True)
-        ]
-        bias[layer] = _join([part[:, None] for part in biases], interleaved).ravel()
-    return Matrix(panels.view(_AS_SEEN_BY_TILES[form]), bias)
+def _form(stored: StoredTensor) -> str:
+    """The type that a matrix is kept in. Widening is exact, so this changes no result."""
+    return "F32" if stored.dtype == "F16" and not WIDENS_FLOAT16 else stored.dtype
 
 
-def _join(parts: list[NDArray[Any]], interleaved: bool) -> NDArray[Any]:
-    """[columns][depth] arrays as one [panel][its columns][depth]."""
-    if interleaved:
-        return np.stack([_join([part], False) for part in parts], axis=1).reshape(-1, PANEL, parts[0].shape[1])
-    whole = np.concatenate(parts) if len(parts) > 1 else parts[0]
-    if len(whole) % PANEL:
-        whole = np.pad(whole, ((0, -len(whole) % PANEL), (0, 0)))
-    return whole.reshape(-1, PANEL, whole.shape[1])
+def _place(
+    groups: list[list[Projection]], form_of: dict[Projection, str], forms: list[str]
+) -> tuple[list[Linear], list[int]]:
+    """Where each projection goes, and the size of each store. In a group, those of one type take turns by panel."""
+    table: list[Linear] = []
+    ends, bias = [0] * len(forms), 0
+    for group in groups:
+        columns, depth = group[0].weight.shape
+        panels, starts = padded(columns) // PANEL, ends.copy()
+        stores = [forms.index(form_of[projection]) for projection in group]
+        for store in stores:
+            line = PANEL * np.dtype(DTYPES[forms[store]]).itemsize
+            table.append(Linear(panels, depth, store, starts[store], stores.count(store) * depth * line, line, bias))
+            starts[store] += depth * line
+            ends[store] += panels * depth * line
+            bias += panels * PANEL
+    return table, ends

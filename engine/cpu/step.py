@@ -10,15 +10,26 @@ from numpy.typing import NDArray
 from engine.backend import Floats
 from engine.cpu import vectors as v
 from engine.cpu.attention import attend, remember
-from engine.cpu.compiler import PANEL, TILE_ROWS, entry_point, kernel
+from engine.cpu.compiler import PANEL, entry_point, kernel
 from engine.cpu.crew import Turn, begin_commit, claim, end_commit, first_phase, next_phase
-from engine.cpu.layout import Batch, Integers, Matrix, Model, Sizes, Work
-from engine.cpu.tiles import add_weights_product, element_bytes
+from engine.cpu.layout import (
+    DOWN,
+    GATE,
+    LINEARS_PER_LAYER,
+    OUTPUT,
+    QUERY,
+    UP,
+    VALUE,
+    Integers,
+    PackedModel,
+    Sizes,
+    StepArrays,
+    Work,
+)
+from engine.cpu.linear import Linear, Linears, apply_panel
 from engine.cpu.vectors import LANES, Pointer, at
 
 PHASES_PER_LAYER, FINAL_PHASES = 8, 2
-# How far ahead of a lone tile the weights are fetched.
-PREFETCH_BYTES = 128 * PANEL
 
 
 @kernel
@@ -41,26 +52,20 @@ def _normalize(turn: Turn, sizes: Sizes, weights: Pointer, rows: Integers, work:
 
 
 @kernel
-def _apply_panel(matrix: Matrix, layer: int, index: int, x: Floats, rows: int, out: Pointer) -> None:
-    """out[rows, PANEL] = one panel's columns of x @ matrix + bias"""
-    _, panels, depth, line = matrix.panels.shape
-    panel = at(matrix.panels, (layer * panels + index) * depth * line)
-    bias = at(matrix.bias, (layer * panels + index) * PANEL)
-    for row in range(rows):
-        for i in range(0, PANEL, LANES):
-            v.store(at(out, row * PANEL + i), v.load(at(bias, i)))
-    ahead = at(panel, depth * line if rows > TILE_ROWS else PREFETCH_BYTES // element_bytes(panel))
-    add_weights_product(rows, out, PANEL, at(x, 0), x.shape[1], panel, line, depth, ahead)
-
-
-@kernel
 def _project(
-    turn: Turn, matrix: Matrix, layer: int, x: Floats, rows: int, out: Floats, adds: np.bool_, own: Pointer
+    turn: Turn, linears: Linears, first: int, last: int, x: Floats, rows: int, out: Floats, adds: np.bool_, own: Pointer
 ) -> Turn:
-    items = matrix.panels.shape[1]
+    """Apply the `Linear`s from first to last to x. Their results go side by side in `out`, or are added to it."""
+    table = linears.table
+    items = table[first].panels
+    for index in range(first + 1, last + 1):
+        items += table[index].panels
     item = claim(turn, items)
     while item >= 0:
-        _apply_panel(matrix, layer, item, x, rows, own)
+        index, panel = first, item
+        while panel >= table[index].panels:
+            index, panel = index + 1, panel - table[index].panels
+        apply_panel(linears, table[index], panel, x, rows, own)
         if begin_commit(turn, item):
             for row in range(rows):
                 for i in range(0, PANEL, LANES):
@@ -72,13 +77,13 @@ def _project(
 
 
 @kernel
-def _gate(turn: Turn, matrix: Matrix, layer: int, rows: int, work: Work, own: Pointer) -> Turn:
-    """inner = silu(normed @ gate) * (normed @ up)"""
-    items = matrix.panels.shape[1] // 2
+def _gate(turn: Turn, linears: Linears, gates: Linear, ups: Linear, rows: int, work: Work, own: Pointer) -> Turn:
+    """inner = silu(gates(normed)) * ups(normed)"""
+    items = gates.panels
     item = claim(turn, items)
     while item >= 0:
         for half in range(2):
-            _apply_panel(matrix, layer, 2 * item + half, work.normed, rows, at(own, half * rows * PANEL))
+            apply_panel(linears, ups if half else gates, item, work.normed, rows, at(own, half * rows * PANEL))
         if begin_commit(turn, item):
             for row in range(rows):
                 for i in range(0, PANEL, LANES):
@@ -95,26 +100,28 @@ def run_step(
     thread: int,
     threads: int,
     board: NDArray[np.int32],
-    model: Model,
-    batch: Batch,
+    model: PackedModel,
+    batch: StepArrays,
     work: Work,
     cache: Floats,
     every_row: Integers,
 ) -> None:
-    sizes, rows, width = model.sizes, len(every_row), model.norms.shape[1]
+    sizes, linears, rows, width = model.sizes, model.linears, len(every_row), model.norms.shape[1]
     turn = first_phase(board, sizes.layers * PHASES_PER_LAYER + FINAL_PHASES, thread, threads, rows)
     own = at(work.scratch, thread * work.scratch.shape[1])
     # Typed values, since numba would compile a function anew for each literal.
-    writes, adds, only = np.bool_(0), np.bool_(1), int(np.intp(0))
+    writes, adds = np.bool_(0), np.bool_(1)
     for layer in range(sizes.layers):
+        base = layer * LINEARS_PER_LAYER
         turn = _normalize(turn, sizes, at(model.norms, 2 * layer * width), every_row, work)
-        turn = _project(turn, model.qkv, layer, work.normed, rows, work.qkv, writes, own)
+        turn = _project(turn, linears, base + QUERY, base + VALUE, work.normed, rows, work.qkv, writes, own)
         turn = remember(turn, sizes, layer, at(model.head_norms, 2 * layer * sizes.head_size), batch, work, cache)
         turn = attend(turn, sizes, layer, model.windows[layer], batch, work, cache, own)
-        turn = _project(turn, model.mix, layer, work.attended, rows, work.residual, adds, own)
+        turn = _project(turn, linears, base + OUTPUT, base + OUTPUT, work.attended, rows, work.residual, adds, own)
         turn = _normalize(turn, sizes, at(model.norms, (2 * layer + 1) * width), every_row, work)
-        turn = _gate(turn, model.gate_up, layer, rows, work, own)
-        turn = _project(turn, model.down, layer, work.inner, rows, work.residual, adds, own)
+        turn = _gate(turn, linears, linears.table[base + GATE], linears.table[base + UP], rows, work, own)
+        turn = _project(turn, linears, base + DOWN, base + DOWN, work.inner, rows, work.residual, adds, own)
     if len(batch.wanted):
+        head = sizes.layers * LINEARS_PER_LAYER
         turn = _normalize(turn, sizes, at(model.norms, 2 * sizes.layers * width), batch.wanted, work)
-        _project(turn, model.head, only, work.normed, len(batch.wanted), work.logits, writes, own)
+        _project(turn, linears, head, head, work.normed, len(batch.wanted), work.logits, writes, own)

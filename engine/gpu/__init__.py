@@ -1,1 +1,1 @@
-"""The Llama family on a GPU: Triton kernels between torch's matrix products, in bfloat16 with float32 sums."""
+"""Decoders on a GPU: Triton kernels between torch's matrix products, in bfloat16 with float32 sums."""

@@ -20,10 +20,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.architecture import Architecture
 from engine.backend import BLOCK
-from engine.gpu.batch import Batch
+from engine.gpu.batch import StepTensors
 from engine.gpu.fused import OPTIONS
+from engine.models.spec import AttentionSpec
 
 KEYS = 64
 # The smallest side of a matrix product in Triton, and the height of Hopper's warp-group product.
@@ -34,31 +34,31 @@ ENOUGH_PROGRAMS = 2048
 SHORTEST_SPLIT = 2 * KEYS
 
 
-def tile_rows(model: Architecture) -> int:
+def tile_rows(spec: AttentionSpec) -> int:
     """How many rows a prefill tile has."""
-    return max(1, PREFILL_LANES // (model.heads // model.kv_heads))
+    return max(1, PREFILL_LANES // (spec.heads // spec.kv_heads))
 
 
-def attend(model: Architecture, qkv: Tensor, cache: Tensor, batch: Batch, window: int) -> Tensor:
+def attend(spec: AttentionSpec, qkv: Tensor, cache: Tensor, batch: StepTensors) -> Tensor:
     """Returns [row][heads * head size]. The batch's own keys and values are already in the cache."""
-    out = qkv.new_empty(len(qkv), model.heads * model.head_size)
-    group = triton.next_power_of_2(model.heads // model.kv_heads)
-    head = {"HEADS": model.heads, "SIZE": model.head_size, "WIDTH": max(16, triton.next_power_of_2(model.head_size))}
-    shape = head | {"KV_HEADS": model.kv_heads, "BLOCK": BLOCK, "KEYS": KEYS, "SHORTEST": SHORTEST_SPLIT}
-    inputs = (qkv, cache[0], cache[1], batch.blocks, window, math.log2(math.e) / math.sqrt(model.head_size))
+    out = qkv.new_empty(len(qkv), spec.heads * spec.head_size)
+    group = triton.next_power_of_2(spec.heads // spec.kv_heads)
+    head = {"HEADS": spec.heads, "SIZE": spec.head_size, "WIDTH": max(16, triton.next_power_of_2(spec.head_size))}
+    shape = head | {"KV_HEADS": spec.kv_heads, "BLOCK": BLOCK, "KEYS": KEYS, "SHORTEST": SHORTEST_SPLIT}
+    inputs = (qkv, cache[0], cache[1], batch.blocks, spec.window, math.log2(math.e) / math.sqrt(spec.head_size))
     if tiles := len(batch.prefill_tiles):
-        _attend[tiles, model.kv_heads, 1](
+        _attend[tiles, spec.kv_heads, 1](
             batch.prefill_tiles, out, None, *inputs, LANES=max(PREFILL_LANES, group), num_stages=2, **shape, **OPTIONS
         )
     if tiles := len(batch.decode_tiles):
-        splits = max(FEWEST_SPLITS, ENOUGH_PROGRAMS // (tiles * model.kv_heads))
-        splits = min(splits, MOST_SPLITS, triton.cdiv(window, SHORTEST_SPLIT))
-        parts = qkv.new_empty(tiles, model.heads, splits, model.head_size, dtype=torch.float32)
-        masses = parts.new_empty(tiles, model.heads, splits)
-        _attend[tiles, model.kv_heads, splits](
+        splits = max(FEWEST_SPLITS, ENOUGH_PROGRAMS // (tiles * spec.kv_heads))
+        splits = min(splits, MOST_SPLITS, triton.cdiv(spec.window, SHORTEST_SPLIT))
+        parts = qkv.new_empty(tiles, spec.heads, splits, spec.head_size, dtype=torch.float32)
+        masses = parts.new_empty(tiles, spec.heads, splits)
+        _attend[tiles, spec.kv_heads, splits](
             batch.decode_tiles, parts, masses, *inputs, LANES=max(DECODE_LANES, group), num_stages=2, **shape, **OPTIONS
         )
-        _merge[tiles, model.heads](batch.decode_tiles, parts, masses, out, splits, MOST=MOST_SPLITS, **head, **OPTIONS)
+        _merge[tiles, spec.heads](batch.decode_tiles, parts, masses, out, splits, MOST=MOST_SPLITS, **head, **OPTIONS)
     return out
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -10,30 +10,29 @@ import torch
 from torch import Tensor
 
 from engine import machine
-from engine.architecture import Architecture
-from engine.backend import BLOCK, GPU_CAPABILITIES, GPU_SIZING, Chunk, Floats, blocks_for
-from engine.choosing import Answer, Question, choose_on_host
+from engine.backend import BLOCK, GPU_CAPABILITIES, GPU_SIZING, Chunk, Floats, Report, blocks_for
+from engine.choosing import SamplingResult, SamplingTask, choose_on_host
 from engine.gpu import sampling
 from engine.gpu.attention import tile_rows
-from engine.gpu.batch import Batch, lay_out
+from engine.gpu.batch import StepTensors, lay_out
 from engine.gpu.checks import LONG, check_kernels, check_sampling, require_close
 from engine.gpu.graphs import Graphs
-from engine.gpu.model import Model, read_stored
-from engine.gpu.questions import GROUP, make_groups, read_answers
+from engine.gpu.model import DeviceModel, read_stored
+from engine.gpu.results import read_results
+from engine.gpu.sampling import BATCH_PICKS, make_batches
 from engine.gpu.staging import Arrays, Staging, Tensors
-from engine.weights import Stored
+from engine.models.spec import ModelSpec
+from engine.weights.stored import StoredTensor
 
-# The most that sampling holds at once for each logit of a group, most of it for sorting.
+# The most that sampling holds at once for each logit of a `SamplingBatch`, most of it for sorting.
 SAMPLING_BYTES = 80
 # For the graphs, cuBLAS's workspaces, and what the allocator loses to fragments.
 SPARE_BYTES = 1 << 30
 
-Report = Callable[[str], None]
-
 
 def open_backend(
-    architecture: Architecture,
-    tensors: dict[str, Stored],
+    spec: ModelSpec,
+    tensors: dict[str, StoredTensor],
     device: str,
     step_tokens: int,
     max_running: int,
@@ -42,14 +41,14 @@ def open_backend(
     """Returns None, after a warning, if the kernels do not work on this device."""
     report("checking the Triton kernels (a first start also compiles them)")
     try:
-        check_kernels(architecture, device, torch.bfloat16)
+        check_kernels(spec, device, torch.bfloat16)
     except Exception as error:
         report(f"warning: the Triton kernels failed their check ({_first_line(error)}), so torch will run the model")
         return None
     size = 2 * sum(stored.count for stored in tensors.values())
     machine.require_memory("the weights need", size, _free_memory(device), "use a smaller model")
     report(f"loading weights for the Triton kernels, on {device}")
-    model = Model(architecture, partial(read_stored, tensors), device, torch.bfloat16)
+    model = DeviceModel(spec, partial(read_stored, tensors), device, torch.bfloat16)
     return TritonBackend(model, step_tokens, max_running, report)
 
 
@@ -60,29 +59,31 @@ class TritonBackend:
     sizing = replace(GPU_SIZING, cache_share=1)
     compiles_on_first_step = False
 
-    def __init__(self, model: Model, step_tokens: int, max_running: int, report: Report) -> None:
-        shape = model.architecture
-        self.device, self.vocabulary_size, self.context = model.device, shape.vocabulary, shape.context
-        self.cache_bytes_per_token = len(shape.windows) * 2 * shape.kv_heads * shape.head_size * model.dtype.itemsize
-        self._model, self._report, self._tile_rows = model, report, tile_rows(shape)
+    def __init__(self, model: DeviceModel, step_tokens: int, max_running: int, report: Report) -> None:
+        spec, attention = model.spec, model.spec.layers[0].attention
+        self.device, self.vocabulary_size, self.context = model.device, spec.vocabulary, spec.context
+        cached_numbers = len(spec.layers) * 2 * attention.kv_heads * attention.head_size
+        self.cache_bytes_per_token = cached_numbers * model.dtype.itemsize
+        self._model, self._report, self._tile_rows = model, report, tile_rows(attention)
         # Room for a draft beside each decoded token.
         self._decode_rows = 2 * max_running
         self._step_rows = step_tokens + self._decode_rows
         # Enough for a mask and a full block table on every row.
-        each = shape.vocabulary // 8 + 4 * blocks_for(shape.context)
+        each = spec.vocabulary // 8 + 4 * blocks_for(spec.context)
         self._staging = Staging((1 << 20) + self._decode_rows * each, model.device)
         self._graphs: Graphs | None = None
         self._samples_on_device = True
         try:
-            check_sampling(self._choose_from, shape.vocabulary, model.device, model.dtype)
+            check_sampling(self._choose_from, spec.vocabulary, model.device, model.dtype)
         except Exception as error:
             self._samples_on_device = False
             report(f"warning: sampling on the device failed its check ({_first_line(error)}), so the host will sample")
 
     def free_memory(self) -> int:
-        shape = self._model.architecture
-        row = shape.vocabulary + 5 * shape.inner + 6 * shape.hidden + 24 * shape.heads * shape.head_size
-        step = self._step_rows * row * self._model.dtype.itemsize + GROUP * shape.vocabulary * SAMPLING_BYTES
+        spec = self._model.spec
+        attention, mlp = spec.layers[0].attention, spec.layers[0].mlp
+        row = spec.vocabulary + 5 * mlp.inner + 6 * spec.hidden + 24 * attention.heads * attention.head_size
+        step = self._step_rows * row * self._model.dtype.itemsize + BATCH_PICKS * spec.vocabulary * SAMPLING_BYTES
         return max(0, _free_memory(self.device) - step - SPARE_BYTES)
 
     def allocate(self, blocks: int) -> None:
@@ -98,17 +99,17 @@ class TritonBackend:
         logits, _ = self._run(chunks, [])
         return logits.float().cpu().numpy()
 
-    def choose(self, chunks: Sequence[Chunk], questions: Sequence[Question]) -> list[Answer]:
+    def choose(self, chunks: Sequence[Chunk], tasks: Sequence[SamplingTask]) -> list[SamplingResult]:
         if not self._samples_on_device:
-            return choose_on_host(self.forward(chunks), questions)
-        groups = make_groups(questions, self.vocabulary_size)
-        logits, sent = self._run(chunks, [group.arrays for group in groups])
-        return read_answers(sampling.choose(logits, groups, sent).cpu().numpy(), questions, groups)
+            return choose_on_host(self.forward(chunks), tasks)
+        batches = make_batches(tasks, self.vocabulary_size)
+        logits, sent = self._run(chunks, [picks.arrays for picks in batches])
+        return read_results(sampling.choose(logits, batches, sent).cpu().numpy(), tasks, batches)
 
-    def _choose_from(self, logits: Tensor, questions: Sequence[Question]) -> list[Answer]:
-        groups = make_groups(questions, self.vocabulary_size)
-        sent = self._staging.send([group.arrays for group in groups])
-        return read_answers(sampling.choose(logits, groups, sent).cpu().numpy(), questions, groups)
+    def _choose_from(self, logits: Tensor, tasks: Sequence[SamplingTask]) -> list[SamplingResult]:
+        batches = make_batches(tasks, self.vocabulary_size)
+        sent = self._staging.send([picks.arrays for picks in batches])
+        return read_results(sampling.choose(logits, batches, sent).cpu().numpy(), tasks, batches)
 
     def _run(self, chunks: Sequence[Chunk], extras: list[Arrays]) -> tuple[Tensor, list[Tensors]]:
         """The wanted logits, and the extras, which travel to the device with the chunks."""
@@ -120,9 +121,9 @@ class TritonBackend:
             logits = self._model.run(batch)
         return logits[: sum(chunk.wanted for chunk in chunks)], sent
 
-    def _stage(self, chunks: Sequence[Chunk], size: int, extras: list[Arrays]) -> tuple[Batch, list[Tensors]]:
+    def _stage(self, chunks: Sequence[Chunk], size: int, extras: list[Arrays]) -> tuple[StepTensors, list[Tensors]]:
         fields, *sent = self._staging.send([lay_out(chunks, self._tile_rows, size), *extras])
-        return Batch(**fields), sent
+        return StepTensors(**fields), sent
 
     def _record_graphs(self, length: int) -> Graphs:
         """Record each size on one batch, then compare its replay with an eager run on another."""

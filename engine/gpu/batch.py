@@ -21,7 +21,7 @@ SHORT_CHUNK = 8
 
 
 @dataclass(frozen=True, slots=True)
-class Batch:
+class StepTensors:
     # For each row. The slot is block * BLOCK + offset, or -1 for padding, which is not cached.
     tokens: Tensor
     positions: Tensor
@@ -34,7 +34,7 @@ class Batch:
 
 
 def lay_out(chunks: Sequence[Chunk], tile_rows: int, padded_to: int = 0) -> Arrays:
-    """The fields of a `Batch`. With short chunks and `padded_to` rows, only the last field's length can vary."""
+    """The fields of a `StepTensors`. With short chunks and `padded_to` rows, only the last field's length can vary."""
     tokens, positions, slots, wanted, decode, prefill, blocks = (array("i") for _ in range(7))
     for chunk in chunks:
         row, count, start = len(tokens), len(chunk.tokens), chunk.start

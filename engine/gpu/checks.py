@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from engine.architecture import Architecture
 from engine.backend import BLOCK, Chunk, blocks_for
-from engine.choosing import Answer, Question, choose_on_host
+from engine.choosing import SamplingResult, SamplingTask, choose_on_host
 from engine.gpu import attention, fused, plain
-from engine.gpu.batch import Batch, lay_out
+from engine.gpu.batch import StepTensors, lay_out
 from engine.gpu.model import make_rotations
-from engine.interface import Constraint, Sampling, Scoring
+from engine.gpu.sampling import settings_to_check
+from engine.interface import Constraint, Scoring
+from engine.models.spec import ModelSpec
 
 # Rounding to bfloat16 leaves a row wrong by under 0.01 of its length. A wrong index leaves it wrong by about 1.
 TOLERANCE = 0.03
@@ -33,8 +35,9 @@ def require_close(what: str, got: Tensor, want: Tensor) -> None:
         raise Mismatch(f"{what} differs from the plain path")
 
 
-def check_kernels(model: Architecture, device: str, dtype: torch.dtype) -> None:
+def check_kernels(model: ModelSpec, device: str, dtype: torch.dtype) -> None:
     """Needs no weights, so it can come before they are loaded. It also compiles every kernel that serving uses."""
+    spec, inner = model.layers[0].attention, model.layers[0].mlp.inner
     generator = torch.Generator().manual_seed(0)
 
     def random(*shape: int) -> Tensor:
@@ -45,8 +48,8 @@ def check_kernels(model: Architecture, device: str, dtype: torch.dtype) -> None:
     sizes = [blocks_for(start + count) for start, count in spans]
     tables = torch.randperm(sum(sizes), generator=generator).split(sizes)
     chunks = [Chunk([0] * n, start, table.tolist(), 0) for (start, n), table in zip(spans, tables, strict=True)]
-    arrays = lay_out(chunks, attention.tile_rows(model))
-    batch = Batch(**{name: torch.from_numpy(array).to(device) for name, array in arrays.items()})
+    arrays = lay_out(chunks, attention.tile_rows(spec))
+    batch = StepTensors(**{name: torch.from_numpy(array).to(device) for name, array in arrays.items()})
     rows = len(batch.tokens)
 
     residual, update, weight = random(rows, model.hidden), random(rows, model.hidden), random(model.hidden)
@@ -54,66 +57,57 @@ def check_kernels(model: Architecture, device: str, dtype: torch.dtype) -> None:
     normed = fused.add_and_norm(residual, update, weight, model.epsilon)
     require_close("the norm kernel", normed, plain.norm(total, weight, model.epsilon))
     require_close("the norm kernel's residual", residual, total)
-    joined = random(rows, 2 * model.inner)
+    joined = random(rows, 2 * inner)
     require_close("the SiLU kernel", fused.gate(joined), plain.gate(joined))
 
-    qkv = random(rows, (model.heads + 2 * model.kv_heads) * model.head_size)
-    cache = random(2, sum(sizes), model.kv_heads, BLOCK, model.head_size)
-    rotations, norms = make_rotations(model, LONG).to(device), random(2, model.head_size) if model.head_norms else None
+    qkv = random(rows, (spec.heads + 2 * spec.kv_heads) * spec.head_size)
+    cache = random(2, sum(sizes), spec.kv_heads, BLOCK, spec.head_size)
+    rotations = make_rotations(spec.rope, LONG).to(device)
+    norms = random(2, spec.head_size) if spec.head_norms else None
     plain_cache = cache.clone()
-    queries = plain.rotate_and_cache(model, qkv, plain_cache, chunks, rotations, norms)
-    fused.rotate_and_cache(model, qkv, cache, batch, rotations, norms)
+    queries = plain.rotate_and_cache(spec, qkv, plain_cache, chunks, rotations, norms, model.epsilon)
+    fused.rotate_and_cache(spec, qkv, cache, batch, rotations, norms, model.epsilon)
     require_close("the RoPE kernel's cache", cache, plain_cache)
-    turned = qkv.view(rows, -1, model.head_size)[:, : model.heads]
+    turned = qkv.view(rows, -1, spec.head_size)[:, : spec.heads]
     require_close("the RoPE kernel", turned, queries)
-    for window in (LONG, NARROW_WINDOW):
-        want = plain.attend(model, turned.float(), cache, chunks, window)
-        require_close("Triton attention", attention.attend(model, qkv, cache, batch, window), want)
+    for windowed in (replace(spec, window=LONG), replace(spec, window=NARROW_WINDOW)):
+        want = plain.attend(windowed, turned.float(), cache, chunks)
+        require_close("Triton attention", attention.attend(windowed, qkv, cache, batch), want)
 
 
 def check_sampling(
-    choose: Callable[[Tensor, Sequence[Question]], list[Answer]], vocabulary: int, device: str, dtype: torch.dtype
+    choose: Callable[[Tensor, Sequence[SamplingTask]], list[SamplingResult]],
+    vocabulary: int,
+    device: str,
+    dtype: torch.dtype,
 ) -> None:
     random = np.random.default_rng(0)
     tokens = random.integers(vocabulary, size=12).tolist()
     mask = b"\xff" + random.bytes(vocabulary // 8)
-    samplings = [
-        Sampling(temperature=0),
-        Sampling(temperature=1.0, seed=1),
-        Sampling(temperature=1.5, top_k=20, seed=2),
-        Sampling(temperature=0.8, top_p=0.9, min_p=0.01, seed=3),
-        Sampling(
-            temperature=0,
-            repetition_penalty=1.5,
-            presence_penalty=1,
-            frequency_penalty=1,
-            logit_bias=((tokens[0], 3.0),),
-        ),
-    ]
     constraints = [Constraint(), Constraint(mask, banned=(tokens[1],), bias=((tokens[2], 2.0),)), Constraint(b"\0")]
     scoring = Scoring(output=True, top=3, watched=(tokens[3],))
-    questions = [
-        Question(3, tokens[:1], tokens, 1, (constraint, Constraint()), 6, sampling, scoring)
-        for sampling in samplings
+    tasks = [
+        SamplingTask(3, tokens[:1], tokens, 1, (constraint, Constraint()), 6, sampling, scoring)
+        for sampling in settings_to_check(tokens[0])
         for constraint in constraints
     ]
-    values = 4 * random.standard_normal((3 * len(questions), vocabulary), np.float32)
+    values = 4 * random.standard_normal((3 * len(tasks), vocabulary), np.float32)
     # The penalties and the draft matter only if their tokens are likely.
     values[:, tokens] = values.max(axis=1, keepdims=True) + random.standard_normal((len(values), len(tokens)))
     values[0, -1] = np.nan
     logits = torch.from_numpy(values).to(dtype)
-    wanted = choose_on_host(logits.float().numpy(), questions)
-    if not all(map(same_answer, choose(logits.to(device), questions), wanted)):
+    wanted = choose_on_host(logits.float().numpy(), tasks)
+    if not all(map(same_result, choose(logits.to(device), tasks), wanted)):
         raise Mismatch("its tokens or scores differ from the host's")
 
 
-def same_answer(got: Answer, want: Answer) -> bool:
+def same_result(got: SamplingResult, want: SamplingResult) -> bool:
     if (got.tokens, got.overruled, got.fault) != (want.tokens, want.overruled, want.fault):
         return False
     ours, theirs = _numbers(got), _numbers(want)
     return len(ours) == len(theirs) and np.allclose(ours, theirs, rtol=0, atol=1e-3)
 
 
-def _numbers(answer: Answer) -> list[float]:
-    scores = answer.prompt_scores + answer.scores
+def _numbers(result: SamplingResult) -> list[float]:
+    scores = result.prompt_scores + result.scores
     return [n for s in scores for pair in ((s.logprob, s.watched_probability), *s.top) for n in pair]

@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.architecture import Architecture
 from engine.backend import BLOCK
-from engine.gpu.batch import Batch
+from engine.gpu.batch import StepTensors
+from engine.models.spec import AttentionSpec
 
 # About how many numbers one program takes.
 SHARE = 2048
@@ -32,16 +32,22 @@ def add_and_norm(residual: Tensor, update: Tensor, weight: Tensor, epsilon: floa
 
 
 def rotate_and_cache(
-    model: Architecture, qkv: Tensor, cache: Tensor, batch: Batch, rotations: Tensor, norms: Tensor | None
+    spec: AttentionSpec,
+    qkv: Tensor,
+    cache: Tensor,
+    batch: StepTensors,
+    rotations: Tensor,
+    norms: Tensor | None,
+    epsilon: float,
 ) -> None:
     """Apply RoPE, to the queries in place, and write the keys and values to their slots.
 
     `rotations` is [position][cosine, sine][head size / 2]. `norms`, if heads are normed, is [query, key][head size].
     """
-    vectors, width = len(qkv) * (model.heads + 2 * model.kv_heads), triton.next_power_of_2(model.head_size // 2)
+    vectors, width = len(qkv) * (spec.heads + 2 * spec.kv_heads), triton.next_power_of_2(spec.head_size // 2)
     each = max(1, SHARE // (2 * width))
-    shape = {"HEADS": model.heads, "KV_HEADS": model.kv_heads, "HALF": model.head_size // 2, "BLOCK": BLOCK}
-    inputs = (qkv, cache[0], cache[1], batch.positions, batch.slots, rotations, norms, vectors, model.epsilon)
+    shape = {"HEADS": spec.heads, "KV_HEADS": spec.kv_heads, "HALF": spec.head_size // 2, "BLOCK": BLOCK}
+    inputs = (qkv, cache[0], cache[1], batch.positions, batch.slots, rotations, norms, vectors, epsilon)
     _rotate_and_cache[(triton.cdiv(vectors, each),)](*inputs, WIDTH=width, VECTORS=each, **shape, **OPTIONS)
 
 

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from engine.backend import Chunk
-from engine.gpu.batch import SHORT_CHUNK, Batch
-from engine.gpu.model import Model
+from engine.gpu.batch import SHORT_CHUNK, StepTensors
+from engine.gpu.model import DeviceModel
 
 SIZES = (1, 2, 4, 8, *range(16, 128, 16), *range(128, 256, 32), *range(256, 513, 64))
 
@@ -40,12 +40,10 @@ class Recorder:
 
 
 class Graphs:
-    def __init__(self, model: Model, most_rows: int) -> None:
+    def __init__(self, model: DeviceModel, most_rows: int) -> None:
         self.sizes = SIZES[: 1 + sum(size < most_rows for size in SIZES)]
         self._model, self._recorder = model, Recorder()
-        self._logits = torch.empty(
-            self.sizes[-1], model.architecture.vocabulary, dtype=model.dtype, device=model.device
-        )
+        self._logits = torch.empty(self.sizes[-1], model.spec.vocabulary, dtype=model.dtype, device=model.device)
         self._replays: dict[int, Run] = {}
 
     def size_for(self, chunks: Sequence[Chunk]) -> int:
@@ -54,7 +52,7 @@ class Graphs:
         rows = sum(counts)
         return next((size for size in self.sizes if size >= rows), 0) if max(counts) <= SHORT_CHUNK else 0
 
-    def record(self, batch: Batch) -> None:
+    def record(self, batch: StepTensors) -> None:
         size = len(batch.tokens)
         self._replays[size] = self._recorder.record(partial(self._model.run, batch, self._logits[:size]))
         # What recording left here must not pass for the result of a replay.

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from engine.architecture import Architecture
 from engine.backend import BLOCK, Chunk
+from engine.models.spec import AttentionSpec
 
 
 def norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -22,13 +22,19 @@ def gate(joined: Tensor) -> Tensor:
 
 
 def rotate_and_cache(
-    model: Architecture, qkv: Tensor, cache: Tensor, chunks: Sequence[Chunk], rotations: Tensor, norms: Tensor | None
+    spec: AttentionSpec,
+    qkv: Tensor,
+    cache: Tensor,
+    chunks: Sequence[Chunk],
+    rotations: Tensor,
+    norms: Tensor | None,
+    epsilon: float,
 ) -> Tensor:
     """Returns the queries, as [row][head][head size]."""
-    heads = qkv.float().view(len(qkv), -1, model.head_size)
-    queries, keys, values = heads.split([model.heads, model.kv_heads, model.kv_heads], dim=1)
+    heads = qkv.float().view(len(qkv), -1, spec.head_size)
+    queries, keys, values = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
     if norms is not None:
-        queries, keys = norm(queries, norms[0], model.epsilon), norm(keys, norms[1], model.epsilon)
+        queries, keys = norm(queries, norms[0], epsilon), norm(keys, norms[1], epsilon)
     places = [(chunk, chunk.start + index) for chunk in chunks for index in range(len(chunk.tokens))]
     cosine, sine = rotations[[position for _, position in places]].split(1, dim=1)
     queries, keys = (
@@ -40,15 +46,15 @@ def rotate_and_cache(
     return queries
 
 
-def attend(model: Architecture, queries: Tensor, cache: Tensor, chunks: Sequence[Chunk], window: int) -> Tensor:
+def attend(spec: AttentionSpec, queries: Tensor, cache: Tensor, chunks: Sequence[Chunk]) -> Tensor:
     results = []
     for chunk, own in zip(chunks, queries.split([len(chunk.tokens) for chunk in chunks]), strict=True):
         positions = torch.arange(chunk.start + len(own), device=cache.device)
         # [keys, values][KV head][position][head size], and then a copy for each query head.
         held = cache[:, list(chunk.blocks)].transpose(1, 2).flatten(2, 3)[:, :, : len(positions)].float()
-        keys, values = held.repeat_interleave(model.heads // model.kv_heads, dim=1)
-        scores = own.transpose(0, 1) @ keys.transpose(1, 2) * model.head_size**-0.5
+        keys, values = held.repeat_interleave(spec.heads // spec.kv_heads, dim=1)
+        scores = own.transpose(0, 1) @ keys.transpose(1, 2) * spec.head_size**-0.5
         distances = positions[chunk.start :, None] - positions
-        weights = scores.masked_fill((distances < 0) | (distances >= window), -torch.inf).softmax(2)
+        weights = scores.masked_fill((distances < 0) | (distances >= spec.window), -torch.inf).softmax(2)
         results.append((weights @ values).transpose(0, 1).flatten(1))
     return torch.cat(results)

@@ -3,7 +3,12 @@
 import ast
 from pathlib import Path
 
+import pytest
+
 import engine
+from engine.interface import Sampling
+from engine.models.families import FAMILIES
+from tests.random_models import SMALL
 
 ENGINE = Path(engine.__file__).parent
 
@@ -12,3 +17,20 @@ def test_the_engine_takes_only_the_constraint_from_stopping():
     nodes = list(ast.walk(ast.parse((ENGINE / "interface.py").read_text())))
     imports = [ast.unparse(node) for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
     assert [line for line in imports if "stopping" in line] == ["from stopping import Constraint as Constraint"]
+
+
+def files_that_spell(words):
+    return {str(path.relative_to(ENGINE)) for path in ENGINE.rglob("*.py") if any(w in path.read_text() for w in words)}
+
+
+def test_only_the_families_spell_tensor_names():
+    config = SMALL | {"vocab_size": 300}
+    names = {weight.name for read_spec in FAMILIES.values() for weight in read_spec(config, ()).weights()}
+    # Parts such as `model` and `mlp` are ordinary words too.
+    parts = {part for name in names for part in name.split(".") if "_" in part}
+    assert {Path(file).parts[0] for file in files_that_spell(parts | names)} == {"models"}
+
+
+@pytest.mark.parametrize("option", [name for name in Sampling._fields if "_" in name])
+def test_a_sampling_option_is_spelled_in_three_files(option):
+    assert files_that_spell([option]) == {"interface.py", "sampler.py", "gpu/sampling.py"}

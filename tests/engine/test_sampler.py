@@ -64,7 +64,7 @@ def test_a_draw_inverts_transformers_distribution_in_token_order(settings, allow
     sums = probabilities(LOGITS, Sampling(**settings), allowed).cumsum()
     constraint = Constraint(mask=allowed and mask_of(allowed))
     for seed in range(300):
-        uniform = sampler._uniform(seed, len(PROMPT + OUTPUT))
+        uniform = sampler.random_fraction(seed, len(PROMPT + OUTPUT))
         assert draw(constraint, **settings, seed=seed)[0] == np.searchsorted(sums, uniform)
 
 
@@ -78,12 +78,15 @@ def test_draws_follow_the_distribution(varying):
 
 
 def test_the_random_numbers_never_change():
-    assert [sampler._uniform(0, 0), sampler._uniform(2**64 - 1, 1000)] == [0.0564663990004608, 0.40328320318158783]
+    assert [sampler.random_fraction(0, 0), sampler.random_fraction(2**64 - 1, 1000)] == [
+        0.0564663990004608,
+        0.40328320318158783,
+    ]
 
 
 @pytest.mark.parametrize("uniform", [0.0, 1 - 2**-52])
 def test_the_ends_of_the_range_never_pick_a_forbidden_token(monkeypatch, uniform):
-    monkeypatch.setattr(sampler, "_uniform", lambda seed, position: uniform)
+    monkeypatch.setattr(sampler, "random_fraction", lambda seed, position: uniform)
     assert draw(Constraint(mask=mask_of([10, 20])), temperature=1.0)[0] == (20 if uniform else 10)
 
 

@@ -2,7 +2,8 @@
 
 from actors.messages import Ready
 from engine.backend import CPU_CAPABILITIES
-from engine.weights import digest, list_tensors
+from engine.weights.safetensors import list_tensors
+from engine.weights.stored import digest
 from service.calls.validation import read_request
 from service.model.checkpoint import read_checkpoint
 from service.model.loaded import assemble

@@ -17,8 +17,8 @@ from triton.backends.compiler import GPUTarget
 
 from engine.backend import Chunk
 from engine.gpu.attention import tile_rows
-from engine.gpu.batch import Batch, lay_out
-from engine.gpu.model import Model
+from engine.gpu.batch import StepTensors, lay_out
+from engine.gpu.model import DeviceModel
 from engine.gpu.staging import Staging
 from tests.engine.gpu.shapes import REAL
 
@@ -33,20 +33,15 @@ def main(model):
         kernel = run(self, *args, grid=grid, warmup=True, **options)
         compiled[kernel.hash] = kernel
 
-    def read(name):
-        if name.endswith("bias"):
-            return None
-        size = model.matrices().get(".".join(name.split(".")[3:-1]), (model.vocabulary, model.hidden))
-        if "norm" in name:
-            size = (model.head_size if "self_attn" in name else model.hidden,)
-        return torch.empty(size, device="meta")
+    def read(weight):
+        return torch.empty(weight.shape, device="meta")
 
     triton.JITFunction.run = compile_only
-    weights, staging = Model(model, read, "meta", torch.bfloat16), Staging(1 << 20, "meta")
+    weights, staging = DeviceModel(model, read, "meta", torch.bfloat16), Staging(1 << 20, "meta")
     weights.allocate(512)
     for counts in ([1], [1] * 16, [3] * 85, [2048], [1, 17, 333]):
         chunks = [Chunk([0] * count, 5, range(200), 1) for count in counts]
-        weights.run(Batch(**staging.send([lay_out(chunks, tile_rows(model))])[0]))
+        weights.run(StepTensors(**staging.send([lay_out(chunks, tile_rows(model.layers[0].attention))])[0]))
     print(json.dumps([describe(kernel) for kernel in compiled.values()]))
 
 

@@ -1,18 +1,29 @@
-"""These tests run the kernels on CPU tensors, under Triton's interpreter."""
+"""Sets Triton up for the device that `device.py` chose."""
 
 import importlib.util
 import os
 
 import numpy as np
 import pytest
+import torch
+
+from tests.engine.gpu.device import ON_GPU
 
 if importlib.util.find_spec("triton"):
     # Read whenever a kernel is defined.
-    os.environ["TRITON_INTERPRET"] = "1"
+    os.environ["TRITON_INTERPRET"] = "0" if ON_GPU else "1"
 
 
 @pytest.fixture(autouse=True)
-def _interpreter(monkeypatch):
+def _triton(monkeypatch):
+    if ON_GPU:
+        # Most tests run in float32, which a GPU's matrix units would round to 10 bits.
+        monkeypatch.setenv("TRITON_F32_DEFAULT", "ieee")
+    else:
+        _complete_the_interpreter(monkeypatch)
+
+
+def _complete_the_interpreter(monkeypatch):
     import triton
     import triton.language as tl
     from triton.runtime import interpreter
@@ -38,8 +49,6 @@ def _interpreter(monkeypatch):
     def converted(values, source, target, rounding):
         if (source, target) != (tl.float32, tl.bfloat16):
             return convert(values, source, target, rounding)
-        import torch
-
         return torch.tensor(values).bfloat16().view(torch.uint16).numpy()
 
     convert = interpreter._convert_float
@@ -48,14 +57,16 @@ def _interpreter(monkeypatch):
 
 @pytest.fixture
 def replays(monkeypatch):
-    """Stands in for CUDA's capture. As with a graph, a replay sees only the tensors that it was recorded with."""
+    """The size of each graph that is replayed. Without a GPU, a stand-in takes the place of CUDA's capture."""
     from engine.gpu import graphs
-
-    made = []
 
     class Recorder:
         def record(self, run):
-            return lambda: made.append(run())
+            """As with a graph, a replay sees only the tensors that it was recorded with."""
+            return run
 
-    monkeypatch.setattr(graphs, "Recorder", Recorder)
-    return made
+    sizes, replay = [], graphs.Graphs.replay
+    monkeypatch.setattr(graphs.Graphs, "replay", lambda self, size: sizes.append(size) or replay(self, size))
+    if not ON_GPU:
+        monkeypatch.setattr(graphs, "Recorder", Recorder)
+    return sizes

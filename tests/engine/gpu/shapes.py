@@ -1,27 +1,21 @@
-"""Architectures without a checkpoint."""
+"""Specs of one layer, without a checkpoint."""
 
-import numpy as np
-
-from engine.architecture import HEAD, Architecture
+from engine.models.decoder import decoder_spec
 
 
 def shape(heads=4, kv_heads=2, head_size=16, hidden=64, inner=96, vocabulary=300, context=512, head_norms=False):
-    frequencies = (10_000.0 ** -(np.arange(0, head_size, 2) / head_size)).astype(np.float32)
-    return Architecture(
-        vocabulary,
-        hidden,
-        inner,
-        heads,
-        kv_heads,
-        head_size,
-        context,
-        1e-5,
-        (context,),
-        frequencies,
-        1.0,
-        head_norms,
-        HEAD,
-    )
+    config = {
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": head_size,
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "vocab_size": vocabulary,
+        "max_position_embeddings": context,
+        "num_hidden_layers": 1,
+        "rms_norm_eps": 1e-5,
+    }
+    return decoder_spec(config, (), head_norms=head_norms)
 
 
 REAL = {

@@ -11,18 +11,20 @@ pytest.importorskip("triton")
 import torch
 import transformers
 
-from engine import loading, torch_backend
-from engine.architecture import read_architecture
+from engine import loading
 from engine.backend import BLOCK, CannotServe, Chunk
 from engine.core import Engine
 from engine.gpu import attention, backend, graphs, sampling
-from engine.gpu.model import Model, read_stored
+from engine.gpu.model import DeviceModel, read_stored
 from engine.gpu.staging import Staging
-from engine.interface import Constraint, Sampled, Sampling, Scoring
+from engine.interface import Capabilities, Constraint, Sampled, Sampling, Scoring
 from engine.loading import Options, load_backend, start_engine
+from engine.models.families import read_spec
 from engine.scheduler import Scheduler
-from engine.weights import list_tensors
+from engine.transformers import backend as torch_backend
+from engine.weights.safetensors import list_tensors
 from tests import random_models
+from tests.engine.gpu.device import DEVICE, LOGIT_TOLERANCE
 
 TOKENS = random.Random(0).choices(range(256), k=60)
 LLAMA3_ROPE = {
@@ -42,7 +44,7 @@ def folder(tmp_path_factory):
 
 def load(folder, report, max_running=1):
     tensors = list_tensors(folder)
-    model = Model(read_architecture(folder, tensors, False), partial(read_stored, tensors), "cpu", torch.float32)
+    model = DeviceModel(read_spec(folder, tensors, False), partial(read_stored, tensors), DEVICE, torch.float32)
     return backend.TritonBackend(model, 32, max_running, report)
 
 
@@ -93,13 +95,13 @@ def test_logits_are_those_of_transformers(family, config, tmp_path, replays):
     served = load(folder, pytest.fail, max_running=2)
     served.allocate(4)
     replays.clear()
-    np.testing.assert_allclose(logits_in_steps(served), Reference(folder).logits(TOKENS)[10:40], atol=2e-4)
-    assert [len(logits) for logits in replays] == [4]
+    np.testing.assert_allclose(logits_in_steps(served), Reference(folder).logits(TOKENS)[10:40], atol=LOGIT_TOLERANCE)
+    assert replays == [4]
 
 
 def test_bfloat16_passes_its_checks_and_stays_close(folder, replays):
     tensors, news = list_tensors(folder), []
-    served = backend.open_backend(read_architecture(folder, tensors, False), tensors, "cpu", 32, 1, news.append)
+    served = backend.open_backend(read_spec(folder, tensors, False), tensors, DEVICE, 32, 1, news.append)
     served.allocate(4)
     assert not [line for line in news if "warning" in line]
     want = Reference(folder).logits(TOKENS)[10:40]
@@ -151,7 +153,7 @@ def test_the_engine_says_what_it_would_with_transformers(folder, replays, monkey
     served.allocate(4)
     engine, transfers, send, step = Engine(served, Scheduler(4, 20, 3), 64), [], Staging.send, Engine.step
     monkeypatch.setattr(Staging, "send", lambda *given: transfers.append("up") or send(*given))
-    monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: transfers.append("down") or tensor)
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: transfers.append("down") or tensor.to("cpu"))
     monkeypatch.setattr(Engine, "step", lambda self: transfers.append("step") or step(self))
     replays.clear()
     got = play(overbooked(engine), continuation)
@@ -174,7 +176,7 @@ def test_a_step_too_large_for_the_staging_buffer_runs_eagerly(folder, replays):
     served.allocate(1)
     replays.clear()
     logits = served.forward([Chunk(TOKENS[:1], 0, [0] * 300_000, 1)])
-    np.testing.assert_allclose(logits, Reference(folder).logits(TOKENS[:1]), atol=2e-4)
+    np.testing.assert_allclose(logits, Reference(folder).logits(TOKENS[:1]), atol=LOGIT_TOLERANCE)
     assert not replays
 
 
@@ -214,14 +216,14 @@ def test_bad_device_sampling_is_left_to_the_host_with_a_warning(folder, replays,
 
 @pytest.fixture
 def seeming_gpu(monkeypatch):
-    """Loading finds a GPU. What would go on it stays on the CPU, and the torch back end is only named."""
+    """Loading finds a GPU. Without a real one the model stays on the CPU, and the torch back end is only named."""
     opened = backend.open_backend
     monkeypatch.setattr(loading, "_has_cuda", lambda: True)
-    monkeypatch.setattr(backend, "open_backend", lambda model, tensors, _, *rest: opened(model, tensors, "cpu", *rest))
+    monkeypatch.setattr(backend, "open_backend", lambda model, tensors, _, *rest: opened(model, tensors, DEVICE, *rest))
     monkeypatch.setattr(torch_backend, "TorchBackend", lambda folder, size, device, *_: f"torch on {device}")
 
 
-@pytest.mark.parametrize("attend", [lambda model, qkv, *_: qkv[:, :64], lambda *_: 1 / 0], ids=["wrong", "raises"])
+@pytest.mark.parametrize("attend", [lambda spec, qkv, *_: qkv[:, :64], lambda *_: 1 / 0], ids=["wrong", "raises"])
 def test_a_bad_kernel_leaves_the_model_to_torch_with_a_warning(attend, folder, seeming_gpu, monkeypatch):
     monkeypatch.setattr(attention, "attend", attend)
     news = []
@@ -234,6 +236,7 @@ def test_a_gpu_takes_the_triton_back_end_and_gives_the_cache_its_free_memory(fol
     options = Options(str(folder), device="cuda", max_running=1)
     served = load_backend(options, print)
     assert served.name == "triton"
+    assert served.capabilities == Capabilities(cheap_rows=16, batch_invariant=False, accelerated=True)
     assert load_backend(Options(str(folder), backend="torch"), print) == "torch on cuda"
     served.free_memory = lambda: loading.HEADROOM + 50_005 * served.cache_bytes_per_token
     for max_running, tokens in [(3, 3 * 64), (1000, 50_000)]:

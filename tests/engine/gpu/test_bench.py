@@ -6,6 +6,7 @@ import torch
 
 from bench import gpu
 from engine.gpu import checks, model
+from tests.engine.gpu.device import DEVICE, ON_GPU
 
 
 @pytest.fixture
@@ -16,7 +17,7 @@ def tiny(monkeypatch):
 
 
 def test_the_benchmark_checks_and_then_times(tiny, replays, capsys):
-    assert gpu.run(tiny, "cpu") == 3
+    assert gpu.run(tiny, DEVICE) in ((0, 3) if ON_GPU else (3,))
     printed = capsys.readouterr().out
     assert "of the limit" in printed
     assert "2 requests" in printed
@@ -24,7 +25,7 @@ def test_the_benchmark_checks_and_then_times(tiny, replays, capsys):
 
 def test_wrong_logits_are_not_timed(tiny, replays, capsys, monkeypatch):
     monkeypatch.setattr(model, "gate", lambda joined: joined.chunk(2, dim=1)[0])
-    assert gpu.run(tiny, "cpu") == 1
+    assert gpu.run(tiny, DEVICE) == 1
     assert "tokens/s" not in capsys.readouterr().out
 
 

@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,8 @@ import torch
 
 from engine.backend import BLOCK, Chunk, blocks_for
 from engine.gpu import attention, checks, plain
-from engine.gpu.batch import Batch, lay_out
+from engine.gpu.batch import StepTensors, lay_out
+from tests.engine.gpu.device import DEVICE, KERNEL_TOLERANCE
 from tests.engine.gpu.shapes import REAL, shape
 
 # What a block may use on the GPUs from Ampere on that have the least. An H100 allows 227 KiB.
@@ -34,14 +36,14 @@ def slow(*values):
     ],
 )
 def test_every_kernel_computes_what_plain_torch_does(model, monkeypatch):
-    monkeypatch.setattr(checks, "TOLERANCE", 1e-5)
-    checks.check_kernels(model, "cpu", torch.float32)
+    monkeypatch.setattr(checks, "TOLERANCE", KERNEL_TOLERANCE)
+    checks.check_kernels(model, DEVICE, torch.float32)
 
 
 @pytest.mark.slow
 def test_rounding_to_bfloat16_is_well_within_the_start_up_tolerance(monkeypatch):
     monkeypatch.setattr(checks, "TOLERANCE", checks.TOLERANCE / 3)
-    checks.check_kernels(REAL["Qwen3-8B"], "cpu", torch.bfloat16)
+    checks.check_kernels(REAL["Qwen3-8B"], DEVICE, torch.bfloat16)
 
 
 @pytest.mark.parametrize(
@@ -50,22 +52,24 @@ def test_rounding_to_bfloat16_is_well_within_the_start_up_tolerance(monkeypatch)
 )
 def test_attention_reads_its_own_keys_and_no_others(start, count, window):
     torch.manual_seed(0)
-    model, end = shape(heads=2, kv_heads=1), start + count
+    spec, end = replace(shape(heads=2, kv_heads=1).layers[0].attention, window=window), start + count
     blocks = (1 + torch.randperm(blocks_for(end))).tolist()
     chunks = [Chunk([0] * count, start, blocks, 0)]
-    cache = torch.full((2, len(blocks) + 1, 1, BLOCK, model.head_size), torch.nan)
+    cache = torch.full((2, len(blocks) + 1, 1, BLOCK, spec.head_size), torch.nan)
     for position in range(max(0, start - window + 1), end):
-        cache[:, blocks[position // BLOCK], :, position % BLOCK] = torch.randn(2, 1, model.head_size)
-    qkv = torch.randn(count + 1, 4, model.head_size)
-    arrays = lay_out(chunks, attention.tile_rows(model), padded_to=count + 1)
-    got = attention.attend(model, qkv, cache, Batch(**{k: torch.from_numpy(v) for k, v in arrays.items()}), window)
-    want = plain.attend(model, qkv[:count, :2], cache.nan_to_num(), chunks, window)
-    torch.testing.assert_close(got[:count], want, atol=1e-5, rtol=1e-5)
+        cache[:, blocks[position // BLOCK], :, position % BLOCK] = torch.randn(2, 1, spec.head_size)
+    qkv, cache = torch.randn(count + 1, 4, spec.head_size).to(DEVICE), cache.to(DEVICE)
+    arrays = lay_out(chunks, attention.tile_rows(spec), padded_to=count + 1)
+    batch = StepTensors(**{name: torch.from_numpy(array).to(DEVICE) for name, array in arrays.items()})
+    got = attention.attend(spec, qkv, cache, batch)
+    want = plain.attend(spec, qkv[:count, :2], cache.nan_to_num(), chunks)
+    torch.testing.assert_close(got[:count], want, atol=KERNEL_TOLERANCE, rtol=KERNEL_TOLERANCE)
     assert not got[count].any()
 
 
 @pytest.mark.parametrize("name", [name if name == "Llama-3.1-8B" else slow(name) for name in REAL])
-def test_each_kernel_compiles_once_for_hopper_and_fits(name, tmp_path):
+def test_each_kernel_compiles_once_for_hopper_and_fits(name, tmp_path, monkeypatch):
+    monkeypatch.delenv("TRITON_F32_DEFAULT", raising=False)
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "tests.engine.gpu.compile_kernels", name]
     kernels = json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[3]))

@@ -4,24 +4,26 @@ import numpy as np
 import pytest
 import torch
 
-from engine.choosing import NOT_FINITE, NOTHING_ALLOWED, Question, choose_on_host
+from engine.choosing import NOT_FINITE, NOTHING_ALLOWED, SamplingTask, choose_on_host
 from engine.gpu import sampling
-from engine.gpu.questions import GROUP, make_groups, read_answers
+from engine.gpu.results import read_results
+from engine.gpu.sampling import BATCH_PICKS, make_batches
 from engine.gpu.staging import Staging
 from engine.interface import Constraint, Sampling, Scoring
+from tests.engine.gpu.device import DEVICE
 
 pytest.importorskip("triton")
 
-from engine.gpu.checks import check_sampling, same_answer
+from engine.gpu.checks import check_sampling, same_result
 
 
-def choose(logits, questions):
-    groups = make_groups(questions, logits.shape[1])
-    sent = Staging(1 << 16, "cpu").send([group.arrays for group in groups])
-    return read_answers(sampling.choose(logits, groups, sent).numpy(), questions, groups)
+def choose(logits, tasks):
+    batches = make_batches(tasks, logits.shape[1])
+    sent = Staging(1 << 16, DEVICE).send([picks.arrays for picks in batches])
+    return read_results(sampling.choose(logits.to(DEVICE), batches, sent).cpu().numpy(), tasks, batches)
 
 
-def random_question(chance, vocabulary):
+def random_task(chance, vocabulary):
     def some(most):
         return tuple(chance.sample(range(8), chance.randrange(most + 1)))
 
@@ -52,28 +54,33 @@ def random_question(chance, vocabulary):
     constraints = tuple(constraint() for _ in range(chance.choice([0, 1, drafted + 1, drafted + 1])))
     scoring = Scoring(output=chance.random() < 0.5, top=chance.choice([0, 1, 5]), watched=some(3))
     rows = len(following) + chance.randrange(2) + drafted + 1
-    return Question(rows, following, tokens, drafted, constraints, chance.choice([3, 6]), settings, scoring)
+    return SamplingTask(rows, following, tokens, drafted, constraints, chance.choice([3, 6]), settings, scoring)
 
 
 @pytest.mark.parametrize("vocabulary", [13, 300, 2 * sampling.FEW + 3])
-@pytest.mark.parametrize("batch", [1, 3, 2 * GROUP])
+@pytest.mark.parametrize("batch", [1, 3, 2 * BATCH_PICKS])
 def test_the_device_gives_the_hosts_answers(vocabulary, batch):
     chance = random.Random(vocabulary + batch)
     torch.manual_seed(0)
-    for _ in range(2 * GROUP // batch):
-        questions = [random_question(chance, vocabulary) for _ in range(batch)]
+    for _ in range(2 * BATCH_PICKS // batch):
+        tasks = [random_task(chance, vocabulary) for _ in range(batch)]
         # Coarse logits tie often, and likely draft tokens are often accepted.
-        logits = (6 * torch.randn(sum(q.rows for q in questions), vocabulary)).round().bfloat16() / 4
+        logits = (6 * torch.randn(sum(q.rows for q in tasks), vocabulary)).round().bfloat16() / 4
         logits[:, :4] += 4
-        wanted = choose_on_host(logits.float().numpy(), questions)
-        for question, got, want in zip(questions, choose(logits, questions), wanted, strict=True):
-            assert same_answer(got, want), (question, got, want)
+        wanted = choose_on_host(logits.float().numpy(), tasks)
+        for task, got, want in zip(tasks, choose(logits, tasks), wanted, strict=True):
+            assert same_result(got, want), (task, got, want)
+
+
+@pytest.mark.parametrize("option", Sampling._fields)
+def test_the_start_up_check_uses_every_option(option):
+    assert any(getattr(each, option) != getattr(Sampling(), option) for each in sampling.settings_to_check(0))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("vocabulary", [32_000, 49_152, 128_256, 151_936])
 def test_the_start_up_check_passes_on_real_vocabularies(vocabulary):
-    check_sampling(choose, vocabulary, "cpu", torch.bfloat16)
+    check_sampling(choose, vocabulary, DEVICE, torch.bfloat16)
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
@@ -82,11 +89,11 @@ def test_a_fault_is_one_requests_alone(value):
     constraints = [Constraint(), Constraint(b"\0\0"), Constraint(b"\x04")]
     logits = torch.randn(3, 16)
     logits[0, 5] = value
-    answers = choose(logits, [Question(1, (), [1], 0, (each,), 1, settings, scoring) for each in constraints])
+    answers = choose(logits, [SamplingTask(1, (), [1], 0, (each,), 1, settings, scoring) for each in constraints])
     assert [answer.fault for answer in answers] == [NOT_FINITE, NOTHING_ALLOWED, None]
     assert answers[2].tokens == [2]
 
 
 def test_a_step_that_wants_no_logits_has_empty_answers():
-    (answer,) = choose(torch.empty(0, 16), [Question(0, (), [1], 0, (), 1, Sampling(), Scoring())])
+    (answer,) = choose(torch.empty(0, 16), [SamplingTask(0, (), [1], 0, (), 1, Sampling(), Scoring())])
     assert (answer.tokens, answer.fault) == ([], None)

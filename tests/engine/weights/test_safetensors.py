@@ -8,7 +8,8 @@ from safetensors.torch import load_file, save_file
 
 from engine import machine
 from engine.backend import CannotServe
-from engine.weights import INDEX, digest, list_tensors
+from engine.weights.safetensors import INDEX, list_tensors
+from engine.weights.stored import digest
 from tests.engine.driving import BACKENDS, backend_for, edit_config, in_chunks, random_tokens
 from tests.random_models import build
 

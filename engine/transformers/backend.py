@@ -23,8 +23,8 @@ from engine.backend import (
     Floats,
     blocks_for,
 )
-from engine.torch_attention import Cache, Paged, paged_attention
-from engine.weights import INDEX
+from engine.transformers.attention import Cache, Paged, paged_attention
+from engine.weights.safetensors import INDEX
 
 ATTENTION = "stopline_paged"
 PROBE_TOKENS = 24

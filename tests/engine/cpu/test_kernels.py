@@ -36,7 +36,7 @@ def folder(request, tmp_path_factory):
 def start(folder, scratch, **environment):
     """Run the kernels in a new process and check their logits. Returns what it says of itself."""
     command = [sys.executable, "-c", START, str(folder), str(scratch / "logits.npy")]
-    said = subprocess.check_output(command, env=os.environ | environment, cwd=Path(__file__).parents[2], text=True)
+    said = subprocess.check_output(command, env=os.environ | environment, cwd=Path(__file__).parents[3], text=True)
     assert error(np.load(scratch / "logits.npy"), logits_of(reference(folder), list(range(150)))) < TOLERANCE
     return said.split()
 

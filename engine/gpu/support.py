@@ -1,0 +1,14 @@
+"""Which models the Triton kernels can run. This is asked before Triton is imported, since it may be missing."""
+
+import importlib.util
+
+from engine.models.spec import ModelSpec, Unsupported
+
+
+def check_spec(spec: ModelSpec) -> None:
+    """Raise `Unsupported` unless the kernels compute exactly what `spec` describes, and can be compiled here."""
+    spec.require_activations("silu")
+    # The first layer stands for all in a step's tiles and rotations, and in the start-up checks.
+    spec.require_alike("shape of attention", "use of head norms", "RoPE", "MLP width")
+    if importlib.util.find_spec("triton") is None:
+        raise Unsupported("the triton package is not installed")

@@ -1,0 +1,45 @@
+"""From a checkpoint to its family's spec."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Container
+from pathlib import Path
+
+from engine.models import llama, mistral, qwen2, qwen3
+from engine.models.decoder import Config
+from engine.models.spec import ModelSpec, Unsupported
+from engine.weights.stored import DTYPES, StoredTensor
+
+# By the `model_type` of config.json. Each function takes that file and the names of the checkpoint's tensors. It raises
+# `Unsupported` for a variant that no spec describes, and may trust the config: `read_spec` words any other error.
+FAMILIES: dict[str, Callable[[Config, Container[str]], ModelSpec]] = {
+    "llama": llama.read_spec,
+    "mistral": mistral.read_spec,
+    "qwen2": qwen2.read_spec,
+    "qwen3": qwen3.read_spec,
+}
+
+
+def read_spec(folder: Path, tensors: dict[str, StoredTensor], trust_remote_code: bool) -> ModelSpec:
+    """Every weight of the result is in `tensors`, in the right shape and a readable type. Raises `Unsupported`."""
+    config = json.loads((folder / "config.json").read_bytes())
+    family = config.get("model_type")
+    if family not in FAMILIES:
+        raise Unsupported(f"its type is {family}")
+    if config.get("quantization_config"):
+        raise Unsupported("it is quantized")
+    if trust_remote_code and config.get("auto_map"):
+        raise Unsupported("it brings its own code")
+    try:
+        spec = FAMILIES[family](config, tensors)
+    except KeyError as key:
+        raise Unsupported(f"its config.json has no {key}") from None
+    except (TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        raise Unsupported(f"its config.json has a value that makes no sense: {error}") from None
+    for weight in spec.weights():
+        if weight.name not in tensors or tensors[weight.name].shape != weight.shape:
+            raise Unsupported(f"it has no tensor {weight.name} of shape {weight.shape}")
+        if tensors[weight.name].dtype not in DTYPES:
+            raise Unsupported(f"{weight.name} is stored as {tensors[weight.name].dtype}")
+    return spec

@@ -1,0 +1,22 @@
+"""What each back end says of itself, which sets the defaults of the scheduler, the cache and the front end."""
+
+import pytest
+
+from engine import loading
+from engine.backend import BLOCK
+from engine.interface import Capabilities
+from engine.loading import Options, start_engine
+from tests.engine.driving import BACKENDS, backend_for
+
+
+@pytest.mark.parametrize(("name", "batch_invariant"), [("kernels", True), ("torch", False)])
+def test_only_the_kernels_are_batch_invariant(tiny_llama, name, batch_invariant):
+    assert backend_for(tiny_llama, name).capabilities == Capabilities(6, batch_invariant, accelerated=False)
+
+
+@pytest.mark.parametrize("name", BACKENDS)
+@pytest.mark.parametrize(("free", "tokens"), [(100_000, 16_384), (4096, 2048), (600, 512)])
+def test_a_cpus_cache_takes_half_the_free_memory_between_a_context_and_its_limit(tiny_llama, name, free, tokens):
+    backend = backend_for(tiny_llama, name)
+    backend.free_memory = lambda: loading.HEADROOM + free * backend.cache_bytes_per_token
+    assert start_engine(backend, Options(str(tiny_llama)), print).scheduler.total_blocks * BLOCK == tokens
