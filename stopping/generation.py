@@ -109,7 +109,7 @@ class Generation:
 
     def free_run(self) -> int:
         """How many tokens can be chosen under the present constraint with none replaced, if nothing ends first."""
-        return self._output.left if self._segments.is_steady() and self._is_bias_steady() else 1
+        return self._output.left if self._segments.steady and self._is_bias_steady() else 1
 
     def look_ahead(self, guess: Sequence[int], most: int) -> tuple[tuple[int, ...], tuple[Constraint, ...]]:
         """A draft of the next tokens, with the constraint before each of them and after the last.
@@ -134,7 +134,7 @@ class Generation:
         if self._finished:
             self._require_unfinished()
         # A tensor's element hashes unlike its number, and would never be found among the end tokens.
-        output, kept, tokens = self._output, 0, tuple(map(index, tokens))
+        output, kept, tokens = self._output, 0, (*map(index, tokens),)
         for token in tokens:
             if not 0 <= token < self._size:
                 raise InvalidRequest(f"advance was given {token} but the model's tokens are 0 to {self._size - 1}")
@@ -147,11 +147,13 @@ class Generation:
             kept += 1
             if verdict := self._segments.take(token) or self._check():
                 break
+        if kept < len(tokens):
+            tokens = tokens[:kept]
         if True in overruled:
             output.overruled += sum(overruled[:kept])
         if verdict is not None:
-            return self._finish(tokens[:kept], verdict)
-        return self._segments.release(tokens[:kept], self._stops.held_from())
+            return self._finish(tokens, verdict)
+        return self._segments.release(tokens, self._stops.held_from())
 
     def steer(self, steer: Steer) -> Progress:
         """Change the rules from the next token on. A budget that is already spent ends the generation here.

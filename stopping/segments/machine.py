@@ -89,7 +89,8 @@ class Segments(Guide):
         self._barred = False
         # What the parts before a resume reported.
         self._cut_earlier, self._earlier_trace_tokens = False, 0
-        self.phase = Phase.LEAD
+        # The present segment, and whether it is steady. Others only read these.
+        self.phase, self.steady = Phase.LEAD, False
         if reasoning and markers:
             self._lead = lead = Lead(output, markers, format)
             self._trace = trace = Trace(output, markers, self._detokenizer, format, reasoning.max_tokens)
@@ -98,10 +99,6 @@ class Segments(Guide):
             self._segments[Phase.TRACE] = _Segment(trace.add, trace.transcript, trace)
         if event := markers.at_end_of(prompt) if markers else Event.TRACE_RULED_OUT:
             self._cross(Boundary(event))
-
-    def is_steady(self) -> bool:
-        """Whether it is certain that the present segment will mask, force and replace no token."""
-        return self._present.steady
 
     def keep_room(self) -> None:
         """Set aside the tokens that the format needs to close. Raises `InvalidRequest` if there are too few."""
@@ -142,7 +139,7 @@ class Segments(Guide):
             self._cross(boundary)
         if format := self._present.format:
             parts: tuple[int, ...] = (token,)
-            # Of a token that also closes the segment before, the format is given only the rest, spelled anew.
+            # Of a token that began in the trace, the format is given only what follows the marker, spelled anew.
             if boundary and boundary.event is Event.TRACE_CLOSED:
                 parts = vocabulary.spell(boundary.rest.encode()) or ()
             for part in parts:
@@ -230,5 +227,6 @@ class Segments(Guide):
     def _cross(self, boundary: Boundary) -> None:
         self.phase = TRANSITIONS[self.phase, boundary.event]
         self._present = self._segments[self.phase]
+        self.steady = self._present.steady
         if boundary.rest and (further := self._present.add(boundary.rest, boundary.hidden)):
             self._cross(further)

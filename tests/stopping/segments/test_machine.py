@@ -68,9 +68,9 @@ def test_markers_move_the_phase_and_each_segment_gets_its_own_text(prompt, said,
 def test_an_output_without_markers_is_all_answer_and_steady():
     segments, _ = machine("<t>", reasoning=None)
     assert phases(segments, "<t>") == [ANSWER, ANSWER]
-    assert segments.is_steady()
-    assert not machine(reasoning=None, regex="1")[0].is_steady()
-    assert not machine("<t>")[0].is_steady()
+    assert segments.steady
+    assert not machine(reasoning=None, regex="1")[0].steady
+    assert not machine("<t>")[0].steady
 
 
 @pytest.mark.parametrize(("said", "phase", "trace", "answer"), [(" |<t", ANSWER, "", " <t"), ("<t>|a", TRACE, "a", "")])
