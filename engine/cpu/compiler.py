@@ -52,14 +52,19 @@ def _cache_folder() -> str | None:
     return str(folder)
 
 
-def kernel(function: Function) -> Function:
+def kernel(function: Function, inline: bool = False) -> Function:
     """Compile a function that only other kernels call.
 
     There is no fast-math, so sums keep the order in which they are written; and no reference counting, whose atomic
     operations the threads would fight over.
     """
     options = {"_nrt": False, "error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return cast(Function, numba.njit(**options)(function))
+    return cast(Function, numba.njit(forceinline=inline, **options)(function))
+
+
+def inline_kernel(function: Function) -> Function:
+    """A kernel that is compiled into its callers. numba passes each array as seven words, which a hot call repeats."""
+    return kernel(function, inline=True)
 
 
 def entry_point(function: Function) -> Function:

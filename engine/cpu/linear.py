@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from engine.backend import Floats
 from engine.cpu import vectors as v
-from engine.cpu.compiler import PANEL, TILE_ROWS, kernel
+from engine.cpu.compiler import PANEL, TILE_ROWS, inline_kernel
 from engine.cpu.tiles import add_weights_product, element_bytes
 from engine.cpu.vectors import LANES, Pointer, at
 
@@ -52,7 +52,7 @@ class Linears(NamedTuple):
     biases: Floats
 
 
-@kernel
+@inline_kernel
 def apply_panel(linears: Linears, linear: Linear, index: int, x: Floats, rows: int, out: Pointer) -> None:
     """out[rows, PANEL] = one panel's columns of x @ weights + bias"""
     bias = at(linears.biases, linear.bias + index * PANEL)
