@@ -14,7 +14,7 @@ import torch
 from engine.backend import BLOCK, Chunk, blocks_for
 from engine.gpu import attention, checks, plain
 from engine.gpu.batch import StepTensors, lay_out
-from tests.engine.gpu.device import DEVICE, KERNEL_TOLERANCE
+from tests.engine.gpu.device import DEVICE, KERNEL_TOLERANCE, ON_GPU
 from tests.engine.gpu.shapes import REAL, shape
 
 # What a block may use on the GPUs from Ampere on that have the least. An H100 allows 227 KiB.
@@ -36,6 +36,9 @@ def slow(*values):
     ],
 )
 def test_every_kernel_computes_what_plain_torch_does(model, monkeypatch):
+    wide_heads = model.layers[0].attention.head_size >= 128
+    if ON_GPU and wide_heads and torch.cuda.get_device_properties(0).shared_memory_per_block_optin < 120 * 1024:
+        pytest.skip("in float32, attention over these heads needs more shared memory than this GPU has")
     monkeypatch.setattr(checks, "TOLERANCE", KERNEL_TOLERANCE)
     checks.check_kernels(model, DEVICE, torch.float32)
 
