@@ -13,6 +13,9 @@ _BROKEN = (grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL, grpc.StatusCode.
 class Error(Exception):
     """A call ended with a status other than OK. `retry_after` is a full server's hint, in seconds."""
 
+    # The path of the field at fault, if the server named one. It is for our own commands, and not public.
+    _field = ""
+
     def __init__(self, code: grpc.StatusCode, details: str, retry_after: float | None = None) -> None:
         super().__init__(code, details, retry_after)
         self.code, self.details, self.retry_after = code, details, retry_after
@@ -26,4 +29,6 @@ def from_grpc(error: Any) -> Error:
     code, hint = error.code(), str(trailers.get("grpc-retry-pushback-ms", ""))
     if code in _BROKEN and "stopline-status" not in trailers:
         code = grpc.StatusCode.UNAVAILABLE
-    return Error(code, error.details() or "", int(hint) / 1000 if hint.isdecimal() else None)
+    ours = Error(code, error.details() or "", int(hint) / 1000 if hint.isdecimal() else None)
+    ours._field = str(trailers.get("stopline-field", ""))
+    return ours

@@ -73,6 +73,8 @@ class GenerationService:
             error = log_fault()
         # The first tells a client this status from one that a proxy or a broken connection made up.
         trailers = [("stopline-status", error.status.name)]
+        if error.field:
+            trailers.append(("stopline-field", error.field))
         if error.retry_after:
             trailers.append(("grpc-retry-pushback-ms", str(round(error.retry_after * 1000))))
         return await context.abort(grpc.StatusCode[error.status.name], str(error), tuple(trailers))
