@@ -28,7 +28,7 @@ class Finished:
     """The generation has ended."""
 
 
-class Plan(NamedTuple):
+class StepPlan(NamedTuple):
     # What came of the model's tokens, and then of each run of tokens that the rules forced without asking it.
     sampled: Progress
     forced: list[Progress]
@@ -38,13 +38,13 @@ class Plan(NamedTuple):
 _SAME_GRANT, _FINISHED = SameGrant(), Finished()
 
 
-class Planner:
+class StepPlanner:
     """For one thread at a time, like its `Generation`. With `scored`, every token needs the model's score."""
 
     def __init__(self, generation: Generation, drafter: Drafter | None, scored: bool) -> None:
         self._generation, self._drafter, self._scored = generation, drafter, scored
 
-    def plan(self, message: Sampled | None, most_drafted: int, steady: bool) -> Plan:
+    def plan(self, message: Sampled | None, most_drafted: int, steady: bool) -> StepPlan:
         """Advance by the tokens of `message`, which is None before the first step, and by any that are then forced.
 
         `steady` says that the last grant's constraint holds to the end.
@@ -57,15 +57,15 @@ class Planner:
                 drafter.extend(last.tokens)
             guess = drafter.draft(most_drafted) if drafter and most_drafted > 0 else ()
             if steady and not guess:
-                return Plan(sampled, forced, _SAME_GRANT)
+                return StepPlan(sampled, forced, _SAME_GRANT)
             tokens = generation.forced()
             if tokens and not self._scored:
                 forced.append(last := generation.advance(tokens))
                 continue
             unseen = tuple(token for progress in forced for token in progress.tokens)
             if not tokens:
-                return Plan(sampled, forced, NewGrant(unseen, *generation.look_ahead(guess, most_drafted)))
+                return StepPlan(sampled, forced, NewGrant(unseen, *generation.look_ahead(guess, most_drafted)))
             # Only a sampled token gets a score. So these go as a draft, with each position allowing one token.
             tokens = tokens[: min(MOST_SCORED_AT_ONCE, generation.left)]
-            return Plan(sampled, forced, NewGrant(unseen, tokens[:-1], tokens))
-        return Plan(sampled, forced, _FINISHED)
+            return StepPlan(sampled, forced, NewGrant(unseen, tokens[:-1], tokens))
+        return StepPlan(sampled, forced, _FINISHED)

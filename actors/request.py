@@ -12,7 +12,7 @@ import trio
 from actors.drafter import Drafter
 from actors.errands import run_errand
 from actors.link import Lease
-from actors.planner import Finished, NewGrant, Planner, SameGrant
+from actors.planner import Finished, NewGrant, SameGrant, StepPlanner
 from actors.runtime import Inbox, Reply
 from engine.interface import Failed, Sampled, Scoring
 from stopping import Generation, Progress, Reason, Steer
@@ -116,7 +116,7 @@ class _RequestState:
         self, generation: Generation, lease: Lease, out: Outlet, config: RequestConfig, drafter: Drafter | None
     ) -> None:
         self._generation, self._lease, self._out, self._config = generation, lease, out, config
-        self._planner = Planner(generation, drafter, config.scoring.output)
+        self._planner = StepPlanner(generation, drafter, config.scoring.output)
         self.finished = False
         # The grant that waits while the reader is too far behind.
         self._withheld: NewGrant | SameGrant | None = None

@@ -72,9 +72,9 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(model, *flags, env=None, wait=True):
+def serving(model, *flags, env=None, wait=True, program=(STOPLINE,)):
     """Serves on free loopback ports, unless `flags` name others."""
-    command = [STOPLINE, "serve", "--model", str(model), "--port", "0", "--http-port", "0", *map(str, flags)]
+    command = [*program, "serve", "--model", str(model), "--port", "0", "--http-port", "0", *map(str, flags)]
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(
             command, stdout=log, stderr=log, env=os.environ | (env or {}), start_new_session=True

@@ -12,7 +12,7 @@ from service.calls.dispatcher import Dispatcher, here_or_in_thread
 from service.calls.writers import Writers
 from service.http.errors import renamed
 from service.http.exchange import Exchange
-from service.http.protocol import JSON, Choice, HttpRequest, ReplyWriter, encode
+from service.http.protocol import JSON, AcceptedChoice, HttpRequest, ReplyWriter, encode
 from service.network.callers import Caller
 from stopline.v1 import generation_pb2 as pb
 from stopping.errors import rename_fields
@@ -61,10 +61,12 @@ class Choices:
             )
             await exchange.respond(200, JSON, body, headers)
 
-    def _choice(self, index: int) -> Choice:
+    def _choice(self, index: int) -> AcceptedChoice:
         call, name_of = self._calls[index], partial(self._request.name_of, index)
         assert call.started is not None
-        return Choice(call.request, call.started, [rename_fields(warning, name_of) for warning in call.warnings])
+        return AcceptedChoice(
+            call.request, call.started, [rename_fields(warning, name_of) for warning in call.warnings]
+        )
 
     async def _stream(self, writer: ReplyWriter, exchange: Exchange) -> None:
         running = dict(enumerate(self._calls))

@@ -33,7 +33,7 @@ def event(value: Json) -> bytes:
 
 
 @dataclass(frozen=True, slots=True)
-class Choice:
+class AcceptedChoice:
     """One `Start` of a request, once it has been accepted."""
 
     request: Request
@@ -68,7 +68,7 @@ class HttpRequest(Protocol):
     def name_of(self, choice: int, path: str) -> str:
         """The caller's name for a field of one of the `starts`, for errors and warnings."""
 
-    def writer(self, choices: Sequence[Choice], loaded: LoadedModel) -> ReplyWriter: ...
+    def writer(self, choices: Sequence[AcceptedChoice], loaded: LoadedModel) -> ReplyWriter: ...
 
 
 @dataclass(frozen=True, slots=True)

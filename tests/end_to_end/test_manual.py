@@ -4,13 +4,15 @@ import functools
 import json
 import re
 import subprocess
+import sys
 
 import pytest
 
 from service.commands import COMMANDS
 from service.http.openai.requests import PATHS
 from stopping import Generation, Model, Rules, Vocabulary
-from tests.end_to_end.calls import COUNT
+from tests.end_to_end.calls import COUNT, ENDLESS
+from tests.end_to_end.web import COMPLETIONS, ask
 from tests.manual import PAGES, ROOT, blocks, examples, read, run_python, run_shell
 from tests.running import SMOL, STOPLINE, serving
 from tests.scripted import chain
@@ -86,6 +88,31 @@ def test_the_rule_that_contributors_are_shown_works():
     generation._checks.insert(0, lines(generation._output, 2).check)
     progress = generation.advance([0, 1, 0])
     assert (progress.tokens, progress.text, progress.finish.truncated) == ((0, 1), "a\nb", False)
+
+
+def test_the_family_that_contributors_are_shown_is_the_real_one():
+    assert read("engine/models/mistral.py").endswith(examples("CONTRIBUTING.md", "python")["Add a model family"])
+
+
+def test_the_protocol_that_contributors_are_shown_works(chain_folder):
+    program = examples("CONTRIBUTING.md", "python")["Add an HTTP protocol"] + (
+        "from service.commands import main\nfrom service.http import router\nrouter.PROTOCOLS += (Plain,)\nmain()"
+    )
+    with serving(chain_folder, "--threads", 1, program=(sys.executable, "-c", program)) as server:
+        body = {"text": ENDLESS, "budget": 2}
+        assert ask(server, "/plain", body).json == {"text": "Tick tock.", "cut": True}
+        events = ask(server, "/plain", body | {"stream": True}).events
+        assert ("".join(event["text"] for event in events), events[-1]["cut"]) == ("Tick tock.", True)
+        refused = ask(server, "/plain", {"text": ""})
+        assert (refused.status, refused.json["at"], refused.json["problem"][:10]) == (400, "text", "text has 0")
+        assert ask(server, COMPLETIONS, {"prompt": ""}).json["error"]["param"] == "prompt"
+
+
+@pytest.mark.parametrize("page", ["CONTRIBUTING.md", "docs/architecture.md"])
+def test_every_source_file_that_a_page_names_exists(page):
+    paths = re.findall(r"`((?:service|actors|stopping|engine|protos|tests|docs)/[\w/.]*)`", read(page))
+    assert paths
+    assert [path for path in paths if not (ROOT / path).exists()] == []
 
 
 def test_a_long_answer_in_parts_from_the_shell(talker, tmp_path):

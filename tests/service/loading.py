@@ -14,9 +14,9 @@ from stopping import Generation
 CONTEXT = 256
 
 
-def load(folder, weights=None, capabilities=CPU_CAPABILITIES, **settings):
+def load(folder, weights=None, context=CONTEXT, capabilities=CPU_CAPABILITIES, **settings):
     checkpoint, weights = read_checkpoint(folder), weights or digest(list_tensors(folder))
-    engine = Ready("kernels", "cpu", checkpoint.config["vocab_size"], CONTEXT, 16, CONTEXT, weights, capabilities)
+    engine = Ready("kernels", "cpu", checkpoint.config["vocab_size"], context, 16, context, weights, capabilities)
     return assemble(checkpoint, engine, Settings(**settings))
 
 

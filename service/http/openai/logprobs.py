@@ -38,7 +38,7 @@ def completion_logprobs(
     }
 
 
-class Speller:
+class TextOffsets:
     """Spells tokens one after another, to say at which character each begins."""
 
     def __init__(self, vocabulary: Vocabulary, before: Sequence[int] = (), offset: int = 0) -> None:

@@ -10,8 +10,8 @@ from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 
 from service.calls.validation import Request
-from service.http.openai.logprobs import Speller, chat_logprobs, completion_logprobs
-from service.http.protocol import Choice, Json, event
+from service.http.openai.logprobs import TextOffsets, chat_logprobs, completion_logprobs
+from service.http.protocol import AcceptedChoice, Json, event
 from service.model.loaded import LoadedModel
 from stopline.v1 import generation_pb2 as pb
 
@@ -31,7 +31,7 @@ class ReplyOptions:
 
 class CompletionWriter:
     def __init__(
-        self, options: ReplyOptions, starts: Sequence[pb.Start], choices: Sequence[Choice], loaded: LoadedModel
+        self, options: ReplyOptions, starts: Sequence[pb.Start], choices: Sequence[AcceptedChoice], loaded: LoadedModel
     ) -> None:
         self._options, self._starts, self._choices = options, starts, choices
         self._vocabulary = loaded.model.vocabulary
@@ -44,7 +44,7 @@ class CompletionWriter:
             "system_fingerprint": loaded.fingerprint,
         } | ({"usage": None} if options.include_usage else {})
         # For each choice that has had its first part.
-        self._spellers: dict[int, Speller] = {}
+        self._offsets: dict[int, TextOffsets] = {}
         self._written = [0] * len(choices)
         self._usages = [pb.Usage()] * len(choices)
 
@@ -61,7 +61,7 @@ class CompletionWriter:
         head, opening = self._head, b""
         if self._options.running_usage:
             head = head | {"usage": _counts(len(self._choices[index].request.tokens), self._written[index])}
-        if self._options.chat and index not in self._spellers:
+        if self._options.chat and index not in self._offsets:
             # The role goes alone, as OpenAI sends it: its SDK counts the logprobs of a first chunk twice.
             opening = event(head | {"choices": [self._choice(index, pb.Delta())]})
         choice = self._choice(index, delta)
@@ -72,10 +72,10 @@ class CompletionWriter:
         return usage + b"data: [DONE]\n\n"
 
     def _choice(self, index: int, delta: pb.Delta) -> Json:
-        accepted, first = self._choices[index], index not in self._spellers
+        accepted, first = self._choices[index], index not in self._offsets
         choice: Json = {"index": index, "logprobs": None, "finish_reason": None}
         if first:
-            self._spellers[index] = self._speller(accepted.request)
+            self._offsets[index] = self._start_offsets(accepted.request)
             started = accepted.started
             choice["started"] = _exactly(started) | {"seed": started.seed, "warnings": accepted.warnings}
         if delta.eos_probabilities:
@@ -88,29 +88,29 @@ class CompletionWriter:
         message = ({"role": "assistant"} if first else {}) | {"content": delta.text} | trace
         return choice | {"delta" if self._options.stream else "message": message}
 
-    def _speller(self, request: Request) -> Speller:
+    def _start_offsets(self, request: Request) -> TextOffsets:
         resume = request.resume
         if not (resume and request.logprobs):
-            return Speller(self._vocabulary, request.tokens)
+            return TextOffsets(self._vocabulary, request.tokens)
         # This part's text begins with what the last one held back.
-        speller = Speller(self._vocabulary, request.prompt, -resume.answer_sent - resume.trace_sent)
-        speller.spell(resume.tokens)
-        return speller
+        offsets = TextOffsets(self._vocabulary, request.prompt, -resume.answer_sent - resume.trace_sent)
+        offsets.spell(resume.tokens)
+        return offsets
 
     def _completion(self, index: int, delta: pb.Delta, echo: bool) -> Json:
         request = self._choices[index].request
         prompt, offsets = self._echo(index) if echo else ("", [])
         if not request.logprobs:
             return {"text": prompt + delta.text}
-        offsets += self._spellers[index].spell(delta.token_ids)[1]
+        offsets += self._offsets[index].spell(delta.token_ids)[1]
         scores, first = [*delta.prompt_logprobs, *delta.logprobs], request.prompt[0] if echo else None
         return {"text": prompt + delta.text, "logprobs": completion_logprobs(self._vocabulary, scores, offsets, first)}
 
     def _echo(self, index: int) -> tuple[str, list[int]]:
         tokens = self._choices[index].request.prompt
-        spelled, offsets = Speller(self._vocabulary).spell(tokens, with_special=True)
+        spelled, offsets = TextOffsets(self._vocabulary).spell(tokens, with_special=True)
         text = self._starts[index].prompt or spelled
-        self._spellers[index] = Speller(self._vocabulary, tokens, len(text))
+        self._offsets[index] = TextOffsets(self._vocabulary, tokens, len(text))
         # The tokenizer may have put a BOS or a space before the caller's text.
         added = max(spelled.rfind(text), 0)
         return text, [min(max(offset - added, 0), len(text)) for offset in offsets]

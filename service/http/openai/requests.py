@@ -13,7 +13,7 @@ from service.http.errors import Refusal, refuse
 from service.http.fields import ANY, Fields, checked, checked_list, shown
 from service.http.openai.replies import CompletionWriter, ReplyOptions
 from service.http.options import OPTIONS, option_name
-from service.http.protocol import Choice
+from service.http.protocol import AcceptedChoice
 from service.model.loaded import LoadedModel
 from stopline.v1 import generation_pb2 as pb
 from stopping.errors import excerpt
@@ -84,7 +84,7 @@ class CompletionRequest:
             name = self.names.get(field) or option_name(field)
         return name + bracket + rest
 
-    def writer(self, choices: Sequence[Choice], loaded: LoadedModel) -> CompletionWriter:
+    def writer(self, choices: Sequence[AcceptedChoice], loaded: LoadedModel) -> CompletionWriter:
         return CompletionWriter(self.reply, self.starts, choices, loaded)
 
 

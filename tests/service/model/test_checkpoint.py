@@ -5,15 +5,12 @@ import math
 
 import pytest
 
-from actors.messages import Ready
-from engine.backend import CPU_CAPABILITIES
-from engine.interface import Sampling
+from engine.interface import Capabilities, Sampling
 from service.errors import CannotStart
 from service.model.checkpoint import read_checkpoint
 from service.model.download import find_model
-from service.model.loaded import assemble
-from service.settings import Settings
 from tests.scripted import chain
+from tests.service.loading import load
 
 
 @pytest.fixture
@@ -27,9 +24,17 @@ def edit(path, **changes):
 
 
 def served(folder, weights=b"weights", **settings):
-    checkpoint = read_checkpoint(folder)
-    engine = Ready("kernels", "cpu", checkpoint.config["vocab_size"], 64, 4, 64, weights, CPU_CAPABILITIES)
-    return assemble(checkpoint, engine, Settings(**settings))
+    return load(folder, weights, context=64, **settings)
+
+
+@pytest.mark.parametrize("batch_invariant", [False, True])
+@pytest.mark.parametrize("accelerated", [False, True])
+def test_drafts_and_running_ahead_follow_the_back_ends_capabilities_unless_set(folder, batch_invariant, accelerated):
+    capabilities = Capabilities(6, batch_invariant, accelerated)
+    auto = served(folder, capabilities=capabilities)
+    assert (auto.speculates, auto.runs_ahead) == (batch_invariant, accelerated)
+    chosen = served(folder, capabilities=capabilities, speculation="off", run_ahead="on")
+    assert (chosen.speculates, chosen.runs_ahead) == (False, True)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])

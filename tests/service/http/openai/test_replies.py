@@ -5,7 +5,7 @@ import json
 import openai
 import pytest
 
-from service.http.protocol import Choice
+from service.http.protocol import AcceptedChoice
 from stopline.v1 import generation_pb2 as pb
 from tests.end_to_end.calls import CHAT
 from tests.service.http.openai.test_requests import read
@@ -15,7 +15,9 @@ from tests.service.loading import begin
 def writer(loaded, **body):
     request = read(**body)
     started = pb.Started(request_id="id", seed=2**60)
-    return request.writer([Choice(begin(loaded, start)[0], started, ["careful"]) for start in request.starts], loaded)
+    return request.writer(
+        [AcceptedChoice(begin(loaded, start)[0], started, ["careful"]) for start in request.starts], loaded
+    )
 
 
 def finish(reason="EOS", truncated=False, **usage):
