@@ -15,7 +15,11 @@ from pydantic import AnyUrl, BaseModel, ConfigDict, Field, ValidationError
 
 from stopping.errors import InvalidRequest
 from stopping.formats import Format, compile_format
+from stopping.formats.automaton import determinize
 from stopping.formats.limits import MAX_SOURCE_CHARACTERS, MAX_WHITE_SPACE
+from stopping.formats.patterns import read_pattern
+from stopping.formats.regexes import RegexTable
+from stopping.formats.scalars import Text
 from stopping.formats.string_formats import STRING_FORMATS
 from tests.stopping.formats.checkers import CHECKERS, FORMAT_CHECKER
 from tests.stopping.formats.driving import accepts, compiled, land_badly, single_bytes
@@ -139,11 +143,26 @@ def test_zod_style_and_odd_schemas_land(schema):
         jsonschema.validate(json.loads(land_badly(format, rng, spare)), schema, format_checker=FORMAT_CHECKER)
 
 
+def wander(text, rng):
+    """A random match. All classes of characters are as likely, so that rare turns such as `~1` are taken."""
+    scan, written = text.start, ""
+    for _ in range(rng.randrange(150)):
+        character = chr(rng.randint(*rng.choice(rng.choice(text.automaton.classes[1:]))))
+        if len(written) < 45 and character.isascii() and (following := text.step(scan, ord(character))):
+            scan, written = following, written + character
+    return written + text.ending(scan, b"").decode()
+
+
 @pytest.mark.parametrize("name", STRING_FORMATS)
 def test_a_string_format_passes_its_checker(name):
     check, format, rng = CHECKERS[name], compiled({"type": "string", "format": name}), random.Random(0)
-    for spare in (0, 3, 10, 40, 150) * 3:
+    for spare in (0, 3, 10, 40, 150):
         check(json.loads(land_badly(format, rng, spare, single_bytes())))
+    regexes = RegexTable()
+    regex = read_pattern(regexes, STRING_FORMATS[name], whole=True)
+    text = Text(regex, determinize(regexes, regex))
+    for _ in range(200):
+        check(wander(text, rng))
 
 
 @pytest.mark.parametrize("name", STRING_FORMATS)
