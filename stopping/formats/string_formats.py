@@ -24,11 +24,8 @@ _LABEL = "[a-zA-Z0-9]+(-[a-zA-Z0-9]+)*"
 _LAST_LABEL = "[a-zA-Z][a-zA-Z0-9]*(-[a-zA-Z0-9]+)*"
 _HOST = rf"({_LABEL}\.)*{_LAST_LABEL}"
 _ATOM = "[a-zA-Z0-9!#$%&'*+/=?^_`{|}~-]+"
-_EMAIL = rf"{_ATOM}(\.{_ATOM})*@({_LABEL}\.)+[a-zA-Z]{{2,}}"
-# An address this short has at most the 64 characters before its @, and the 63 in a label, that the standards allow.
-# Counting those parts themselves would multiply the states of every schema that has an address.
-_LONGEST_EMAIL = 67
-_SHORT_EMAIL = f"(?=[^>]{{1,{_LONGEST_EMAIL}}}>?$){_EMAIL}"
+# The lookaheads allow at most 64 characters before the @, and 63 in each label after it.
+_EMAIL = rf"(?=[^@]{{1,64}}@){_ATOM}(\.{_ATOM})*@(?=([^.]{{1,63}}\.)*[^.]{{1,63}}>?$)({_LABEL}\.)+[a-zA-Z]{{2,}}"
 
 _PATH_CHARACTER = f"([a-zA-Z0-9._~!$&'()*+,;=:@-]|%{_HEX}{{2}})"
 _QUERY = rf"(\?({_PATH_CHARACTER}|[/?])*)?(#({_PATH_CHARACTER}|[/?])*)?"
@@ -52,7 +49,7 @@ STRING_FORMATS = {
     "duration": f"P(({_N}Y({_N}M({_N}D)?)?|{_N}M({_N}D)?|{_N}D)({_SPAN})?|{_SPAN}|{_N}W)",
     "email": _EMAIL,
     "idn-email": _EMAIL,
-    "name-email": f"{_SHORT_EMAIL}|[a-zA-Z]+( [a-zA-Z]+)* <{_SHORT_EMAIL}>",
+    "name-email": f"{_EMAIL}|[a-zA-Z]+( [a-zA-Z]+)* <{_EMAIL}>",
     "hostname": _HOST,
     "idn-hostname": _HOST,
     "ipv4": _IPV4,
@@ -71,8 +68,8 @@ STRING_FORMATS = {
     "base64url": _BASE64.replace("+/", "_-"),
 }
 
-# No label of a host name may be longer than 63, and a name this short has none that is. Pydantic bounds `name-email`.
-LONGEST = {"hostname": 63, "idn-hostname": 63, "email": _LONGEST_EMAIL, "idn-email": _LONGEST_EMAIL, "name-email": 2048}
+# No label of a host name may be longer than 63, and a name this short has none that is. SMTP bounds an email address.
+LONGEST = {"hostname": 63, "idn-hostname": 63, "email": 254, "idn-email": 254, "name-email": 254}
 
 # These say how a string is used, and nothing of what it holds.
 DESCRIPTIVE_FORMATS = frozenset(

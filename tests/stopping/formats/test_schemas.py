@@ -170,11 +170,12 @@ def test_a_string_format_has_a_checker_that_can_refuse(name):
     assert not FORMAT_CHECKER.conforms("no @ such ~ value", name)
 
 
-@pytest.mark.parametrize(("name", "form"), [("email", "{}"), ("name-email", "{}"), ("name-email", "Ada King <{}>")])
+@pytest.mark.parametrize(("name", "form"), [("email", "{}"), ("idn-email", "{}"), ("name-email", "Ada King <{}>")])
 def test_no_part_of_an_email_address_is_too_long(name, form):
     format = compiled({"type": "string", "format": name})
-    addresses = ["a@a." + "a" * 63, "a@a." + "a" * 64, "a" * 65 + "@a.aa"]
-    assert [accepts(format, json.dumps(form.format(address))) for address in addresses] == [True, False, False]
+    longest = f"{'a' * 64}@{'b' * 63}.{'c' * 63}"
+    too_long = [f"a{longest}", longest.replace("@", "@b"), f"{longest}c", f"{longest}.{'d' * 62}"]
+    assert [text for text in [longest, *too_long] if accepts(format, json.dumps(form.format(text)))] == [longest]
 
 
 @pytest.mark.parametrize("style", [{"separators": (",", ":")}, {}, {"indent": 4}, {"indent": "\t"}])
