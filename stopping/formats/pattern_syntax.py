@@ -64,7 +64,7 @@ class Alternation:
 
 
 @dataclass(eq=False)
-class Repetition:
+class Repeated:
     """Also a group that captures or sets flags, which is its items exactly once."""
 
     items: list[Item]
@@ -79,7 +79,7 @@ class Lookaround:
     negated: bool
 
 
-Item = CharacterClass | Dot | Anchor | Unenforceable | Alternation | Repetition | Lookaround
+Item = CharacterClass | Dot | Anchor | Unenforceable | Alternation | Repeated | Lookaround
 
 
 def parse(pattern: str) -> list[Item]:
@@ -163,7 +163,7 @@ class _PythonParser(Cursor):
             return [Unenforceable("a conditional group" if test else "an atomic group")]
         if kind:
             return [Lookaround(items, behind="<" in kind, negated="!" in kind)]
-        return items if opening[0] == "(?:" else [Repetition(items, 1, 1)]
+        return items if opening[0] == "(?:" else [Repeated(items, 1, 1)]
 
     def _atom(self) -> Item:
         if anchor := self._take(_ANCHOR):
@@ -199,8 +199,8 @@ def _repetition(items: list[Item], short: str | None, first: str, last: str | No
     if mode == "+":
         return Unenforceable("a possessive repeat")
     if short:
-        return Repetition(items, *SHORT_REPEATS[short])
-    return Repetition(items, int(first or 0), None if last == "" else int(last or first))
+        return Repeated(items, *SHORT_REPEATS[short])
+    return Repeated(items, int(first or 0), None if last == "" else int(last or first))
 
 
 def _factored(branches: list[list[Item]]) -> list[Item]:

@@ -74,7 +74,7 @@ class _PatternReader:
             case syntax.Alternation(branches):
                 firsts, laters = zip(*(self.before(branch, rest) for branch in branches), strict=True)
                 return either(firsts), either(laters)
-            case syntax.Repetition(items, least, most=1):
+            case syntax.Repeated(items, least, most=1):
                 first, later = self.before(items, rest)
                 return (first, later) if least else (either([first, rest[0]]), either([later, rest[1]]))
             case syntax.Lookaround(items, behind, negated):
@@ -107,7 +107,7 @@ class _PatternReader:
                 return ANY_CHARACTER if "s" in flags else self.regexes.one_of(characters.NOT_NEWLINE)
             case syntax.Alternation(branches):
                 return self.regexes.either([self._sequence(branch) for branch in branches])
-            case syntax.Repetition(items, least, most):
+            case syntax.Repeated(items, least, most):
                 if max(least, most or 0) > MAX_COUNT:
                     raise _Unsupported(f"a count over {MAX_COUNT}")
                 return self.regexes.repeat(self._sequence(items), least, most)
@@ -124,7 +124,7 @@ def _asserts(items: list[Item]) -> bool:
     for item in items:
         if isinstance(item, syntax.Anchor | syntax.Lookaround):
             return True
-        if isinstance(item, syntax.Repetition) and _asserts(item.items):
+        if isinstance(item, syntax.Repeated) and _asserts(item.items):
             return True
         if isinstance(item, syntax.Alternation) and any(map(_asserts, item.branches)):
             return True

@@ -24,8 +24,7 @@ _LABEL = "[a-zA-Z0-9]+(-[a-zA-Z0-9]+)*"
 _LAST_LABEL = "[a-zA-Z][a-zA-Z0-9]*(-[a-zA-Z0-9]+)*"
 _HOST = rf"({_LABEL}\.)*{_LAST_LABEL}"
 _ATOM = "[a-zA-Z0-9!#$%&'*+/=?^_`{|}~-]+"
-# The lookaheads allow at most 64 characters before the @, and 63 in each label after it.
-_EMAIL = rf"(?=[^@]{{1,64}}@){_ATOM}(\.{_ATOM})*@(?=([^.]{{1,63}}\.)*[^.]{{1,63}}>?$)({_LABEL}\.)+[a-zA-Z]{{2,}}"
+_EMAIL = rf"{_ATOM}(\.{_ATOM})*@({_LABEL}\.)+[a-zA-Z]{{2,}}"
 
 _PATH_CHARACTER = f"([a-zA-Z0-9._~!$&'()*+,;=:@-]|%{_HEX}{{2}})"
 _QUERY = rf"(\?({_PATH_CHARACTER}|[/?])*)?(#({_PATH_CHARACTER}|[/?])*)?"
@@ -68,8 +67,8 @@ STRING_FORMATS = {
     "base64url": _BASE64.replace("+/", "_-"),
 }
 
-# No label of a host name may be longer than 63, and a name this short has none that is. SMTP bounds an email address.
-LONGEST = {"hostname": 63, "idn-hostname": 63, "email": 254, "idn-email": 254, "name-email": 254}
+# No label of a host name may be longer, and a name this short has none that is.
+LONGEST = {"hostname": 63, "idn-hostname": 63}
 
 # These say how a string is used, and nothing of what it holds.
 DESCRIPTIVE_FORMATS = frozenset(

@@ -3,11 +3,14 @@
 import base64
 import uuid
 from collections.abc import Callable
+from email.headerregistry import Address
 from functools import partial
 
 import email_validator
 from jsonschema import Draft202012Validator, FormatChecker
 from pydantic import IPvAnyAddress, NameEmail, TypeAdapter
+
+LONGEST_EMAIL_PART = 63
 
 
 def _by_jsonschema(name: str, text: str) -> None:
@@ -17,8 +20,15 @@ def _by_jsonschema(name: str, text: str) -> None:
 
 
 def _email(text: str) -> None:
-    """jsonschema looks only for an @. Nothing is looked up, and `strict` bounds the part before the @."""
-    email_validator.validate_email(text, check_deliverability=False, strict=True)
+    """jsonschema looks only for an @. The format bounds no part's length, so a long address is held to the grammar."""
+    assert Address(addr_spec=text).addr_spec == text
+    if len(text) <= LONGEST_EMAIL_PART:
+        email_validator.validate_email(text, check_deliverability=False, strict=True)
+
+
+def _name_email(text: str) -> None:
+    _email(address := text.rpartition(" <")[2].removesuffix(">"))
+    TypeAdapter(NameEmail).validate_python(text.replace(address, "ada@example.com"))
 
 
 def _versioned_uuid(version: int, text: str) -> None:
@@ -40,7 +50,7 @@ CHECKERS: dict[str, Callable[[str], object]] = {
     "url": partial(_by_jsonschema, "uri"),
     "email": _email,
     "idn-email": _email,
-    "name-email": TypeAdapter(NameEmail).validate_python,
+    "name-email": _name_email,
     "ipvanyaddress": TypeAdapter(IPvAnyAddress).validate_python,
     **{f"uuid{version}": partial(_versioned_uuid, version) for version in range(1, 9)},
     "base64": partial(base64.b64decode, validate=True),
