@@ -10,7 +10,6 @@ import numpy as np
 from engine.cpu import vectors as v
 from engine.cpu.compiler import TILE_ROWS
 from engine.machine import usable_cores
-from engine.models.families import read_spec
 from engine.weights.safetensors import list_tensors
 
 ROUNDS = 2_000_000
@@ -86,5 +85,5 @@ def measure_limit(folder):
         operations_a_second=cores * ROUNDS * TILE_ROWS * 16 * 2 / _best_seconds(_multiply, [0.5] * cores),
         weights=sum(tensor.count for tensor in tensors.values()),
         weight_bytes=sum(tensor.size for tensor in tensors.values()),
-        head=tensors[read_spec(folder, tensors, trust_remote_code=False).embedding.name].count,
+        head=tensors["model.embed_tokens.weight"].count,
     )

@@ -112,6 +112,6 @@ def _index_at(weights: Floats, uniform: float) -> int:
 
 
 def random_fraction(seed: int, position: int) -> float:
-    """A number in [0, 1). StoredTensor resume tokens rely on it staying the same for ever."""
+    """A number in [0, 1). Stored resume tokens rely on it staying the same for ever."""
     digest = hashlib.blake2b(struct.pack("<QQ", seed, position), digest_size=8).digest()
     return (int.from_bytes(digest, "little") >> 12) / 2**52

@@ -51,7 +51,7 @@ class CallError(Exception):
 
     @classmethod
     def from_invalid(cls, error: InvalidRequest) -> CallError:
-        return cls(Status.INVALID_ARGUMENT, error.args[0], field=error.field, code=error.code)
+        return cls(Status.INVALID_ARGUMENT, error.phrase or str(error), field=error.field, code=error.code)
 
 
 def log_fault(request_id: str | None = None) -> CallError:

@@ -33,6 +33,8 @@ class InvalidRequest(ValueError):
     # The field at fault, if there is one.
     field: str | None = None
     code: Code = "invalid_argument"
+    # The message, with its fields marked.
+    phrase: Phrase | None = None
 
 
 def invalid(subject: str, *rest: str, code: Code = "invalid_argument") -> InvalidRequest:
@@ -41,13 +43,15 @@ def invalid(subject: str, *rest: str, code: Code = "invalid_argument") -> Invali
     `subject` is the path of the field at fault, or a `Phrase` that holds that field. Mark any other field as a `Field`.
     """
     subject = subject if isinstance(subject, Phrase) else Field(subject)
-    error = InvalidRequest(Phrase(subject, *rest))
+    phrase = Phrase(subject, *rest)
+    error = InvalidRequest(str(phrase))
+    error.phrase = phrase
     error.field, error.code = next((str(part) for part in _parts(subject) if isinstance(part, Field)), None), code
     return error
 
 
 def rename_fields(message: str, name_of: Callable[[str], str]) -> str:
-    """An error's `args[0]` or a warning, with each field under the name that `name_of` gives its path."""
+    """An error's or a warning's text, with each field under the name that `name_of` gives its path."""
     return "".join(name_of(part) if isinstance(part, Field) else part for part in _parts(message))
 
 

@@ -81,7 +81,9 @@ class Generation:
         if resume:
             self._replay(resume, model)
         segments.keep_room()
-        self.warnings = checks.find_warnings(rules, model, output, compiled.patterns)
+        # For the server, with their fields marked: see `stopping.errors`.
+        self.phrased_warnings = checks.find_warnings(rules, model, output, compiled.patterns)
+        self.warnings = tuple(map(str, self.phrased_warnings))
 
     def forced(self) -> tuple[int, ...]:
         """The tokens that must come next, in place of the model's choice."""

@@ -7,4 +7,4 @@ def check_spec(spec: ModelSpec) -> None:
     """Raise `Unsupported` unless the kernels compute exactly what `spec` describes."""
     spec.require_activations("silu")
     # A step has one `Sizes`, one table of rotations and one set of buffers for all its layers.
-    spec.require_alike("shape of attention", "use of head norms", "RoPE", "MLP width")
+    spec.require_alike_layers()

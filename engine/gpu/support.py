@@ -9,6 +9,6 @@ def check_spec(spec: ModelSpec) -> None:
     """Raise `Unsupported` unless the kernels compute exactly what `spec` describes, and can be compiled here."""
     spec.require_activations("silu")
     # The first layer stands for all in a step's tiles and rotations, and in the start-up checks.
-    spec.require_alike("shape of attention", "use of head norms", "RoPE", "MLP width")
+    spec.require_alike_layers()
     if importlib.util.find_spec("triton") is None:
         raise Unsupported("the triton package is not installed")

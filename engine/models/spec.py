@@ -6,7 +6,7 @@ compute, so whoever adds a field or a kind of layer here must handle it or refus
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -119,16 +119,15 @@ class ModelSpec:
             if layer.mlp.activation not in known:
                 raise Unsupported(f"its activation is {layer.mlp.activation}")
 
-    def require_alike(self, *aspects: str) -> None:
-        """Raise `Unsupported` unless all layers agree in these aspects, which are keys of `_ASPECTS`."""
-        for aspect in aspects:
-            if len(set(map(_ASPECTS[aspect], self.layers))) > 1:
+    def require_alike_layers(self) -> None:
+        """Raise `Unsupported` if the layers differ in anything but their weights and windows."""
+        attentions = [layer.attention for layer in self.layers]
+        aspects: dict[str, set[object]] = {
+            "shape of attention": {(each.heads, each.kv_heads, each.head_size) for each in attentions},
+            "use of head norms": {bool(each.head_norms) for each in attentions},
+            "RoPE": {(each.rope.frequencies.tobytes(), each.rope.scale) for each in attentions},
+            "MLP width": {layer.mlp.inner for layer in self.layers},
+        }
+        for aspect, values in aspects.items():
+            if len(values) > 1:
                 raise Unsupported(f"its {aspect} differs from layer to layer")
-
-
-_ASPECTS: dict[str, Callable[[LayerSpec], object]] = {
-    "shape of attention": lambda layer: (layer.attention.heads, layer.attention.kv_heads, layer.attention.head_size),
-    "use of head norms": lambda layer: bool(layer.attention.head_norms),
-    "RoPE": lambda layer: (layer.attention.rope.frequencies.tobytes(), layer.attention.rope.scale),
-    "MLP width": lambda layer: layer.mlp.inner,
-}

@@ -128,7 +128,7 @@ class Call:
         replayed: Progress | None,
         on_first_token: Callable[[], None],
     ) -> None:
-        self.request, self.warnings, self._on_first_token = request, generation.warnings, on_first_token
+        self.request, self.warnings, self._on_first_token = request, generation.phrased_warnings, on_first_token
         if request.replay and replayed:
             self._position = len(request.replay.tokens)
             self._known_text, self._known_reasoning = request.replay.text_length, request.replay.reasoning_length

@@ -7,7 +7,7 @@ from typing import Any, Literal, cast
 
 from google.protobuf.message import Message
 
-import stopping
+import stopping.request
 from engine.interface import Sampling, Scoring
 from service.calls.replay import Replay
 from service.calls.resume import read_resume_token
@@ -193,7 +193,7 @@ def _values(message: Any) -> dict[str, Any]:
         if not field.has_presence or message.HasField(field.name):
             value = getattr(message, field.name)
             if field.message_type:
-                value = getattr(stopping, field.message_type.name)(**_values(value))
+                value = getattr(stopping.request, field.message_type.name)(**_values(value))
             values[field.name] = tuple(value) if field.is_repeated else value
     return values
 

@@ -64,7 +64,7 @@ class Lead(Guide):
         return Boundary(Event.TRACE_RULED_OUT)
 
     def check(self) -> Verdict | None:
-        """A format that the empty text satisfies is not met while a marker is half said. So too in `amend`."""
+        """A format that the empty text satisfies is not met while a marker is half said."""
         return None if self._output.tokens else self._guide.check()
 
     def force(self) -> tuple[int, ...]:
@@ -81,6 +81,7 @@ class Lead(Guide):
         return self._guide.vet(token)
 
     def amend(self, verdict: Verdict) -> Verdict:
+        """An output that ends in half a marker has not landed, even if the empty text satisfies its format."""
         return verdict if self._output.tokens else self._guide.amend(verdict)
 
     def _begins_document(self, token: int) -> bool:

@@ -75,14 +75,13 @@ class Segments(Guide):
     def __init__(
         self, output: Output, model: Model, rules: Rules, prompt: Sequence[int], compiled: CompiledFormat | None
     ) -> None:
-        reasoning, answer, lands = rules.reasoning, output.answer, not rules.resumable
+        reasoning, lands = rules.reasoning, not rules.resumable
         self._output, self._vocabulary = output, model.vocabulary
         self._detokenizer = detokenizer_after(model.vocabulary, prompt)
         markers = Markers(reasoning, model.vocabulary, output.final_tokens) if reasoning else None
         self._format = format = Formatted(output, model, compiled, lands) if compiled else None
         # Whether any segment has a format, and whether any has a say in the next token.
         self.has_format, self.guides = bool(format), bool(format or markers)
-        self._segments = {Phase.ANSWER: _Segment(answer.add, answer, format or Guide(), format, steady=not self.guides)}
         self._lead: Lead | None = None
         self._trace: Trace | None = None
         # Whether a format left no room for a trace, so that an open marker is plain text.
@@ -92,11 +91,10 @@ class Segments(Guide):
         # The present segment, and whether it is steady. Others only read these.
         self.phase, self.steady = Phase.LEAD, False
         if reasoning and markers:
-            self._lead = lead = Lead(output, markers, format)
+            self._lead = Lead(output, markers, format)
             self._trace = trace = Trace(output, markers, self._detokenizer, format, reasoning.max_tokens)
             trace.reserve = (reasoning.answer_reserve or None) if lands else None
-            self._segments[Phase.LEAD] = self._present = _Segment(lead.add, answer, lead)
-            self._segments[Phase.TRACE] = _Segment(trace.add, trace.transcript, trace)
+            self._present = self._open_segment()
         if event := markers.at_end_of(prompt) if markers else Event.TRACE_RULED_OUT:
             self._cross(Boundary(event))
 
@@ -224,9 +222,18 @@ class Segments(Guide):
         self._barred = True
         self.stop_waiting()
 
+    def _open_segment(self) -> _Segment:
+        """The segment for the phase that has just begun. A phase that comes again gets a new one, with any format."""
+        answer = self._output.answer
+        if self.phase is Phase.LEAD and self._lead:
+            return _Segment(self._lead.add, answer, self._lead)
+        if self.phase is Phase.TRACE and self._trace:
+            return _Segment(self._trace.add, self._trace.transcript, self._trace)
+        return _Segment(answer.add, answer, self._format or Guide(), self._format, steady=not self.guides)
+
     def _cross(self, boundary: Boundary) -> None:
         self.phase = TRANSITIONS[self.phase, boundary.event]
-        self._present = self._segments[self.phase]
+        self._present = self._open_segment()
         self.steady = self._present.steady
         if boundary.rest and (further := self._present.add(boundary.rest, boundary.hidden)):
             self._cross(further)

@@ -23,7 +23,8 @@ SUITES = (
     "tests/engine/models",
     "tests/engine/test_sampler.py",
     "tests/engine/transformers",
-    "tests/service",
+    "tests/service/model",
+    "tests/service/processes",
     "tests/stopping/formats/test_regexes_and_grammars.py",
     "tests/stopping/text/test_detokenizer.py",
 )

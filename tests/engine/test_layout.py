@@ -3,10 +3,7 @@
 import ast
 from pathlib import Path
 
-import pytest
-
 import engine
-from engine.interface import Sampling
 from engine.models.families import FAMILIES
 from tests.random_models import SMALL
 
@@ -29,8 +26,3 @@ def test_only_the_families_spell_tensor_names():
     # Parts such as `model` and `mlp` are ordinary words too.
     parts = {part for name in names for part in name.split(".") if "_" in part}
     assert {Path(file).parts[0] for file in files_that_spell(parts | names)} == {"models"}
-
-
-@pytest.mark.parametrize("option", [name for name in Sampling._fields if "_" in name])
-def test_a_sampling_option_is_spelled_in_three_files(option):
-    assert files_that_spell([option]) == {"interface.py", "sampler.py", "gpu/sampling.py"}

@@ -79,7 +79,8 @@ class RowRunner:
                 if error.retry_after is not None:
                     time.sleep(error.retry_after)
                 elif error.code.name in _FAULTS_OF_ONE_ROW:
-                    return RefusedRow(str(error), error._field.partition(".")[0] in _SETTINGS)
+                    # A server of release 0.1.0 sends no field, but opens its message with it.
+                    return RefusedRow(str(error), (error._field or error.details).startswith(_SETTINGS))
                 else:
                     raise JobFailed(f"the server failed: {error}") from None
 

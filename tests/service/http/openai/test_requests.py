@@ -10,7 +10,7 @@ from service.errors import CallError, Status
 from service.http.errors import Refusal, error_status, renamed
 from service.http.fields import Fields
 from service.http.openai import OpenAI
-from service.http.openai.requests import read_request
+from service.http.openai.requests import PATHS, read_request
 from service.settings import Settings
 from stopline.v1 import generation_pb2 as pb
 from stopping import InvalidRequest
@@ -57,6 +57,13 @@ def with_schema(schema):
 )
 def test_each_field_goes_to_its_place_in_a_start(body, start):
     assert read(prompt="a", **body).starts == (pb.Start(prompt="a", **start),)
+
+
+@pytest.mark.parametrize("key", PATHS)
+def test_every_option_of_the_protos_is_read_and_its_type_is_checked(key):
+    with pytest.raises(Refusal, match="must be") as caught:
+        read(prompt="a", **{key: [[]]})
+    assert caught.value.field.startswith(key)
 
 
 def test_each_prompt_gets_n_choices_with_seeds_in_a_row():
@@ -124,7 +131,8 @@ def test_a_long_prompt_and_a_model_with_no_template_are_named(loaded, tmp_path):
 def test_a_warning_has_the_callers_names_too(loaded):
     request = read(prompt="a", max_completion_tokens=999, land_within=2, resumable=True)
     warnings = [
-        rename_fields(line, partial(request.name_of, 0)) for line in begin(loaded, request.starts[0])[1].warnings
+        rename_fields(line, partial(request.name_of, 0))
+        for line in begin(loaded, request.starts[0])[1].phrased_warnings
     ]
     assert [line.partition(" but")[0] for line in warnings] == [
         "max_completion_tokens is 999",
