@@ -40,3 +40,8 @@ class Output:
     @property
     def left(self) -> int:
         return self.last_token - len(self.tokens)
+
+    @property
+    def may_stop(self) -> bool:
+        """Whether a stop that the latest token completes counts."""
+        return len(self.tokens) > self.min_tokens and not self.replaying

@@ -10,7 +10,7 @@ from engine.interface import Score
 from service.calls.resume import write_resume_token
 from service.calls.validation import MAX_MESSAGE_BYTES, MAX_TOP_LOGPROBS, Request
 from service.model.loaded import LoadedModel
-from service.model.sampling import write_sampling
+from service.model.sampling import drop_unused_options, write_sampling
 from stopline.v1 import generation_pb2 as pb
 from stopping import Finish, Steer
 from stopping.checks import MAX_STOP_LENGTH, MAX_STOP_STRINGS
@@ -58,6 +58,7 @@ def describe(loaded: LoadedModel) -> pb.DescribeResponse:
     model, markers = loaded.model, loaded.template and loaded.template.markers
     default_sampling = write_sampling(loaded.default_sampling)
     default_sampling.ClearField("seed")
+    drop_unused_options(default_sampling)
     return pb.DescribeResponse(
         model=loaded.name,
         fingerprint=loaded.fingerprint,

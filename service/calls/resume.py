@@ -15,8 +15,7 @@ from typing import Any, get_args, get_origin, get_type_hints
 import msgpack
 from google.protobuf.message import DecodeError
 
-from engine.interface import Sampling
-from service.model.sampling import write_sampling
+from service.model.sampling import drop_unused_options, restore_unused_options
 from stopline.v1 import generation_pb2 as pb
 from stopping import InvalidRequest, Snapshot
 from stopping.errors import invalid
@@ -26,11 +25,9 @@ MAX_TOKEN_BYTES = 4 << 20
 
 # A field added to the state needs a default, which is what a stored token without it gets.
 _STATE = get_type_hints(Snapshot)
-# What the first release knew, and what is always written: its fields of Snapshot, and its last field of Sampling.
+# The first release's fields of Snapshot, which are always written.
 _FIRST_STATE = {"tokens", "stop_strings", "answer_sent", "trace_sent", "forced", "reasoning_cut", "reasoning_barred"}
 _FIRST_STATE |= {"wrapping_up", "lost_choice", "cut_pointer"}
-_FIRST_SAMPLING = pb.Sampling.LOGIT_BIAS_FIELD_NUMBER
-_NEUTRAL_SAMPLING = write_sampling(Sampling())
 _OWN_STOPPING = ("max_tokens", "max_time_ms")
 _DAMAGED = " is damaged: send the bytes of Finish.resume_token unchanged"
 
@@ -42,9 +39,7 @@ def write_resume_token(carried: bytes, snapshot: Snapshot, fingerprint: str) -> 
     start.resumable = False
     if start.HasField("logprobs"):
         start.logprobs.prompt = False
-    for option, value in start.sampling.ListFields():
-        if option.number > _FIRST_SAMPLING and value == getattr(_NEUTRAL_SAMPLING, option.name):
-            start.sampling.ClearField(option.name)
+    drop_unused_options(start.sampling)
     state = {
         field.name: value
         for field in fields(snapshot)
@@ -66,10 +61,7 @@ def read_resume_token(call: pb.Start, fingerprint: str) -> tuple[pb.Start, Snaps
     except (msgpack.UnpackException, DecodeError, ValueError, TypeError, LookupError):
         raise invalid("resume_token", _DAMAGED) from None
     start.stopping.stop_strings[:] = snapshot.stop_strings
-    # An option that was left out was off, whatever this server's default for it is.
-    for option, value in _NEUTRAL_SAMPLING.ListFields():
-        if option.number > _FIRST_SAMPLING and not start.sampling.HasField(option.name):
-            setattr(start.sampling, option.name, value)
+    restore_unused_options(start.sampling)
     _refuse_changes(call, start)
     for name in _OWN_STOPPING:
         start.stopping.ClearField(name)

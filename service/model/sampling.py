@@ -16,6 +16,7 @@ from stopping.errors import invalid
 MAX_BIASED_TOKENS = 1024
 # Below this, dividing by the temperature overflows, and the choice is the greedy one anyway.
 LEAST_TEMPERATURE = 1e-6
+_LAST_OF_FIRST_RELEASE = pb.Sampling.LOGIT_BIAS_FIELD_NUMBER
 
 # The options that are one number each: their type and range. A generation config may give their defaults.
 _NUMBERS: dict[str, tuple[type, Range]] = {
@@ -59,6 +60,30 @@ def write_sampling(sampling: Sampling) -> pb.Sampling:
     values = sampling._asdict()
     values["logit_bias"] = dict(sampling.logit_bias)
     return pb.Sampling(**values)
+
+
+def drop_unused_options(sampling: pb.Sampling) -> None:
+    """Clear the options that the first release lacked and that are off.
+
+    Resume tokens and batch results store the sampling options. Without this, a new option would make an older server
+    refuse every token, and `stopline batch` refuse to carry on any older file.
+    """
+    for name, off in _later_options():
+        if getattr(sampling, name) == off:
+            sampling.ClearField(name)
+
+
+def restore_unused_options(sampling: pb.Sampling) -> None:
+    """Undo `drop_unused_options`. An option that was left out was off, whatever this server's default for it is."""
+    for name, off in _later_options():
+        if not sampling.HasField(name):
+            setattr(sampling, name, off)
+
+
+def _later_options() -> list[tuple[str, Any]]:
+    """Each with the value that switches it off."""
+    neutral = write_sampling(Sampling()).ListFields()
+    return [(option.name, off) for option, off in neutral if option.number > _LAST_OF_FIRST_RELEASE]
 
 
 def _check(sampling: Sampling, model: Model, prefix: str = "sampling.") -> None:

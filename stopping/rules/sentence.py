@@ -68,7 +68,7 @@ class SentenceEnd(Rule):
         output = self._output
         read, self._read = self._read, output.answer.length
         landing = output.wrapping_up or (self._land_within and output.left < self._land_within)
-        if not landing or output.replaying or len(output.tokens) <= output.min_tokens:
+        if not landing or not output.may_stop:
             return None
         start = max(0, read - LONGEST_ITEM - 2 * LOOK_BACK)
         end = first_sentence_end(output.answer.since(start), read - start)

@@ -17,9 +17,7 @@ class Stops(Rule):
         self.held_from: Callable[[], int] = (lambda: output.answer.length) if include_stop else matcher.held_from
 
     def check(self) -> Verdict | None:
-        output = self._output
-        may_stop = len(output.tokens) > output.min_tokens and not output.replaying
-        match = self._matcher.scan(may_stop, output.unstoppable_pieces)
+        match = self._matcher.scan(self._output.may_stop, self._output.unstoppable_pieces)
         if match is None:
             return None
         reason = Reason.STOP_PATTERN if match.by_pattern else Reason.STOP_STRING

@@ -10,7 +10,7 @@ import pytest
 
 from service.commands import COMMANDS
 from service.http.openai.requests import PATHS
-from stopping import Generation, Model, Rules, Vocabulary
+from stopping import Format, Generation, InvalidRequest, Model, Rules, Vocabulary
 from tests.end_to_end.calls import COUNT, ENDLESS
 from tests.end_to_end.web import COMPLETIONS, ask
 from tests.manual import PAGES, ROOT, blocks, examples, read, run_python, run_shell
@@ -82,12 +82,17 @@ def test_the_librarys_page(title, capsys):
     assert capsys.readouterr().out == examples("docs/library.md", "text")[title]
 
 
-def test_the_rule_that_contributors_are_shown_works():
+@pytest.mark.parametrize(
+    ("rules", "text"), [(Rules(), "a\nb"), (Rules(include_stop=True), "a\nb\n"), (Rules(min_tokens=2), "a\nb\nca")]
+)
+def test_the_rule_that_contributors_are_shown_works(rules, text):
     lines = run_python(examples("CONTRIBUTING.md", "python")["Add a stop rule"])["Lines"]
-    generation = Generation(Model(Vocabulary([b"a\n", b"b\nc"]), frozenset(), 9), Rules(), [0])
-    generation._checks.insert(0, lines(generation._output, 2).check)
+    generation = Generation(Model(Vocabulary([b"a\n", b"b\nc"]), frozenset(), 9), rules, [0])
+    generation._checks.insert(0, lines(generation._output, rules, 2).check)
     progress = generation.advance([0, 1, 0])
-    assert (progress.tokens, progress.text, progress.finish.truncated) == ((0, 1), "a\nb", False)
+    assert (progress.text, progress.finish.truncated) == (text, False)
+    with pytest.raises(InvalidRequest, match="format"):
+        lines(generation._output, Rules(format=Format("regex", "a")), 2)
 
 
 def test_the_family_that_contributors_are_shown_is_the_real_one():

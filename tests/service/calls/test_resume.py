@@ -5,8 +5,9 @@ from dataclasses import asdict, dataclass
 
 import pytest
 
-from service.calls import resume
+from service.calls.replies import describe
 from service.calls.resume import write_resume_token
+from service.model import sampling
 from stopline.v1 import generation_pb2 as pb
 from stopping import InvalidRequest, Snapshot
 from tests.end_to_end.test_resuming import STORED, opened, sealed
@@ -52,9 +53,12 @@ def test_a_new_field_of_the_state_is_written_only_when_it_is_in_use(loaded):
 
 def test_a_new_sampling_option_is_written_only_when_it_is_in_use(tmp_path, monkeypatch):
     # As if the first release had ended at the seed, so that min_p is new. This model switches it on by default.
-    monkeypatch.setattr(resume, "_FIRST_SAMPLING", pb.Sampling.SEED_FIELD_NUMBER)
+    monkeypatch.setattr(sampling, "_LAST_OF_FIRST_RELEASE", pb.Sampling.SEED_FIELD_NUMBER)
     chain.build(tmp_path, min_p=0.5)
     loaded = load(tmp_path)
+    # Batch results store what Describe gives.
+    described = [field.name for field, _ in describe(loaded).default_sampling.ListFields()]
+    assert described == ["temperature", "top_p", "top_k", "min_p"]
     for min_p, is_written in ((0, False), (0.25, True)):
         token = cut(loaded, sampling={"min_p": min_p})
         assert pb.Start.FromString(opened(token)["start"]).sampling.HasField("min_p") == is_written

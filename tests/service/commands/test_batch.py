@@ -78,6 +78,9 @@ def test_results_keep_every_field_of_version_1(batch):
     batch("--trace-eos")
     stored = json.loads(Path(__file__).with_name("results_v1.jsonl").read_text().splitlines()[0])
     assert results()[0].keys() >= stored.keys()
+    # One more, and a file that was begun with the first release could not be carried on.
+    ours, theirs = ([name for name in row["settings"] if "sampling." in name] for row in (results()[0], stored))
+    assert ours == theirs
 
 
 def test_a_truncated_result_is_kept_and_fails_the_run_only_if_asked(batch):
