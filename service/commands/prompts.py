@@ -230,6 +230,9 @@ def _prompt(line: int, count: int, row: dict[str, Any], names: tuple[str, ...], 
         json.dumps(row, ensure_ascii=False).encode()
     except UnicodeEncodeError:
         raise ValueError("it is not valid UTF-8: save the file as UTF-8") from None
+    except RecursionError:
+        # Newer Pythons read JSON that is deeper than they can write.
+        raise ValueError("the JSON is nested too deeply") from None
     keys = {_plain(key): key for key in row}
     name = next((name for name in names if name in keys), None)
     if name is None:

@@ -16,7 +16,8 @@ atexit.register(lambda: print(*sys.modules.keys() - before, file=sys.stderr))
 del sys.argv[0]
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
-LIGHT = (sys.stdlib_module_names - {"asyncio", "ssl"}) | {"service", "stopline"}
+# Python 3.15's traceback imports _missing_stdlib_info, which the standard library's own list leaves out.
+LIGHT = (sys.stdlib_module_names - {"asyncio", "ssl"}) | {"_missing_stdlib_info", "service", "stopline"}
 
 
 @pytest.mark.parametrize("words", ["--help", "--version", *(f"{command} --help" for command in COMMANDS)])

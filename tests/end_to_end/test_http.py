@@ -286,7 +286,7 @@ def test_a_bad_request_is_refused_by_the_callers_name_for_the_field(talker, fiel
         (b"{'prompt': 'a'}", "column 2"),
         (b'{"prompt": "caf\xe9"}', "not UTF-8"),
         (b'{"prompt": "a", "top_p": NaN}', "NaN"),
-        (b"[" * 100_000, "nested"),
+        (b"[" * 1_000_000, "nested"),
         (b'{"n": ' + b"9" * 5000 + b"}", "too long"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

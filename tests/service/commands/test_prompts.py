@@ -95,7 +95,7 @@ def test_a_named_column_is_taken_over_the_usual_one(read):
         ("a.jsonl", b'{"prompt": "\\ud800"}', "UTF-8"),
         ("a.jsonl", b'{"messages": [{"role": "user"}]}', "a role and a content"),
         ("a.jsonl", b"7", "must be an object"),
-        pytest.param("a.jsonl", b"[" * 100_000, "nested too deeply", id="deep"),
+        pytest.param("a.jsonl", b"[" * 1_000_000, "nested too deeply", id="deep"),
     ],
 )
 def test_a_bad_row_is_named_by_its_line_and_costs_no_other(read, name, row, cause):
@@ -105,6 +105,15 @@ def test_a_bad_row_is_named_by_its_line_and_costs_no_other(read, name, row, caus
     assert isinstance(bad, BadInput)
     assert str(bad).startswith(f"{name}:3: ")
     assert cause in str(bad)
+
+
+def test_a_deep_row_is_read_or_named_wherever_pythons_limit_lies(read):
+    depths = [10, *range(5000, 100_000, 5000), 200_000]
+    rows = ('{"prompt": "a", "more": ' + '{"a":' * depth + "1" + "}" * (depth + 1) for depth in depths)
+    found = read("a.jsonl", "\n".join(rows).encode())
+    assert [isinstance(row, BadInput) for row in (found[0], found[-1])] == [False, True]
+    assert len(found) == len(depths)
+    assert all("nested too deeply" in str(row) for row in found if isinstance(row, BadInput))
 
 
 @pytest.mark.parametrize(
