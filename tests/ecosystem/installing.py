@@ -5,7 +5,6 @@ import json
 import shutil
 import sys
 import tomllib
-from unittest import mock
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -78,10 +77,7 @@ class Environment:
     @contextlib.contextmanager
     def serving(self, model, *flags, **options):
         """This environment's own server."""
-        with (
-            mock.patch.object(running, "STOPLINE", str(self.stopline)),
-            running.serving(model, *flags, **options) as server,
-        ):
+        with running.serving(model, *flags, program=(str(self.stopline),), **options) as server:
             assert server.batcher().cmdline()[0] == str(self.python)
             yield server
 
