@@ -101,18 +101,20 @@ class Start(_message.Message):
     def __init__(self, prompt: _Optional[str] = ..., tokens: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., resume_token: _Optional[bytes] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., reasoning: _Optional[_Union[Reasoning, _Mapping]] = ..., format: _Optional[_Union[Format, _Mapping]] = ..., resumable: _Optional[bool] = ..., trace_eos: _Optional[bool] = ..., logprobs: _Optional[_Union[Logprobs, _Mapping]] = ..., cache_salt: _Optional[str] = ..., replay: _Optional[_Union[Replay, _Mapping]] = ...) -> None: ...
 
 class Replay(_message.Message):
-    __slots__ = ("fingerprint", "token_ids", "text_length", "reasoning_length", "interventions")
+    __slots__ = ("fingerprint", "token_ids", "text_length", "reasoning_length", "interventions", "prompt_digest")
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     TEXT_LENGTH_FIELD_NUMBER: _ClassVar[int]
     REASONING_LENGTH_FIELD_NUMBER: _ClassVar[int]
     INTERVENTIONS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_DIGEST_FIELD_NUMBER: _ClassVar[int]
     fingerprint: str
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     text_length: int
     reasoning_length: int
     interventions: _containers.RepeatedCompositeFieldContainer[Intervention]
-    def __init__(self, fingerprint: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., text_length: _Optional[int] = ..., reasoning_length: _Optional[int] = ..., interventions: _Optional[_Iterable[_Union[Intervention, _Mapping]]] = ...) -> None: ...
+    prompt_digest: str
+    def __init__(self, fingerprint: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., text_length: _Optional[int] = ..., reasoning_length: _Optional[int] = ..., interventions: _Optional[_Iterable[_Union[Intervention, _Mapping]]] = ..., prompt_digest: _Optional[str] = ...) -> None: ...
 
 class Intervention(_message.Message):
     __slots__ = ("position", "steer", "refused_token_id")
@@ -139,20 +141,30 @@ class TokenIds(_message.Message):
     def __init__(self, ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Chat(_message.Message):
-    __slots__ = ("messages", "enable_thinking")
+    __slots__ = ("messages", "enable_thinking", "template_kwargs", "add_generation_prompt", "continue_final_message", "reasoning_effort")
     MESSAGES_FIELD_NUMBER: _ClassVar[int]
     ENABLE_THINKING_FIELD_NUMBER: _ClassVar[int]
+    TEMPLATE_KWARGS_FIELD_NUMBER: _ClassVar[int]
+    ADD_GENERATION_PROMPT_FIELD_NUMBER: _ClassVar[int]
+    CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    REASONING_EFFORT_FIELD_NUMBER: _ClassVar[int]
     messages: _containers.RepeatedCompositeFieldContainer[ChatMessage]
     enable_thinking: bool
-    def __init__(self, messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., enable_thinking: _Optional[bool] = ...) -> None: ...
+    template_kwargs: str
+    add_generation_prompt: bool
+    continue_final_message: bool
+    reasoning_effort: str
+    def __init__(self, messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., enable_thinking: _Optional[bool] = ..., template_kwargs: _Optional[str] = ..., add_generation_prompt: _Optional[bool] = ..., continue_final_message: _Optional[bool] = ..., reasoning_effort: _Optional[str] = ...) -> None: ...
 
 class ChatMessage(_message.Message):
-    __slots__ = ("role", "content")
+    __slots__ = ("role", "content", "name")
     ROLE_FIELD_NUMBER: _ClassVar[int]
     CONTENT_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
     role: str
     content: str
-    def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ...) -> None: ...
+    name: str
+    def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("temperature", "top_p", "top_k", "seed", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias")
@@ -270,20 +282,22 @@ class Cancel(_message.Message):
     def __init__(self) -> None: ...
 
 class Started(_message.Message):
-    __slots__ = ("request_id", "prompt_tokens", "token_limit", "warnings", "seed", "fingerprint")
+    __slots__ = ("request_id", "prompt_tokens", "token_limit", "warnings", "seed", "fingerprint", "prompt_digest")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_LIMIT_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_DIGEST_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     prompt_tokens: int
     token_limit: int
     warnings: _containers.RepeatedScalarFieldContainer[str]
     seed: int
     fingerprint: str
-    def __init__(self, request_id: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., token_limit: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., seed: _Optional[int] = ..., fingerprint: _Optional[str] = ...) -> None: ...
+    prompt_digest: str
+    def __init__(self, request_id: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., token_limit: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., seed: _Optional[int] = ..., fingerprint: _Optional[str] = ..., prompt_digest: _Optional[str] = ...) -> None: ...
 
 class Delta(_message.Message):
     __slots__ = ("text", "token_ids", "reasoning_text", "eos_probabilities", "logprobs", "prompt_logprobs", "interventions")
