@@ -39,6 +39,8 @@ class CompiledFormat:
     format: Format
     lark: str = field(repr=False, compare=False)
     outline: Layout | Text | None = field(repr=False, compare=False)
+    # What the caller should know about how the format was read.
+    warnings: tuple[str, ...] = field(default=(), compare=False)
 
 
 def compile_format(format: Format) -> CompiledFormat:
