@@ -6,7 +6,10 @@ and formats come out as they were, and nothing is taken on trust.
 
 from __future__ import annotations
 
+import hashlib
+import struct
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stopping import Generation, Progress, Reason, Steer
@@ -22,6 +25,11 @@ class Replay:
     interventions: tuple[tuple[int, Steer | int], ...]
     # Why the first call ended, if its text shows that it did and its tokens do not.
     ending: Reason
+
+
+def digest_prompt(prompt: Sequence[int]) -> str:
+    """Replicas of different releases compare this, so what goes into it can never change."""
+    return hashlib.sha256(struct.pack(f"<{len(prompt)}I", *prompt)).hexdigest()[:32]
 
 
 def catch_up(generation: Generation, replay: Replay) -> Progress:

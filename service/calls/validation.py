@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal, cast
 
@@ -9,7 +10,7 @@ from google.protobuf.message import Message
 
 import stopping.request
 from engine.interface import Sampling, Scoring
-from service.calls.replay import Replay
+from service.calls.replay import Replay, digest_prompt
 from service.calls.resume import read_resume_token
 from service.model.loaded import LoadedModel
 from service.model.sampling import read_sampling, write_sampling
@@ -45,6 +46,9 @@ class Request:
     cache_salt: str
     # A serialized Start with every default filled in, for a resume token to carry.
     carried: bytes
+    prompt_digest: str
+    # For `Started`, before the generation's own. They know their fields: see `stopping.errors`.
+    warnings: tuple[str, ...]
 
     @property
     def tokens(self) -> tuple[int, ...]:
@@ -58,6 +62,7 @@ def read_request(start: pb.Start, loaded: LoadedModel) -> Request:
         start, resume = read_resume_token(start, loaded.fingerprint)
     refuse_unknown_fields(start, "start")
     prompt = _read_prompt(start, loaded, resumed=bool(resume))
+    prompt_digest = digest_prompt(prompt)
     sampling = read_sampling(start.sampling, loaded.default_sampling, loaded.model)
     rules, limits = _read_rules(start, loaded), start.stopping
     check_range("logprobs.top", start.logprobs.top, 0, MAX_TOP_LOGPROBS)
@@ -80,13 +85,15 @@ def read_request(start: pb.Start, loaded: LoadedModel) -> Request:
         scoring=Scoring(logprobs or start.trace_eos, start.logprobs.prompt, start.logprobs.top, watched),
         rules=rules,
         resume=resume,
-        replay=_read_replay(start, loaded) if start.HasField("replay") else None,
+        replay=_read_replay(start, loaded, prompt_digest) if start.HasField("replay") else None,
         logprobs=logprobs,
         trace_eos=start.trace_eos,
         fail_on_truncation=fails,
         max_time=limits.max_time_ms / 1000 if limits.HasField("max_time_ms") else None,
         cache_salt=start.cache_salt,
         carried=carried.SerializeToString(),
+        prompt_digest=prompt_digest,
+        warnings=tuple(_warn_of_spelled_stops(rules)),
     )
 
 
@@ -105,10 +112,16 @@ def refuse_unknown_fields(message: Message, name: str) -> None:
         raise invalid(name, " has a field that this server does not know: upgrade the server, or leave it out")
 
 
-def _read_replay(start: pb.Start, loaded: LoadedModel) -> Replay:
+def _read_replay(start: pb.Start, loaded: LoadedModel, prompt_digest: str) -> Replay:
     replay = start.replay
     if replay.fingerprint != loaded.fingerprint:
         raise invalid("replay.fingerprint", " is another model's: send the call to a replica of that one")
+    if replay.prompt_digest and replay.prompt_digest != prompt_digest:
+        raise invalid(
+            "replay.prompt_digest",
+            " is another prompt's: the input, the chat template or a date that it writes has changed since the first "
+            "call, so start the call again",
+        )
     if not start.sampling.HasField("seed"):
         raise invalid("replay", " needs sampling.seed: set it to the first call's Started.seed")
     check_range(Phrase("the number of ", Field("replay.token_ids")), len(replay.token_ids), 0, loaded.model.context)
@@ -184,6 +197,17 @@ def _read_rules(start: pb.Start, loaded: LoadedModel) -> Rules:
     rules = {name: value for name, value in _values(start.stopping).items() if name not in _SERVERS_OWN}
     format = _read_format(start.format) if start.HasField("format") else None
     return Rules(**rules, reasoning=reasoning, format=format, resumable=start.resumable)
+
+
+def _warn_of_spelled_stops(rules: Rules) -> Iterator[Phrase]:
+    """In Python, protobuf takes a bare string for a list of its characters, and the message does not show it."""
+    for name, stops in (("stop_strings", rules.stop_strings), ("stop_patterns", rules.stop_patterns)):
+        if len(stops) > 1 and all(len(stop) == 1 for stop in stops) and any(stop.isalpha() for stop in stops):
+            whole = excerpt("".join(stops))
+            yield Phrase(
+                Field(f"stopping.{name}"),
+                f" is {len(stops)} stops of one character each: if the one stop {whole} was meant, put it in a list",
+            )
 
 
 def _values(message: Any) -> dict[str, Any]:

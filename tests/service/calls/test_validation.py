@@ -108,3 +108,21 @@ def test_an_error_carries_the_field_at_fault(loaded, path, value):
 def test_only_a_prompt_that_is_too_long_has_the_code_for_it(loaded, start, field, code):
     error = refusal(loaded, **start)
     assert (error.field, error.code) == (field, code)
+
+
+def test_a_replay_of_a_prompt_that_has_changed_is_refused(loaded):
+    first, _ = begin(loaded, prompt="ab", sampling={"seed": 1})
+    replay = {"fingerprint": loaded.fingerprint, "prompt_digest": first.prompt_digest}
+    assert begin(loaded, tokens={"ids": first.prompt}, sampling={"seed": 1}, replay=replay)[0].replay
+    assert refusal(loaded, prompt="ba", sampling={"seed": 1}, replay=replay).field == "replay.prompt_digest"
+    # Older clients send no digest.
+    assert begin(loaded, prompt="ba", sampling={"seed": 1}, replay={"fingerprint": loaded.fingerprint})[0].replay
+
+
+@pytest.mark.parametrize("field", ["stop_strings", "stop_patterns"])
+def test_a_stop_that_protobuf_took_apart_gets_a_warning(loaded, field):
+    [warning] = begin(loaded, prompt="a", stopping={field: "END"})[0].warnings
+    assert f"stopping.{field}" in warning
+    assert "'END'" in warning
+    for stops in (["END"], ["a"], ["!", ",", "\n"], ["a", "bc"]):
+        assert not begin(loaded, prompt="a", stopping={field: stops})[0].warnings
