@@ -18,7 +18,7 @@ from stopline.v1 import generation_pb2 as pb
 from stopping import Format, Reason, Reasoning, Rules, Snapshot, Steer
 from stopping.checks import check_range, check_room, check_tokens
 from stopping.errors import Field, Phrase, excerpt, invalid
-from stopping.segments.markers import KNOWN_MARKERS
+from stopping.segments.families import KNOWN_MARKERS
 
 MAX_MESSAGE_BYTES = 16 << 20
 MAX_CHAT_MESSAGES = 10_000

@@ -7,24 +7,17 @@ from collections.abc import Sequence
 from stopping.errors import excerpt, invalid
 from stopping.request import Reasoning
 from stopping.segments import Event
+from stopping.segments.families import markers_shown
 from stopping.text.detokenizer import detokenizer_after
 from stopping.text.vocabulary import Vocabulary
 
-KNOWN_MARKERS = (
-    ("<think>", "</think>"),
-    ("<thinking>", "</thinking>"),
-    ("<seed:think>", "</seed:think>"),
-    ("<|START_THINKING|>", "<|END_THINKING|>"),
-    ("[THINK]", "[/THINK]"),
-    ("◁think▷", "◁/think▷"),
-)
 # Prompt tokens searched for a marker, besides one for each of its bytes.
 TAIL = 64
 
 
 def find_markers(template: str) -> tuple[str, str] | None:
     """Some chat templates spell only the close marker, to cut old traces out of the history."""
-    return next((pair for pair in KNOWN_MARKERS if pair[0] in template or pair[1] in template), None)
+    return markers_shown(template)
 
 
 class Markers:
