@@ -128,7 +128,8 @@ class Call:
         replayed: Progress | None,
         on_first_token: Callable[[], None],
     ) -> None:
-        self.request, self.warnings, self._on_first_token = request, generation.phrased_warnings, on_first_token
+        self.request, self._on_first_token = request, on_first_token
+        self.warnings = request.warnings + generation.phrased_warnings
         if request.replay and replayed:
             self._position = len(request.replay.tokens)
             self._known_text, self._known_reasoning = request.replay.text_length, request.replay.reasoning_length
@@ -136,9 +137,10 @@ class Call:
             request_id=self.id,
             prompt_tokens=len(request.tokens),
             token_limit=generation.token_limit,
-            warnings=generation.warnings,
+            warnings=map(str, self.warnings),
             seed=request.sampling.seed,
             fingerprint=fingerprint,
+            prompt_digest=request.prompt_digest,
         )
         self._metrics.prompt_tokens += self.started.prompt_tokens
         if replayed:
