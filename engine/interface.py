@@ -17,7 +17,6 @@ class Range(NamedTuple):
 
     least: float
     most: float
-    excludes_least: bool = False
 
 
 class Sampling(NamedTuple):
@@ -28,13 +27,18 @@ class Sampling(NamedTuple):
 
     temperature: Annotated[float, Range(0, 1e6)] = 1.0
     top_k: Annotated[int, Range(0, 2**32 - 1)] = 0
-    top_p: Annotated[float, Range(0, 1, excludes_least=True)] = 1.0
+    top_p: Annotated[float, Range(0, 1)] = 1.0
     min_p: Annotated[float, Range(0, 1)] = 0.0
     repetition_penalty: Annotated[float, Range(1e-6, 1e6)] = 1.0
     presence_penalty: Annotated[float, Range(-1e6, 1e6)] = 0.0
     frequency_penalty: Annotated[float, Range(-1e6, 1e6)] = 0.0
     logit_bias: tuple[tuple[int, float], ...] = ()
     seed: int = 0
+
+    @property
+    def greedy(self) -> bool:
+        """Whether the likeliest token is always the choice. Any top-p above zero would draw among those that tie."""
+        return not (self.temperature and self.top_p)
 
 
 class Scoring(NamedTuple):

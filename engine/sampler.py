@@ -36,12 +36,12 @@ def sample(
     if constraint.mask is not None:
         allowed = np.unpackbits(np.frombuffer(constraint.mask, np.uint8), count=len(logits), bitorder="little")
         overruled = not allowed[best]
-        if overruled or sampling.temperature:
+        if overruled or not sampling.greedy:
             logits = np.where(allowed.view(np.bool_), logits, np.float32(-np.inf))
             best = int(logits.argmax())
     if logits[best] == -np.inf:
         raise NothingAllowed
-    if not sampling.temperature:
+    if sampling.greedy:
         return best, overruled
     return _draw(logits - logits[best], sampling, random_fraction(sampling.seed, len(tokens))), overruled
 

@@ -66,7 +66,7 @@ class SamplingBatch:
     repeated, repeated_by        places under a repetition penalty, and the penalty
     NAME, NAME_by                places to shift and by how much, for each NAME in SHIFTS
     masked, masks                the picks that have a mask, and its bytes
-    drawn, draws                 the picks with a temperature, and [temperature, min-p, uniform]
+    drawn, draws                 the picks that are not greedy, and [temperature, min-p, uniform]
     cut, cuts                    which of the drawn have top-k or top-p, and [k, p]
     scored, watched              the picks to score, and their watched tokens, padded with -1
     """
@@ -112,7 +112,7 @@ def _pack(picks: Sequence[_Pick], vocabulary: int) -> SamplingBatch:
         if constraint.mask is not None:
             whole["masked"].append(index)
             masks.append(constraint.mask[:mask_size].ljust(mask_size, b"\0"))
-        if sampling.temperature:
+        if not sampling.greedy:
             top_k = sampling.top_k if 0 < sampling.top_k < vocabulary else vocabulary
             if top_k < vocabulary or sampling.top_p < 1:
                 whole["cut"].append(len(whole["drawn"]))

@@ -89,7 +89,7 @@ def test_after_a_resume_the_model_has_read_the_final_sequence(llama, reference):
 
 
 def test_greedy_tokens_are_the_likeliest(llama, reference):
-    for sampling in ({"temperature": 0}, {"top_k": 1}, {"top_p": 1e-6}, {"min_p": 1}, {"temperature": 1e-30}):
+    for sampling in ({"temperature": 0}, {"top_k": 1}, {"top_p": 0}, {"min_p": 1}, {"temperature": 1e-30}):
         reply = generate(llama, tokens={"ids": PROMPT}, sampling=sampling, stopping=FREE)
         assert reply.tokens == reference(PROMPT + reply.tokens)[len(PROMPT) - 1 : -1].argmax(-1).tolist()
 

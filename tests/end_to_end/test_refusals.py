@@ -26,7 +26,7 @@ FIELDS = [
     ("sampling.temperature", -1),
     ("sampling.temperature", math.nan),
     ("sampling.temperature", math.inf),
-    ("sampling.top_p", 0),
+    ("sampling.top_p", -0.1),
     ("sampling.top_p", 1.5),
     ("sampling.min_p", 2),
     ("sampling.repetition_penalty", 0),

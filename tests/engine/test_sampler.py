@@ -99,7 +99,7 @@ def test_any_mix_of_extreme_settings_picks_an_allowed_token():
     extremes = {
         "temperature": [0.0, 1e-6, 1.0, 1e6],
         "top_k": [0, 1, 49, 2**32 - 1],
-        "top_p": [TINY, 1 - 2**-24, 1.0],
+        "top_p": [0.0, TINY, 1 - 2**-24, 1.0],
         "min_p": [0.0, TINY, 1.0],
         "repetition_penalty": [1e-6, 1.0, 1e6],
         "presence_penalty": [-1e6, 0.0, 1e6],
@@ -117,6 +117,12 @@ def test_top_k_breaks_a_tie_by_the_lower_token_and_top_p_keeps_all_that_tie():
     level = np.zeros(8, np.float32)
     assert {draw(logits=level, temperature=1.0, top_k=2, seed=seed)[0] for seed in range(99)} == {0, 1}
     assert {draw(logits=level, temperature=1.0, top_p=0.25, seed=seed)[0] for seed in range(99)} == set(range(8))
+
+
+def test_a_top_p_of_zero_keeps_one_token_even_in_a_tie_or_under_a_mask():
+    level, masked = np.zeros(8, np.float32), Constraint(mask=mask_of([10, 20]))
+    assert {draw(logits=level, temperature=1.0, top_p=0.0, seed=seed)[0] for seed in range(20)} == {0}
+    assert {draw(masked, temperature=9.0, top_p=0.0, seed=seed) for seed in range(20)} == {draw(masked, temperature=0)}
 
 
 def test_a_mask_reports_when_it_overrules_the_model():

@@ -41,7 +41,7 @@ def random_task(chance, vocabulary):
     settings = Sampling(
         temperature=chance.choice([0, 1e-6, 0.7, 1, 2]),
         top_k=chance.choice([0, 0, 1, 5, 40, vocabulary - 1, vocabulary + 1]),
-        top_p=chance.choice([1, 1, 0.95, 0.41, 1e-9]),
+        top_p=chance.choice([1, 1, 0.95, 0.41, 1e-9, 0]),
         min_p=chance.choice([0, 0, 0.1, 1]),
         repetition_penalty=chance.choice([1, 1.3, 0.8]),
         presence_penalty=chance.choice([0, 0.5]),
