@@ -1,4 +1,7 @@
-"""One run of ghz against a server on loopback, with what the server counted meanwhile."""
+"""One run of ghz against a server on loopback, with what the server counted meanwhile.
+
+No config names the proto, so every run also checks that reflection gives ghz all that it needs.
+"""
 
 import json
 import math

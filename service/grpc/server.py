@@ -6,14 +6,15 @@ import math
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
 
 from service.calls.validation import MAX_MESSAGE_BYTES
 from service.errors import CannotStart
 from service.grpc.methods import SERVICE, GenerationService
+from service.grpc.reflection import reflection_handlers
 from service.network.ports import address, listen
 from service.processes.bridge import in_asyncio
 from service.settings import Settings
+from stopline.v1 import generation_pb2 as pb
 
 _OPTIONS = [
     # On by default, which lets a second server take the same port in silence.
@@ -40,10 +41,10 @@ class GrpcServer:
             options.append(
                 ("grpc.max_connection_age_ms", min(math.ceil(settings.max_connection_age * 1000), 2**31 - 1))
             )
-        self._server = grpc.aio.server(handlers=[service.handler()], options=options)
+        handlers = [service.handler(), *reflection_handlers([pb.DESCRIPTOR, health_pb2.DESCRIPTOR])]
+        self._server = grpc.aio.server(handlers=handlers, options=options)
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
         # gRPC does not say why it could not bind.
         listen("--port", settings.host, settings.port).close()
         where = address(settings.host, settings.port)

@@ -66,6 +66,8 @@ def test_reflection_lists_and_describes_the_service(grpcurl, address):
     described = run(grpcurl, "-plaintext", address, "describe", SERVICE)
     assert set(re.findall(r"rpc (\w+)", described)) == {"Generate", "Complete", "Describe"}
     assert "bool truncated = 2;" in run(grpcurl, "-plaintext", address, "describe", "stopline.v1.Finish")
+    for symbol, kind in ((f"{SERVICE}.Generate", "method"), ("stopline.v1.Finish.landed", "field")):
+        assert f"is a {kind}" in run(grpcurl, "-plaintext", address, "describe", symbol)
 
 
 @pytest.mark.parametrize("service", ["", SERVICE])

@@ -10,7 +10,6 @@ import grpc
 import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 import stopline
 from tests.end_to_end.calls import CHAT, COUNT, ENDLESS, Stream, describe, generate, refusal
@@ -54,13 +53,6 @@ def test_health_is_reported_for_the_process_and_for_the_service(talker):
         reply = health.Check(health_pb2.HealthCheckRequest(service=name), timeout=PATIENCE)
         assert reply.status == health_pb2.HealthCheckResponse.SERVING
     assert talker.get("/health")
-
-
-def test_reflection_gives_the_whole_api(talker):
-    database = ProtoReflectionDescriptorDatabase(talker.channel)
-    assert {SERVICE, "grpc.health.v1.Health"} <= set(database.get_services())
-    methods = database.FindFileContainingSymbol(SERVICE).service[0].method
-    assert [method.name for method in methods] == ["Generate", "Complete", "Describe"]
 
 
 def test_it_listens_on_loopback_alone(talker):
