@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from stopping.errors import Field, Phrase, excerpt, invalid
 from stopping.output import Output
 from stopping.regex import Patterns, PatternScanner
-from stopping.request import Model, Rules
+from stopping.request import EosRamp, Model, Reasoning, Repetition, Rules
+from stopping.values import check_count, check_number, check_switch, check_texts, check_type
 
 MAX_STOP_STRINGS = 10_000
 MAX_STOP_LENGTH = 4096
@@ -59,12 +60,7 @@ def check_stop_strings(field: str, added: Sequence[str], rules: Rules, present: 
 
 
 def check_rules(rules: Rules, model: Model, resumed: bool) -> None:
-    counts = {f"stopping.{name}": getattr(rules, name) for name in ("max_tokens", "min_tokens", "land_within")}
-    if rules.reasoning:
-        counts |= {f"reasoning.{name}": getattr(rules.reasoning, name) for name in ("max_tokens", "answer_reserve")}
-    for field, value in counts.items():
-        if value is not None and (value < 0 or value % 1):
-            raise invalid(field, f" is {value} but must be 0 or more, and whole")
+    _check_values(rules)
     if rules.max_tokens is not None and rules.min_tokens > rules.max_tokens and not resumed:
         raise invalid(
             "stopping.min_tokens",
@@ -99,6 +95,36 @@ def check_rules(rules: Rules, model: Model, resumed: bool) -> None:
                 raise invalid(f"stopping.{name}", " cannot be combined with a format, which it would break: drop one")
 
 
+def _check_values(rules: Rules) -> None:
+    """Each value is of its kind, so that the checks of ranges and clashes can compare them."""
+    counts: dict[str, object] = {"stopping.min_tokens": rules.min_tokens}
+    counts |= {f"stopping.stop_token_ids[{index}]": token for index, token in enumerate(rules.stop_token_ids)}
+    optional_counts = {"stopping.max_tokens": rules.max_tokens, "stopping.land_within": rules.land_within}
+    check_number("stopping.eos_bias", rules.eos_bias)
+    check_texts("stopping.stop_strings", rules.stop_strings)
+    check_texts("stopping.stop_patterns", rules.stop_patterns)
+    check_switch("resumable", rules.resumable)
+    for name in ("include_stop", "ignore_eos"):
+        check_switch(f"stopping.{name}", getattr(rules, name))
+    if rules.format:
+        check_switch("format.no_landing", rules.format.no_landing)
+    if (ramp := rules.eos_ramp) is not None:
+        check_type("stopping.eos_ramp", ramp, EosRamp)
+        check_number("stopping.eos_ramp.bias", ramp.bias)
+        counts |= {f"stopping.eos_ramp.{name}": getattr(ramp, name) for name in ("start_tokens", "target_tokens")}
+    if (loop := rules.repetition) is not None:
+        check_type("stopping.repetition", loop, Repetition)
+        counts |= {f"stopping.repetition.{name}": getattr(loop, name) for name in ("max_period", "repeats")}
+    if (reasoning := rules.reasoning) is not None:
+        check_type("reasoning", reasoning, Reasoning)
+        check_type("reasoning.open", reasoning.open, str)
+        check_type("reasoning.close", reasoning.close, str)
+        optional_counts |= {f"reasoning.{name}": getattr(reasoning, name) for name in ("max_tokens", "answer_reserve")}
+    counts |= {field: value for field, value in optional_counts.items() if value is not None}
+    for field, value in counts.items():
+        check_count(field, value)
+
+
 def check_range(field: str, value: float, least: float, most: float, above: bool = False) -> None:
     """NaN is in no range."""
     if not (least < value <= most if above else least <= value <= most):
@@ -125,7 +151,7 @@ def find_warnings(rules: Rules, model: Model, output: Output, patterns: Patterns
 
 
 def _risky_stops(rules: Rules, model: Model, patterns: Patterns | None) -> list[str]:
-    texts = (model.vocabulary.texts[token] for token in rules.stop_token_ids)
+    texts = (model.vocabulary.texts[int(token)] for token in rules.stop_token_ids)
     risky = [f"the stop string {excerpt(string)}" for string in rules.stop_strings if string in ORDINARY_PROSE]
     risky += [f"the stop token {excerpt(text)}" for text in texts if text and text in ORDINARY_PROSE]
     if patterns and (span := PatternScanner(patterns).feed(ORDINARY_PROSE, True)):

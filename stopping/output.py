@@ -14,7 +14,7 @@ class Output:
         self.earlier = earlier
         self.answer = Transcript()
         self.end_tokens = frozenset() if rules.ignore_eos else model.end_tokens
-        self.final_tokens = self.end_tokens | frozenset(rules.stop_token_ids)
+        self.final_tokens = self.end_tokens | frozenset(map(int, rules.stop_token_ids))
         self.min_tokens = rules.min_tokens
         # Tokens that go to the model in place of its own choice, the next one first.
         self.forced: list[int] = []
@@ -32,7 +32,7 @@ class Output:
         self.set_budget(rules.max_tokens)
 
     def set_budget(self, max_tokens: int | None) -> None:
-        budget = self._cap if max_tokens is None else min(max_tokens, self._cap)
+        budget = self._cap if max_tokens is None else min(int(max_tokens), self._cap)
         self.token_limit = min(budget, self.room)
         self.limit_reason = Reason.MAX_TOKENS if budget <= self.room else Reason.CONTEXT
         self.last_token = self.earlier + self.token_limit

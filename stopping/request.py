@@ -12,6 +12,7 @@ from stopping.formats import CompiledFormat, Format, FormatVocabulary, compile_f
 from stopping.pretrained import read_context, read_end_tokens, read_vocabulary
 from stopping.regex import Patterns, compile_patterns
 from stopping.text.vocabulary import Vocabulary
+from stopping.values import check_count, check_switch, check_texts
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,10 @@ class Steer:
 
     def __post_init__(self) -> None:
         _make_tuples(self, "steer", "add_stop_strings")
+        check_texts("steer.add_stop_strings", self.add_stop_strings)
+        check_switch("steer.wrap_up", self.wrap_up)
+        if self.max_tokens is not None:
+            check_count("steer.max_tokens", self.max_tokens)
 
 
 def _make_tuples(record: Rules | Steer, part: str, *fields: str) -> None:

@@ -12,7 +12,7 @@ class Loop(Rule):
     def __init__(self, output: Output, repetition: Repetition) -> None:
         self._tokens, self._repeats = output.tokens, repetition.repeats
         # runs[p] is how many tokens in a row have equalled the token p places before them.
-        self._runs = [0] * (repetition.max_period + 1)
+        self._runs = [0] * (int(repetition.max_period) + 1)
         self._read = 0
 
     def check(self) -> Verdict | None:

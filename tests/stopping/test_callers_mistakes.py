@@ -1,9 +1,25 @@
 """Mistakes that protobuf's types spare the server, and that a caller of the library can make."""
 
+import math
+import re
+
+import numpy as np
 import pytest
 import torch
 
-from stopping import Format, Generation, InvalidRequest, Model, Reason, Reasoning, Rules, Steer, Vocabulary
+from stopping import (
+    EosRamp,
+    Format,
+    Generation,
+    InvalidRequest,
+    Model,
+    Reason,
+    Reasoning,
+    Repetition,
+    Rules,
+    Steer,
+    Vocabulary,
+)
 from tests.stopping.playing import play
 
 TINY = Model(Vocabulary([b"a", b"b"]), frozenset({1}), 9)
@@ -21,7 +37,47 @@ MISTAKES = {
     "format.kind is 'json'": lambda: Format("json", "{}"),
     "format.json_schema is a dict": lambda: Format("json_schema", {"type": "string"}),
     "only the tokens can give Reason.EOS": lambda: play("a|b", events={1: Reason.EOS}),
+    "steer.wrap_up is 'no'": lambda: Steer(wrap_up="no"),
+    r"steer.add_stop_strings\[1\] is 7": lambda: Steer(add_stop_strings=["a", 7]),
+    r"stopping.stop_strings\[0\] is b'a'": lambda: play("a", stop_strings=[b"a"]),
+    r"stopping.stop_patterns\[0\] is re.compile": lambda: play("a", stop_patterns=[re.compile("a")]),
+    "stopping.ignore_eos is 'false'": lambda: play("a", ignore_eos="false"),
+    "format.no_landing is 'no'": lambda: play("a", format=Format("regex", "a", no_landing="no")),
+    "stopping.eos_bias is True": lambda: play("a", eos_bias=True),
+    "stopping.eos_ramp.bias is '1'": lambda: play("a", eos_ramp=EosRamp(target_tokens=5, bias="1")),
+    "stopping.min_tokens is None": lambda: play("a", min_tokens=None),
+    "stopping.repetition is .* of type Repetition": lambda: play("a", repetition={"max_period": 1, "repeats": 2}),
+    "reasoning is True": lambda: play("a", reasoning=True),
+    "reasoning.open is None": lambda: play("a", reasoning=Reasoning(open=None, close=">")),
 }
+COUNTS = {
+    "steer.max_tokens": lambda n: play("a|b", events={1: Steer(max_tokens=n)}),
+    "stopping.max_tokens": lambda n: play("a", max_tokens=n),
+    "stopping.min_tokens": lambda n: play("a", min_tokens=n),
+    "stopping.land_within": lambda n: play("a", land_within=n),
+    "stopping.stop_token_ids[0]": lambda n: play("a", stop_token_ids=[n]),
+    "stopping.repetition.max_period": lambda n: play("a", repetition=Repetition(max_period=n, repeats=2)),
+    "stopping.repetition.repeats": lambda n: play("a", repetition=Repetition(max_period=1, repeats=n)),
+    "stopping.eos_ramp.start_tokens": lambda n: play("a", eos_ramp=EosRamp(start_tokens=n, target_tokens=9, bias=1)),
+    "stopping.eos_ramp.target_tokens": lambda n: play("a", eos_ramp=EosRamp(target_tokens=n, bias=1)),
+    "reasoning.max_tokens": lambda n: play("a", reasoning=Reasoning(open="<", close=">", max_tokens=n)),
+    "reasoning.answer_reserve": lambda n: play("a", reasoning=Reasoning(open="<", close=">", answer_reserve=n)),
+}
+
+
+@pytest.mark.parametrize("field", COUNTS)
+def test_every_count_must_be_whole_and_not_negative(field):
+    for wrong in (-5, 2.5, True, math.nan, math.inf, "3", [3], np.int64(-1), np.float32(2.5)):
+        with pytest.raises(InvalidRequest, match="must be 0 or more, and whole") as caught:
+            COUNTS[field](wrong)
+        assert caught.value.field == field
+    for three in (3.0, np.int64(3), torch.tensor(3)):
+        assert COUNTS[field](three) == COUNTS[field](3)
+
+
+def test_stop_tokens_in_a_tensor_stop():
+    generation = Generation(TINY, Rules(stop_token_ids=torch.tensor([0])), [0])
+    assert generation.advance([0]).finish.reason is Reason.STOP_TOKEN
 
 
 @pytest.mark.parametrize("cause", MISTAKES)

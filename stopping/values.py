@@ -1,0 +1,48 @@
+"""Checks on single values. Protobuf's types spare the server most of these mistakes, but not the library's callers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from numbers import Real
+from operator import index
+from typing import Any
+
+from stopping.errors import invalid
+
+
+def check_count(field: str, value: Any) -> None:
+    """A float will do if it is whole, and so will NumPy's and torch's integers. A bool is never meant as a count."""
+    try:
+        number: Any = value if isinstance(value, Real) else index(value)
+        is_count = number >= 0 and number % 1 == 0
+    except TypeError:
+        is_count = False
+    if not is_count or isinstance(value, bool):
+        raise invalid(field, f" is {_shown(value)} but must be 0 or more, and whole")
+
+
+def check_number(field: str, value: object) -> None:
+    if isinstance(value, bool) or not hasattr(value, "__float__"):
+        raise invalid(field, f" is {_shown(value)} but must be a number")
+
+
+def check_switch(field: str, value: object) -> None:
+    """Any string but the empty one would switch it on, "false" too."""
+    if value not in (True, False, None):
+        raise invalid(field, f" is {_shown(value)} but must be True or False")
+
+
+def check_type(field: str, value: object, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise invalid(field, f" is {_shown(value)} but must be of type {kind.__name__}")
+
+
+def check_texts(field: str, values: Iterable[object]) -> None:
+    for position, value in enumerate(values):
+        if not isinstance(value, str):
+            check_type(f"{field}[{position}]", value, str)
+
+
+def _shown(value: object, most: int = 60) -> str:
+    text = repr(value)
+    return text if len(text) <= most else f"{text[:most]}..."
