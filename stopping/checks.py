@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from stopping.errors import Field, Phrase, excerpt, invalid
 from stopping.output import Output
 from stopping.regex import Patterns, PatternScanner
-from stopping.request import EosRamp, Model, Reasoning, Repetition, Rules
+from stopping.request import Compiled, EosRamp, Model, Reasoning, Repetition, Rules
 from stopping.values import check_count, check_number, check_switch, check_texts, check_type
 
 MAX_STOP_STRINGS = 10_000
@@ -132,8 +132,10 @@ def check_range(field: str, value: float, least: float, most: float, above: bool
         raise invalid(field, f" is {value:.7g} but must be {bounds}")
 
 
-def find_warnings(rules: Rules, model: Model, output: Output, patterns: Patterns | None) -> tuple[str, ...]:
-    warnings = _risky_stops(rules, model, patterns)[:MAX_RISKY_STOP_WARNINGS]
+def find_warnings(rules: Rules, model: Model, output: Output, compiled: Compiled) -> tuple[str, ...]:
+    warnings = _risky_stops(rules, model, compiled.patterns)[:MAX_RISKY_STOP_WARNINGS]
+    if format := compiled.format:
+        warnings += [Phrase(Field(f"format.{format.format.kind}"), ": ", warning) for warning in format.warnings]
     for name, asked in (("max_tokens", rules.max_tokens), ("min_tokens", rules.min_tokens - output.earlier)):
         if asked is not None and asked > output.token_limit and output.token_limit != rules.max_tokens:
             cause = "the context has room for" if output.token_limit == output.room else "the server's cap is"

@@ -82,7 +82,7 @@ class Generation:
             self._replay(resume, model)
         segments.keep_room()
         # For the server, with their fields marked: see `stopping.errors`.
-        self.phrased_warnings = checks.find_warnings(rules, model, output, compiled.patterns)
+        self.phrased_warnings = checks.find_warnings(rules, model, output, compiled)
         self.warnings = tuple(map(str, self.phrased_warnings))
 
     def forced(self) -> tuple[int, ...]:

@@ -2,10 +2,13 @@
 
 import math
 import re
+from dataclasses import replace
 
 import pytest
 
 from stopping import EosRamp, Format, Generation, InvalidRequest, Reasoning, Repetition, Rules, Snapshot, checks
+from stopping.errors import rename_fields
+from stopping.request import Compiled, compile_rules
 from tests.stopping.playing import ids, model_with
 
 MODEL = model_with(context=100, cap=50)
@@ -78,3 +81,11 @@ def test_what_may_surprise_is_obeyed_with_one_warning(rules, prompt, limit, says
     generation = Generation(MODEL, rules, [9] * prompt)
     assert generation.token_limit == limit
     assert [says in warning for warning in generation.warnings] == ([True] if says else [])
+
+
+def test_a_formats_warnings_open_with_its_field():
+    format = Format("json_schema", "{}")
+    compiled = Compiled(format=replace(compile_rules((), format).format, warnings=("a note",)))
+    generation = Generation(MODEL, Rules(format=format), [9], compiled=compiled)
+    assert generation.warnings == ("format.json_schema: a note",)
+    assert rename_fields(generation.phrased_warnings[0], str.upper) == "FORMAT.JSON_SCHEMA: a note"
