@@ -12,13 +12,17 @@ import trio
 from actors.drafter import Drafter
 from actors.errands import run_errand
 from actors.link import Lease
-from actors.planner import Finished, NewGrant, SameGrant, StepPlanner
+from actors.pace import PLENTY, Outlook, Pace
+from actors.planner import Finished, NewGrant, SameGrant, StepPlan, StepPlanner
 from actors.runtime import Inbox, Reply
 from engine.interface import Failed, Sampled, Scoring
 from stopping import Generation, Progress, Reason, Steer
 
 # At most two Sampled, and one message of each other kind, are ever on their way.
 INBOX_CAPACITY = 8
+# Seconds set aside for each token of a closing plan. Checking one takes a third of this, and several requests may close
+# at once.
+CLOSING_COST = 0.0002
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +59,9 @@ class Outlet(Protocol):
     def steered(self, steer: Steer) -> None:
         """This steer takes effect after the tokens that have been put so far."""
 
+    def hurried(self, tokens: int) -> None:
+        """After the tokens that have been put so far, the generation was told that time allows so many more."""
+
     def backed_up(self) -> bool:
         """Whether the reader is too far behind. After a yes, the actor is told `Drained` when it is not."""
 
@@ -65,12 +72,15 @@ class RequestConfig:
     # Whether a token's rules can take long enough to belong in a thread.
     slow: bool = False
     # On Trio's clock. From the first time on, the next token is the last. At the second, it is not waited for.
+    # A generation that lands on time does so at the second.
     end_from: float = math.inf
     end_at: float = math.inf
     # Whether to give credit for a second token before the first is read, where the rules allow it.
     runs_ahead: bool = False
     # How many rows a step can have at little more than the cost of one. Those that are spare go to drafts.
     cheap_rows: int = 0
+    # Whether the caller reads the text as it comes.
+    streamed: bool = True
 
 
 async def run_request(
@@ -86,7 +96,7 @@ async def run_request(
     Returns once `out` has the `Finish`. Raises `InvalidRequest` for a bad steer, and `ModelFault`.
     """
     state = _RequestState(generation, lease, out, config, drafter)
-    with lease, trio.move_on_at(config.end_at) as out_of_time:
+    with lease, state.time_limit:
         await state.begin()
         if state.finished:
             return
@@ -107,8 +117,8 @@ async def run_request(
                     assert_never(message)
             if state.finished:
                 return
-    if out_of_time.cancelled_caught:
-        state.end(Reason.TIME)
+    if state.time_limit.cancelled_caught:
+        await state.run_out()
 
 
 class _RequestState:
@@ -116,7 +126,9 @@ class _RequestState:
         self, generation: Generation, lease: Lease, out: Outlet, config: RequestConfig, drafter: Drafter | None
     ) -> None:
         self._generation, self._lease, self._out, self._config = generation, lease, out, config
-        self._planner = StepPlanner(generation, drafter, config.scoring.output)
+        self._planner = StepPlanner(generation, drafter, config.scoring.output, config.streamed)
+        self.time_limit = trio.move_on_at(config.end_at)
+        self._pace = Pace() if generation.lands_on_time else None
         self.finished = False
         # The grant that waits while the reader is too far behind.
         self._withheld: NewGrant | SameGrant | None = None
@@ -134,15 +146,16 @@ class _RequestState:
         """Pass on what came of a step, and then end, pause, or give credit for the next."""
         config, lease, out = self._config, self._lease, self._out
         spare_rows = config.cheap_rows and config.cheap_rows // lease.running - 1
+        outlook = self._outlook(self._pace, message) if self._pace else None
         if config.slow:
-            plan = await run_errand(partial(self._planner.plan, message, spare_rows, self._steady))
+            plan = await run_errand(partial(self._planner.plan, message, spare_rows, self._steady, outlook))
         else:
-            plan = self._planner.plan(message, spare_rows, self._steady)
+            plan = self._planner.plan(message, spare_rows, self._steady, outlook)
+        if outlook:
+            self.time_limit.deadline = config.end_at - CLOSING_COST * self._planner.closing
         if message is not None:
             lease.keep(len(plan.sampled.tokens))
-        out.put(plan.sampled, message)
-        for progress in plan.forced:
-            out.put(progress)
+        self._pass_on(plan, message)
 
         if isinstance(plan.next, Finished):
             self.finished = True
@@ -168,6 +181,25 @@ class _RequestState:
     def end(self, reason: Reason) -> None:
         self._out.put(self._generation.end(reason))
         self.finished = True
+
+    async def run_out(self) -> None:
+        """End because the time is up. The lease is gone, so the step in flight is not waited for."""
+        if not self._generation.lands_on_time:
+            self.end(Reason.TIME)
+        else:
+            self._pass_on(await run_errand(self._planner.run_out) if self._config.slow else self._planner.run_out())
+
+    def _outlook(self, pace: Pace, message: Sampled | None) -> Outlook:
+        if message is None:
+            return Outlook(PLENTY, PLENTY)
+        return pace.after_step(trio.current_time(), len(message.tokens), self.time_limit.deadline)
+
+    def _pass_on(self, plan: StepPlan, message: Sampled | None = None) -> None:
+        self._out.put(plan.sampled, message)
+        if plan.hurried is not None:
+            self._out.hurried(plan.hurried)
+        for progress in plan.forced:
+            self._out.put(progress)
 
     def _give_credit(self, grant: NewGrant | SameGrant) -> None:
         lease, generation, self._withheld = self._lease, self._generation, None

@@ -104,7 +104,7 @@ def _check_values(rules: Rules) -> None:
     check_texts("stopping.stop_strings", rules.stop_strings)
     check_texts("stopping.stop_patterns", rules.stop_patterns)
     check_switch("resumable", rules.resumable)
-    for name in ("include_stop", "ignore_eos"):
+    for name in ("include_stop", "ignore_eos", "land_on_time"):
         check_switch(f"stopping.{name}", getattr(rules, name))
     if rules.format:
         check_switch("format.no_landing", rules.format.no_landing)
@@ -119,6 +119,7 @@ def _check_values(rules: Rules) -> None:
         check_type("reasoning", reasoning, Reasoning)
         check_type("reasoning.open", reasoning.open, str)
         check_type("reasoning.close", reasoning.close, str)
+        check_switch("reasoning.already_open", reasoning.already_open)
         optional_counts |= {f"reasoning.{name}": getattr(reasoning, name) for name in ("max_tokens", "answer_reserve")}
     counts |= {field: value for field, value in optional_counts.items() if value is not None}
     for field, value in counts.items():
@@ -149,7 +150,18 @@ def find_warnings(rules: Rules, model: Model, output: Output, compiled: Compiled
         warnings += [Phrase(Field("resumable"), " switches off ", name) for name, given in landings.items() if given]
     elif rules.format and rules.format.kind == "grammar" and not rules.format.no_landing:
         warnings.append("a grammar has no closing plan, so a limit may leave the output unclosed")
+    if rules.land_on_time and (obstacle := obstacle_to_landing(rules)):
+        warnings.append(Phrase(obstacle, " switches off ", Field("stopping.land_on_time")))
     return tuple(warnings)
+
+
+def obstacle_to_landing(rules: Rules) -> Field | None:
+    """The field that leaves the output to be cut wherever a limit finds it."""
+    if rules.resumable:
+        return Field("resumable")
+    if rules.format and rules.format.no_landing:
+        return Field("format.no_landing")
+    return Field("format.grammar") if rules.format and rules.format.kind == "grammar" else None
 
 
 def _risky_stops(rules: Rules, model: Model, patterns: Patterns | None) -> list[str]:

@@ -44,6 +44,8 @@ class Snapshot:
     wrapping_up: bool = False
     lost_choice: bool = False
     cut_pointer: str | None = None
+    # It is wrapping up for lack of time, not at the caller's wish.
+    out_of_time: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -2,12 +2,12 @@
 
 After each token the checks run in this order, and the first that holds is the reason: end token, stop token, format,
 stop string or pattern, sentence landing, repetition, budget, context. Stops come before the budget because a delimiter
-on the last allowed token is a whole answer. Time is the caller's to check, last, with `end`.
+on the last allowed token is a whole answer. Time is the caller's to check, last, with `end` or `time_allows`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from operator import index
 
@@ -19,11 +19,13 @@ from stopping.request import Compiled, Model, Rules, Steer, compile_rules
 from stopping.rules import Guide, Rule, Verdict
 from stopping.rules.eos_control import EosControl
 from stopping.rules.limit import Limit
+from stopping.rules.on_time import OnTime
 from stopping.rules.repetition import Loop
 from stopping.rules.sentence import SentenceEnd
 from stopping.rules.stops import Stops
 from stopping.segments.machine import Segments
 from stopping.text.matcher import Matcher
+from stopping.values import check_count
 
 _FREE = Constraint()
 
@@ -64,13 +66,19 @@ class Generation:
         self._output = output = Output(model, rules, len(prompt), len(earlier))
         self._segments = segments = Segments(output, model, rules, prompt, compiled.format)
         self._matcher = Matcher(output.answer, model.vocabulary, rules.stop_strings, compiled.patterns)
-        self._stops = Stops(output, self._matcher, rules.include_stop)
+        self._stops = stops = Stops(output, self._matcher, rules.include_stop)
+        self.lands_on_time = bool(rules.land_on_time) and not checks.obstacle_to_landing(rules)
+        self._on_time = on_time = OnTime(output, rules) if self.lands_on_time else None
+        self._held_from: Callable[[], int] = stops.held_from
+        if on_time:
+            self._held_from = lambda: min(stops.held_from(), on_time.held_from())
         in_order: list[Rule | None] = [
             segments if segments.has_format else None,
             self._stops,
             None if segments.has_format else SentenceEnd(output, 0 if rules.resumable else rules.land_within),
             Loop(output, rules.repetition) if rules.repetition else None,
             Limit(output),
+            on_time,
         ]
         biased = rules.min_tokens or rules.eos_bias or rules.eos_ramp
         self._eos_control = EosControl(output, model, rules) if biased else None
@@ -155,7 +163,7 @@ class Generation:
             output.overruled += sum(overruled[:kept])
         if verdict is not None:
             return self._finish(tokens, verdict)
-        return self._segments.release(tokens, self._stops.held_from())
+        return self._segments.release(tokens, self._held_from())
 
     def steer(self, steer: Steer) -> Progress:
         """Change the rules from the next token on. A budget that is already spent ends the generation here.
@@ -171,6 +179,32 @@ class Generation:
             self._output.set_budget(steer.max_tokens)
         self._output.wrapping_up |= steer.wrap_up
         return self.advance(())
+
+    def time_allows(self, tokens: int) -> Progress:
+        """Say about how many more tokens there is time for, for the sake of `land_on_time`.
+
+        0 says that the time is up. The generation then ends with `TIME`, after any `forced` tokens that close its
+        document. Those need no model.
+        """
+        self._require_unfinished()
+        check_count(Phrase("the number given to time_allows"), tokens)
+        if self._on_time:
+            # What was already due is settled first, so it makes no difference whether the caller has asked for it.
+            self.forced()
+            self._on_time.allow(int(tokens))
+        progress = self.advance(())
+        if tokens == 0 and not progress.finish and not (self._on_time and self.forced()):
+            last = self.end(Reason.TIME)
+            return Progress((), progress.text + last.text, progress.reasoning_text + last.reasoning_text, last.finish)
+        return progress
+
+    def heeds(self, tokens: int, streamed: bool) -> bool:
+        """Whether `time_allows(tokens)` would change anything. The server says no more than that, and records it."""
+        return self._on_time is not None and self._on_time.heeds(tokens, streamed)
+
+    def room_to_close(self) -> int:
+        """How many tokens would be forced if the time were up now."""
+        return self._segments.room_to_close()
 
     def end(self, reason: Reason) -> Progress:
         """End for a reason that is not in the tokens: `TIME`, `CANCELLED` or `SHUTDOWN`."""
@@ -215,7 +249,7 @@ class Generation:
         if not resumes or closed_by_token:
             resumes, verdict = False, self._settle(verdict)
         end = output.answer.length if verdict.cut is None else verdict.cut
-        progress = segments.release(tokens, min(end, self._stops.held_from()) if resumes else end, final=not resumes)
+        progress = segments.release(tokens, min(end, self._held_from()) if resumes else end, final=not resumes)
         finish = Finish(
             reason=verdict.reason,
             completion_tokens=len(output.tokens) - output.earlier,
@@ -250,6 +284,7 @@ class Generation:
             wrapping_up=output.wrapping_up and verdict.reason is not Reason.CANCELLED,
             lost_choice=output.lost_choice,
             cut_pointer=output.cut_pointer,
+            out_of_time=output.out_of_time,
             **self._segments.snapshot_fields(),
         )
 
@@ -263,4 +298,5 @@ class Generation:
         segments.replay(snapshot, self._check)
         output.replaying = False
         output.forced, output.wrapping_up = list(snapshot.forced), snapshot.wrapping_up
+        output.out_of_time = snapshot.out_of_time
         output.lost_choice, output.cut_pointer = snapshot.lost_choice, snapshot.cut_pointer

@@ -23,6 +23,8 @@ class Output:
         # No stop ends in the answer's first this-many pieces: they were said within `min_tokens`, though added later.
         self.unstoppable_pieces = 0
         self.wrapping_up = False
+        # What the clock says, through `stopping.rules.on_time`: a trace must close now, and the output must.
+        self.answer_is_due = self.out_of_time = False
         # The format refused a token for lack of room, first at `cut_pointer`.
         self.lost_choice = False
         self.cut_pointer: str | None = None

@@ -56,6 +56,7 @@ class Reasoning:
     close: str
     max_tokens: int | None = None
     answer_reserve: int = 0
+    already_open: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -74,6 +75,7 @@ class Rules:
     reasoning: Reasoning | None = None
     format: Format | None = None
     resumable: bool = False
+    land_on_time: bool = False
 
     def __post_init__(self) -> None:
         _make_tuples(self, "stopping", "stop_strings", "stop_token_ids", "stop_patterns")

@@ -177,6 +177,9 @@ class Call:
     def steered(self, steer: Steer) -> None:
         self._interventions.append(pb.Intervention(position=self._position, steer=write_steer(steer)))
 
+    def hurried(self, tokens: int) -> None:
+        self._interventions.append(pb.Intervention(position=self._position, tokens_in_time=tokens))
+
     def backed_up(self) -> bool:
         if self._stall_timeout and not self._paused and len(self._tokens) >= MOST_UNREAD_TOKENS:
             self._paused, self._scope.deadline = True, trio.current_time() + self._stall_timeout

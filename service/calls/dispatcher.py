@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -24,6 +25,7 @@ from service.processes.compiler import Compiler
 from service.telemetry.records import Records
 from stopline.v1 import generation_pb2 as pb
 from stopping import Generation, InvalidRequest, Progress, Reason
+from stopping.errors import Field, Phrase
 from stopping.request import Compiled
 
 log = logging.getLogger("stopline")
@@ -31,11 +33,15 @@ Result = TypeVar("Result")
 
 # How long after a time limit the step in flight is still waited for, so that its work is not thrown away.
 STEP_GRACE = 0.1
-# A Finish goes out ahead of a deadline by this share of the time allowed, within these bounds in seconds.
+# A Finish goes out ahead of a deadline by this share of the time allowed, within these bounds in seconds. One that
+# lands on time goes out as far ahead of max_time_ms.
 DEADLINE_SHARE, LEAST_MARGIN, MOST_MARGIN = 0.1, 0.03, 0.25
 LIGHT_BYTES = 1024
 _HEAVY_FIELDS = ("format", "resume_token", "replay")
 _LOADING = "the model is still loading"
+_NO_TIME_LIMIT = Phrase(
+    Field("stopping.land_on_time"), " has no time to keep: set ", Field("stopping.max_time_ms"), " or a gRPC deadline"
+)
 
 
 class Dispatcher:
@@ -95,7 +101,7 @@ class Dispatcher:
             self._record(call)
         else:
             self._calls.add(call)
-            self._nursery.start_soon(self._run, call, start, time_left, admitted)
+            self._nursery.start_soon(self._run, call, start, time_left, admitted, streamed)
         return call
 
     def refuse_new_calls(self, cause: str) -> None:
@@ -115,11 +121,11 @@ class Dispatcher:
             self._idle = trio.Event()
             await self._idle.wait()
 
-    async def _run(self, call: Call, start: pb.Start, time_left: float | None, admitted: bool) -> None:
+    async def _run(self, call: Call, start: pb.Start, time_left: float | None, admitted: bool, streamed: bool) -> None:
         """A call's failure is that call's alone."""
         try:
             with call.running():
-                await self._generate(call, start, time_left, admitted)
+                await self._generate(call, start, time_left, admitted, streamed)
         except CallError as error:
             call.fail(error)
         except InvalidRequest as error:
@@ -138,12 +144,17 @@ class Dispatcher:
     def _record(self, call: Call) -> None:
         self._records.write(call.ended(), self._loaded.tokenizer if self._loaded else None)
 
-    async def _generate(self, call: Call, start: pb.Start, time_left: float | None, admitted: bool) -> None:
+    async def _generate(
+        self, call: Call, start: pb.Start, time_left: float | None, admitted: bool, streamed: bool
+    ) -> None:
         arrived, loaded = trio.current_time(), self.loaded
         # For a small, plain request the work is less than a trip to a thread would be.
         is_light = start.ByteSize() <= LIGHT_BYTES and not any(map(start.HasField, _HEAVY_FIELDS))
         is_light &= not start.stopping.stop_patterns
         request = await here_or_in_thread(is_light, partial(read_request, start, loaded))
+        # No refusal, since a caller may well set the option on every call and a deadline on some.
+        if request.rules.land_on_time and request.max_time is None and time_left is None:
+            request = replace(request, warnings=(*request.warnings, _NO_TIME_LIMIT))
         tokens = request.tokens + request.replay.tokens if request.replay else request.tokens
         if not admitted:
             self._admission.check_tokens()
@@ -156,7 +167,17 @@ class Dispatcher:
             return
         salt = f"{call.caller.name if call.caller.proven else ''}\0{request.cache_salt}".encode()
         lease = self._link.lease(call.handle, tokens, len(request.prompt), request.sampling, request.scoring, salt)
-        await run_request(call.inbox, generation, lease, call, _config(request, loaded, arrived, time_left), drafter)
+        end_from, end_at = time_limits(request.max_time, time_left, generation.lands_on_time)
+        config = RequestConfig(
+            request.scoring,
+            slow=request.rules.format is not None,
+            end_from=arrived + end_from,
+            end_at=arrived + end_at,
+            cheap_rows=loaded.engine.capabilities.cheap_rows if loaded.speculates else 0,
+            runs_ahead=loaded.runs_ahead,
+            streamed=streamed,
+        )
+        await run_request(call.inbox, generation, lease, call, config, drafter)
 
 
 async def here_or_in_thread(is_light: bool, work: Callable[[], Result]) -> Result:
@@ -175,18 +196,19 @@ def _begin(
     return generation, replayed, Drafter(tokens) if loaded.speculates and not request.rules.format else None
 
 
-def _config(request: Request, loaded: LoadedModel, arrived: float, time_left: float | None) -> RequestConfig:
-    end_from = math.inf if request.max_time is None else arrived + request.max_time
+def time_limits(max_time: float | None, time_left: float | None, lands: bool) -> tuple[float, float]:
+    """`RequestConfig`'s `end_from` and `end_at`, in seconds from the call's arrival."""
+    if lands:
+        limits = [limit - _margin(limit) for limit in (max_time, time_left) if limit is not None]
+        return math.inf, min(limits, default=math.inf)
+    end_from = math.inf if max_time is None else max_time
     end_at = end_from + STEP_GRACE
     if time_left is not None:
-        margin = min(max(DEADLINE_SHARE * time_left, LEAST_MARGIN), MOST_MARGIN, time_left / 2)
-        end_at = min(end_at, arrived + time_left - margin)
+        margin = _margin(time_left)
+        end_at = min(end_at, time_left - margin)
         end_from = min(end_from, end_at - min(margin, STEP_GRACE, time_left / 4))
-    return RequestConfig(
-        request.scoring,
-        slow=request.rules.format is not None,
-        end_from=end_from,
-        end_at=end_at,
-        cheap_rows=loaded.engine.capabilities.cheap_rows if loaded.speculates else 0,
-        runs_ahead=loaded.runs_ahead,
-    )
+    return end_from, end_at
+
+
+def _margin(allowed: float) -> float:
+    return min(max(DEADLINE_SHARE * allowed, LEAST_MARGIN), MOST_MARGIN, allowed / 2)

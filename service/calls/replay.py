@@ -17,12 +17,17 @@ from stopping.errors import invalid
 
 
 @dataclass(frozen=True, slots=True)
+class TimeAllowed:
+    tokens: int
+
+
+@dataclass(frozen=True, slots=True)
 class Replay:
     tokens: tuple[int, ...]
     text_length: int
     reasoning_length: int
-    # Each after that many tokens: a steer, or the model's token that a rule refused.
-    interventions: tuple[tuple[int, Steer | int], ...]
+    # Each after that many tokens: a steer, news of the time, or the model's token that a rule refused.
+    interventions: tuple[tuple[int, Steer | TimeAllowed | int], ...]
     # Why the first call ended, if its text shows that it did and its tokens do not.
     ending: Reason
 
@@ -42,8 +47,7 @@ def catch_up(generation: Generation, replay: Replay) -> Progress:
         if steps[-1].tokens or len(steps) == 1:
             generation.forced()
         if due and due[0][0] == position:
-            what = due.popleft()[1]
-            steps.append(generation.steer(what) if isinstance(what, Steer) else generation.advance((what,)))
+            steps.append(_intervene(generation, due.popleft()[1]))
             if steps[-1].tokens:
                 raise invalid("replay.interventions", f": these rules refuse no token at position {position}")
         elif position < len(replay.tokens):
@@ -61,6 +65,12 @@ def catch_up(generation: Generation, replay: Replay) -> Progress:
     if _lacks_text(whole := _join(steps), replay):
         raise invalid("replay.text_length", " or reasoning_length is more than replay.token_ids gave")
     return whole
+
+
+def _intervene(generation: Generation, what: Steer | TimeAllowed | int) -> Progress:
+    if isinstance(what, TimeAllowed):
+        return generation.time_allows(what.tokens)
+    return generation.steer(what) if isinstance(what, Steer) else generation.advance((what,))
 
 
 def _join(steps: list[Progress]) -> Progress:

@@ -28,7 +28,7 @@ _STATE = get_type_hints(Snapshot)
 # The first release's fields of Snapshot, which are always written.
 _FIRST_STATE = {"tokens", "stop_strings", "answer_sent", "trace_sent", "forced", "reasoning_cut", "reasoning_barred"}
 _FIRST_STATE |= {"wrapping_up", "lost_choice", "cut_pointer"}
-_OWN_STOPPING = ("max_tokens", "max_time_ms")
+_OWN_STOPPING = ("max_tokens", "max_time_ms", "land_on_time")
 _DAMAGED = " is damaged: send the bytes of Finish.resume_token unchanged"
 
 

@@ -10,7 +10,7 @@ from google.protobuf.message import Message
 
 import stopping.request
 from engine.interface import Sampling, Scoring
-from service.calls.replay import Replay, digest_prompt
+from service.calls.replay import Replay, TimeAllowed, digest_prompt
 from service.calls.resume import read_resume_token
 from service.model.loaded import LoadedModel
 from service.model.sampling import read_sampling, write_sampling
@@ -135,12 +135,15 @@ def _read_replay(start: pb.Start, loaded: LoadedModel, prompt_digest: str) -> Re
     check_range(Phrase("the number of steers in ", Field("replay.interventions")), steers, 0, MAX_STEERS)
     check_tokens("replay.token_ids", replay.token_ids, loaded.model)
     check_tokens("replay.interventions", [item.refused_token_id for item in replay.interventions], loaded.model)
-    interventions = tuple(
-        (item.position, item.refused_token_id if item.HasField("refused_token_id") else read_steer(item.steer))
-        for item in replay.interventions
-    )
+    interventions = tuple((item.position, _read_intervention(item)) for item in replay.interventions)
     ending = Reason.TIME if start.stopping.HasField("max_time_ms") else Reason.CANCELLED
     return Replay(tuple(replay.token_ids), replay.text_length, replay.reasoning_length, interventions, ending)
+
+
+def _read_intervention(item: pb.Intervention) -> Steer | TimeAllowed | int:
+    if item.HasField("tokens_in_time"):
+        return TimeAllowed(item.tokens_in_time)
+    return item.refused_token_id if item.HasField("refused_token_id") else read_steer(item.steer)
 
 
 def _read_prompt(start: pb.Start, loaded: LoadedModel, resumed: bool) -> tuple[int, ...]:

@@ -133,7 +133,8 @@ class Conversation:
         start = rules_from(self._flags)
         # An answer can land or be continued, but not both, and landing is only there if it was asked for.
         closes = start.HasField("format") and not start.format.no_landing
-        start.resumable = not (closes or start.stopping.land_within or start.reasoning.answer_reserve)
+        lands = start.stopping.land_within or start.stopping.land_on_time
+        start.resumable = not (closes or lands or start.reasoning.answer_reserve)
         return start
 
     def _answer(self, start: pb.Start) -> str | None:

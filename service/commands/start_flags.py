@@ -103,6 +103,7 @@ def add_start_flags(parser: argparse.ArgumentParser) -> None:
     ramp = _numbers("START:TARGET:BIAS", start_tokens=_count, target_tokens=_count, bias=float)
     add("--eos-ramp", **ramp, help="a bias that rises with the length")
     add("--max-time-ms", **tokens, help="end after this long, keeping the text")
+    add("--land-on-time", action="store_true", help="end within the time, on a sentence's end or a closed format")
     add("--fail-on-truncation", action=argparse.BooleanOptionalAction, help="have the server give OUT_OF_RANGE")
 
     group = parser.add_argument_group("format")
@@ -116,6 +117,7 @@ def add_start_flags(parser: argparse.ArgumentParser) -> None:
     add("--reasoning", action="store_true", help="look for a trace even if the chat template has no markers")
     add("--reasoning-open", type=escaped, metavar="TEXT", help="the open marker (default: the model's)")
     add("--reasoning-close", type=escaped, metavar="TEXT", help="the close marker (default: the model's)")
+    add("--reasoning-already-open", action="store_true", help="the prompt ends inside the trace")
     add("--reasoning-max-tokens", **tokens, help="the thinking budget")
     add(
         "--answer-reserve",

@@ -53,6 +53,11 @@ class Row:
             self._keep(self.generation.advance(self.generation.forced()[:1]))
 
     def end(self, reason: Reason) -> None:
+        if not self.finish and reason is Reason.TIME:
+            # With `land_on_time`, this leaves a document to be closed, which needs no model.
+            self._keep(self.generation.time_allows(0))
+            while not self.finish and (closing := self.generation.forced()):
+                self._keep(self.generation.advance(closing))
         if not self.finish:
             self._keep(self.generation.end(reason))
 

@@ -46,7 +46,7 @@ class Formatted(Guide):
             return None
         if output.wrapping_up and (output.lost_choice or not document.complete):
             self._lose_choice(None)
-            return Verdict(Reason.CANCELLED, landed=True)
+            return Verdict(Reason.TIME if output.out_of_time else Reason.CANCELLED, landed=True)
         return Verdict(Reason.FORMAT_COMPLETE) if document.complete else None
 
     def force(self) -> tuple[int, ...]:

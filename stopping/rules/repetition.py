@@ -10,7 +10,7 @@ from stopping.rules import Rule, Verdict
 
 class Loop(Rule):
     def __init__(self, output: Output, repetition: Repetition) -> None:
-        self._tokens, self._repeats = output.tokens, repetition.repeats
+        self._output, self._tokens, self._repeats = output, output.tokens, repetition.repeats
         # runs[p] is how many tokens in a row have equalled the token p places before them.
         self._runs = [0] * (int(repetition.max_period) + 1)
         self._read = 0
@@ -22,4 +22,5 @@ class Loop(Rule):
                 runs[period] = runs[period] + 1 if tokens[index] == tokens[index - period] else 0
                 looping = looping or runs[period] >= period * (self._repeats - 1)
         self._read = len(tokens)
-        return Verdict(Reason.REPETITION) if looping else None
+        # A closing plan may repeat itself, as in [0,0,0], and that is no loop of the model's.
+        return Verdict(Reason.REPETITION) if looping and not self._output.out_of_time else None

@@ -6,10 +6,12 @@ A false end cuts a sentence in two while a missed one only waits for the next, s
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 
 from stopping.events import Reason
 from stopping.output import Output
 from stopping.rules import Rule, Verdict
+from stopping.text.transcript import Transcript
 
 # Enough to see the longest abbreviation, or a list number and its indentation.
 LOOK_BACK = 80
@@ -36,13 +38,14 @@ _NO_END = re.compile(
 _NUMBER = re.compile(r"(?<!\S)([0-9]{1,2})\.(?=\s)")
 
 
-def first_sentence_end(text: str, known: int) -> int | None:
-    """The offset just past the first sentence end that the first `known` characters were not enough to show."""
+def new_sentence_ends(answer: Transcript, read: int) -> Iterator[int]:
+    """The offset just past each sentence end that the first `read` characters were not enough to show."""
+    start = max(0, read - LONGEST_ITEM - 2 * LOOK_BACK)
+    text, known = answer.since(start), read - start
     for end in _END.finditer(text, max(0, known - LOOK_BACK)):
         shown_by = end.end() + (end[0] not in "。！？")
         if shown_by > known and not (end[0][0] == "." and _ends_nothing(text, end.start())):
-            return end.end()
-    return None
+            yield start + end.end()
 
 
 def _ends_nothing(text: str, full_stop: int) -> bool:
@@ -70,8 +73,6 @@ class SentenceEnd(Rule):
         landing = output.wrapping_up or (self._land_within and output.left < self._land_within)
         if not landing or not output.may_stop:
             return None
-        start = max(0, read - LONGEST_ITEM - 2 * LOOK_BACK)
-        end = first_sentence_end(output.answer.since(start), read - start)
-        if end is None:
+        if (end := next(new_sentence_ends(output.answer, read), None)) is None:
             return None
-        return Verdict(Reason.CANCELLED if output.wrapping_up else output.limit_reason, start + end, landed=True)
+        return Verdict(Reason.CANCELLED if output.wrapping_up else output.limit_reason, end, landed=True)

@@ -123,6 +123,12 @@ class Segments(Guide):
                 ", shorten the prompt, or set format.no_landing",
             )
 
+    def room_to_close(self) -> int:
+        """How many tokens close the format from here, with a trace that is open before it. 0 if none would."""
+        if not self._format or (needed := self._format.room_to_close()) is None:
+            return 0
+        return needed + (len(self._trace.closing_tokens()) if self._trace and self.phase is Phase.TRACE else 0)
+
     def take(self, token: int) -> Verdict | None:
         """Add a token. An end or stop token gives a verdict, and one that a format bars raises `InvalidRequest`."""
         output, vocabulary = self._output, self._vocabulary

@@ -72,7 +72,7 @@ class Trace(Guide):
         spent = self._budget is not None and len(self._token_starts) >= self._budget
         near = self.reserve is not None and output.left <= len(self.markers.close_tokens) + self.reserve
         last_moment = near and len(self.closing_tokens()) <= output.left
-        if not (spent or last_moment or output.wrapping_up):
+        if not (spent or last_moment or output.wrapping_up or output.answer_is_due):
             return ()
         self.cut = True
         return self.closing_tokens()

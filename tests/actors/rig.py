@@ -46,7 +46,7 @@ class Setup:
 
 
 class _Watched(Generation):
-    """Notes where each steer or end took effect, so that the same can be done to a solo run."""
+    """Notes where each steer, end or news of time took effect, so that the same can be done to a solo run."""
 
     def __init__(self, ask: Ask) -> None:
         super().__init__(MODEL, ask.rules, ask.prompt, compiled=_compiled(ask.rules.stop_patterns, ask.rules.format))
@@ -64,6 +64,14 @@ class _Watched(Generation):
         progress = super().steer(steer)
         self.position, self.ended_from_outside = position, progress.finish is not None
         self.events.append((position, steer))
+        return progress
+
+    def time_allows(self, tokens):
+        position, earlier = max(self.position, 0), len(self.events)
+        progress = super().time_allows(tokens)
+        # In place of any `end` that it has called itself.
+        self.events[earlier:] = [(position, tokens)]
+        self.ended_from_outside |= tokens == 0
         return progress
 
     def end(self, reason):
@@ -91,6 +99,9 @@ class Caller:
             self.cached = sampled.cached
 
     def steered(self, steer):
+        pass
+
+    def hurried(self, tokens):
         pass
 
     def backed_up(self):
@@ -134,6 +145,7 @@ class Rig:
         backend.allocate(setup.blocks)
         scheduler = Scheduler(setup.blocks, setup.step_tokens, setup.max_running, setup.prefix_caching)
         self.engine, self.link = Engine(backend, scheduler, CONTEXT), Link()
+        self.step = STEP
         self.lost: str | None = None
         self._callers: list[Caller] = []
         self._batcher = trio.CancelScope()
@@ -187,7 +199,7 @@ class Rig:
 
     async def _run_batcher(self):
         with self._batcher, suppress(trio.ClosedResourceError):
-            await run_batcher(self.engine, self._down[1], _Carrier(self._up[0], lambda: STEP + self._lag()))
+            await run_batcher(self.engine, self._down[1], _Carrier(self._up[0], lambda: self.step + self._lag()))
 
     async def _run_link(self):
         down = _Carrier(self._down[0], lambda: self.setup.latency + self._lag())

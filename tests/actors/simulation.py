@@ -6,6 +6,7 @@ python -m tests.actors.simulation FIRST END     runs a range
 
 from __future__ import annotations
 
+import math
 import random
 import sys
 from collections import Counter
@@ -21,7 +22,7 @@ FORMATS = (
     Format("regex", r"abc{3}[ab]{1,9}\."),
     Format("json_schema", '{"type": "array", "items": {"type": "integer"}, "minItems": 1}'),
 )
-MISHAPS = (None, None, None, None, "end", "drop", "time", "stall", "stutter", "steer", "steer", "poison")
+MISHAPS = (None, None, None, None, "end", "drop", "time", "time", "stall", "stutter", "steer", "steer", "poison")
 
 
 def simulate(seed: int) -> Counter:
@@ -100,6 +101,7 @@ def _ask(rng: random.Random, stem: tuple[int, ...], poisoned: bool) -> Ask:
         eos_ramp=maybe(0.1, EosRamp(target_tokens=9, bias=3)),
         reasoning=reasoning,
         format=format,
+        land_on_time=rng.random() < 0.4,
         **({} if format else stops),
     )
     sampling = maybe(0.4, GREEDY._replace(temperature=0.7, seed=rng.getrandbits(64), presence_penalty=0.2), GREEDY)
@@ -110,7 +112,8 @@ def _ask(rng: random.Random, stem: tuple[int, ...], poisoned: bool) -> Ask:
 def _start(rig: Rig, rng: random.Random, ask: Ask, mishap: str | None) -> Caller:
     when, config = rng.uniform(0, 14 * STEP), {"slow": bool(ask.rules.format)}
     if mishap == "time":
-        config |= {"end_from": trio.current_time() + when, "end_at": trio.current_time() + when + rng.choice([0, STEP])}
+        config["end_at"] = trio.current_time() + when + rng.choice([0, STEP])
+        config["end_from"] = math.inf if ask.rules.land_on_time else trio.current_time() + when
     caller = rig.start(ask, stalled=mishap in ("stall", "stutter") or (bool(mishap) and rng.random() < 0.2), **config)
 
     async def steer():

@@ -97,19 +97,20 @@ def prompt_logprobs(prompt: tuple[int, ...]) -> list[float]:
     return logprobs
 
 
-def alone(ask: Ask, events: Iterable[tuple[int, Steer | Reason | None]] = ()) -> Answer:
+def alone(ask: Ask, events: Iterable[tuple[int, Steer | Reason | int | None]] = ()) -> Answer:
     """The answer with no actor, engine or cache. It has no `Finish` if the logits are not finite.
 
-    Each steer or end comes after that many tokens, or at -1 before anything. None marks where a rule refused the
-    model's token, which matters only for its order among the steers at that place.
+    Each steer, end or number of tokens that time allows comes after that many tokens, or at -1 before anything. None
+    marks where a rule refused the model's token, which matters only for its order among the steers at that place.
     """
     generation, answer, events = Generation(MODEL, ask.rules, ask.prompt), Answer(), list(events)
     sampling, entries = ask.sampling, []
 
     def apply_events(position):
-        while events and events[0][0] == position and events[0][1] and not answer.finish:
+        while events and events[0][0] == position and events[0][1] is not None and not answer.finish:
             event = events.pop(0)[1]
-            answer.add(generation.end(event) if isinstance(event, Reason) else generation.steer(event))
+            apply = {Reason: generation.end, Steer: generation.steer, int: generation.time_allows}[type(event)]
+            answer.add(apply(event))
 
     apply_events(-1)
     if not answer.finish:
@@ -117,7 +118,7 @@ def alone(ask: Ask, events: Iterable[tuple[int, Steer | Reason | None]] = ()) ->
     while not answer.finish:
         forced, tokens = generation.forced(), ask.prompt + answer.tokens
         if events and events[0][0] == len(answer.tokens):
-            if events[0][1]:
+            if events[0][1] is not None:
                 apply_events(len(answer.tokens))
                 continue
             del events[0]

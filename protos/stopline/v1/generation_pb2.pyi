@@ -117,14 +117,16 @@ class Replay(_message.Message):
     def __init__(self, fingerprint: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., text_length: _Optional[int] = ..., reasoning_length: _Optional[int] = ..., interventions: _Optional[_Iterable[_Union[Intervention, _Mapping]]] = ..., prompt_digest: _Optional[str] = ...) -> None: ...
 
 class Intervention(_message.Message):
-    __slots__ = ("position", "steer", "refused_token_id")
+    __slots__ = ("position", "steer", "refused_token_id", "tokens_in_time")
     POSITION_FIELD_NUMBER: _ClassVar[int]
     STEER_FIELD_NUMBER: _ClassVar[int]
     REFUSED_TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_IN_TIME_FIELD_NUMBER: _ClassVar[int]
     position: int
     steer: Steer
     refused_token_id: int
-    def __init__(self, position: _Optional[int] = ..., steer: _Optional[_Union[Steer, _Mapping]] = ..., refused_token_id: _Optional[int] = ...) -> None: ...
+    tokens_in_time: int
+    def __init__(self, position: _Optional[int] = ..., steer: _Optional[_Union[Steer, _Mapping]] = ..., refused_token_id: _Optional[int] = ..., tokens_in_time: _Optional[int] = ...) -> None: ...
 
 class Logprobs(_message.Message):
     __slots__ = ("top", "prompt")
@@ -196,7 +198,7 @@ class Sampling(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., seed: _Optional[int] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ...) -> None: ...
 
 class Stopping(_message.Message):
-    __slots__ = ("max_tokens", "min_tokens", "stop_strings", "stop_token_ids", "stop_patterns", "include_stop", "ignore_eos", "fail_on_truncation", "land_within", "repetition", "eos_bias", "max_time_ms", "eos_ramp")
+    __slots__ = ("max_tokens", "min_tokens", "stop_strings", "stop_token_ids", "stop_patterns", "include_stop", "ignore_eos", "fail_on_truncation", "land_within", "repetition", "eos_bias", "max_time_ms", "eos_ramp", "land_on_time")
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
     STOP_STRINGS_FIELD_NUMBER: _ClassVar[int]
@@ -210,6 +212,7 @@ class Stopping(_message.Message):
     EOS_BIAS_FIELD_NUMBER: _ClassVar[int]
     MAX_TIME_MS_FIELD_NUMBER: _ClassVar[int]
     EOS_RAMP_FIELD_NUMBER: _ClassVar[int]
+    LAND_ON_TIME_FIELD_NUMBER: _ClassVar[int]
     max_tokens: int
     min_tokens: int
     stop_strings: _containers.RepeatedScalarFieldContainer[str]
@@ -223,7 +226,8 @@ class Stopping(_message.Message):
     eos_bias: float
     max_time_ms: int
     eos_ramp: EosRamp
-    def __init__(self, max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., stop_strings: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., stop_patterns: _Optional[_Iterable[str]] = ..., include_stop: _Optional[bool] = ..., ignore_eos: _Optional[bool] = ..., fail_on_truncation: _Optional[bool] = ..., land_within: _Optional[int] = ..., repetition: _Optional[_Union[Repetition, _Mapping]] = ..., eos_bias: _Optional[float] = ..., max_time_ms: _Optional[int] = ..., eos_ramp: _Optional[_Union[EosRamp, _Mapping]] = ...) -> None: ...
+    land_on_time: bool
+    def __init__(self, max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., stop_strings: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., stop_patterns: _Optional[_Iterable[str]] = ..., include_stop: _Optional[bool] = ..., ignore_eos: _Optional[bool] = ..., fail_on_truncation: _Optional[bool] = ..., land_within: _Optional[int] = ..., repetition: _Optional[_Union[Repetition, _Mapping]] = ..., eos_bias: _Optional[float] = ..., max_time_ms: _Optional[int] = ..., eos_ramp: _Optional[_Union[EosRamp, _Mapping]] = ..., land_on_time: _Optional[bool] = ...) -> None: ...
 
 class EosRamp(_message.Message):
     __slots__ = ("target_tokens", "bias", "start_tokens")
@@ -244,16 +248,18 @@ class Repetition(_message.Message):
     def __init__(self, max_period: _Optional[int] = ..., repeats: _Optional[int] = ...) -> None: ...
 
 class Reasoning(_message.Message):
-    __slots__ = ("open", "close", "max_tokens", "answer_reserve")
+    __slots__ = ("open", "close", "max_tokens", "answer_reserve", "already_open")
     OPEN_FIELD_NUMBER: _ClassVar[int]
     CLOSE_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ANSWER_RESERVE_FIELD_NUMBER: _ClassVar[int]
+    ALREADY_OPEN_FIELD_NUMBER: _ClassVar[int]
     open: str
     close: str
     max_tokens: int
     answer_reserve: int
-    def __init__(self, open: _Optional[str] = ..., close: _Optional[str] = ..., max_tokens: _Optional[int] = ..., answer_reserve: _Optional[int] = ...) -> None: ...
+    already_open: bool
+    def __init__(self, open: _Optional[str] = ..., close: _Optional[str] = ..., max_tokens: _Optional[int] = ..., answer_reserve: _Optional[int] = ..., already_open: _Optional[bool] = ...) -> None: ...
 
 class Format(_message.Message):
     __slots__ = ("json_schema", "regex", "grammar", "no_landing")
