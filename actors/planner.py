@@ -57,7 +57,8 @@ class StepPlanner:
     ) -> StepPlan:
         """Advance by the tokens of `message`, which is None before the first step, and by any that are then forced.
 
-        `steady` says that the last grant's constraint holds to the end. `outlook` is what there is still time for.
+        `steady` says that the last grant's constraint holds for as long as the generation has a free run.
+        `outlook` is what there is still time for.
         """
         generation = self._generation
         sampled = generation.advance(message.tokens, message.overruled) if message else generation.advance(())
@@ -95,9 +96,9 @@ class StepPlanner:
         generation, drafter = self._generation, self._drafter
         while True:
             guess = drafter.draft(most_drafted) if drafter and most_drafted > 0 else ()
-            if steady and not guess:
-                return _SAME_GRANT
             tokens = generation.forced()
+            if steady and not (guess or tokens or forced) and generation.free_run() > 1:
+                return _SAME_GRANT
             if not tokens or self._scored:
                 break
             forced.append(last := generation.advance(tokens))

@@ -16,7 +16,7 @@ from actors.pace import PLENTY, Outlook, Pace
 from actors.planner import Finished, NewGrant, SameGrant, StepPlan, StepPlanner
 from actors.runtime import Inbox, Reply
 from engine.interface import Failed, Sampled, Scoring
-from stopping import Generation, Progress, Reason, Steer
+from stopping import Constraint, Generation, Progress, Reason, Steer
 
 # At most two Sampled, and one message of each other kind, are ever on their way.
 INBOX_CAPACITY = 8
@@ -132,8 +132,11 @@ class _RequestState:
         self.finished = False
         # The grant that waits while the reader is too far behind.
         self._withheld: NewGrant | SameGrant | None = None
-        # Whether the last grant's constraint holds to the end.
+        # The last grant's first constraint, and whether the generation had a free run under it.
+        self._constraint: Constraint | int | None = None
         self._steady = False
+        # The grant that waits for a token from running ahead, which the rules have since made void.
+        self._correction: NewGrant | None = None
 
     async def begin(self) -> None:
         if self._config.scoring.prompt:
@@ -145,6 +148,11 @@ class _RequestState:
     async def advance(self, message: Sampled | None) -> None:
         """Pass on what came of a step, and then end, pause, or give credit for the next."""
         config, lease, out = self._config, self._lease, self._out
+        if correction := self._correction:
+            self._correction = None
+            lease.keep(0)
+            self._give_credit(correction)
+            return
         spare_rows = config.cheap_rows and config.cheap_rows // lease.running - 1
         outlook = self._outlook(self._pace, message) if self._pace else None
         if config.slow:
@@ -161,6 +169,8 @@ class _RequestState:
             self.finished = True
         elif config.end_from < math.inf and trio.current_time() >= config.end_from:
             self.end(Reason.TIME)
+        elif lease.credit and isinstance(plan.next, NewGrant) and self._changes_course(plan.next):
+            self._correction = plan.next
         elif out.backed_up():
             self._withheld = plan.next
             lease.pause()
@@ -201,12 +211,16 @@ class _RequestState:
         for progress in plan.forced:
             self._out.put(progress)
 
+    def _changes_course(self, grant: NewGrant) -> bool:
+        """A trace can be closed after any token, and the model may have chosen its next one by then."""
+        return bool(grant.forced) or grant.constraints[0] != self._constraint
+
     def _give_credit(self, grant: NewGrant | SameGrant) -> None:
         lease, generation, self._withheld = self._lease, self._generation, None
         # A request that runs ahead already has credit for this step.
         if not lease.credit and isinstance(grant, NewGrant):
             lease.grant(*grant)
-            self._steady = generation.free_run() > 1
+            self._constraint, self._steady = grant.constraints[0], generation.free_run() > 1
         elif not lease.credit:
             lease.extend()
         if self._config.runs_ahead and lease.credit == 1 and generation.free_run() > 1:

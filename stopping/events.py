@@ -46,6 +46,8 @@ class Snapshot:
     cut_pointer: str | None = None
     # It is wrapping up for lack of time, not at the caller's wish.
     out_of_time: bool = False
+    # Characters of white space that a format has passed over. Any others are the document's own.
+    passed_over: int = 0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

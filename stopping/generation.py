@@ -242,9 +242,10 @@ class Generation:
         """The last `Progress`. An output that can be resumed keeps its held text back, and any other releases it."""
         self._finished = True
         output, segments = self._output, self._segments
+        # An end token that is part of a close marker has closed nothing but the trace.
+        closed_by_token = verdict.matched_token_id is not None
         for guide in self._guides:
             verdict = guide.amend(verdict)
-        closed_by_token = bool(output.tokens) and output.tokens[-1] in output.final_tokens
         resumes = verdict.reason is Reason.SHUTDOWN or (verdict.reason.truncated and self._rules.resumable)
         if not resumes or closed_by_token:
             resumes, verdict = False, self._settle(verdict)
