@@ -5,12 +5,13 @@ from __future__ import annotations
 from array import array
 from bisect import bisect_right
 from collections import defaultdict, deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from stopping.formats.limits import MAX_LENGTH_TABLE, MAX_STATES, TooComplex
-from stopping.formats.regexes import ANY_CHARACTER, NOTHING, RegexTable
+from stopping.formats.memo import Memo
+from stopping.formats.regexes import ANY_CHARACTER, NOTHING, RegexTable, SharedRegex
 from stopping.regex.characters import Ranges, union
 
 DEAD, START = 0, 1
@@ -41,8 +42,33 @@ class Automaton:
         return self.distance(state) == 0
 
 
+def _bytes_held(automaton: Automaton) -> int:
+    return len(automaton.moves) * (100 + 2 * len(automaton.classes)) + 100 * len(automaton.cuts)
+
+
+# Each with the steps that it took.
+_SHARED: Memo[tuple[Automaton, int]] = Memo(lambda made: _bytes_held(made[0]), 16 * 2**20)
+_TOO_MANY_STATES = "a pattern needs too many states: lower its counts, or bound a length with maxLength"
+
+
 def determinize(regexes: RegexTable, regex: int, least: int = 0) -> Automaton:
     """The automaton of `regex`, with distances for texts of at least `least` characters."""
+    if shared := regexes.origins.get(regex):
+        automaton, steps = _SHARED.get(shared.key, lambda: _explore_apart(shared))
+        regexes.spend(steps, once_for=regex)
+    else:
+        automaton = _explore(regexes, regex)
+    if len(automaton.moves) * least > MAX_LENGTH_TABLE:
+        raise TooComplex(_TOO_MANY_STATES)
+    return replace(automaton, distances=_longer_distances(automaton, least)) if least else automaton
+
+
+def _explore_apart(shared: SharedRegex) -> tuple[Automaton, int]:
+    regexes = RegexTable()
+    return _explore(regexes, regexes.adopt(shared)), regexes.steps
+
+
+def _explore(regexes: RegexTable, regex: int) -> Automaton:
     cuts, class_from, signatures = _partition(regexes, regex)
     order, numbers = [NOTHING, regex], {regex: START, NOTHING: DEAD}
     groups: dict[frozenset[int], list[frozenset[int]]] = {}
@@ -57,14 +83,14 @@ def determinize(regexes: RegexTable, regex: int, least: int = 0) -> Automaton:
             targets[inside] = numbers.setdefault(derived, len(order))
             if targets[inside] == len(order):
                 order.append(derived)
-        if len(order) > MAX_STATES or len(order) * max(least, len(signatures)) > MAX_LENGTH_TABLE:
-            raise TooComplex("a pattern needs too many states: lower its counts, or bound a length with maxLength")
+        if len(order) > MAX_STATES or len(order) * len(signatures) > MAX_LENGTH_TABLE:
+            raise TooComplex(_TOO_MANY_STATES)
         # Class 0 is the surrogates, which even a complement must not let through.
         moves.append(array("H", [DEAD, *map(targets.__getitem__, groups[tested][1:])]))
     runs: list[list[tuple[int, int]]] = [[] for _ in signatures]
     for low, end, number in zip(cuts, [*cuts[1:], 0x110000], class_from, strict=True):
         runs[number].append((low, end - 1))
-    distances = _distances(moves, [regexes.nullable[state] for state in order], least)
+    distances = _distances(moves, [regexes.nullable[state] for state in order])
     return Automaton(cuts, class_from, tuple(map(union, runs)), tuple(moves), distances)
 
 
@@ -84,7 +110,7 @@ def _partition(regexes: RegexTable, regex: int) -> tuple[tuple[int, ...], tuple[
     return cuts, tuple(class_from), list(numbers)
 
 
-def _distances(moves: list[array[int]], accepting: list[bool], least: int) -> array[int]:
+def _distances(moves: list[array[int]], accepting: list[bool]) -> array[int]:
     sources: list[list[int]] = [[] for _ in moves]
     for state, row in enumerate(moves):
         for target in set(row):
@@ -97,7 +123,12 @@ def _distances(moves: list[array[int]], accepting: list[bool], least: int) -> ar
             if distances[state] == FAR:
                 distances[state] = distances[target] + 1
                 todo.append(state)
-    table, layer = np.array(moves), np.array(distances, np.intc)
+    return distances
+
+
+def _longer_distances(automaton: Automaton, least: int) -> array[int]:
+    distances = automaton.distances[:]
+    table, layer = np.array(automaton.moves), np.array(distances, np.intc)
     for _ in range(least):
         layer = np.minimum(layer[table].min(axis=1) + 1, FAR).astype(np.intc)
         distances.frombytes(layer.tobytes())

@@ -42,6 +42,9 @@ def read_grammar(source: str) -> str:
 
 def check_depth(lark: str) -> None:
     """Follow the references as llguidance will, where running out of stack would end the process."""
+    # No chain has more rules than there are lines, or more groups than there are brackets.
+    if lark.count("\n") + 1 + (lark.count("(") + lark.count("[")) / 2 <= MAX_RULE_CHAIN:
+        return
     _, *pieces = _DEFINITION.split(_NOT_CODE.sub(" ", lark))
     references = {name: _references(body) for name, body in zip(pieces[::2], pieces[1::2], strict=True)}
     # Zero for a rule that is still being followed, since a reference back to it goes no deeper.

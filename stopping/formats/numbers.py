@@ -57,6 +57,11 @@ class Bounds:
 
 
 def number_regex(regexes: RegexTable, bounds: Bounds) -> int:
+    # By their spelling, because bounds of 2 and of 2.0 are equal but do not allow the same.
+    return regexes.shared(repr(bounds), partial(_number_regex, bounds))
+
+
+def _number_regex(bounds: Bounds, regexes: RegexTable) -> int:
     if bounds.integer:
         bounds = replace(bounds, multiples=tuple(step for step in bounds.multiples if 1 % _decimal(step)))
     if bounds.multiples or bounds.non_multiples:

@@ -7,7 +7,7 @@ what every dialect accepts. Under a negation it is read *widely*, as what any di
 from __future__ import annotations
 
 import re
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import assert_never
 
 from stopping.errors import excerpt
@@ -28,6 +28,10 @@ Rest = tuple[int, int]
 
 def read_pattern(regexes: RegexTable, pattern: str, *, whole: bool, wide: bool = False) -> int:
     """The texts that `pattern` matches: as a whole, or else anywhere, as JSON Schema has it."""
+    return regexes.shared((pattern, whole, wide), partial(_read, pattern, whole, wide))
+
+
+def _read(pattern: str, whole: bool, wide: bool, regexes: RegexTable) -> int:
     if len(pattern) > MAX_PATTERN_CHARACTERS:
         raise FormatError(f"a pattern has {len(pattern)} characters, over the limit of {MAX_PATTERN_CHARACTERS}")
     try:

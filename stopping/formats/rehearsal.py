@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 from functools import cache
+from itertools import compress
 
 from llguidance import LLMatcher
 
@@ -15,6 +16,7 @@ from stopping.formats.tokens import FormatVocabulary
 from stopping.text.vocabulary import Vocabulary
 
 _STEPS = 200
+_VISIBLE = range(0x21, 0x7F)
 
 
 @cache
@@ -36,12 +38,12 @@ def rehearse(lark: str, outline: Layout | Text | None) -> None:
     for step in range(_STEPS):
         mask = matcher.compute_logit_bias()
         _check(matcher)
-        allowed = [byte for byte in range(255) if mask[byte]]
+        allowed = list(compress(_VISIBLE, mask[_VISIBLE.start :])) or list(compress(range(255), mask))
         if not allowed:
             if step == 0 and not matcher.is_accepting():
                 raise FormatError("no text satisfies it: correct it")
             return
-        matcher.consume_token(rng.choice([byte for byte in allowed if 0x20 < byte < 0x7F] or allowed))
+        matcher.consume_token(rng.choice(allowed))
 
 
 def _check(matcher: LLMatcher) -> None:
