@@ -20,8 +20,8 @@ from stopping import Constraint, Generation, Progress, Reason, Steer
 
 # At most two Sampled, and one message of each other kind, are ever on their way.
 INBOX_CAPACITY = 8
-# Seconds set aside for each token of a closing plan. Checking one takes a third of this, and several requests may close
-# at once.
+# Seconds set aside for each token of a closing plan. Checking one takes about 30 microseconds, and several requests
+# may close at once.
 CLOSING_COST = 0.0002
 
 

@@ -37,7 +37,7 @@ def flags_on(page):
 
 
 def test_no_recipe_goes_untried():
-    assert list(RECIPES) == ["Structured extraction", "A reasoning model", "A chat turn", "Resuming"]
+    assert list(RECIPES) == ["Structured extraction", "A reasoning model", "A chat turn", "A latency target", "Resuming"]
 
 
 def test_structured_extraction(smol, capsys):
@@ -56,6 +56,10 @@ def test_a_chat_turn(smol):
     names = run_python(RECIPES["A chat turn"], smol)
     assert names["stream"].finish.landed
     assert names["messages"][-1]["content"].endswith(".")
+
+
+def test_a_latency_target(talker):
+    assert run_python(RECIPES["A latency target"], talker)["reply"].output.text == COUNT
 
 
 def test_resuming(smol):
