@@ -1,7 +1,7 @@
 """Stream one answer from a running server, and say why it ended.
 
 The answer goes to standard output and all else to standard error. Exit status: 0 for a complete answer, 3 for a
-truncated one, 1 for an error, 2 for bad flags. At a terminal, Ctrl-C cancels, and these lines steer: "wrap",
+truncated one or none, 1 for an error, 2 for bad flags. At a terminal, Ctrl-C cancels, and these lines steer: "wrap",
 "budget N", "stop TEXT".
 """
 
@@ -102,7 +102,7 @@ def run(flags: argparse.Namespace) -> int:
         terminal.line(failure or "error: the call ended with no Finish", RED)
     if finish is None or (flags.save_resume and not _save(finish.resume_token, flags, terminal)):
         return 1
-    return TRUNCATED if finish.truncated else 0
+    return TRUNCATED if finish.truncated or finish.reasoning_open else 0
 
 
 def _resume_token(name: str) -> bytes:

@@ -51,6 +51,7 @@ class Metrics(Collector):
             ["caller", "reason", "landed"],
             registry=registry,
         )
+        self.unanswered = Counter("stopline_unanswered", "Generations that ended in their trace.", registry=registry)
         self.failed = Counter("stopline_failed", "Calls that ended without a Finish.", ["status"], registry=registry)
         # These change with every token, where the library's locks would be a tenth of the front end's work.
         self.prompt_tokens = self.output_tokens = 0

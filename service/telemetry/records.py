@@ -56,6 +56,8 @@ class Records:
             log.log(level, "request failed", extra={"fields": fields | cause})
         else:
             self.metrics.count_finish(call.caller, fields["reason"].lower(), call.finish.landed)
+            if call.finish.reasoning_open:
+                self.metrics.unanswered.inc()
             log.info("request finished", extra={"fields": fields})
             self._append(fields)
         if self._tracing:

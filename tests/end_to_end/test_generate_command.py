@@ -98,6 +98,13 @@ def test_a_timeout_of_any_length_is_taken(run):
     assert run("Count", "--timeout", "1e30")[:2] == (0, COUNT)
 
 
+def test_an_end_inside_the_trace_is_no_success(run, talker):
+    before = talker.metric("stopline_unanswered_total")
+    status, answer, notes = run("--raw", THINKS, "--reasoning", "--reasoning-close", "</never>")
+    assert (status, answer, "there is no answer" in notes, "TRUNCATED" in notes) == (3, "", True, False)
+    eventually(lambda: talker.metric("stopline_unanswered_total") == before + 1, "the count")
+
+
 def test_the_trace_goes_to_standard_error(run):
     status, answer, notes = run("--raw", THINKS, "--reasoning-max-tokens", 2, "--stop", " Q:", "--trace-eos")
     assert (status, answer) == (0, "Seven.")

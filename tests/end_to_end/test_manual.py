@@ -37,7 +37,13 @@ def flags_on(page):
 
 
 def test_no_recipe_goes_untried():
-    assert list(RECIPES) == ["Structured extraction", "A reasoning model", "A chat turn", "A latency target", "Resuming"]
+    assert list(RECIPES) == [
+        "Structured extraction",
+        "A reasoning model",
+        "A chat turn",
+        "A latency target",
+        "Resuming",
+    ]
 
 
 def test_structured_extraction(smol, capsys):
