@@ -15,7 +15,7 @@ import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import grpc
 
@@ -43,10 +43,16 @@ class Case:
 class Outcome:
     # The share of the time allowed.
     used: float
-    well_formed: bool
+    text: str
+    schema: dict | None
     # Whether time was what ended it.
     overran: bool
     tokens: int
+
+    @cached_property
+    def well_formed(self):
+        """Judged after the run, since validating would hold up the threads that are timing other streams."""
+        return is_valid(self.text, self.schema) if self.schema else bool(SENTENCE_END.search(self.text))
 
 
 def documents(count, seconds):
@@ -90,10 +96,9 @@ def ask(stub, lands, by_deadline, case):
     except grpc.RpcError as error:
         if error.code() is not grpc.StatusCode.DEADLINE_EXCEEDED:
             raise
-        return Outcome(used=float("inf"), well_formed=False, overran=True, tokens=0)
-    well_formed = is_valid(text, case.schema) if case.schema else bool(SENTENCE_END.search(text))
+        return Outcome(used=float("inf"), text="", schema=case.schema, overran=True, tokens=0)
     overran = finish.reason == pb.FINISH_REASON_TIME
-    return Outcome(took / case.allowed, well_formed, overran, finish.usage.completion_tokens)
+    return Outcome(took / case.allowed, text, case.schema, overran, finish.usage.completion_tokens)
 
 
 def report(name, outcomes):
