@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol, assert_never
 
 import trio
 
+from actors.closings import Closings
 from actors.drafter import Drafter
 from actors.errands import run_errand
 from actors.link import Lease
@@ -20,9 +22,6 @@ from stopping import Constraint, Generation, Progress, Reason, Steer
 
 # At most two Sampled, and one message of each other kind, are ever on their way.
 INBOX_CAPACITY = 8
-# Seconds set aside for each token of a closing plan. Checking one takes about 30 microseconds, and several requests
-# may close at once.
-CLOSING_COST = 0.0002
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +80,8 @@ class RequestConfig:
     cheap_rows: int = 0
     # Whether the caller reads the text as it comes.
     streamed: bool = True
+    # Shared by all of a server's requests.
+    closings: Closings = field(default_factory=Closings)
 
 
 async def run_request(
@@ -95,30 +96,30 @@ async def run_request(
 
     Returns once `out` has the `Finish`. Raises `InvalidRequest` for a bad steer, and `ModelFault`.
     """
-    state = _RequestState(generation, lease, out, config, drafter)
-    with lease, state.time_limit:
-        await state.begin()
-        if state.finished:
-            return
-        async for message in inbox:
-            match message:
-                case Sampled():
-                    await state.advance(message)
-                case Drained():
-                    state.unpause()
-                case Steering(steer, done):
-                    await state.steer(steer)
-                    done.send(None)
-                case End(reason):
-                    state.end(reason)
-                case Failed(_, cause):
-                    raise ModelFault(cause)
-                case _:
-                    assert_never(message)
+    with closing(_RequestState(generation, lease, out, config, drafter)) as state:
+        with lease, state.time_limit:
+            await state.begin()
             if state.finished:
                 return
-    if state.time_limit.cancelled_caught:
-        await state.run_out()
+            async for message in inbox:
+                match message:
+                    case Sampled():
+                        await state.advance(message)
+                    case Drained():
+                        state.unpause()
+                    case Steering(steer, done):
+                        await state.steer(steer)
+                        done.send(None)
+                    case End(reason):
+                        state.end(reason)
+                    case Failed(_, cause):
+                        raise ModelFault(cause)
+                    case _:
+                        assert_never(message)
+                if state.finished:
+                    return
+        if state.time_limit.cancelled_caught:
+            await state.run_out()
 
 
 class _RequestState:
@@ -129,6 +130,8 @@ class _RequestState:
         self._planner = StepPlanner(generation, drafter, config.scoring.output, config.streamed)
         self.time_limit = trio.move_on_at(config.end_at)
         self._pace = Pace() if generation.lands_on_time else None
+        # The length of the closing plan that time is set aside for.
+        self._closing = 0
         self.finished = False
         # The grant that waits while the reader is too far behind.
         self._withheld: NewGrant | SameGrant | None = None
@@ -160,7 +163,8 @@ class _RequestState:
         else:
             plan = self._planner.plan(message, spare_rows, self._steady, outlook)
         if outlook:
-            self.time_limit.deadline = config.end_at - CLOSING_COST * self._planner.closing
+            self.time_limit.deadline = config.closings.change(config.end_at, self._closing, self._planner.closing)
+            self._closing = self._planner.closing
         if message is not None:
             lease.keep(len(plan.sampled.tokens))
         self._pass_on(plan, message)
@@ -198,6 +202,9 @@ class _RequestState:
             self.end(Reason.TIME)
         else:
             self._pass_on(await run_errand(self._planner.run_out) if self._config.slow else self._planner.run_out())
+
+    def close(self) -> None:
+        self._config.closings.change(self._config.end_at, self._closing, 0)
 
     def _outlook(self, pace: Pace, message: Sampled | None) -> Outlook:
         if message is None:

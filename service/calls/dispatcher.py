@@ -11,6 +11,7 @@ from typing import TypeVar
 
 import trio
 
+from actors.closings import Closings
 from actors.drafter import Drafter
 from actors.link import Link
 from actors.request import ModelFault, RequestConfig, run_request
@@ -59,6 +60,7 @@ class Dispatcher:
         self._loaded: LoadedModel | None = None
         self._refusal: str | None = _LOADING
         self._calls: set[Call] = set()
+        self._closings = Closings()
         self._idle = trio.Event()
 
     @property
@@ -176,6 +178,7 @@ class Dispatcher:
             cheap_rows=loaded.engine.capabilities.cheap_rows if loaded.speculates else 0,
             runs_ahead=loaded.runs_ahead,
             streamed=streamed,
+            closings=self._closings,
         )
         await run_request(call.inbox, generation, lease, call, config, drafter)
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import trio
 
+from actors.closings import MOST_FOR_OTHERS, TOKEN_COST, Closings
 from actors.pace import PLENTY, Pace
 from engine.interface import Scoring
 from stopping import Format, Reason, Reasoning, Rules, Steer
@@ -150,6 +151,25 @@ async def test_a_callers_wrap_up_keeps_its_own_reason(rig):
     await caller.steer(Steer(wrap_up=True))
     await caller.done.wait()
     assert (caller.answer.finish.reason, caller.answer.finish.landed) == (Reason.CANCELLED, True)
+
+
+@rigged()
+async def test_requests_that_must_close_together_leave_time_for_each_other(rig):
+    ask = Ask(PROMPT[:4], Rules(format=Format("regex", "a*b{20}"), land_on_time=True), wanting({b"a": 99}))
+    closings, end_at = Closings(), 30 * STEP
+    dropped, *callers = (rig.start(ask, end_at=end_at, closings=closings) for _ in range(8))
+    await trio.sleep(5 * STEP)
+    dropped.scope.cancel()
+    for caller in callers:
+        await caller.done.wait()
+    assert trio.current_time() == pytest.approx(end_at - 7 * 20 * TOKEN_COST, abs=7 * TOKEN_COST)
+    assert closings.change(end_at, 0, 0) == end_at
+
+
+def test_other_closings_count_only_if_they_are_due_at_about_the_same_time_and_only_so_much():
+    closings = Closings()
+    assert closings.change(500, 0, 10**6) == pytest.approx(500 - 10**6 * TOKEN_COST)
+    assert [closings.change(due, 0, 0) for due in (499, 500.01, 501)] == [499, 500.01 - MOST_FOR_OTHERS, 501]
 
 
 def test_the_next_seconds_are_expected_to_be_like_as_many_last_ones():
