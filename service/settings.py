@@ -85,7 +85,7 @@ class Settings:
     model_aliases: tuple[str, ...] = _setting((), _words, "LIST", "more names that an HTTP request's model may have")
     revision: str | None = _setting(None, str, "REV", "the hub model's branch, tag or commit")
     trust_remote_code: bool = _setting(False, _switch, "", "run Python code that comes with the model")
-    chat_template: Path | None = _setting(None, _path, "FILE", "a Jinja chat template, in place of the model's own")
+    chat_template: str | None = _setting(None, str, "FILE|TEXT", "a Jinja chat template, in place of the model's own")
     host: str = _setting("127.0.0.1", str, "ADDRESS", "where to listen; 0.0.0.0 or :: for all interfaces")
     port: int = _setting(DEFAULT_PORT, _port, "PORT", "the gRPC port; 0 takes a free one")
     http_port: int = _setting(8000, _port, "PORT", "the HTTP port; 0 takes a free one")

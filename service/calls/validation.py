@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal, cast
 
 from google.protobuf.message import Message
 
 import stopping.request
 from engine.interface import Sampling, Scoring
+from service.calls.chats import ReadChat, read_chat
 from service.calls.replay import Replay, TimeAllowed, digest_prompt
 from service.calls.resume import read_resume_token
 from service.model.loaded import LoadedModel
@@ -18,7 +20,6 @@ from stopline.v1 import generation_pb2 as pb
 from stopping import Format, Reason, Reasoning, Rules, Snapshot, Steer
 from stopping.checks import check_range, check_room, check_tokens
 from stopping.errors import Field, Phrase, excerpt, invalid
-from stopping.segments.families import KNOWN_MARKERS
 
 MAX_MESSAGE_BYTES = 16 << 20
 MAX_CHAT_MESSAGES = 10_000
@@ -28,7 +29,6 @@ MAX_STEERS = 1000
 MAX_STEERS_A_SECOND = 100
 # The fields of Stopping that need a clock or a transport, and so are not among the library's Rules.
 _SERVERS_OWN = ("fail_on_truncation", "max_time_ms")
-ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,10 +61,13 @@ def read_request(start: pb.Start, loaded: LoadedModel) -> Request:
     if start.WhichOneof("input") == "resume_token":
         start, resume = read_resume_token(start, loaded.fingerprint)
     refuse_unknown_fields(start, "start")
-    prompt = _read_prompt(start, loaded, resumed=bool(resume))
+    prompt, chat = _read_prompt(start, loaded, resumed=bool(resume))
     prompt_digest = digest_prompt(prompt)
     sampling = read_sampling(start.sampling, loaded.default_sampling, loaded.model)
-    rules, limits = _read_rules(start, loaded), start.stopping
+    reasoning = _read_reasoning(start, loaded, resumed=bool(resume))
+    if reasoning and chat and chat.continued and chat.continued.is_in_trace(reasoning):
+        reasoning = replace(reasoning, already_open=True)
+    rules, limits = _read_rules(start, reasoning), start.stopping
     check_range("logprobs.top", start.logprobs.top, 0, MAX_TOP_LOGPROBS)
     check_range(Phrase("the length of ", Field("cache_salt")), len(start.cache_salt), 0, MAX_SALT_LENGTH)
     logprobs = start.HasField("logprobs")
@@ -79,6 +82,7 @@ def read_request(start: pb.Start, loaded: LoadedModel) -> Request:
     carried.stopping.fail_on_truncation = fails
     if rules.reasoning:
         carried.reasoning.open, carried.reasoning.close = rules.reasoning.open, rules.reasoning.close
+        carried.reasoning.already_open = rules.reasoning.already_open
     return Request(
         prompt=prompt,
         sampling=sampling,
@@ -93,7 +97,7 @@ def read_request(start: pb.Start, loaded: LoadedModel) -> Request:
         cache_salt=start.cache_salt,
         carried=carried.SerializeToString(),
         prompt_digest=prompt_digest,
-        warnings=tuple(_warn_of_spelled_stops(rules)),
+        warnings=(*(chat.warnings if chat else ()), *_warn_of_spelled_stops(rules)),
     )
 
 
@@ -146,7 +150,8 @@ def _read_intervention(item: pb.Intervention) -> Steer | TimeAllowed | int:
     return item.refused_token_id if item.HasField("refused_token_id") else read_steer(item.steer)
 
 
-def _read_prompt(start: pb.Start, loaded: LoadedModel, resumed: bool) -> tuple[int, ...]:
+def _read_prompt(start: pb.Start, loaded: LoadedModel, resumed: bool) -> tuple[tuple[int, ...], ReadChat | None]:
+    chat = None
     match start.WhichOneof("input"):
         case "tokens":
             field = Phrase(Field("resume_token"), ": its prompt") if resumed else "tokens.ids"
@@ -154,18 +159,21 @@ def _read_prompt(start: pb.Start, loaded: LoadedModel, resumed: bool) -> tuple[i
             tokens = list(start.tokens.ids)
         case "prompt":
             field = "prompt"
-            _check_length(field, len(start.prompt), loaded)
+            _check_length(field, loaded, len(start.prompt))
             tokens = loaded.tokenizer.encode_batch_fast([start.prompt])[0].ids if start.prompt else []
         case "chat":
-            field, tokens = "chat.messages", _read_chat(start.chat, loaded)
+            field = "chat.messages"
+            check_range(Phrase("the number of ", Field(field)), len(start.chat.messages), 1, MAX_CHAT_MESSAGES)
+            chat = read_chat(start.chat, loaded, partial(_check_length, field, loaded))
+            tokens = chat.tokens
         case _:
             raise invalid("start", " has no input: set one of prompt, tokens, chat and resume_token")
     check_room(field, len(tokens), loaded.model)
     check_tokens(field, tokens, loaded.model)
-    return tuple(tokens)
+    return tuple(tokens), chat
 
 
-def _check_length(field: str, characters: int, loaded: LoadedModel) -> None:
+def _check_length(field: str, loaded: LoadedModel, characters: int) -> None:
     """Spares tokenizing megabytes that could not fit even as the longest tokens."""
     least = characters // loaded.model.vocabulary.longest_piece
     if least >= loaded.model.context:
@@ -176,27 +184,8 @@ def _check_length(field: str, characters: int, loaded: LoadedModel) -> None:
         )
 
 
-def _read_chat(chat: pb.Chat, loaded: LoadedModel) -> list[int]:
-    if loaded.chat is None or loaded.template is None:
-        raise invalid("chat", ": this model has no chat template: send a prompt or tokens instead")
-    check_range(Phrase("the number of ", Field("chat.messages")), len(chat.messages), 1, MAX_CHAT_MESSAGES)
-    turns = [(message.role, message.content) for message in chat.messages]
-    for index, (role, _) in enumerate(turns):
-        if role not in ROLES:
-            raise invalid(f"chat.messages[{index}].role", f" is {excerpt(role)}: use one of {', '.join(ROLES)}")
-    _check_length("chat.messages", sum(len(content) for _, content in turns), loaded)
-    if not chat.HasField("enable_thinking"):
-        return loaded.chat.encode(turns)
-    # A model whose template has no markers does not think, so switching that off asks for nothing.
-    if not loaded.template.switches_thinking and (chat.enable_thinking or loaded.template.markers):
-        way_out = "leave it out" + ("" if chat.enable_thinking else ", and set reasoning.max_tokens to 0")
-        raise invalid("chat.enable_thinking", f": this model's chat template has no such switch: {way_out}")
-    return loaded.chat.encode(turns, enable_thinking=chat.enable_thinking)
-
-
-def _read_rules(start: pb.Start, loaded: LoadedModel) -> Rules:
+def _read_rules(start: pb.Start, reasoning: Reasoning | None) -> Rules:
     """A field of `Stopping` goes to the field of `Rules` that has its name."""
-    reasoning = _read_reasoning(start, loaded)
     rules = {name: value for name, value in _values(start.stopping).items() if name not in _SERVERS_OWN}
     format = _read_format(start.format) if start.HasField("format") else None
     return Rules(**rules, reasoning=reasoning, format=format, resumable=start.resumable)
@@ -225,12 +214,11 @@ def _values(message: Any) -> dict[str, Any]:
     return values
 
 
-def _read_reasoning(start: pb.Start, loaded: LoadedModel) -> Reasoning | None:
-    given, markers = start.reasoning, loaded.template and loaded.template.markers
-    if not (markers or start.HasField("reasoning")):
+def _read_reasoning(start: pb.Start, loaded: LoadedModel, resumed: bool) -> Reasoning | None:
+    # A resume token holds the markers that its generation had. If it had none, it must go on without.
+    if not (start.HasField("reasoning") or (loaded.template and loaded.template.markers and not resumed)):
         return None
-    in_tokenizer = (pair for pair in KNOWN_MARKERS if None not in map(loaded.tokenizer.token_to_id, pair))
-    known_open, known_close = markers or next(in_tokenizer, ("", ""))
+    given, (known_open, known_close) = start.reasoning, loaded.markers or ("", "")
     if not ((given.open or known_open) and (given.close or known_close)):
         raise invalid("reasoning", ": this model has no known markers: set reasoning.open and reasoning.close")
     return replace(Reasoning(**_values(given)), open=given.open or known_open, close=given.close or known_close)

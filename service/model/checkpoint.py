@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+import os
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,8 +16,8 @@ from tokenizers import Tokenizer
 from service.decoding import decode_text
 from service.errors import CannotStart
 from service.model.chat import ChatTemplate
+from service.model.chat.program import NAMED_TOKENS
 
-_NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 _CONVERT = (
     "import sys, transformers\n"
     "loaded = transformers.AutoTokenizer.from_pretrained(sys.argv[1], trust_remote_code=sys.argv[2] == 'True')\n"
@@ -47,26 +49,31 @@ def read_json(path: Path, required: bool = False) -> dict[str, Any]:
     return value
 
 
-def read_checkpoint(folder: Path, trust_remote_code: bool = False) -> Checkpoint:
+def read_checkpoint(folder: Path, trust_remote_code: bool = False, chat_template: str | None = None) -> Checkpoint:
+    """`chat_template` is the operator's, which takes the place of the checkpoint's own: a file, or the template."""
     config = _read_config(folder / "config.json", required=True)
     about = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
     tokenizer = _read_tokenizer(folder, trust_remote_code)
-    named = {name: spelling for name in _NAMED_TOKENS if (spelling := _spelling(about.get(name)))}
+    named = {name: spelling for name in NAMED_TOKENS if (spelling := _spelling(about.get(name)))}
     try:
         _mark_special(tokenizer, about, named)
-        source = _template_source(folder, about)
+        source = _template_source(folder, about) if chat_template is None else None
     except (AttributeError, TypeError):
         raise CannotStart(
             f"{folder / 'tokenizer_config.json'}: its tokens or chat template are not as transformers saves them"
         ) from None
     except OSError as error:
         raise CannotStart(f"{error.filename} cannot be read: {error.strerror}") from None
+    if chat_template is not None:
+        template: ChatTemplate | None = _operators_template(chat_template, named)
+    else:
+        template = ChatTemplate(source, named) if source else None
     return Checkpoint(
         config=config,
         generation_config=_read_config(folder / "generation_config.json"),
         tokenizer=tokenizer,
         tokenizer_eos=tokenizer.token_to_id(named["eos_token"]) if "eos_token" in named else None,
-        template=ChatTemplate(source, named) if source else None,
+        template=template,
     )
 
 
@@ -124,14 +131,42 @@ def _mark_special(tokenizer: Tokenizer, about: dict[str, Any], named: dict[str, 
 
 def _template_source(folder: Path, about: dict[str, Any]) -> str | None:
     if (path := folder / "chat_template.jinja").is_file():
-        try:
-            text = decode_text(path.read_bytes())
-        except UnicodeDecodeError as error:
-            raise CannotStart(f"{path} is not UTF-8 at byte {error.start}: save it as UTF-8") from None
-        if "\0" in text:
-            raise CannotStart(f"{path} has NUL bytes, as UTF-16 has: save it as UTF-8")
-        return text
-    source = about.get("chat_template") or read_json(folder / "chat_template.json").get("chat_template")
+        return _read_text(path)
+    return _default_of(about.get("chat_template") or read_json(folder / "chat_template.json").get("chat_template"))
+
+
+def _operators_template(given: str, named: dict[str, str]) -> ChatTemplate:
+    is_jinja = ("{{" in given or "{%" in given) and not os.path.isfile(given)
+    shown = "--chat-template" if is_jinja else f"--chat-template {given}"
+    try:
+        source = given if is_jinja else _read_text(Path(os.path.expanduser(given)))
+    except OSError as error:
+        raise CannotStart(f"{shown} is not Jinja, and cannot be read as a file: {error.strerror}") from None
+    # The hub keeps templates inside JSON, whose quotes and escapes would otherwise end up in every prompt.
+    with suppress(ValueError, AttributeError):
+        saved = json.loads(source)
+        source = _default_of(saved.get("chat_template") if isinstance(saved, dict) else saved) or ""
+    try:
+        template = ChatTemplate(source, named)
+    except CannotStart as error:
+        raise CannotStart(f"{shown}: {error}") from None
+    if "messages" not in template.program.variables:
+        raise CannotStart(f"{shown} never reads `messages`: give a Jinja chat template, or JSON with a chat_template")
+    return template
+
+
+def _read_text(path: Path) -> str:
+    try:
+        text = decode_text(path.read_bytes())
+    except UnicodeDecodeError as error:
+        raise CannotStart(f"{path} is not UTF-8 at byte {error.start}: save it as UTF-8") from None
+    if "\0" in text:
+        raise CannotStart(f"{path} has NUL bytes, as UTF-16 has: save it as UTF-8")
+    return text
+
+
+def _default_of(source: Any) -> str | None:
+    """A checkpoint may have several templates, each with a name."""
     if isinstance(source, list):
         source = next((entry.get("template") for entry in source if entry.get("name") == "default"), None)
     return source if isinstance(source, str) else None

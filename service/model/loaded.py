@@ -20,6 +20,7 @@ from service.model.findings import end_token_sources, static_findings
 from service.model.sampling import default_sampling
 from service.settings import Settings
 from stopping import Model, Vocabulary
+from stopping.segments.families import KNOWN_MARKERS
 
 log = logging.getLogger("stopline")
 
@@ -32,6 +33,8 @@ class LoadedModel:
     tokenizer: Tokenizer
     template: ChatTemplate | None
     chat: ChatEncoder | None
+    # For a request that asks for reasoning and names no markers: the template's, or else the tokenizer's.
+    markers: tuple[str, str] | None
     end_token_sources: dict[int, tuple[str, ...]]
     default_sampling: Sampling
     fail_on_truncation: bool
@@ -61,7 +64,8 @@ def assemble(checkpoint: Checkpoint, engine: Ready, settings: Settings) -> Loade
         engine=engine,
         tokenizer=checkpoint.tokenizer,
         template=template,
-        chat=ChatEncoder(template, checkpoint.tokenizer, vocabulary) if template else None,
+        chat=ChatEncoder(template, checkpoint.tokenizer, vocabulary, sources) if template else None,
+        markers=(template and template.markers) or _markers_in(checkpoint.tokenizer),
         end_token_sources=sources,
         default_sampling=default_sampling(checkpoint.generation_config, model),
         fail_on_truncation=settings.fail_on_truncation,
@@ -69,6 +73,10 @@ def assemble(checkpoint: Checkpoint, engine: Ready, settings: Settings) -> Loade
         speculates=_switch(settings.speculation, auto=engine.capabilities.batch_invariant),
         runs_ahead=_switch(settings.run_ahead, auto=engine.capabilities.accelerated),
     )
+
+
+def _markers_in(tokenizer: Tokenizer) -> tuple[str, str] | None:
+    return next((pair for pair in KNOWN_MARKERS if None not in map(tokenizer.token_to_id, pair)), None)
 
 
 def _switch(setting: str, auto: bool) -> bool:

@@ -15,7 +15,8 @@ CONTEXT = 256
 
 
 def load(folder, weights=None, context=CONTEXT, capabilities=CPU_CAPABILITIES, **settings):
-    checkpoint, weights = read_checkpoint(folder), weights or digest(list_tensors(folder))
+    checkpoint = read_checkpoint(folder, chat_template=settings.get("chat_template"))
+    weights = weights or digest(list_tensors(folder))
     engine = Ready("kernels", "cpu", checkpoint.config["vocab_size"], context, 16, context, weights, capabilities)
     return assemble(checkpoint, engine, Settings(**settings))
 

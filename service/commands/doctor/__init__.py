@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import shlex
 
 from service.commands import connection
 from service.commands.start_flags import text
@@ -34,6 +35,7 @@ KINDS = (
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--static", action="store_true", help="read the configs only, and do not run the model")
+    add("--chat-template", metavar="FILE|TEXT", help="a Jinja chat template, in place of the model's own")
     add("--system", type=text, metavar="TEXT", help="a system message for the probe chats")
     add("--probe-tokens", type=whole_number(1, 2**24), default=256, metavar="N", help="a probe's budget (default: 256)")
     add("--accept", choices=KINDS, action="append", metavar="KIND", help="show it, but do not fail on it; repeatable")
@@ -45,6 +47,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> int:
     if flags.static and not flags.model:
         flags.refuse("--static needs --model: a running server does not give out its files")
+    if flags.chat_template is not None:
+        if not flags.model:
+            flags.refuse("--chat-template needs --model: a running server has its template")
+        flags.serve_flags += " " + shlex.quote(f"--chat-template={flags.chat_template}")
     connection.check_connection_flags(flags)
 
     from service.commands.doctor.examination import examine

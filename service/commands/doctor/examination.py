@@ -93,7 +93,7 @@ def _read(flags: argparse.Namespace) -> Checkpoint:
         flags.refuse(f"--serve-flags: {error}")
     chosen = settings.read_settings(parser.parse_args([f"--model={flags.model}", *words]), os.environ)
     folder = find_model(chosen.model, chosen.revision, chosen.trust_remote_code)
-    return read_checkpoint(folder, chosen.trust_remote_code)
+    return read_checkpoint(folder, chosen.trust_remote_code, chosen.chat_template)
 
 
 def _vocabulary_size(checkpoint: Checkpoint) -> int | None:

@@ -245,3 +245,11 @@ def test_the_server_logs_the_static_findings_as_it_starts(tiny_llama):
         (warning,) = [line for line in server.log.splitlines() if " WARNING " in line]
     assert "<eot>" in warning
     assert "set eos_token_id" in warning
+
+
+def test_the_operators_template_is_the_one_that_is_examined_and_served(run, cued_folder, tmp_path):
+    (path := tmp_path / "it's mine.jinja").write_text(tape.CHAT_TEMPLATE + "P", encoding="utf-16")
+    _, result = run("--model", cued_folder, "--chat-template", path, "--json")
+    assert [finding["kind"] for finding in result["findings"]] == ["invents-next-turn"]
+    _, result = run("--model", cued_folder, "--static", "--chat-template", "{{ messages | length }}", "--json")
+    assert [finding["kind"] for finding in result["findings"]] == ["template-fails"]

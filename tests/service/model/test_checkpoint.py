@@ -176,3 +176,45 @@ def test_no_pickles_are_fetched_and_code_only_when_trusted(monkeypatch, trusted)
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     find_model("some/model", None, trusted)
     assert fetched == files[:2] + ["own.py"] * trusted
+
+
+OTHER_TEMPLATE = '{% for m in messages %}\n"é" {{ m.content }}<eom>\n{% endfor %}\n'
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        None,
+        OTHER_TEMPLATE.encode(),
+        OTHER_TEMPLATE.replace("\n", "\r\n").encode("utf-16"),
+        OTHER_TEMPLATE.encode("utf-8-sig"),
+        json.dumps(OTHER_TEMPLATE).encode(),
+        json.dumps({"chat_template": OTHER_TEMPLATE}).encode(),
+        json.dumps({"chat_template": [{"name": "default", "template": OTHER_TEMPLATE}]}).encode(),
+    ],
+)
+def test_the_operators_template_takes_the_place_of_the_models_own_but_leaves_its_fingerprint(folder, saved):
+    before = served(folder)
+    (folder / "chat_template.jinja").write_text("{% broken")
+    (path := folder / "other").write_bytes(saved or b"")
+    after = served(folder, chat_template=str(path) if saved else OTHER_TEMPLATE)
+    assert after.tokenizer.decode(after.chat.encode([("user", "hi")]), skip_special_tokens=False) == '"é" hi<eom>\n'
+    assert "chat template" in after.end_token_sources[after.tokenizer.token_to_id("<eom>")]
+    assert after.fingerprint == before.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ("no-such.jinja", "no-such.jinja is not Jinja, and cannot be read as a file: No such file"),
+        ("", "cannot be read as a file"),
+        ("FOLDER", "Is a directory"),
+        ("FOLDER/config.json", "never reads `messages`"),
+        ("{{ message }}", "never reads `messages`"),
+        ("{% for m in messages %}", "--chat-template: the chat template is broken at line 1"),
+        ("{{ messages | no_such_filter }}", "no_such_filter"),
+    ],
+)
+def test_an_operators_template_that_cannot_work_stops_the_start(folder, given, cause):
+    with pytest.raises(CannotStart, match=cause):
+        read_checkpoint(folder, chat_template=given.replace("FOLDER", str(folder)))

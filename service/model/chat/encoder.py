@@ -1,0 +1,95 @@
+"""A chat's prompt as tokens. The template's turn tokens are tokens; the same spelling from a caller stays text."""
+
+from __future__ import annotations
+
+import json
+import re
+import secrets
+from collections.abc import Collection
+from typing import NamedTuple
+
+from tokenizers import AddedToken, Tokenizer
+
+from service.model.chat.marks import Marks
+from service.model.chat.options import ChatOptions
+from service.model.chat.program import Turn
+from service.model.chat.prompt import write_prompt
+from service.model.chat.template import ChatTemplate, Turns
+from service.model.chat.turn_tokens import find_turn_tokens, is_ordinary
+from stopping import Vocabulary
+from stopping.errors import Phrase
+
+
+class WrittenChat(NamedTuple):
+    text: str
+    warnings: tuple[Phrase, ...]
+    # The text, with an alias for each token that the template wrote.
+    aliased: str
+
+
+class ChatEncoder:
+    """Encodes with a copy of the tokenizer that knows no reserved token by its spelling, only by a secret alias.
+
+    The reserved tokens are the special ones, the turn tokens and the end tokens. The whole prompt is still encoded in
+    one piece, so white space and merges around them are as in training.
+    """
+
+    def __init__(
+        self, template: ChatTemplate, tokenizer: Tokenizer, vocabulary: Vocabulary, end_tokens: Collection[int] = ()
+    ) -> None:
+        self._template, self._vocabulary = template, vocabulary
+        added = {t: entry for t, entry in tokenizer.get_added_tokens_decoder().items() if t < len(vocabulary)}
+        turn_tokens = find_turn_tokens(template.habits, {entry.content: token for token, entry in added.items()})
+        turn_tokens |= {token for token in end_tokens if token in added and not is_ordinary(added[token].content)}
+        entries = {token: entry for token, entry in added.items() if token in vocabulary.special | turn_tokens}
+        self._reserved = {token: entry.content for token, entry in entries.items()}
+        self._marks = Marks(self._reserved.values(), template.markers or ())
+
+        saved = json.loads(tokenizer.to_str())
+        for entry in saved["added_tokens"]:
+            entry["special"] |= entry["id"] in entries
+        self._tokenizer = Tokenizer.from_str(json.dumps(saved))
+        self._tokenizer.encode_special_tokens = True
+        secret = secrets.randbits(96)
+        self._alias = re.compile(f"\ue000{secret}\\.(\\d+)\ue001")
+        self._aliases = {entry.content: f"\ue000{secret}.{token}\ue001" for token, entry in entries.items()}
+        self._tokenizer.add_tokens(
+            [
+                AddedToken(self._aliases[e.content], lstrip=e.lstrip, rstrip=e.rstrip, normalized=e.normalized)
+                for e in entries.values()
+            ]
+        )
+        self._real = {self._tokenizer.token_to_id(self._aliases[e.content]): token for token, e in entries.items()}
+        self._unknown = tokenizer.token_to_id(getattr(tokenizer.model, "unk_token", None) or "<unk>")
+
+    def encode(self, turns: Turns) -> list[int]:
+        return self.tokenize(self.write(turns, ChatOptions()))
+
+    def write(self, turns: Turns, options: ChatOptions) -> WrittenChat:
+        """Raises `InvalidRequest`."""
+        marks = self._marks
+        marked, warnings = write_prompt(self._template, marks, [Turn(*turn) for turn in turns], options)
+        aliased = marks.spelling.sub(lambda found: self._aliases[found[0]], marked)
+        return WrittenChat(marks.remove(marked), warnings, marks.remove(aliased))
+
+    def tokenize(self, chat: WrittenChat) -> list[int]:
+        tokens: list[int] = []
+        for token in self._split(chat.aliased):
+            if token in self._reserved and token != self._unknown:
+                # A Unigram model has its added tokens among its pieces, and finds them without being asked.
+                tokens += self._vocabulary.spell(self._reserved[token].encode(), self._reserved) or ()
+            else:
+                tokens.append(self._real.get(token, token))
+        return tokens
+
+    def _split(self, aliased: str) -> list[int]:
+        ids: list[int] = self._tokenizer.encode_batch_fast([aliased], add_special_tokens=False)[0].ids
+        if sum(token in self._real for token in ids) == len(self._alias.findall(aliased)):
+            return ids
+        # Under a normalizer that puts a space in front, some tokens are found only after a space. Elsewhere the
+        # tokenizer takes their spelling for text, so it gets the spelling.
+        encoded = self._tokenizer.encode(aliased, add_special_tokens=False)
+        starts = (start for token, (start, _) in zip(encoded.ids, encoded.offsets, strict=True) if token in self._real)
+        found = {aliased.find("\ue000", start) for start in starts}
+        text = self._alias.sub(lambda at: at[0] if at.start() in found else self._reserved[int(at[1])], aliased)
+        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)

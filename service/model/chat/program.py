@@ -1,0 +1,99 @@
+"""A chat template's Jinja, in a sandbox, with the names that transformers gives it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence, Sized
+from datetime import datetime
+from typing import Any, NamedTuple, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.meta
+import jinja2.nodes
+import jinja2.parser
+import jinja2.runtime
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from service.errors import CannotStart
+
+Message = dict[str, Any]
+Variables = Mapping[str, Any]
+
+NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
+_LONGEST_REPETITION = 1 << 24
+# A template is a program, and can fail as any other does.
+_FAULTS = (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RecursionError)
+
+
+class Turn(NamedTuple):
+    role: str
+    content: str
+    name: str = ""
+
+
+class TemplateFault(Exception):
+    """`complaint` is the template's own, and is None if it only failed."""
+
+    def __init__(self, complaint: str | None) -> None:
+        super().__init__(complaint)
+        self.complaint = complaint
+
+    def explain(self, given: str) -> str:
+        if self.complaint is None:
+            return f"the model's chat template cannot render {given}"
+        # It may quote a whole message.
+        return f"the model's chat template refuses {given}: {self.complaint[:400]}"
+
+
+class Program:
+    def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
+        extensions = [_GenerationTag, jinja2.ext.loopcontrols]
+        environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+        environment.filters["tojson"] = _to_json
+        environment.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+        try:
+            self._template = environment.from_string(source, {"tools": None, "documents": None, **named_tokens})
+            named = jinja2.meta.find_undeclared_variables(environment.parse(source))
+        except jinja2.TemplateSyntaxError as error:
+            raise CannotStart(f"the chat template is broken at line {error.lineno}: {error.message}") from None
+        # The variables that it looks up. No other can have an effect, but only a probe shows that one of these does.
+        self.variables = frozenset(named)
+        self.builtins = frozenset({*environment.globals, *NAMED_TOKENS, *named_tokens})
+
+    def run(self, messages: Sequence[Message], /, **variables: Any) -> str:
+        """Raises `TemplateFault`."""
+        try:
+            return self._template.render(variables, messages=messages)
+        except _FAULTS as error:
+            raise TemplateFault(str(error) if isinstance(error, jinja2.TemplateError) else None) from None
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """A caller's number may be how often the template repeats a text."""
+
+    intercepted_binops = frozenset({"*"})
+
+    def call_binop(self, context: jinja2.runtime.Context, operator: str, left: Any, right: Any) -> Any:
+        for items, times in ((left, right), (right, left)):
+            if isinstance(items, Sized) and isinstance(times, int) and len(items) * times > _LONGEST_REPETITION:
+                raise OverflowError
+        return super().call_binop(context, operator, left, right)
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` marks the assistant's words for training. Here it only passes its body through."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)

@@ -1,0 +1,167 @@
+"""A chat's prompt as text, with proof that the template took all of it in.
+
+A template may pass over a message or a variable without a word. So each chat is rendered a second time with tags in
+its messages, and once more for each option, with another value.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from datetime import datetime
+from typing import NamedTuple
+
+from service.model.chat.draft import Draft
+from service.model.chat.habits import NONSENSE
+from service.model.chat.marks import Marks, Place
+from service.model.chat.options import EFFORT, KWARGS, ChatOptions, Setting, read_settings
+from service.model.chat.program import TemplateFault, Turn
+from service.model.chat.template import ChatTemplate
+from stopping import InvalidRequest
+from stopping.errors import Field, Phrase, invalid
+
+
+class Prompt(NamedTuple):
+    # With marks in it.
+    text: str
+    warnings: tuple[Phrase, ...]
+
+
+def write_prompt(template: ChatTemplate, marks: Marks, turns: Sequence[Turn], options: ChatOptions) -> Prompt:
+    """Raises `InvalidRequest`."""
+    settings, warnings = read_settings(options, template)
+    prompting, continuing = options.add_generation_prompt, options.continue_final_message
+    draft = Draft(template, marks, tuple(turns), tuple(settings), prompting, continuing, datetime.now().strftime)
+    # Callers send OpenAI's efforts to any model, and a template may take only some of them.
+    effort = next((setting for setting in settings if setting.field == EFFORT and setting.opposite is None), None)
+    if effort and (fault := _fault_of(effort, draft)):
+        warnings.append(Phrase(EFFORT, f" has no effect: {fault}"))
+        draft = draft.without(effort)
+    try:
+        checked = _Checked(draft)
+    except InvalidRequest as refusal:
+        if draft.opening_instructions < 2:
+            raise
+        try:
+            checked = _Checked(replace(draft, joined=True))
+        except InvalidRequest as other:
+            raise (refusal if other.field == refusal.field else other) from None
+        cause = "since this model's chat template shows only one system message"
+        warnings.append(
+            Phrase(Field("chat.messages"), f": the first {draft.opening_instructions} were joined, {cause}")
+        )
+    warned = {warning.parts[0] for warning in warnings}
+    return Prompt(checked.text, (*warnings, *(w for w in checked.warnings() if w.parts[0] not in warned)))
+
+
+class _Checked:
+    """A draft whose prompt holds every message, and no token made of the caller's text. Raises `InvalidRequest`."""
+
+    def __init__(self, draft: Draft) -> None:
+        self._draft, self._marks = draft, draft.marks
+        self._plain = self._write()
+        if draft.continuing:
+            self._keep_last_message()
+        sealed = self._seal()
+        self._tags = self._marks.tags_in(sealed or "")
+        self._refuse_lost_messages(tagged=sealed is not None)
+        if sealed is not None and self._marks.remove(sealed) == self._marks.remove(self._plain):
+            self.text = sealed
+            return
+        # The template looks into the text, so the seals changed its course. It may still have cut a token out of it.
+        if sealed is not None and (forged := self._marks.tokens_in(self._plain) - self._marks.tokens_in(sealed)):
+            cause = f"the model's chat template would make the token {next(iter(forged))} of their text"
+            raise invalid("chat.messages", f": {cause}: reword them")
+        self.text = self._plain
+
+    def warnings(self) -> Iterator[Phrase]:
+        draft = self._draft
+        for setting in draft.settings:
+            if not any(map(self._differs, _contrasts(draft, setting))):
+                yield Phrase(setting.field, " has no effect: this model's chat template does not use it in this chat")
+        if not (draft.prompting or draft.continuing or self._differs(replace(draft, prompting=True))):
+            cause = "this model's chat template writes the same prompt either way"
+            yield Phrase(Field("chat.add_generation_prompt"), f" has no effect: {cause}")
+        unseen = {i for i, turn in enumerate(draft.turns) if turn.name.strip() and (i, Place.NAME) not in self._tags}
+        # A template may act on a name without showing it.
+        nameless = tuple(turn._replace(name="") if i in unseen else turn for i, turn in enumerate(draft.turns))
+        if unseen and not self._differs(replace(draft, turns=nameless)):
+            others = f", nor {len(unseen) - 1} more" if len(unseen) > 1 else ""
+            cause = f"this model's chat template does not show it{others}"
+            yield Phrase(Field(f"chat.messages[{min(unseen)}].name"), f" has no effect: {cause}")
+
+    def _differs(self, other: Draft) -> bool:
+        return other.attempt() != self._plain
+
+    def _write(self) -> str:
+        draft = self._draft
+        try:
+            return draft.write()
+        except TemplateFault as fault:
+            explain = fault.explain
+        kwargs = [setting for setting in draft.settings if setting.field.startswith(KWARGS)]
+        field: str = "chat.messages"
+        if kwargs and draft.without(*kwargs).attempt() is not None:
+            field = next((setting.field for setting in kwargs if draft.without(setting).attempt() is not None), KWARGS)
+        given = "them" if field in ("chat.messages", KWARGS) else "it"
+        raise invalid(field, f": {self._marks.remove(explain(given))}")
+
+    def _keep_last_message(self) -> None:
+        """A template may cut the trace out of the last message as it does out of old ones, or lay it out anew."""
+        last = self._draft.turns[-1]
+        if self._plain and self._marks.remove(self._plain).rstrip().endswith(last.content.strip()):
+            return
+        if last.role == "assistant":
+            self._draft = replace(self._draft, appended=True)
+            self._plain = self._write()
+        elif not self._plain:
+            cause = f"this model's chat template does not show a last message whose role is {last.role}"
+            raise invalid("chat.continue_final_message", f": {cause}")
+
+    def _seal(self) -> str | None:
+        """The prompt with all contents sealed, and each of the names and variables that the template only writes."""
+        draft = replace(self._draft, seals_contents=True)
+        if (sealed := draft.attempt()) is None:
+            return None
+        further = [setting.variable for setting in draft.settings if setting.is_callers_text]
+        for variable in [None] * any(turn.name for turn in draft.turns) + further:
+            if variable is None:
+                wider = replace(draft, seals_names=True)
+            else:
+                wider = replace(draft, sealed_variables=draft.sealed_variables | {variable})
+            if (text := wider.attempt()) is not None and self._marks.remove(text) == self._marks.remove(sealed):
+                draft, sealed = wider, text
+        return sealed
+
+    def _refuse_lost_messages(self, tagged: bool) -> None:
+        for index, (role, content, _) in enumerate(self._draft.turns):
+            if tagged:
+                # An old trace may be cut from an assistant's message, at its start or, if it never closed, its end.
+                ends = ((index, Place.START) in self._tags, (index, Place.END) in self._tags)
+                shown = any(ends) if role == "assistant" else all(ends)
+            else:
+                shown = self._marks.wedge(content).strip() in self._plain
+            if content.strip() and not shown:
+                way_out = "put its text in the first message" if role in ("system", "developer") else "use another role"
+                cause = f"this model's chat template leaves such a message out of the prompt here: {way_out}"
+                raise invalid(f"chat.messages[{index}].role", f" is {role!r}, and {cause}")
+
+
+def _contrasts(draft: Draft, setting: Setting) -> Iterator[Draft]:
+    """Drafts of which one at least has another prompt, if the template uses the setting."""
+    if setting.opposite is not None:
+        yield draft.with_value(setting, setting.opposite)
+        return
+    yield draft.without(setting)
+    # The value may be the template's default.
+    yield draft.with_value(setting, not setting.value if isinstance(setting.value, bool) else NONSENSE)
+
+
+def _fault_of(setting: Setting, draft: Draft) -> str | None:
+    """Why the template fails with this setting, if it does not fail without it."""
+    try:
+        draft.write()
+    except TemplateFault as fault:
+        if draft.without(setting).attempt() is not None:
+            return draft.marks.remove(fault.explain("it"))
+    return None

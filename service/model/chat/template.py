@@ -1,0 +1,46 @@
+"""A checkpoint's chat template: its program, and what probes have shown of it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from service.model.chat.habits import Habits
+from service.model.chat.program import Program, TemplateFault, Turn
+from stopping import InvalidRequest
+from stopping.errors import invalid
+
+Turns = Sequence[tuple[str, str] | Turn]
+
+
+class ChatTemplate:
+    """`render` is for the server's own probes. A caller's chat goes through `ChatEncoder`, which checks the result."""
+
+    def __init__(self, source: str, named_tokens: dict[str, str]) -> None:
+        self.program = Program(source, named_tokens)
+        self.habits = Habits(self.program)
+        self.markers = self.habits.markers
+
+    def render(self, turns: Turns, prompting: bool) -> str:
+        """Raises `InvalidRequest`."""
+        try:
+            return self._render(turns, prompting)
+        except TemplateFault as fault:
+            raise invalid("chat.messages", f": {fault.explain('them')}") from None
+
+    def render_history(self, turns: Turns) -> str | None:
+        try:
+            return self.render(turns, prompting=False)
+        except InvalidRequest:
+            return None
+
+    def fault(self) -> str | None:
+        """Why even the simplest chat cannot be served, if it cannot."""
+        try:
+            shown = "probe-question" in self._render([("user", "probe-question")], prompting=True)
+        except TemplateFault as fault:
+            return fault.explain("one user message")
+        return None if shown else "the model's chat template leaves a user's message out of the prompt"
+
+    def _render(self, turns: Turns, prompting: bool) -> str:
+        messages = self.habits.messages([Turn(*turn) for turn in turns])
+        return self.program.run(messages, add_generation_prompt=prompting)

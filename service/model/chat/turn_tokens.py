@@ -1,0 +1,54 @@
+"""The added tokens with which a template lays out turns, where the tokenizer does not mark them special.
+
+DeepSeek-R1's `<｜User｜>` is one. Other added tokens are part of ordinary text, and must stay tokens in a message:
+runs of white space, words, and the markers around an old trace.
+"""
+
+from __future__ import annotations
+
+import re
+import string
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from service.model.chat.habits import Habits
+from stopping.segments.families import KNOWN_MARKERS
+
+_WORDS = re.compile(r"[\w\s▁]*")
+_IN_A_SENTENCE = re.compile(r"\w[,:]? \Z")
+_MARKERS = {marker.strip() for pair in KNOWN_MARKERS for marker in pair}
+
+
+def find_turn_tokens(habits: Habits, added: Mapping[str, int]) -> set[int]:
+    """`added` has every added token by its spelling, special or not."""
+    spelling = re.compile("|".join(map(re.escape, sorted(added, key=len, reverse=True))) or "(?!)")
+    found = {token for seams in habits.seams() for token in _between_turns(seams, spelling)}
+    # A tool's result is a turn. A call is the assistant's own words.
+    call, result = (Counter(spelling.findall(text)) for text in habits.around_tool_result())
+    found.update(result - call)
+    # A marker of several tokens may share some with every turn.
+    in_markers = {token for marker in habits.markers or () for token in spelling.findall(marker)}
+    found -= in_markers.difference(spelling.findall(habits.plain_history()))
+    return {added[token] for token in found if not (is_ordinary(token) or _is_marker(token))}
+
+
+def is_ordinary(spelling: str) -> bool:
+    return bool(_WORDS.fullmatch(spelling)) or not spelling.strip(string.punctuation + string.whitespace)
+
+
+def _between_turns(seams: list[str], spelling: re.Pattern[str]) -> Iterator[str]:
+    opening, *rest = seams
+    tokens, spoken_until = list(spelling.finditer(opening)), -1
+    for token in tokens:
+        # A default system prompt may speak of a token, or of a pair.
+        is_spoken_of = token.start() == spoken_until or _IN_A_SENTENCE.search(opening[: token.start()][-3:])
+        if is_spoken_of and token is not tokens[-1]:
+            spoken_until = token.end()
+        else:
+            yield token[0]
+    for seam in rest:
+        yield from spelling.findall(seam)
+
+
+def _is_marker(spelling: str) -> bool:
+    return spelling.strip() in _MARKERS or "think" in spelling.lower()
