@@ -1,17 +1,24 @@
 """Read a pattern into a `RegexTable`.
 
 Dialects disagree on `\\d`, `\\w`, `\\s` and `$`. A text must match in all of them, so a pattern is read *narrowly*, as
-what every dialect accepts. Under a negation it is read *widely*, as what any dialect accepts.
+what every dialect accepts. Under a negation it is read *widely*, as what any dialect accepts. A schema's pattern is
+ECMAScript's by the standard, so there the dialects disagree on `.` too.
 """
 
 from __future__ import annotations
 
 import re
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
 from typing import assert_never
 
+import numpy as np
+
 from stopping.errors import excerpt
+from stopping.formats import dialects
 from stopping.formats import pattern_syntax as syntax
+from stopping.formats.dialects import Unsupported
 from stopping.formats.limits import MAX_COUNT, MAX_PATTERN_CHARACTERS, FormatError
 from stopping.formats.pattern_syntax import Item
 from stopping.formats.regexes import ANY_CHARACTER, ANYTHING, EMPTY, NOTHING, RegexTable
@@ -20,7 +27,9 @@ from stopping.regex.characters import POSIX, Ranges, complement, intersect, rang
 
 _ASCII = {"d": POSIX["digit"], "s": POSIX["space"], "w": POSIX["word"]}
 _ECMASCRIPT = _ASCII | {"s": ranges_of(["\t-\r", "\u2000-\u200a", *" \xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff"])}
-_FOREIGN = re.compile(r"\\[pP]\{[^}]*\}|\\[pP]\w|\\[ux]\{[0-9a-fA-F]{1,6}\}|\\.|\(\?<(?=\w)|\[\^?\]?|\]", re.DOTALL)
+_ECMASCRIPT_DOT = complement(ranges_of("\n\r\u2028\u2029"))
+# A repeat with an anchor or a lookahead in it is written out, up to this many times.
+_MOST_UNROLLED = 8
 
 # What must follow, if nothing has been read yet and if something has. They differ by `^`.
 Rest = tuple[int, int]
@@ -36,10 +45,10 @@ def _read(pattern: str, whole: bool, wide: bool, regexes: RegexTable) -> int:
         raise FormatError(f"a pattern has {len(pattern)} characters, over the limit of {MAX_PATTERN_CHARACTERS}")
     try:
         end = EMPTY if whole else ANYTHING
-        first, later = _PatternReader(regexes, wide).before(syntax.parse(_in_python_syntax(pattern)), (end, end))
+        first, later = _PatternReader(regexes, wide, in_schema=not whole).before(_parsed(pattern, whole), (end, end))
     except (re.error, FutureWarning, OverflowError, ValueError) as error:
         raise FormatError(f"pattern {excerpt(pattern)} is not a valid regular expression: {str(error)[:100]}") from None
-    except _Unsupported as error:
+    except Unsupported as error:
         raise FormatError(f"pattern {excerpt(pattern)} has {error}, which cannot be enforced: rewrite it") from None
     if whole:
         return first
@@ -48,13 +57,23 @@ def _read(pattern: str, whole: bool, wide: bool, regexes: RegexTable) -> int:
     return regexes.either([first, regexes.then(ANY_CHARACTER, ANYTHING, later)])
 
 
-class _Unsupported(Exception):
-    pass
+def _parsed(pattern: str, whole: bool) -> list[Item]:
+    *likelier, last = [pattern] if whole else dialects.readings(pattern)
+    for reading in likelier:
+        with suppress(re.error, FutureWarning):
+            return syntax.parse(dialects.in_python_syntax(reading))
+    try:
+        return syntax.parse(dialects.in_python_syntax(last))
+    except (re.error, FutureWarning):
+        # The error should quote the caller's own spelling.
+        return syntax.parse(dialects.in_python_syntax(pattern))
 
 
+@dataclass(frozen=True)
 class _PatternReader:
-    def __init__(self, regexes: RegexTable, wide: bool) -> None:
-        self.regexes, self.wide = regexes, wide
+    regexes: RegexTable
+    wide: bool
+    in_schema: bool
 
     def before(self, items: list[Item], rest: Rest) -> Rest:
         """Read backwards, because an anchor or a lookahead is a condition on all that follows it."""
@@ -81,23 +100,68 @@ class _PatternReader:
             case syntax.Repeated(items, least, most=1):
                 first, later = self.before(items, rest)
                 return (first, later) if least else (either([first, rest[0]]), either([later, rest[1]]))
+            case syntax.Repeated() if repeated := self._repeated(item, rest):
+                return repeated
             case syntax.Lookaround(items, behind, negated):
                 if behind:
-                    raise _Unsupported("a lookbehind")
-                first, later = _PatternReader(self.regexes, self.wide != negated).before(items, (ANYTHING, ANYTHING))
+                    raise Unsupported("a lookbehind")
+                first, later = replace(self, wide=self.wide != negated).before(items, (ANYTHING, ANYTHING))
                 if negated:
                     first, later = without(first), without(later)
                 return both([first, rest[0]]), both([later, rest[1]])
         return self._prefixed(self._plain(item), rest)
 
+    def _repeated(self, item: syntax.Repeated, rest: Rest) -> Rest | None:
+        """A repeat with an anchor or a lookahead in it, if it is of a kind that can be written out."""
+        items, least, most = item.items, item.least, item.most
+        once, perhaps = syntax.Repeated(items, 1, 1), syntax.Repeated(items, 0, 1)
+        if _repeats_assertions(items):
+            return None
+        if most is not None and most <= _MOST_UNROLLED:
+            return self.before([*[once] * least, *[perhaps] * (most - least)], rest)
+        if _asserts(unanchored := _unanchored(items)):
+            return self._guarded(item, rest)
+        if most is not None or least > _MOST_UNROLLED:
+            return None
+        # An anchor holds only in the first turn that reads a character, in the last (or the last but a line break), or
+        # in empty turns around those, which matter only to reach the least count.
+        middle: list[Item] = [perhaps, syntax.Repeated(unanchored, 0, None), perhaps, perhaps]
+        ways = [[*[once] * early, *middle, *[once] * (least - early)] for early in range(least + 1)]
+        return self._asserted(syntax.Alternation(ways), rest)
+
+    def _guarded(self, item: syntax.Repeated, rest: Rest) -> Rest | None:
+        """The idiom `((?!word).)*$`, which fails if a lookahead does before any character that it reads."""
+        regexes, items = self.regexes, item.items
+        while len(items) == 1 and isinstance(group := items[0], syntax.Repeated) and group.least == group.most == 1:
+            items = group.items
+        *guards, character = items
+        if not isinstance(character, syntax.CharacterClass | syntax.Dot):
+            return None
+        if not all(isinstance(guard, syntax.Lookaround) for guard in guards):
+            return None
+        first, allowed = self.before(guards, (ANYTHING, ANYTHING))
+        ends = {EMPTY: [""], self._end_of_line(): ["", "\n"]}.get(rest[1])
+        if first != allowed or ends is None or rest[0] != rest[1]:
+            return None
+        one, counted = self._plain(character), self._plain(syntax.Repeated([character], item.least, item.most))
+        run, ways = regexes.repeat(one, 0, None), []
+        for end in map(regexes.literal, ends):
+            failing = regexes.then(run, regexes.both([regexes.without(allowed), regexes.then(one, run, end)]))
+            ways.append(regexes.both([regexes.then(counted, end), regexes.without(failing)]))
+        return regexes.either(ways), regexes.either(ways)
+
+    def _end_of_line(self) -> int:
+        """What may follow Python's `$`."""
+        return self.regexes.repeat(self.regexes.literal("\n"), 0, 1)
+
     def _anchored(self, anchor: syntax.Anchor, rest: Rest) -> Rest:
         if anchor.spelling in (r"\b", r"\B"):
-            raise _Unsupported("a word boundary")
+            raise Unsupported("a word boundary")
         if anchor.spelling in ("^", "$") and "m" in anchor.flags:
-            raise _Unsupported("a multi-line anchor")
+            raise Unsupported("a multi-line anchor")
         if anchor.spelling in ("^", r"\A"):
             return rest[0], NOTHING
-        end = self.regexes.repeat(self.regexes.literal("\n"), 0, 1) if self.wide and anchor.spelling == "$" else EMPTY
+        end = self._end_of_line() if self.wide and anchor.spelling == "$" else EMPTY
         return self.regexes.both([end, rest[0]]), self.regexes.both([end, rest[1]])
 
     def _sequence(self, items: list[Item]) -> int:
@@ -108,19 +172,20 @@ class _PatternReader:
             case syntax.CharacterClass():
                 return self.regexes.one_of(_class_ranges(item, self.wide))
             case syntax.Dot(flags):
-                return ANY_CHARACTER if "s" in flags else self.regexes.one_of(characters.NOT_NEWLINE)
+                dot = _ECMASCRIPT_DOT if self.in_schema and not self.wide else characters.NOT_NEWLINE
+                return ANY_CHARACTER if "s" in flags else self.regexes.one_of(dot)
             case syntax.Alternation(branches):
                 return self.regexes.either([self._sequence(branch) for branch in branches])
             case syntax.Repeated(items, least, most):
                 if max(least, most or 0) > MAX_COUNT:
-                    raise _Unsupported(f"a count over {MAX_COUNT}")
+                    raise Unsupported(f"a count over {MAX_COUNT}")
                 return self.regexes.repeat(self._sequence(items), least, most)
             case syntax.Anchor():
-                raise _Unsupported("an anchor inside a repeat")
+                raise Unsupported("an anchor inside a repeat")
             case syntax.Lookaround():
-                raise _Unsupported("a lookahead inside a repeat")
+                raise Unsupported("a lookahead inside a repeat")
             case syntax.Unenforceable(what):
-                raise _Unsupported(what)
+                raise Unsupported(what)
         assert_never(item)
 
 
@@ -135,13 +200,42 @@ def _asserts(items: list[Item]) -> bool:
     return False
 
 
+def _inner(item: Item) -> list[Item]:
+    if isinstance(item, syntax.Alternation):
+        return [inner for branch in item.branches for inner in branch]
+    return item.items if isinstance(item, syntax.Repeated | syntax.Lookaround) else []
+
+
+def _repeats_assertions(items: list[Item]) -> bool:
+    """Writing out such a repeat within another would multiply the work with each level."""
+    if any(isinstance(item, syntax.Repeated) and item.most != 1 and _asserts(item.items) for item in items):
+        return True
+    return any(_repeats_assertions(_inner(item)) for item in items)
+
+
+def _unanchored(items: list[Item]) -> list[Item]:
+    """With every anchor failing, as it does in the middle of a text."""
+
+    def rewritten(item: Item) -> Item:
+        match item:
+            case syntax.Anchor():
+                return syntax.Alternation([])
+            case syntax.Alternation(branches):
+                return syntax.Alternation([_unanchored(branch) for branch in branches])
+            case syntax.Repeated(inner, least, most):
+                return syntax.Repeated(_unanchored(inner), least, most)
+        return item
+
+    return list(map(rewritten, items))
+
+
 @lru_cache(maxsize=256)
 def _class_ranges(item: syntax.CharacterClass, wide: bool) -> Ranges:
     """The characters that both Python and ECMAScript match, or if `wide` those that either does."""
     listed = union((m, m) if isinstance(m, int) else m for m in item.members if not isinstance(m, str))
     if listed and "i" in item.flags:
         flags = re.IGNORECASE | (re.ASCII if "a" in item.flags else 0)
-        listed = union(listed + ranges_of(re.findall(f"[{_listed(listed)}]", _cased(), flags)))
+        listed = union(listed + ranges_of(re.findall(f"[{dialects.listed(listed)}]", _cased(), flags)))
     shorthands = [member for member in item.members if isinstance(member, str)]
     if not shorthands:
         return complement(listed) if item.negated else listed
@@ -156,34 +250,6 @@ def _class_ranges(item: syntax.CharacterClass, wide: bool) -> Ranges:
     return union(python + ecmascript) if wide else intersect(python, ecmascript)
 
 
-def _in_python_syntax(pattern: str) -> str:
-    """Rewrite what ECMAScript and Rust have and Python lacks: `\\p{L}`, `\\u{1F30D}`, `\\z` and `(?<name>`."""
-    in_class = False
-
-    def rewrite(match: re.Match[str]) -> str:
-        nonlocal in_class
-        found = match[0]
-        if found.startswith("[") and in_class:
-            in_class = not found.endswith("]")
-        elif found[0] in "[]":
-            in_class = found != "]"
-        elif found[:2] in (r"\p", r"\P"):
-            ranges = _general_category(found[2:].strip("{}"))
-            listed = _listed(ranges if found[1] == "p" else intersect(complement(ranges), characters.ALL_CHARACTERS))
-            return listed if in_class else f"[{listed}]"
-        elif found[:3] in (r"\u{", r"\x{"):
-            return f"\\U{int(found[3:-1], 16):08x}"
-        elif not in_class:
-            return {r"\z": r"\Z", "(?<": "(?P<"}.get(found, found)
-        return found
-
-    return _FOREIGN.sub(rewrite, pattern)
-
-
-def _listed(ranges: Ranges) -> str:
-    return "".join(f"\\U{low:08x}-\\U{high:08x}" for low, high in ranges)
-
-
 @cache
 def _cased() -> str:
     return "".join(c for c in map(chr, characters.CASED_PLANES) if c.lower() != c or c.upper() != c)
@@ -191,15 +257,9 @@ def _cased() -> str:
 
 @cache
 def _every_code_point() -> str:
-    return "".join(map(chr, range(0x110000)))
+    return np.arange(0x110000, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
 
 
 @cache
 def _python_class(letter: str) -> Ranges:
     return tuple((match.start(), match.end() - 1) for match in re.finditer(rf"\{letter}+", _every_code_point()))
-
-
-def _general_category(name: str) -> Ranges:
-    if name not in characters.categories():
-        raise _Unsupported(f"the Unicode property {excerpt(name, 30)} (only general categories such as L are known)")
-    return characters.categories()[name]

@@ -1,5 +1,7 @@
 """What each value of JSON Schema's `format` allows, as a pattern. Each is a common subset of its standard."""
 
+import string
+
 _HEX = "[0-9a-fA-F]"
 _YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
 _FOURTH = "(0[48]|[2468][048]|[13579][26])"
@@ -19,21 +21,78 @@ def _groups(least: int, most: int) -> str:
     return f"({_GROUP}(:{_GROUP}){{{max(least - 1, 0)},{most - 1}}}){'' if least else '?'}" if most else ""
 
 
-_IPV6 = "(" + "|".join([_groups(8, 8), *(f"{_groups(n, n)}::{_groups(0, 7 - n)}" for n in range(8))]) + ")"
-_LABEL = "[a-zA-Z0-9]+(-[a-zA-Z0-9]+)*"
-_LAST_LABEL = "[a-zA-Z][a-zA-Z0-9]*(-[a-zA-Z0-9]+)*"
-_HOST = rf"({_LABEL}\.)*{_LAST_LABEL}"
+def _label(first: str) -> str:
+    """Hyphens in both the third place and the fourth mark Punycode, which no pattern can check."""
+    return f"{first}([a-zA-Z0-9]?|[a-zA-Z0-9-]-?[a-zA-Z0-9](-*[a-zA-Z0-9])*)"
+
+
+_IPV6_ALONE = "|".join([_groups(8, 8), *(f"{_groups(n, n)}::{_groups(0, 7 - n)}" for n in range(8))])
+_BEFORE_IPV4 = "|".join([f"({_GROUP}:){{6}}", *(f"{_groups(n, n)}::({_GROUP}:){{0,{5 - n}}}" for n in range(6))])
+_IPV6 = f"({_IPV6_ALONE}|({_BEFORE_IPV4}){_IPV4})"
+_LABEL = _label("[a-zA-Z0-9]")
+_HOST = rf"({_LABEL}\.)*{_label('[a-zA-Z]')}"
 _ATOM = "[a-zA-Z0-9!#$%&'*+/=?^_`{|}~-]+"
 _EMAIL = rf"{_ATOM}(\.{_ATOM})*@({_LABEL}\.)+[a-zA-Z]{{2,}}"
 
-_PATH_CHARACTER = f"([a-zA-Z0-9._~!$&'()*+,;=:@-]|%{_HEX}{{2}})"
-_QUERY = rf"(\?({_PATH_CHARACTER}|[/?])*)?(#({_PATH_CHARACTER}|[/?])*)?"
 _PORT = "(:([0-9]{1,4}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5]))?"
-_AUTHORITY = f"([a-zA-Z0-9._~:-]+@)?({_HOST}|{_IPV4}){_PORT}"
-_PATH = f"(/{_PATH_CHARACTER}*)*"
-# A bare `a:` is a URI, but not one that a field for a URL takes.
-_URI = f"([a-zA-Z][a-zA-Z0-9+.-]*://{_AUTHORITY}|file://|(mailto|urn|tel|data):{_PATH_CHARACTER}+){_PATH}{_QUERY}"
-_REFERENCE = f"{_URI}|[a-zA-Z0-9._~-]*(/{_PATH_CHARACTER}+)*/?{_QUERY}"
+_ENCODED = f"%{_HEX}{{2}}"
+# What RFC 3987 adds to a URI's characters, as far as the planes that have scripts.
+_INTERNATIONAL = r"\xa0-\ud7ff\uf900-\ufdcf\ufdf0-\uffef\U00010000-\U0001fffd\U00020000-\U0002fffd"
+_SCHEME_CHARACTERS = string.ascii_lowercase + string.digits + "+.-"
+
+
+def _scheme_other_than(names: set[str], allowed: str = string.ascii_lowercase) -> str:
+    """Spelled out, since a complement would make llguidance slow beside a pattern or a length."""
+    starts = sorted({name[0] for name in names if name})
+    others = "".join(character for character in allowed if character not in starts)
+    ways = [f"(?ai:[{others}])[a-zA-Z0-9+.-]*"]
+    for start in starts:
+        rests = {name[1:] for name in names if name.startswith(start)}
+        rest = _scheme_other_than(rests, _SCHEME_CHARACTERS)
+        ways.append(f"[{start}{start.upper()}]{rest}{'' if '' in rests else '?'}")
+    return f"({'|'.join(ways)})"
+
+
+def _uri(letters: str, *, relative: bool) -> str:
+    """One that a URL parser takes too: it has more than a scheme, a host where the web needs one, and a real port."""
+    plain = f"[a-zA-Z0-9{letters}._~!$&'()*+,;=-]|{_ENCODED}"
+    character, inner = f"({plain}|[:@])", f"[a-zA-Z0-9{letters}_]"
+    # A last label that starts with a digit may be read as part of an IPv4 address.
+    host = rf"({inner}(-*{inner})*\.)*[a-zA-Z{letters}_](-*{inner})*\.?"
+    authority = rf"//(({plain}|:)+@)?({host}|{_IPV4}|\[({_IPV6_ALONE})\]){_PORT}"
+    hostless = _scheme_other_than({"http", "https", "ws", "wss", "ftp", "file"})
+    starts = [
+        f"([a-zA-Z][a-zA-Z0-9+.-]*:){'?' * relative}{authority}",
+        f"{hostless}:(/?{character}+|///{character}*)",
+        f"file:(//|/{character}+)",
+    ]
+    path = f"({'|'.join(starts)})(/{character}*)*"
+    if relative:
+        path = f"({path}|(/{character}+|({plain}|@)+)(/{character}*)*|/?)"
+    rest = f"({character}|[/?])*"
+    return rf"({path}(\?{rest})?|{hostless}:\?{rest})(#{rest})?"
+
+
+def _ascending(characters: str, between: str) -> str:
+    return "|".join(f"{first}{between}[{first}-{characters[-1]}]" for first in characters)
+
+
+def _regex(depth: int) -> str:
+    """Those that both Python and ECMAScript compile, with groups nested up to `depth` deep."""
+    escape = rf"\\([dDsSwWfnrtv -/:-@\[-`{{-~]|x{_HEX}{{2}}|u{_HEX}{{4}})"
+    member = rf"[^]\\^-]|{escape}"
+    runs = "|".join(_ascending(run, "-") for run in (string.digits, string.ascii_lowercase, string.ascii_uppercase))
+    members = rf"\[\^?-?(({member}|({runs}|A-z|[ !]-~)(-[_.+/ ])?)\^?)+-?\]"
+    tens = "|".join(f"{n}[0-9],[{n + 1}-9][0-9]|{n}0,{n}[0-9]" for n in range(1, 9))
+    counts = f"[0-9]{{1,4}},?|{_ascending(string.digits, ',')}|[0-9],[1-9][0-9]|{tens}|[0-9]{{1,2}},[1-9][0-9]{{2,3}}"
+    group = rf"|\((\?[:=!])?{_regex(depth - 1)}\)" if depth else ""
+    return rf"(([^][\\^$*+?(){{}}|]|{escape}|{members}{group})(([*+?]|\{{({counts})\}})\??)?|[|^$]|\\[bB])*"
+
+
+_POINTER = "(/([^/~]|~[01])*)*"
+_NAME = f"([a-zA-Z0-9_]|{_ENCODED})+"
+_VARIABLE = rf"{_NAME}(\.{_NAME})*(:[1-9][0-9]{{0,3}}|\*)?"
+_TEMPLATE = rf"([!#$&-;=?-\[\]_a-z~{_INTERNATIONAL}]|{_ENCODED}|\{{[+#./;?&]?{_VARIABLE}(,{_VARIABLE})*\}})*"
 _BASE64 = "([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?"
 
 
@@ -54,21 +113,28 @@ STRING_FORMATS = {
     "ipv4": _IPV4,
     "ipv6": _IPV6,
     "ipvanyaddress": f"{_IPV4}|{_IPV6}",
-    "uri": _URI,
-    "url": _URI,
-    "iri": _URI,
-    "uri-reference": _REFERENCE,
-    "iri-reference": _REFERENCE,
-    "json-pointer": "(/([^/~]|~[01])*)*",
+    "uri": _uri("", relative=False),
+    "url": _uri("", relative=False),
+    "iri": _uri(_INTERNATIONAL, relative=False),
+    "uri-reference": _uri("", relative=True),
+    "iri-reference": _uri(_INTERNATIONAL, relative=True),
+    "uri-template": _TEMPLATE,
+    "json-pointer": _POINTER,
+    # Python's jsonschema refuses any digit after a zero.
+    "relative-json-pointer": f"(0|[1-9]+0?)(#|{_POINTER})",
+    "regex": _regex(3),
     "uuid": _uuid(_HEX, _HEX),
     **{f"uuid{version}": _uuid(str(version), "[89abAB]") for version in range(1, 9)},
     "base64": _BASE64,
     "byte": _BASE64,
     "base64url": _BASE64.replace("+/", "_-"),
+    # Draft 3's names.
+    "host-name": _HOST,
+    "ip-address": _IPV4,
 }
 
 # No label of a host name may be longer, and a name this short has none that is.
-LONGEST = {"hostname": 63, "idn-hostname": 63}
+LONGEST = {"hostname": 63, "host-name": 63, "idn-hostname": 63}
 
 # These say how a string is used, and nothing of what it holds.
 DESCRIPTIVE_FORMATS = frozenset(

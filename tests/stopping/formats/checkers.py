@@ -1,10 +1,13 @@
 """For each string format, a judge that shares nothing with its pattern, and raises for a text that is not valid."""
 
 import base64
+import re
 import uuid
+import warnings
 from collections.abc import Callable
 from email.headerregistry import Address
 from functools import partial
+from urllib.parse import quote
 
 import email_validator
 from jsonschema import Draft202012Validator, FormatChecker
@@ -17,6 +20,29 @@ def _by_jsonschema(name: str, text: str) -> None:
     # jsonschema passes any text for a format whose package is not installed.
     assert name in Draft202012Validator.FORMAT_CHECKER.checkers, f"jsonschema has no checker for {name}"
     Draft202012Validator.FORMAT_CHECKER.check(text, name)
+
+
+def _iri(name: str, text: str) -> None:
+    """As the URI that it maps to. The package that checks IRIs would add over a second to each import of jsonschema."""
+    _by_jsonschema(name, "".join(character if character.isascii() else quote(character) for character in text))
+
+
+def _uri_template(text: str) -> None:
+    literals, *expressions = text.split("{")
+    for expression in expressions:
+        inside, after = expression.split("}")
+        literals += after
+        for variable in inside[inside[0] in "+#./;?&" :].split(","):
+            name, colon, length = variable.removesuffix("*").partition(":")
+            assert not colon or 0 < int(length) < 10_000
+            assert all(part.replace("_", "a").replace("%", "a").isalnum() for part in name.split("."))
+    assert not set(literals) & set(' "<>\\^`|}')
+
+
+def _regex(text: str) -> None:
+    # Python warns that it may one day give && in a class a meaning.
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        re.compile(text)
 
 
 def _email(text: str) -> None:
@@ -44,9 +70,13 @@ def _base64url(text: str) -> None:
 _STANDARD = "date time date-time duration hostname idn-hostname ipv4 ipv6 uri uri-reference json-pointer uuid"
 CHECKERS: dict[str, Callable[[str], object]] = {
     **{name: partial(_by_jsonschema, name) for name in _STANDARD.split()},
-    # Every URI is an IRI, and the package that checks IRIs would add over a second to each import of jsonschema.
-    "iri": partial(_by_jsonschema, "uri"),
-    "iri-reference": partial(_by_jsonschema, "uri-reference"),
+    "relative-json-pointer": partial(_by_jsonschema, "relative-json-pointer"),
+    "host-name": partial(_by_jsonschema, "hostname"),
+    "ip-address": partial(_by_jsonschema, "ipv4"),
+    "iri": partial(_iri, "uri"),
+    "iri-reference": partial(_iri, "uri-reference"),
+    "uri-template": _uri_template,
+    "regex": _regex,
     "url": partial(_by_jsonschema, "uri"),
     "email": _email,
     "idn-email": _email,

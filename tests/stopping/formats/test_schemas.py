@@ -167,7 +167,7 @@ def test_a_string_format_passes_its_checker(name):
 
 @pytest.mark.parametrize("name", STRING_FORMATS)
 def test_a_string_format_has_a_checker_that_can_refuse(name):
-    assert not FORMAT_CHECKER.conforms("no @ such ~ value", name)
+    assert not FORMAT_CHECKER.conforms("no @ such ( value", name)
 
 
 @pytest.mark.parametrize(("name", "form"), [("email", "{}"), ("idn-email", "{}"), ("name-email", "Ada King <{}>")])
@@ -253,7 +253,7 @@ def test_a_byte_order_mark_is_tolerated(kind, source):
         ({"dependentRequired": {"a": ["b"]}}, "dependentRequired"),
         ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
         ({"type": "object", "minProperties": 2}, "minProperties"),
-        ({"type": "string", "format": "regex"}, "format 'regex'"),
+        ({"type": "string", "format": "phone"}, "format 'phone'"),
         ({"pattern": r"(a)\1"}, "backreference"),
         ({"pattern": "("}, "not a valid regular expression"),
         ({"$ref": "other.json#/a"}, "remote"),
