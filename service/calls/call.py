@@ -20,7 +20,7 @@ from service.network.callers import Caller
 from service.telemetry.ended import Accepted, EndedCall
 from service.telemetry.metrics import Metrics
 from stopline.v1 import generation_pb2 as pb
-from stopping import Generation, Progress, Reason, Steer
+from stopping import Finish, Generation, Progress, Reason, Steer
 
 # A reader that is this many tokens behind gets no more until it catches up.
 MOST_UNREAD_TOKENS = 256
@@ -168,9 +168,8 @@ class Call:
             assert self.started is not None
             cached = min(self._cached, self.started.prompt_tokens)
             self.finish = write_finish(finish, self.request, cached, self.started.fingerprint)
-            if self.request.fail_on_truncation and finish.reason.truncated and finish.reason is not Reason.CANCELLED:
-                cause = f"{finish.reason.name} after {finish.completion_tokens} tokens"
-                self.error = CallError(Status.OUT_OF_RANGE, f"the output was truncated by {cause}")
+            if self.request.fail_on_truncation and finish.reason is not Reason.CANCELLED:
+                self.error = _truncation_error(finish)
         if finish or self._stall_timeout:
             self._wake()
 
@@ -225,3 +224,12 @@ class Call:
     def _tell(self, message: RequestMessage) -> None:
         with suppress(Closed):
             self.handle.try_tell(message)
+
+
+def _truncation_error(finish: Finish) -> CallError | None:
+    cause = f"{finish.reason.name} after {finish.completion_tokens} tokens"
+    if finish.truncated:
+        return CallError(Status.OUT_OF_RANGE, f"the output was truncated by {cause}")
+    if finish.reasoning_open:
+        return CallError(Status.OUT_OF_RANGE, f"the output has no answer: it was ended inside its trace by {cause}")
+    return None

@@ -1,8 +1,8 @@
 """Run a file of prompts, and write each result with the way it ended.
 
 IN is JSON Lines, CSV or plain text. OUT is JSON Lines, for `stopline report`. After an interruption, the same command
-carries on. Exit status: 0 when every row has a result, 4 when bad rows were left out, 3 for a truncated result under
---fail-on-truncation, 1 for an error, 2 for bad flags, 130 after Ctrl-C.
+carries on. Exit status: 0 when every row has a result, 4 when bad rows were left out, 3 under --fail-on-truncation
+for a result that is truncated or has no answer, 1 for an error, 2 for bad flags, 130 after Ctrl-C.
 """
 
 from __future__ import annotations

@@ -50,12 +50,14 @@ def run_job(flags: argparse.Namespace) -> int:
         return 1
     left_out = len(digests) - results.count
     _say(f"{results.count:,} of {len(digests):,} rows are in {flags.output}; {results.truncated:,} truncated")
-    if results.truncated:
+    if results.unanswered:
+        _say(f"{results.unanswered:,} ended while thinking, and so have no answer")
+    if unfinished := results.truncated + results.unanswered:
         _say(f"see why with: stopline report {shlex.quote(str(flags.output))}")
     if left_out:
         _say(f"{left_out:,} left out: mend the lines named above, and the same command runs only those")
         return ROWS_LEFT_OUT
-    return TRUNCATED if flags.fail_on_truncation and results.truncated else 0
+    return TRUNCATED if flags.fail_on_truncation and unfinished else 0
 
 
 def _say(line: str) -> None:

@@ -40,6 +40,8 @@ class ResultsFile:
 
     def __init__(self, path: Path, digests: Sequence[int]) -> None:
         self.path, self.count, self.truncated = path, 0, 0
+        # Results that were not truncated, but ended inside their trace.
+        self.unanswered = 0
         self._digests, self._done = digests, bytearray(len(digests))
         self._settings: dict[str, Any] | None = None
         self._torn_at: int | None = None
@@ -87,7 +89,7 @@ class ResultsFile:
         for separator in "\x85\u2028\u2029":
             text = text.replace(separator, f"\\u{ord(separator):04x}")
         self._write(text.encode() + b"\n")
-        self._count(row, fields["truncated"])
+        self._count(row, fields)
         if time.monotonic() - self._synced > _SECONDS_BETWEEN_SYNCS:
             self.sync()
 
@@ -105,10 +107,11 @@ class ResultsFile:
         except OSError as error:
             raise JobFailed(f"cannot write {self.path}: {error.strerror}") from None
 
-    def _count(self, row: int, truncated: bool) -> None:
+    def _count(self, row: int, result: dict[str, Any]) -> None:
         self._done[row - 1] = 1
         self.count += 1
-        self.truncated += truncated
+        self.truncated += result["truncated"]
+        self.unanswered += result.get("reasoning_open") is True and not result["truncated"]
 
     def _lock(self) -> None:
         if not stat.S_ISREG(os.fstat(self._file).st_mode):
@@ -141,7 +144,7 @@ class ResultsFile:
         match result:
             case {"format": str(name), "version": int(version)} if name == FORMAT and version > VERSION:
                 raise JobFailed(f"{where}: results of version {version} are newer than this stopline's: upgrade it")
-            case {"row": int(row), "digest": str(known), "settings": dict(settings), "truncated": bool(truncated)}:
+            case {"row": int(row), "digest": str(known), "settings": dict(settings), "truncated": bool()}:
                 if not 1 <= row <= len(self._digests) or known != f"{self._digests[row - 1]:016x}":
                     raise JobFailed(f"{where}: row {row} came from other input: use that input, or {_ELSEWHERE}")
                 if self.has(row):
@@ -149,7 +152,7 @@ class ResultsFile:
                 if self._settings not in (None, settings):
                     raise JobFailed(f"{where}: the file holds results of two runs' settings: {_ELSEWHERE}")
                 self._settings = settings
-                self._count(row, truncated)
+                self._count(row, result)
             case _ if self.count:
                 raise JobFailed(f"{where}: the line is damaged: delete it, and its row will run again")
             case _:

@@ -90,6 +90,13 @@ def test_a_truncated_result_is_kept_and_fails_the_run_only_if_asked(batch):
     assert batch("--raw", "--max-tokens", "5")[0] == 0
 
 
+def test_a_result_with_no_answer_fails_the_run_too_and_again_when_it_is_carried_on(batch):
+    ask("?")
+    for _ in range(2):
+        status, said = batch("--raw", "--reasoning-close", "never", "--fail-on-truncation")
+        assert (status, "1 ended while thinking" in said) == (3, True)
+
+
 def test_a_full_server_slows_a_run_and_loses_no_row(batch):
     ask(*["Count"] * 24)
     assert batch("--seed", "7")[0] == 0
