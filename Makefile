@@ -26,7 +26,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 
 run: install
 	@echo "In another terminal:  source $(BIN)/activate && stopline generate \"Count to ten\" --stop five"
-	$(BIN)/stopline serve $(ARGS)
+	$(BIN)/stopline serve --strict-http $(ARGS)
 
 test: install
 	$(BIN)/python $(PYTEST) $(ARGS)

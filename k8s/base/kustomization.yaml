@@ -21,6 +21,8 @@ configMapGenerator:
       - STOPLINE_PORT=50051
       - STOPLINE_HTTP_PORT=8000
       - STOPLINE_PROBE_PORT=8001
+      # A rollout then gives HTTP callers an error that they retry, and never half an answer.
+      - STOPLINE_STRICT_HTTP=true
       - STOPLINE_LOG_FORMAT=json
       # A Service balances connections, not calls: a new replica gets work only when callers reconnect.
       - STOPLINE_MAX_CONNECTION_AGE=300

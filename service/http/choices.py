@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import trio
@@ -12,7 +12,8 @@ from service.calls.dispatcher import Dispatcher, here_or_in_thread
 from service.calls.writers import Writers
 from service.http.errors import renamed
 from service.http.exchange import Exchange
-from service.http.protocol import JSON, AcceptedChoice, HttpRequest, ReplyWriter, encode
+from service.http.protocol import JSON, AcceptedChoice, HttpRequest, Json, ReplyWriter, encode
+from service.http.strict import SentOutput, find_unfinished, is_shut_down
 from service.network.callers import Caller
 from stopline.v1 import generation_pb2 as pb
 from stopping.errors import rename_fields
@@ -21,8 +22,10 @@ from stopping.errors import rename_fields
 class Choices:
     """Leaving the `with` block frees every call, however it is left."""
 
-    def __init__(self, request: HttpRequest, caller: Caller, dispatcher: Dispatcher, writers: Writers) -> None:
-        self._request, self._caller, self._dispatcher = request, caller, dispatcher
+    def __init__(
+        self, request: HttpRequest, caller: Caller, dispatcher: Dispatcher, writers: Writers, strict: bool
+    ) -> None:
+        self._request, self._caller, self._dispatcher, self._strict = request, caller, dispatcher, strict
         self._calls: list[Call] = []
         self._news = trio.Event()
         self._wake = partial(writers.wake, self._announce) if request.stream else self._announce
@@ -45,21 +48,25 @@ class Choices:
                 if call.error:
                     break
             await self._until(lambda call: call.started is not None)
-        writer = request.writer([self._choice(index) for index in range(len(calls))], self._dispatcher.loaded)
         headers = {"x-request-id": calls[0].id}
         if request.stream:
             # The second header keeps nginx from collecting the events.
             headers |= {"cache-control": "no-cache", "x-accel-buffering": "no"}
             await exchange.begin(200, "text/event-stream", headers)
-            await self._stream(writer, exchange)
+            await self._stream(exchange)
         else:
             await self._until(lambda call: call.over)
             deltas = [call.take_delta() or pb.Delta() for call in calls]
-            finishes = [call.finish for call in calls if call.finish is not None]
-            body = await here_or_in_thread(
-                not calls[0].request.logprobs, lambda: encode(writer.whole(deltas, finishes))
-            )
+            if self._strict:
+                await self._refuse_unfinished(deltas)
+            body = await here_or_in_thread(not calls[0].request.logprobs, lambda: encode(self._whole(deltas)))
             await exchange.respond(200, JSON, body, headers)
+
+    def _writer(self) -> ReplyWriter:
+        return self._request.writer([self._choice(index) for index in range(len(self._calls))], self._dispatcher.loaded)
+
+    def _whole(self, deltas: Sequence[pb.Delta]) -> Json:
+        return self._writer().whole(deltas, [call.finish for call in self._calls if call.finish is not None])
 
     def _choice(self, index: int) -> AcceptedChoice:
         call, name_of = self._calls[index], partial(self._request.name_of, index)
@@ -68,28 +75,45 @@ class Choices:
             call.request, call.started, [rename_fields(warning, name_of) for warning in call.warnings]
         )
 
-    async def _stream(self, writer: ReplyWriter, exchange: Exchange) -> None:
-        running = dict(enumerate(self._calls))
+    async def _stream(self, exchange: Exchange) -> None:
+        writer, running = self._writer(), dict(enumerate(self._calls))
+        sent = [SentOutput() for _ in self._calls]
         while running:
             self._news = news = trio.Event()
             for index, call in list(running.items()):
-                over, delta = call.over, call.take_delta() or pb.Delta()
-                chunk = partial(writer.chunk, index, delta, call.finish)
+                over, delta, interrupted = call.over, call.take_delta() or pb.Delta(), self._is_interrupted(call)
+                if self._strict:
+                    sent[index].add(delta)
+                # Some clients read no further than a finish_reason, and would never see the error.
+                chunk = partial(writer.chunk, index, delta, None if interrupted else call.finish)
                 await exchange.write(await here_or_in_thread(not delta.prompt_logprobs, chunk))
-                if over and call.error:
+                if over and call.error and not interrupted:
                     raise renamed(call.error, partial(self._request.name_of, index))
                 if over:
                     del running[index]
             if running:
                 await news.wait()
+        if self._strict:
+            await self._refuse_unfinished([output.joined() for output in sent])
         await exchange.write(writer.last_chunks())
+
+    async def _refuse_unfinished(self, deltas: Sequence[pb.Delta]) -> None:
+        """Once every call has its `Finish`, raise `Unfinished` if the reply could pass as whole and is not."""
+        if error := find_unfinished(self._request, self._calls, deltas):
+            error.reply = await here_or_in_thread(not self._calls[0].request.logprobs, partial(self._whole, deltas))
+            raise error
+
+    def _is_interrupted(self, call: Call) -> bool:
+        """Whether a shutdown will fail the request. That wins over `fail_on_truncation`, since a retry can succeed."""
+        return self._strict and is_shut_down(call)
 
     async def _until(self, reached: Callable[[Call], bool]) -> None:
         while True:
             self._news = trio.Event()
             for index, call in enumerate(self._calls):
                 # A stream reports a truncation after its Finish.
-                if call.error and not (self._request.stream and call.finish is not None):
+                reported_later = (self._request.stream and call.finish is not None) or self._is_interrupted(call)
+                if call.error and not reported_later:
                     raise renamed(call.error, partial(self._request.name_of, index))
             if all(map(reached, self._calls)):
                 return

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 from service.errors import CallError, Status
 from stopping.errors import rename_fields
@@ -15,6 +16,18 @@ class Refusal(CallError):
     def __init__(self, message: str, http_status: int = 400, code: str | None = None, field: str | None = None) -> None:
         super().__init__(Status.INVALID_ARGUMENT, message, field=field, code=code)
         self.http_status = http_status
+
+
+class Unfinished(CallError):
+    """Under `--strict-http`, an error in place of a reply that could pass as whole. It holds that reply.
+
+    `resume_token` is that of the first choice that a shutdown has cut.
+    """
+
+    def __init__(self, status: Status, message: str, resume_token: bytes = b"") -> None:
+        super().__init__(status, message)
+        self.resume_token = resume_token
+        self.reply: dict[str, Any] = {}
 
 
 def refuse(field: str, fault: str) -> Refusal:

@@ -48,9 +48,9 @@ class Fields:
     def take_any(self, key: str) -> Any:
         return self._left.pop(key, None)
 
-    def drop(self, key: str, value: bool) -> None:
+    def drop(self, key: str, value: bool | str) -> None:
         """Take this value to mean the same as null."""
-        if self._left.get(key) is value:
+        if type(self._left.get(key)) is type(value) and self._left[key] == value:
             del self._left[key]
 
     def take(self, key: str, kind: type[Value]) -> Value | None:
@@ -68,6 +68,10 @@ class Fields:
 
     def take_object(self, key: str) -> Fields:
         return Fields(self._left.pop(key, {}), self.name(key))
+
+    def take_the_rest(self) -> dict[str, Any]:
+        rest, self._left = self._left, {}
+        return rest
 
     def take_into(self, key: str, message: Message, path: str) -> None:
         """Set the field of `message` at the dotted `path`, which also says what type the value must have."""
@@ -134,6 +138,14 @@ def checked(name: str, value: Any, kind: type[Value]) -> Value:
 
 def checked_list(name: str, values: object, kind: type[Value]) -> list[Value]:
     return [_fitting(f"{name}[{index}]", value, kind) for index, value in enumerate(checked(name, values, list))]
+
+
+def json_text(name: str, value: object) -> str:
+    """A part of the body as text again, for a field of the proto that holds JSON."""
+    try:
+        return checked(name, json.dumps(value, ensure_ascii=False), str)
+    except RecursionError:
+        raise refuse(name, "is nested too deeply") from None
 
 
 def shown(value: object) -> str:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from service.http.errors import refuse
+from service.http.fields import Fields
 from stopline.v1 import generation_pb2 as pb
+from stopping import Rules
 
 # From each JSON field to its path in a Start. A new sampling or stopping option is here as soon as it is in the proto.
 OPTIONS = {
@@ -15,3 +18,27 @@ OPTIONS = {
 def option_name(path: str) -> str:
     """Where a path in a `Start`, such as `stopping.eos_ramp.bias`, is in the JSON."""
     return path.removeprefix("sampling.").removeprefix("stopping.")
+
+
+def read_landing(body: Fields, start: pb.Start, by_default: bool) -> bool | None:
+    """Take the field `land`, once `start` has its format and its options. Returns what the caller said."""
+    land, stopping = body.take("land", bool), start.stopping
+    if land and start.format.no_landing:
+        raise refuse("land", "is true but so is format.no_landing: drop one")
+    if land is False and stopping.land_within:
+        raise refuse("land", "is false but land_within asks to land: drop one")
+    # A resume token carries the first request's choice, and the answer must go on as it began.
+    lands = (by_default or stopping.land_on_time or "resume_token" in body) if land is None else land
+    if start.format.WhichOneof("kind") and not lands:
+        start.format.no_landing = True
+    return land
+
+
+def landing_warnings(land: bool | None, rules: Rules) -> list[str]:
+    """Where `land` was given in vain. `rules` are the accepted call's, so they have what a resume token carried."""
+    if rules.format is None:
+        in_vain = land and not (rules.land_within or rules.land_on_time)
+        return ["land does nothing without a format: to end on a sentence, set land_within"] if in_vain else []
+    if land is rules.format.no_landing:
+        return ["land does nothing here, since resume_token carries the first request's choice"]
+    return []

@@ -6,7 +6,7 @@ A protocol only translates. The router does authentication, limits and all I/O, 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -65,6 +65,10 @@ class HttpRequest(Protocol):
     @property
     def stream(self) -> bool: ...
 
+    @property
+    def labels(self) -> Collection[str]:
+        """The texts of which the answer must be one, if the caller has listed any."""
+
     def name_of(self, choice: int, path: str) -> str:
         """The caller's name for a field of one of the `starts`, for errors and warnings."""
 
@@ -73,10 +77,10 @@ class HttpRequest(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class GenerateRoute:
-    """A POST that generates. `read` is given the body, may run in a thread, and raises `Refusal`."""
+    """A POST that generates. `read` is given the body and the model, may run in a thread, and raises `Refusal`."""
 
     path: str
-    read: Callable[[Fields], HttpRequest]
+    read: Callable[[Fields, LoadedModel], HttpRequest]
     method = "POST"
 
 

@@ -25,6 +25,7 @@ from stopping.errors import excerpt
 PROTOCOLS: tuple[Callable[[Settings], HttpProtocol], ...] = (OpenAI,)
 PROBES = ("/health", "/live", "/metrics")
 LIGHT_BODY_BYTES = 4096
+RETRY_SECONDS = 1
 
 
 class Router:
@@ -35,7 +36,7 @@ class Router:
         self._dispatcher, self._callers, self._writers, self._metrics = dispatcher, callers, writers, metrics
         protocols = [make(settings) for make in PROTOCOLS]
         self._routes = [(protocol, route) for protocol in protocols for route in protocol.routes]
-        self._max_requests = settings.max_requests
+        self._max_requests, self._strict = settings.max_requests, settings.strict_http
         self._open, self._idle = 0, trio.Event()
 
     async def probes(self, exchange: Exchange) -> None:
@@ -63,6 +64,9 @@ class Router:
         try:
             await self._answer(exchange, path, protocol, route)
         except CallError as error:
+            if self._strict and error.status is Status.UNAVAILABLE:
+                # The retry must come on a new connection, which may reach another replica.
+                exchange.last, error.retry_after = True, RETRY_SECONDS
             await _fail(exchange, protocol, error)
         except Exception:
             await _fail(exchange, protocol, log_fault())
@@ -103,10 +107,12 @@ class Router:
             if self._open > 2 * self._max_requests:
                 raise CallError(Status.RESOURCE_EXHAUSTED, f"the server is full: {self._open} requests are open", 1)
             self._dispatcher.check_room()
-            body = await exchange.read_body()
-            request = await here_or_in_thread(len(body) <= LIGHT_BODY_BYTES, lambda: route.read(parse_body(body)))
+            body, loaded = await exchange.read_body(), self._dispatcher.loaded
+            request = await here_or_in_thread(
+                len(body) <= LIGHT_BODY_BYTES, lambda: route.read(parse_body(body), loaded)
+            )
             self._dispatcher.check_room(calls=len(request.starts))
-        with Choices(request, caller, self._dispatcher, self._writers) as choices:
+        with Choices(request, caller, self._dispatcher, self._writers, self._strict) as choices:
             await choices.answer(exchange)
 
     def _identify(self, exchange: Exchange) -> Caller:

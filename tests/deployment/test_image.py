@@ -3,7 +3,7 @@
 import re
 import tomllib
 
-from tests.deployment.manifests import OVERLAYS, ROOT, pod_of, read
+from tests.deployment.manifests import OVERLAYS, ROOT, environment, pod_of, read
 
 DOCKERFILE = (ROOT / "Dockerfile").read_text()
 STAGES = dict(re.findall(r"^FROM \S+ AS (\S+)\n(.*?)(?=^FROM |\Z)", DOCKERFILE, re.MULTILINE | re.DOTALL))
@@ -23,3 +23,9 @@ def test_each_overlay_names_a_stage_that_runs_as_the_user_of_the_pod():
     for overlay in OVERLAYS:
         [image] = read(f"overlays/{overlay}/kustomization.yaml")["images"]
         assert f"USER {context['runAsUser']}:{context['runAsGroup']}\n" in STAGES[image["newTag"]]
+
+
+def test_the_image_the_manifests_and_make_run_serve_strict_http():
+    assert "ENV STOPLINE_STRICT_HTTP=true\n" in STAGES["runtime"]
+    assert {environment(overlay)["STOPLINE_STRICT_HTTP"] for overlay in OVERLAYS} == {"true"}
+    assert "stopline serve --strict-http" in (ROOT / "Makefile").read_text()

@@ -218,7 +218,7 @@ def user(content, **more):
         ({"tool_choice": "required"}, "tool_choice", "not supported"),
         ({"best_of": 3}, "best_of", "send 1"),
         ({"suffix": "end"}, "suffix", "not supported"),
-        ({"reasoning_effort": "low"}, "reasoning_effort", "use reasoning.max_tokens"),
+        ({"reasoning_effort": "low"}, "reasoning_effort", "use thinking_token_budget"),
         ({"max_token": 5}, "max_token", "not supported"),
         ({"reasoning": {"effort": "low"}}, "reasoning.effort", "not supported"),
         ({"stream_options": {"other": 1}}, "stream_options.other", "not supported"),
@@ -228,7 +228,7 @@ def user(content, **more):
         ({"max_completion_tokens": 1, "min_tokens": 2}, "min_tokens", "but max_completion_tokens is 1"),
         ({"temperature": "0"}, "temperature", "a number"),
         ({"temperature": -1}, "temperature", "is -1"),
-        ({"top_p": 1e39}, "top_p", "at most 1"),
+        ({"top_p": 1e39}, "top_p", "from 0 to 1"),
         ({"stop": ["a", ""]}, "stop[1]", "empty"),
         ({"stop": ["\ud83d"]}, "stop[0]", "surrogate"),
         ({"stop": 5}, "stop", "a list"),
@@ -244,23 +244,24 @@ def user(content, **more):
         ({"prompt": [1, 99999]}, "prompt[1]", "99999"),
         ({"prompt": [ENDLESS, ""], "stream": True}, "prompt[1]", "0 tokens"),
         ({"prompt": [1, "a"]}, "prompt[1]", "whole number"),
-        ({"response_format": AS_PERSON, "stop": "x"}, "stop", "format"),
+        ({"thinking_token_budget": 1, "reasoning": {"max_tokens": 2}}, "thinking_token_budget", "reasoning.max_tokens"),
+        ({"guided_regex": "(a"}, "guided_regex", ""),
         ({"response_format": AS_PERSON, "format": {"regex": "a"}}, "response_format", "format.regex"),
         ({"format": {"json_schema": "{}", "regex": "a"}}, "format.regex", "format.json_schema"),
         ({"response_format": {"type": "xml"}}, "response_format.type", "xml"),
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema.schema", "missing"),
         (
-            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"uniqueItems": True}}}},
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"$ref": "#/absent"}}}},
             "response_format",
-            "uniqueItems",
+            "#/absent",
         ),
         ({"resume_token": "AAAA"}, "prompt", "empty"),
         ({"resume_token": "AAAA", "prompt": ""}, "resume_token", "damaged"),
         ({"resume_token": "é", "prompt": ""}, "resume_token", "base64"),
         ({"messages": []}, "messages", "is 0"),
         (user("a", role="robot"), "messages[0].role", "robot"),
-        (user("a", name="Ada"), "messages[0].name", "not supported"),
-        (user(None), "messages[0].content", "a string"),
+        (user("a", name=1), "messages[0].name", "a string"),
+        (user(0), "messages[0].content", "a string"),
         (user([{"type": "image_url"}]), "messages[0].content[0].type", "only text"),
         (user("a") | {"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
         (user("a") | {"echo": True}, "echo", "not supported"),
@@ -315,7 +316,8 @@ def test_other_models_routes_and_methods_get_openais_errors(client, talker):
 def test_no_value_in_any_field_is_a_fault_of_the_servers(talker):
     names = """model prompt messages max_tokens n seed stop logprobs top_logprobs echo stream_options response_format
         logit_bias temperature top_k reasoning format repetition eos_ramp eos_bias stop_token_ids resume_token best_of
-        chat_template_kwargs cache_salt tools role content type text json_schema schema open regex bias"""
+        chat_template_kwargs cache_salt tools role content type text json_schema schema open regex bias
+        structured_outputs guided_json guided_choice json choice land thinking_token_budget verbosity name"""
     keys = [*names.split(), "\ud800"]
     leaves = [None, True, 0, 1, -1, 0.5, 2**70, 10**400, -1e308, "", "a", "text", "user", "json_schema", "\ud800"]
     rng, statuses = random.Random(0), set()

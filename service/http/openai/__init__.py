@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import base64
 import time
 from functools import partial
 
 from service.errors import CallError, Status
+from service.http.errors import Unfinished
 from service.http.openai.requests import read_request, unknown_model
 from service.http.protocol import GenerateRoute, Json, LookupRoute, event
 from service.model.loaded import LoadedModel
@@ -23,7 +25,9 @@ class OpenAI:
     def __init__(self, settings: Settings) -> None:
         self._models = tuple(dict.fromkeys((settings.model, *settings.model_aliases)))
         self._created = int(time.time())
-        read = partial(read_request, models=self._models, most_choices=settings.max_requests)
+        read = partial(
+            read_request, models=self._models, most_choices=settings.max_requests, strict=settings.strict_http
+        )
         self.routes = (
             GenerateRoute("/v1/completions", partial(read, chat=False)),
             GenerateRoute("/v1/chat/completions", partial(read, chat=True)),
@@ -32,7 +36,13 @@ class OpenAI:
 
     def error_body(self, error: CallError) -> Json:
         kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
-        return {"error": {"message": str(error), "type": kind, "param": error.field, "code": error.code}}
+        body: Json = {"message": str(error), "type": kind, "param": error.field, "code": error.code}
+        if isinstance(error, Unfinished):
+            # Within `error`, since that is all that the SDKs' exceptions keep.
+            body |= {"choices": error.reply["choices"], "usage": error.reply["usage"]}
+            if error.resume_token:
+                body["resume_token"] = base64.b64encode(error.resume_token).decode()
+        return {"error": body}
 
     def error_event(self, error: CallError) -> bytes:
         return event(self.error_body(error))

@@ -27,6 +27,7 @@ class ReplyOptions:
     # Whether each chunk has its choice's usage so far.
     running_usage: bool
     echo: bool
+    strict: bool
 
 
 class CompletionWriter:
@@ -49,7 +50,10 @@ class CompletionWriter:
         self._usages = [pb.Usage()] * len(choices)
 
     def whole(self, deltas: Sequence[pb.Delta], finishes: Sequence[pb.Finish]) -> Json:
-        choices = [self._choice(index, delta) | self._end(index, finishes[index]) for index, delta in enumerate(deltas)]
+        choices = [
+            self._choice(index, delta, "message") | self._end(index, finishes[index])
+            for index, delta in enumerate(deltas)
+        ]
         return self._head | {"choices": choices, "usage": self._usage()}
 
     def chunk(self, index: int, delta: pb.Delta, finish: pb.Finish | None) -> bytes:
@@ -71,7 +75,7 @@ class CompletionWriter:
         usage = event(self._head | {"choices": [], "usage": self._usage()}) if self._options.include_usage else b""
         return usage + b"data: [DONE]\n\n"
 
-    def _choice(self, index: int, delta: pb.Delta) -> Json:
+    def _choice(self, index: int, delta: pb.Delta, key: str = "delta") -> Json:
         accepted, first = self._choices[index], index not in self._offsets
         choice: Json = {"index": index, "logprobs": None, "finish_reason": None}
         if first:
@@ -86,7 +90,7 @@ class CompletionWriter:
         if accepted.request.logprobs:
             choice["logprobs"] = chat_logprobs(self._vocabulary, delta.logprobs)
         message = ({"role": "assistant"} if first else {}) | {"content": delta.text} | trace
-        return choice | {"delta" if self._options.stream else "message": message}
+        return choice | {key: message}
 
     def _start_offsets(self, request: Request) -> TextOffsets:
         resume = request.resume
@@ -117,7 +121,8 @@ class CompletionWriter:
 
     def _end(self, index: int, finish: pb.Finish) -> Json:
         self._usages[index] = finish.usage
-        return {"finish_reason": "length" if finish.truncated else "stop", "finish": _exactly(finish)}
+        unfinished = finish.truncated or (self._options.strict and finish.reasoning_open)
+        return {"finish_reason": "length" if unfinished else "stop", "finish": _exactly(finish)}
 
     def _usage(self) -> Json:
         usages, prompts = self._usages, self._usages[:: self._options.n]

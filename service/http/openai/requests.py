@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import base64
-import json
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from service.calls.validation import MAX_CHAT_MESSAGES, MAX_MESSAGE_BYTES, MAX_TOP_LOGPROBS
+from service.calls.validation import MAX_MESSAGE_BYTES, MAX_TOP_LOGPROBS
 from service.http.errors import Refusal, refuse
 from service.http.fields import ANY, Fields, checked, checked_list, shown
+from service.http.openai.formats import read_format
+from service.http.openai.inputs import read_chat, read_prompts, read_resume_token
 from service.http.openai.replies import CompletionWriter, ReplyOptions
-from service.http.options import OPTIONS, option_name
+from service.http.openai.translation import Translation
+from service.http.options import OPTIONS, landing_warnings, option_name, read_landing
 from service.http.protocol import AcceptedChoice
 from service.model.loaded import LoadedModel
 from stopline.v1 import generation_pb2 as pb
@@ -45,20 +46,11 @@ _HARMLESS = {
     "modalities": (["text"],),
     "suffix": ("",),
 }
-# A reply's message is commonly sent back whole. Its trace is no part of a later prompt.
-_HARMLESS_IN_A_MESSAGE = {
-    **dict.fromkeys(("reasoning_content", "annotations", "parsed", "provider_specific_fields"), ANY),
-    "tool_calls": ([],),
-}
 # Other servers' fields, and ours in the wrong place. Merely leaving one out would change the answer.
 _INSTEAD = {
-    "guided_json": "response_format",
-    **dict.fromkeys(("guided_regex", "guided_choice"), "format.regex"),
-    "guided_grammar": "format.grammar",
-    "structured_outputs": "response_format or format",
     "no_landing": "format.no_landing",
     "prompt_logprobs": "echo with logprobs",
-    **dict.fromkeys(("reasoning_effort", "thinking_token_budget"), "reasoning.max_tokens"),
+    "reasoning_effort": "thinking_token_budget",
     "repetition_detection": "repetition",
     "max_new_tokens": "max_tokens",
 }
@@ -69,54 +61,67 @@ class CompletionRequest:
     # `n` for the first prompt, then `n` for the next.
     starts: tuple[pb.Start, ...]
     reply: ReplyOptions
-    # The caller's names for paths in a Start, where they are not the options' own.
-    names: dict[str, str]
+    translation: Translation
+    land: bool | None
 
     @property
     def stream(self) -> bool:
         return self.reply.stream
 
+    @property
+    def labels(self) -> Collection[str]:
+        return self.translation.labels
+
     def name_of(self, choice: int, path: str) -> str:
         field, bracket, rest = path.partition("[")
         if field in ("prompt", "tokens.ids"):
             name = f"prompt[{choice // self.reply.n}]" if len(self.starts) > self.reply.n else "prompt"
-        else:
-            name = self.names.get(field) or option_name(field)
+        elif not (name := self.translation.names.get(field, "")):
+            name = re.sub(r"^chat\.template_kwargs\b", "chat_template_kwargs", option_name(field))
         return name + bracket + rest
 
     def writer(self, choices: Sequence[AcceptedChoice], loaded: LoadedModel) -> CompletionWriter:
+        own = [*self.translation.warnings, *landing_warnings(self.land, choices[0].request.rules)]
+        choices = [replace(choice, warnings=[*own, *choice.warnings]) for choice in choices]
         return CompletionWriter(self.reply, self.starts, choices, loaded)
 
 
-def read_request(body: Fields, chat: bool, models: Collection[str], most_choices: int) -> CompletionRequest:
+def read_request(
+    body: Fields, loaded: LoadedModel, chat: bool, models: Collection[str], most_choices: int, strict: bool
+) -> CompletionRequest:
     """Raises `Refusal`."""
-    start = pb.Start()
+    into = Translation(names=dict(_NAMES))
+    rules = into.rules
     if (model := body.take("model", str)) and model not in models:
         raise unknown_model(model, models)
-    names = _NAMES | {"stopping.max_tokens": _read_budget(body, start)}
+    into.names["stopping.max_tokens"] = _read_budget(body, rules)
     for key, path in PATHS.items():
-        body.take_into(key, start, path)
-    _read_sampling(body, start)
-    if (stop := body.take_any("stop")) is not None:
-        if not isinstance(stop, str | list):
-            raise refuse("stop", f"is {shown(stop)} but must be a string or a list")
-        start.stopping.stop_strings.extend(checked_list("stop", [stop] if isinstance(stop, str) else stop, str))
-    if "response_format" in body and _read_response_format(body.take_object("response_format"), start):
-        names["format.json_schema"] = "response_format"
+        body.take_into(key, rules, path)
+    _read_sampling(body, rules)
+    _read_stop(body, rules)
+    _read_thinking_budget(body, into, thinks=loaded.markers is not None)
+    read_format(body, into)
+    land = read_landing(body, rules, by_default=not strict)
+    if land is not None:
+        into.names["format.no_landing"] = "land"
     echo = not chat and bool(body.take("echo", bool))
-    _read_logprobs(body, start, chat, echo)
+    _read_logprobs(body, rules, chat, echo)
     n = body.take_count("n", 1, MAX_CHOICES) or 1
     stream, options = bool(body.take("stream", bool)), body.take_object("stream_options")
     include_usage = bool(options.take("include_usage", bool))
     running_usage = bool(options.take("continuous_usage_stats", bool))
     options.refuse_the_rest({"include_obfuscation": ANY})
     if "resume_token" in body:
-        inputs = [_read_resume_token(body, chat, alone=n == 1 and not echo)]
+        inputs = [read_resume_token(body, chat, alone=n == 1 and not echo)]
+    elif chat:
+        variables = loaded.template.program.variables if loaded.template else ()
+        inputs = [read_chat(body, into, reads_verbosity="verbosity" in variables)]
     else:
-        inputs = [pb.Start(chat=_read_chat(body))] if chat else _read_prompts(body.take_any("prompt"))
+        inputs = read_prompts(body.take_any("prompt"))
     body.refuse_the_rest(_HARMLESS | {"best_of": (n,)}, _INSTEAD)
-    starts = _multiply(start, inputs, n, min(most_choices, MAX_CHOICES))
-    return CompletionRequest(starts, ReplyOptions(chat, model, n, stream, include_usage, running_usage, echo), names)
+    starts = _multiply(rules, inputs, n, min(most_choices, MAX_CHOICES))
+    reply = ReplyOptions(chat, model, n, stream, include_usage, running_usage, echo, strict)
+    return CompletionRequest(starts, reply, into, land)
 
 
 def unknown_model(model: str, models: Collection[str]) -> Refusal:
@@ -160,29 +165,28 @@ def _read_sampling(body: Fields, start: pb.Start) -> None:
         start.sampling.logit_bias[int(token)] = checked(f"logit_bias[{token}]", bias, float)
 
 
-def _read_response_format(given: Fields, start: pb.Start) -> bool:
-    """Whether it asks for a format."""
-    match given.need("type", str):
-        case "text":
-            schema = None
-        case "json_object":
-            schema = {"type": "object"}
-        case "json_schema":
-            described = given.take_object("json_schema")
-            schema = described.need("schema", dict)
-            described.refuse_the_rest(dict.fromkeys(("name", "description", "strict"), ANY))
-        case other:
-            raise refuse("response_format.type", f"is {shown(other)}: use text, json_object or json_schema")
-    given.refuse_the_rest(instead={"schema": "the type json_schema, with json_schema.schema"})
-    if schema is None:
-        return False
-    if kind := start.format.WhichOneof("kind"):
-        raise refuse("response_format", f"cannot be combined with format.{kind}: drop one")
-    try:
-        start.format.json_schema = checked("response_format", json.dumps(schema, ensure_ascii=False), str)
-    except RecursionError:
-        raise refuse("response_format", "is nested too deeply") from None
-    return True
+def _read_stop(body: Fields, start: pb.Start) -> None:
+    if (stop := body.take_any("stop")) is not None:
+        if not isinstance(stop, str | list):
+            raise refuse("stop", f"is {shown(stop)} but must be a string or a list")
+        start.stopping.stop_strings.extend(checked_list("stop", [stop] if isinstance(stop, str) else stop, str))
+
+
+def _read_thinking_budget(body: Fields, into: Translation, thinks: bool) -> None:
+    key, start = "thinking_token_budget", into.rules
+    # To vLLM's callers, -1 is no limit.
+    if (budget := body.take_count(key, -1, 2**32 - 1)) is None:
+        return
+    if start.reasoning.HasField("max_tokens") and start.reasoning.max_tokens != budget:
+        raise refuse(key, f"is {budget} but reasoning.max_tokens is {start.reasoning.max_tokens}: give one of them")
+    if budget < 0:
+        return
+    if not start.HasField("reasoning"):
+        if not (thinks or "resume_token" in body):
+            into.warnings.append(f"{key} does nothing, since this model has no known reasoning markers")
+            return
+        into.names["reasoning"] = key
+    start.reasoning.max_tokens, into.names["reasoning.max_tokens"] = budget, key
 
 
 def _read_logprobs(body: Fields, start: pb.Start, chat: bool, echo: bool) -> None:
@@ -197,56 +201,3 @@ def _read_logprobs(body: Fields, start: pb.Start, chat: bool, echo: bool) -> Non
     if wanted:
         start.logprobs.SetInParent()
         start.logprobs.top, start.logprobs.prompt = top or 0, echo
-
-
-def _read_prompts(given: object) -> list[pb.Start]:
-    if given is None or given == []:
-        raise refuse("prompt", "is missing: give a string, a list of token ids, or a list of either")
-    if not (isinstance(given, list) and isinstance(given[0], str | list)):
-        return [_read_prompt("prompt", given)]
-    if len(given) > MAX_CHOICES:
-        raise refuse("prompt", f"has {len(given)} prompts but the limit is {MAX_CHOICES}: send fewer at once")
-    return [_read_prompt(f"prompt[{index}]", prompt) for index, prompt in enumerate(given)]
-
-
-def _read_prompt(name: str, given: object) -> pb.Start:
-    if isinstance(given, list):
-        return pb.Start(tokens=pb.TokenIds(ids=checked_list(name, given, int)))
-    return pb.Start(prompt=checked(name, given, str))
-
-
-def _read_chat(body: Fields) -> pb.Chat:
-    chat, messages = pb.Chat(), body.need("messages", list)
-    if len(messages) > MAX_CHAT_MESSAGES:
-        raise refuse("messages", f"has {len(messages)} messages but the limit is {MAX_CHAT_MESSAGES}")
-    for index, given in enumerate(messages):
-        message = Fields(given, f"messages[{index}]")
-        role, content, name = message.need("role", str), message.take_any("content"), message.name("content")
-        message.refuse_the_rest(_HARMLESS_IN_A_MESSAGE)
-        if isinstance(content, list):
-            content = "\n".join(_read_part(Fields(part, f"{name}[{at}]")) for at, part in enumerate(content))
-        chat.messages.add(role=role, content=checked(name, content, str))
-    options = body.take_object("chat_template_kwargs")
-    options.take_into("enable_thinking", chat, "enable_thinking")
-    options.refuse_the_rest()
-    return chat
-
-
-def _read_part(part: Fields) -> str:
-    if (kind := part.need("type", str)) != "text":
-        raise refuse(part.name("type"), f"is {shown(kind)} but only text is supported")
-    text = part.need("text", str)
-    part.refuse_the_rest(dict.fromkeys(("cache_control", "prompt_cache_breakpoint"), ANY))
-    return text
-
-
-def _read_resume_token(body: Fields, chat: bool, alone: bool) -> pb.Start:
-    # OpenAI's clients insist on sending the input, if only an empty one.
-    if body.take_any(key := "messages" if chat else "prompt"):
-        raise refuse(key, "must be empty beside resume_token, which carries its own")
-    if not alone or "chat_template_kwargs" in body:
-        raise refuse("resume_token", "cannot be combined with n, echo or chat_template_kwargs")
-    try:
-        return pb.Start(resume_token=base64.b64decode(body.need("resume_token", str), validate=True))
-    except ValueError:
-        raise refuse("resume_token", "is not base64: send finish.resume_token unchanged") from None

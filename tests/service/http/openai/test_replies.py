@@ -13,7 +13,7 @@ from tests.service.loading import begin
 
 
 def writer(loaded, **body):
-    request = read(**body)
+    request = read(loaded, **body)
     started = pb.Started(request_id="id", seed=2**60)
     return request.writer(
         [AcceptedChoice(begin(loaded, start)[0], started, ["careful"]) for start in request.starts], loaded
@@ -75,3 +75,11 @@ def test_an_echo_comes_first_with_an_offset_for_each_token(loaded, as_tokens):
     assert (choice["text"], choice["logprobs"]["tokens"]) == ("aéz", ["a", "bytes:\\xc3", "bytes:\\xa9", "z"])
     assert choice["logprobs"]["token_logprobs"] == [None, -1, -1, -9999]
     assert choice["logprobs"]["text_offset"] == [0, 1, 1, 2]
+
+
+@pytest.mark.parametrize(("strict", "reason"), [(False, "stop"), (True, "length")])
+def test_a_trace_with_no_answer_is_length_only_under_strict(loaded, strict, reason):
+    ending = pb.Finish(reason="FINISH_REASON_EOS", reasoning_open=True)
+    whole = writer(loaded, **CHAT, strict=strict).whole([pb.Delta()], [ending])
+    streamed = events(writer(loaded, **CHAT, strict=strict, stream=True).chunk(0, pb.Delta(), ending))[-1]
+    assert [reply["choices"][0]["finish_reason"] for reply in (whole, streamed)] == [reason] * 2

@@ -2,6 +2,7 @@
 
 import base64
 import json
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -11,6 +12,7 @@ from service.http.errors import Refusal, error_status, renamed
 from service.http.fields import Fields
 from service.http.openai import OpenAI
 from service.http.openai.requests import PATHS, read_request
+from service.http.protocol import AcceptedChoice
 from service.settings import Settings
 from stopline.v1 import generation_pb2 as pb
 from stopping import InvalidRequest
@@ -20,13 +22,20 @@ from tests.scripted import chain
 from tests.service.loading import CONTEXT, begin, load
 
 
-def read(**body):
-    return read_request(Fields(body), "messages" in body, ["model"], 128)
+def read(loaded, strict=False, **body):
+    return read_request(Fields(body), loaded, "messages" in body, ["model"], 128, strict)
+
+
+def warnings_of(loaded, **body):
+    """As the caller gets them, but for the validator's and the generation's."""
+    request = read(loaded, **body)
+    writer = request.writer([AcceptedChoice(begin(loaded, request.starts[0])[0], pb.Started(), [])], loaded)
+    return writer.whole([pb.Delta()], [pb.Finish()])["choices"][0]["started"]["warnings"]
 
 
 def error_of(loaded, **body):
     """As the caller gets it, for the request's last choice."""
-    request = read(**body)
+    request = read(loaded, **body)
     with pytest.raises(InvalidRequest) as caught:
         begin(loaded, request.starts[-1])
     error = renamed(CallError.from_invalid(caught.value), partial(request.name_of, len(request.starts) - 1))
@@ -51,42 +60,45 @@ def with_schema(schema):
             {"response_format": with_schema({"const": "é"}), "format": {"no_landing": True}},
             {"format": {"json_schema": '{"const": "é"}', "no_landing": True}},
         ),
+        ({"thinking_token_budget": 0}, {"reasoning": {"max_tokens": 0}}),
+        ({"thinking_token_budget": 2, "reasoning": {"open": "["}}, {"reasoning": {"open": "[", "max_tokens": 2}}),
+        ({"thinking_token_budget": -1}, {}),
         ({"logprobs": 0, "echo": True}, {"logprobs": {"prompt": True}}),
         ({"stop": None, "user": "u", "tools": [], "response_format": {"type": "text"}}, {}),
     ],
 )
-def test_each_field_goes_to_its_place_in_a_start(body, start):
-    assert read(prompt="a", **body).starts == (pb.Start(prompt="a", **start),)
+def test_each_field_goes_to_its_place_in_a_start(loaded, body, start):
+    assert read(loaded, prompt="a", **body).starts == (pb.Start(prompt="a", **start),)
 
 
 @pytest.mark.parametrize("key", PATHS)
-def test_every_option_of_the_protos_is_read_and_its_type_is_checked(key):
+def test_every_option_of_the_protos_is_read_and_its_type_is_checked(loaded, key):
     with pytest.raises(Refusal, match="must be") as caught:
-        read(prompt="a", **{key: [[]]})
+        read(loaded, prompt="a", **{key: [[]]})
     assert caught.value.field.startswith(key)
 
 
-def test_each_prompt_gets_n_choices_with_seeds_in_a_row():
+def test_each_prompt_gets_n_choices_with_seeds_in_a_row(loaded):
     inputs = ({"prompt": "a"}, {"tokens": {"ids": [1, 2]}})
     wanted = [pb.Start(**given, sampling={"seed": seed}) for given in inputs for seed in (5, 6)]
-    assert list(read(prompt=["a", [1, 2]], n=2, seed=5).starts) == wanted
+    assert list(read(loaded, prompt=["a", [1, 2]], n=2, seed=5).starts) == wanted
 
 
-def test_a_chat_has_its_parts_joined_and_a_resume_has_no_input():
+def test_a_chat_has_its_parts_joined_and_a_resume_has_no_input(loaded):
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     [start] = read(
-        messages=[{"role": "user", "content": parts}], chat_template_kwargs={"enable_thinking": False}
+        loaded, messages=[{"role": "user", "content": parts}], chat_template_kwargs={"enable_thinking": False}
     ).starts
     assert start == pb.Start(chat={"messages": [{"role": "user", "content": "a\nb"}], "enable_thinking": False})
-    assert read(messages=[], resume_token=base64.b64encode(b"\xff").decode()).starts == (
+    assert read(loaded, messages=[], resume_token=base64.b64encode(b"\xff").decode()).starts == (
         pb.Start(resume_token=b"\xff"),
     )
 
 
 @pytest.mark.parametrize("key", ["stop_strings", "include_stop", "sampling", "replay"])
-def test_the_protos_own_name_for_a_field_that_openai_names_is_refused(key):
+def test_the_protos_own_name_for_a_field_that_openai_names_is_refused(loaded, key):
     with pytest.raises(Refusal) as caught:
-        read(prompt="a", **{key: True})
+        read(loaded, prompt="a", **{key: True})
     assert (caught.value.field, caught.value.code, error_status(caught.value)) == (key, "unsupported_parameter", 400)
 
 
@@ -129,7 +141,7 @@ def test_a_long_prompt_and_a_model_with_no_template_are_named(loaded, tmp_path):
 
 
 def test_a_warning_has_the_callers_names_too(loaded):
-    request = read(prompt="a", max_completion_tokens=999, land_within=2, resumable=True)
+    request = read(loaded, prompt="a", max_completion_tokens=999, land_within=2, resumable=True)
     warnings = [
         rename_fields(line, partial(request.name_of, 0))
         for line in begin(loaded, request.starts[0])[1].phrased_warnings
@@ -149,3 +161,8 @@ def test_an_error_with_no_field_has_its_status_as_its_code(status, kind, number)
     body = {"error": {"message": "why", "type": kind, "param": None, "code": status.name.lower()}}
     assert json.loads(OpenAI(Settings()).error_event(error).removeprefix(b"data: ")) == body
     assert error_status(error) == number
+
+
+def test_a_thinking_budget_for_a_model_that_does_not_think_gets_a_warning(loaded):
+    [warning] = warnings_of(replace(loaded, markers=None), prompt="a", thinking_token_budget=5)
+    assert warning.startswith("thinking_token_budget does nothing")

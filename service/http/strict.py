@@ -1,0 +1,69 @@
+"""Under `--strict-http`: the replies that become errors, since a client that skips `finish_reason` would take them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from service.calls.call import Call
+from service.errors import Status
+from service.http.errors import Unfinished
+from service.http.protocol import HttpRequest
+from service.telemetry.finishes import reason_name
+from stopline.v1 import generation_pb2 as pb
+
+_NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+
+
+class SentOutput:
+    """What a stream has sent of one choice, kept for an error that holds the whole reply."""
+
+    def __init__(self) -> None:
+        self._lists = pb.Delta()
+        self._text: list[str] = []
+        self._reasoning_text: list[str] = []
+
+    def add(self, delta: pb.Delta) -> None:
+        self._lists.MergeFrom(delta)
+        self._text.append(delta.text)
+        self._reasoning_text.append(delta.reasoning_text)
+
+    def joined(self) -> pb.Delta:
+        self._lists.text, self._lists.reasoning_text = "".join(self._text), "".join(self._reasoning_text)
+        return self._lists
+
+
+def is_shut_down(call: Call) -> bool:
+    return call.finish is not None and call.finish.reason == pb.FINISH_REASON_SHUTDOWN
+
+
+def find_unfinished(request: HttpRequest, calls: Sequence[Call], outputs: Sequence[pb.Delta]) -> Unfinished | None:
+    """Each of the calls has its `Finish`."""
+    for call in calls:
+        if call.finish is not None and is_shut_down(call):
+            way_out = "send the request again, or go on from the text so far with resume_token"
+            cause = f"the server shut down before the answer was complete: {way_out}"
+            return Unfinished(Status.UNAVAILABLE, cause, call.finish.resume_token)
+    for start, call, output in zip(request.starts, calls, outputs, strict=True):
+        finish = call.finish
+        if finish is None or not finish.truncated or finish.landed or _expects_a_cut(start):
+            continue
+        if _could_pass(request, call, output.text):
+            cause = f"the output was truncated by {reason_name(finish)} after {finish.usage.completion_tokens} tokens"
+            return Unfinished(Status.OUT_OF_RANGE, f"{cause}, and could be taken for a whole answer: give it more room")
+    return None
+
+
+def _expects_a_cut(start: pb.Start) -> bool:
+    declines = start.stopping.HasField("fail_on_truncation") and not start.stopping.fail_on_truncation
+    return start.resumable or declines
+
+
+def _could_pass(request: HttpRequest, call: Call, text: str) -> bool:
+    format = call.request.rules.format
+    if format and format.kind == "json_schema":
+        # Readers of a stream mend open JSON at every chunk, and some keep the last that they made as the result.
+        # Otherwise only a number is still JSON when it is cut: 13 of 1300.
+        return request.stream or bool(_NUMBER.fullmatch(text.strip()))
+    # "no" of "none".
+    return text in request.labels
