@@ -77,16 +77,16 @@ def _ascending(characters: str, between: str) -> str:
     return "|".join(f"{first}{between}[{first}-{characters[-1]}]" for first in characters)
 
 
-def _regex(depth: int) -> str:
-    """Those that both Python and ECMAScript compile, with groups nested up to `depth` deep."""
-    escape = rf"\\([dDsSwWfnrtv -/:-@\[-`{{-~]|x{_HEX}{{2}}|u{_HEX}{{4}})"
-    member = rf"[^]\\^-]|{escape}"
+def _regex(depth: int, lookahead: str = "") -> str:
+    """Those that both Python and ECMAScript's Unicode mode compile, with groups nested up to `depth` deep."""
+    escape = rf"\\([][dDsSwWfnrtv\\^$.*+?(){{}}|/]|x{_HEX}{{2}}|u{_HEX}{{4}})"
+    member = rf"[^]\\^-]|\\-|{escape}"
     runs = "|".join(_ascending(run, "-") for run in (string.digits, string.ascii_lowercase, string.ascii_uppercase))
     members = rf"\[\^?-?(({member}|({runs}|A-z|[ !]-~)(-[_.+/ ])?)\^?)+-?\]"
     tens = "|".join(f"{n}[0-9],[{n + 1}-9][0-9]|{n}0,{n}[0-9]" for n in range(1, 9))
     counts = f"[0-9]{{1,4}},?|{_ascending(string.digits, ',')}|[0-9],[1-9][0-9]|{tens}|[0-9]{{1,2}},[1-9][0-9]{{2,3}}"
-    group = rf"|\((\?[:=!])?{_regex(depth - 1)}\)" if depth else ""
-    return rf"(([^][\\^$*+?(){{}}|]|{escape}|{members}{group})(([*+?]|\{{({counts})\}})\??)?|[|^$]|\\[bB])*"
+    group = rf"|\((\?:)?{_regex(depth - 1)}\)" if depth else ""
+    return rf"(([^][\\^$*+?(){{}}|]|{escape}|{members}{group})(([*+?]|\{{({counts})\}})\??)?|[|^$]|\\[bB]{lookahead})*"
 
 
 _POINTER = "(/([^/~]|~[01])*)*"
@@ -122,7 +122,7 @@ STRING_FORMATS = {
     "json-pointer": _POINTER,
     # Python's jsonschema refuses any digit after a zero.
     "relative-json-pointer": f"(0|[1-9]+0?)(#|{_POINTER})",
-    "regex": _regex(3),
+    "regex": _regex(3, lookahead=rf"|\(\?[=!]{_regex(1)}\)"),
     "uuid": _uuid(_HEX, _HEX),
     **{f"uuid{version}": _uuid(str(version), "[89abAB]") for version in range(1, 9)},
     "base64": _BASE64,

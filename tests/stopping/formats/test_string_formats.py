@@ -32,7 +32,7 @@ from tests.stopping.formats.driving import accepts, compiled, land_badly, single
         (
             "regex",
             r"^[a-zA-Z0-9-_]{3,16}$ (?:a|(b(c)))+?\.\d{2,} ^(?=.*[^\s-])\bé [\w.-]* a{10,15}",
-            r"( a** [z-a] a{3,2} [] [\w-.] ^* \q (?i)a",
+            r"( a** [z-a] a{3,2} [] [\w-.] ^* \q \- (?=a)* (?i)a",
         ),
     ],
 )
