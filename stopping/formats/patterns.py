@@ -8,31 +8,32 @@ ECMAScript's by the standard, so there the dialects disagree on `.` too.
 from __future__ import annotations
 
 import re
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache, partial
+from functools import partial
 from typing import assert_never
-
-import numpy as np
 
 from stopping.errors import excerpt
 from stopping.formats import dialects
 from stopping.formats import pattern_syntax as syntax
 from stopping.formats.dialects import Unsupported
 from stopping.formats.limits import MAX_COUNT, MAX_PATTERN_CHARACTERS, FormatError
+from stopping.formats.pattern_classes import class_ranges, word_characters
 from stopping.formats.pattern_syntax import Item
 from stopping.formats.regexes import ANY_CHARACTER, ANYTHING, EMPTY, NOTHING, RegexTable
 from stopping.regex import characters
-from stopping.regex.characters import POSIX, Ranges, complement, intersect, ranges_of, union
+from stopping.regex.characters import Ranges, complement, intersect, ranges_of, union
 
-_ASCII = {"d": POSIX["digit"], "s": POSIX["space"], "w": POSIX["word"]}
-_ECMASCRIPT = _ASCII | {"s": ranges_of(["\t-\r", "\u2000-\u200a", *" \xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff"])}
 _ECMASCRIPT_DOT = complement(ranges_of("\n\r\u2028\u2029"))
 # A repeat with an anchor or a lookahead in it is written out, up to this many times.
 _MOST_UNROLLED = 8
 
-# What must follow, if nothing has been read yet and if something has. They differ by `^`.
-Rest = tuple[int, int]
+_MOST_CONTEXTS = 16
+_BOUNDARIES = (r"\b", r"\B")
+
+# What must follow: first if nothing has been read yet, and then after a character of each context.
+Rest = tuple[int, ...]
 
 
 def read_pattern(regexes: RegexTable, pattern: str, *, whole: bool, wide: bool = False) -> int:
@@ -44,17 +45,18 @@ def _read(pattern: str, whole: bool, wide: bool, regexes: RegexTable) -> int:
     if len(pattern) > MAX_PATTERN_CHARACTERS:
         raise FormatError(f"a pattern has {len(pattern)} characters, over the limit of {MAX_PATTERN_CHARACTERS}")
     try:
-        end = EMPTY if whole else ANYTHING
-        first, later = _PatternReader(regexes, wide, in_schema=not whole).before(_parsed(pattern, whole), (end, end))
+        items = _parsed(pattern, whole)
+        reader = _PatternReader(regexes, wide, not whole, _contexts(items))
+        first, *later = reader.before(items, reader.always(EMPTY if whole else ANYTHING))
     except (re.error, FutureWarning, OverflowError, ValueError) as error:
         raise FormatError(f"pattern {excerpt(pattern)} is not a valid regular expression: {str(error)[:100]}") from None
     except Unsupported as error:
         raise FormatError(f"pattern {excerpt(pattern)} has {error}, which cannot be enforced: rewrite it") from None
     if whole:
         return first
-    if first == later:
-        return regexes.then(ANYTHING, later)
-    return regexes.either([first, regexes.then(ANY_CHARACTER, ANYTHING, later)])
+    if set(later) == {first}:
+        return regexes.then(ANYTHING, first)
+    return regexes.either([first, reader.after_something(regexes.then(ANY_CHARACTER, ANYTHING), later)])
 
 
 def _parsed(pattern: str, whole: bool) -> list[Item]:
@@ -74,6 +76,10 @@ class _PatternReader:
     regexes: RegexTable
     wide: bool
     in_schema: bool
+    contexts: list[Ranges]
+
+    def always(self, regex: int) -> Rest:
+        return (regex,) * (1 + len(self.contexts))
 
     def before(self, items: list[Item], rest: Rest) -> Rest:
         """Read backwards, because an anchor or a lookahead is a condition on all that follows it."""
@@ -81,34 +87,49 @@ class _PatternReader:
             rest = self._asserted(item, rest) if _asserts([item]) else self._prefixed(self._plain(item), rest)
         return rest
 
+    def after_something(self, regex: int, later: Sequence[int]) -> int:
+        """A match of `regex`, which is never empty, and then what must follow its last character."""
+        regexes, ways = self.regexes, []
+        if len(set(later)) == 1:
+            return regexes.then(regex, later[0])
+        for rest in dict.fromkeys(later):
+            last = union(
+                run for context, its in zip(self.contexts, later, strict=True) if its == rest for run in context
+            )
+            if ranges := regexes.nodes[regex].ranges:
+                ending = regexes.one_of(intersect(ranges, last))
+            else:
+                ending = regexes.both([regex, regexes.then(ANYTHING, regexes.one_of(last))])
+            ways.append(regexes.then(ending, rest))
+        return regexes.either(ways)
+
     def _prefixed(self, regex: int, rest: Rest) -> Rest:
-        regexes, (first, later) = self.regexes, rest
-        joined = regexes.then(regex, later)
-        if first == later or not regexes.nullable[regex]:
-            return joined, joined
-        something = regexes.both([regex, regexes.then(ANY_CHARACTER, ANYTHING)])
-        return regexes.either([first, regexes.then(something, later)]), joined
+        regexes, (first, *later) = self.regexes, rest
+        if not regexes.nullable[regex] or len(set(rest)) == 1:
+            return self.always(self.after_something(regex, later))
+        something = self.after_something(regexes.both([regex, regexes.then(ANY_CHARACTER, ANYTHING)]), later)
+        if len(set(later)) == 1:
+            return regexes.either([first, something]), *self.always(regexes.then(regex, later[0]))[1:]
+        return _each(regexes.either, rest, self.always(something))
 
     def _asserted(self, item: Item, rest: Rest) -> Rest:
-        either, both, without = self.regexes.either, self.regexes.both, self.regexes.without
+        regexes = self.regexes
         match item:
             case syntax.Anchor():
-                return self._anchored(item, rest)
+                return _each(regexes.both, self._anchored(item), rest)
             case syntax.Alternation(branches):
-                firsts, laters = zip(*(self.before(branch, rest) for branch in branches), strict=True)
-                return either(firsts), either(laters)
+                return _each(regexes.either, *(self.before(branch, rest) for branch in branches))
             case syntax.Repeated(items, least, most=1):
-                first, later = self.before(items, rest)
-                return (first, later) if least else (either([first, rest[0]]), either([later, rest[1]]))
+                return self.before(items, rest) if least else _each(regexes.either, self.before(items, rest), rest)
             case syntax.Repeated() if repeated := self._repeated(item, rest):
                 return repeated
             case syntax.Lookaround(items, behind, negated):
                 if behind:
-                    raise Unsupported("a lookbehind")
-                first, later = replace(self, wide=self.wide != negated).before(items, (ANYTHING, ANYTHING))
-                if negated:
-                    first, later = without(first), without(later)
-                return both([first, rest[0]]), both([later, rest[1]])
+                    ranges = class_ranges(_looked_back_at(item), self.wide != negated)
+                    held = (NOTHING, *(ANYTHING if intersect(ranges, last) else NOTHING for last in self.contexts))
+                else:
+                    held = replace(self, wide=self.wide != negated).before(items, self.always(ANYTHING))
+                return _each(regexes.both, tuple(map(regexes.without, held)) if negated else held, rest)
         return self._prefixed(self._plain(item), rest)
 
     def _repeated(self, item: syntax.Repeated, rest: Rest) -> Rest | None:
@@ -139,30 +160,39 @@ class _PatternReader:
             return None
         if not all(isinstance(guard, syntax.Lookaround) for guard in guards):
             return None
-        first, allowed = self.before(guards, (ANYTHING, ANYTHING))
+        allowed, *others = set(self.before(guards, self.always(ANYTHING)))
         ends = {EMPTY: [""], self._end_of_line(): ["", "\n"]}.get(rest[1])
-        if first != allowed or ends is None or rest[0] != rest[1]:
+        if others or ends is None or len(set(rest)) > 1:
             return None
         one, counted = self._plain(character), self._plain(syntax.Repeated([character], item.least, item.most))
         run, ways = regexes.repeat(one, 0, None), []
         for end in map(regexes.literal, ends):
             failing = regexes.then(run, regexes.both([regexes.without(allowed), regexes.then(one, run, end)]))
             ways.append(regexes.both([regexes.then(counted, end), regexes.without(failing)]))
-        return regexes.either(ways), regexes.either(ways)
+        return self.always(regexes.either(ways))
 
     def _end_of_line(self) -> int:
         """What may follow Python's `$`."""
         return self.regexes.repeat(self.regexes.literal("\n"), 0, 1)
 
-    def _anchored(self, anchor: syntax.Anchor, rest: Rest) -> Rest:
-        if anchor.spelling in (r"\b", r"\B"):
-            raise Unsupported("a word boundary")
+    def _anchored(self, anchor: syntax.Anchor) -> Rest:
+        if anchor.spelling in _BOUNDARIES:
+            return tuple(self._bounded(anchor, last) for last in ((), *self.contexts))
         if anchor.spelling in ("^", "$") and "m" in anchor.flags:
             raise Unsupported("a multi-line anchor")
         if anchor.spelling in ("^", r"\A"):
-            return rest[0], NOTHING
-        end = self._end_of_line() if self.wide and anchor.spelling == "$" else EMPTY
-        return self.regexes.both([end, rest[0]]), self.regexes.both([end, rest[1]])
+            return ANYTHING, *self.always(NOTHING)[1:]
+        return self.always(self._end_of_line() if self.wide and anchor.spelling == "$" else EMPTY)
+
+    def _bounded(self, anchor: syntax.Anchor, last: Ranges) -> int:
+        """What may follow `\\b` or `\\B` after one of the characters `last`, or at the start if there are none."""
+        regexes, words = self.regexes, word_characters(anchor.flags)
+        needs_word = [bool(intersect(word, last)) == (anchor.spelling == r"\B") for word in words]
+        python, ecmascript = (word if need else complement(word) for word, need in zip(words, needs_word, strict=True))
+        following = union(python + ecmascript) if self.wide else intersect(python, ecmascript)
+        # Before Python 3.14, \B does not match an empty text.
+        may_end = not all(needs_word) if self.wide else bool(last) and not any(needs_word)
+        return regexes.either([regexes.then(regexes.one_of(following), ANYTHING), EMPTY if may_end else NOTHING])
 
     def _sequence(self, items: list[Item]) -> int:
         return self.regexes.then(*map(self._plain, items))
@@ -170,7 +200,7 @@ class _PatternReader:
     def _plain(self, item: Item) -> int:
         match item:
             case syntax.CharacterClass():
-                return self.regexes.one_of(_class_ranges(item, self.wide))
+                return self.regexes.one_of(class_ranges(item, self.wide))
             case syntax.Dot(flags):
                 dot = _ECMASCRIPT_DOT if self.in_schema and not self.wide else characters.NOT_NEWLINE
                 return ANY_CHARACTER if "s" in flags else self.regexes.one_of(dot)
@@ -183,10 +213,39 @@ class _PatternReader:
             case syntax.Anchor():
                 raise Unsupported("an anchor inside a repeat")
             case syntax.Lookaround():
-                raise Unsupported("a lookahead inside a repeat")
+                raise Unsupported(f"a {'lookbehind' if item.behind else 'lookahead'} inside a repeat")
             case syntax.Unenforceable(what):
                 raise Unsupported(what)
         assert_never(item)
+
+
+def _each(combine: Callable[[Iterable[int]], int], *rests: Rest) -> Rest:
+    return tuple(map(combine, zip(*rests, strict=True)))
+
+
+def _contexts(items: list[Item]) -> list[Ranges]:
+    """Split the characters into the sets that the pattern's lookbehinds and word boundaries tell apart."""
+    contexts, todo = [characters.ALL_CHARACTERS], list(items)
+    told_apart: set[Ranges] = set()
+    while todo:
+        todo += _inner(item := todo.pop())
+        if isinstance(item, syntax.Anchor) and item.spelling in _BOUNDARIES:
+            told_apart.update(word_characters(item.flags))
+        elif isinstance(item, syntax.Lookaround) and item.behind:
+            told_apart.update(class_ranges(_looked_back_at(item), wide) for wide in (False, True))
+    for ranges in sorted(told_apart):
+        sides = ranges, complement(ranges)
+        contexts = [part for context in contexts for side in sides if (part := intersect(context, side))]
+        if len(contexts) > _MOST_CONTEXTS:
+            raise Unsupported("too many different lookbehinds")
+    return contexts
+
+
+def _looked_back_at(lookbehind: syntax.Lookaround) -> syntax.CharacterClass:
+    match lookbehind.items:
+        case [syntax.CharacterClass() as character]:
+            return character
+    raise Unsupported("a lookbehind of other than one character or class")
 
 
 def _asserts(items: list[Item]) -> bool:
@@ -214,11 +273,11 @@ def _repeats_assertions(items: list[Item]) -> bool:
 
 
 def _unanchored(items: list[Item]) -> list[Item]:
-    """With every anchor failing, as it does in the middle of a text."""
+    """With `^` and `$` failing, as they do in the middle of a text."""
 
     def rewritten(item: Item) -> Item:
         match item:
-            case syntax.Anchor():
+            case syntax.Anchor(spelling) if spelling not in _BOUNDARIES:
                 return syntax.Alternation([])
             case syntax.Alternation(branches):
                 return syntax.Alternation([_unanchored(branch) for branch in branches])
@@ -227,39 +286,3 @@ def _unanchored(items: list[Item]) -> list[Item]:
         return item
 
     return list(map(rewritten, items))
-
-
-@lru_cache(maxsize=256)
-def _class_ranges(item: syntax.CharacterClass, wide: bool) -> Ranges:
-    """The characters that both Python and ECMAScript match, or if `wide` those that either does."""
-    listed = union((m, m) if isinstance(m, int) else m for m in item.members if not isinstance(m, str))
-    if listed and "i" in item.flags:
-        flags = re.IGNORECASE | (re.ASCII if "a" in item.flags else 0)
-        listed = union(listed + ranges_of(re.findall(f"[{dialects.listed(listed)}]", _cased(), flags)))
-    shorthands = [member for member in item.members if isinstance(member, str)]
-    if not shorthands:
-        return complement(listed) if item.negated else listed
-
-    def reading(meanings: dict[str, Ranges]) -> Ranges:
-        sets = (meanings[s] if s.islower() else complement(meanings[s.lower()]) for s in shorthands)
-        ranges = union(sum(sets, listed))
-        return complement(ranges) if item.negated else ranges
-
-    unicode = {s.lower(): _python_class(s.lower()) for s in shorthands}
-    python, ecmascript = reading(_ASCII if "a" in item.flags else unicode), reading(_ECMASCRIPT)
-    return union(python + ecmascript) if wide else intersect(python, ecmascript)
-
-
-@cache
-def _cased() -> str:
-    return "".join(c for c in map(chr, characters.CASED_PLANES) if c.lower() != c or c.upper() != c)
-
-
-@cache
-def _every_code_point() -> str:
-    return np.arange(0x110000, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
-
-
-@cache
-def _python_class(letter: str) -> Ranges:
-    return tuple((match.start(), match.end() - 1) for match in re.finditer(rf"\{letter}+", _every_code_point()))

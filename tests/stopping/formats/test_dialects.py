@@ -16,6 +16,9 @@ from tests.stopping.formats.test_patterns import matcher
     [
         ("^.$", ["a", "\x85", "🐲"], ["\r", "\u2028", "\u2029"], ["\n"]),
         ("^(?!.)", ["\n"], ["\r"], ["a"]),
+        (r"a\b", ["a", "a-", "a—"], ["aé"], ["ab"]),
+        (r"(?<!\w)a", ["a", "-a"], ["éa"], ["ba"]),
+        (r"^\B", ["-"], ["", "é"], ["a"]),
         ("(?s)^.$", ["\r", "\n"], [], []),
         ("^[^]$", ["\n", "é"], [], ["", "ab"]),
         ("^[^]+[0-9]$", ["a]1"], [], ["a"]),
@@ -55,9 +58,13 @@ def test_only_a_schema_s_dot_stops_at_a_carriage_return():
         "^((^|,)a)+b",
         "^(a$|\n|b)*$",
         "^((?=.b|b).){2}",
+        r"\ba+\b",
+        r"^,*\b.*a\B.?",
+        "^(?!,)[ab,]{1,4}(?<!,)$",
+        r"a?(?<=[^b])(\b,|b){2}",
     ],
 )
-def test_anchors_and_lookaheads_work_in_the_usual_repeats(pattern):
+def test_anchors_and_lookarounds_match_as_in_python(pattern):
     texts = ["".join(text) for length in range(6) for text in product("ab,\n", repeat=length)]
     ends_only_at_the_end = pattern.replace("$", r"\Z")
     for judge, wide in ((ends_only_at_the_end, False), (pattern, True)):

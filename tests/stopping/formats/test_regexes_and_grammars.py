@@ -86,8 +86,8 @@ def test_a_grammar_may_import_the_common_terminals():
     ("kind", "source", "words"),
     [
         ("regex", "[", "not a valid"),
-        ("regex", r"\bword", "word boundary"),
-        ("regex", "(?<=a)b", "lookbehind"),
+        ("regex", r"(\bword)+", "inside a repeat"),
+        ("regex", "(?<=ab)c", "lookbehind"),
         ("regex", "[[:alpha:]]", "not a valid"),
         ("regex", "a^b", "no text matches"),
         ("grammar", "start: <|im_end|>", "names a token"),
