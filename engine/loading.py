@@ -12,7 +12,8 @@ from engine.backend import BLOCK, GPU_SIZING, Backend, CannotServe, Chunk, Repor
 from engine.core import Engine
 from engine.cpu import support as cpu_support
 from engine.gpu import support as gpu_support
-from engine.models.families import read_spec
+from engine.models import unread
+from engine.models.families import read_config, read_spec
 from engine.models.spec import Unsupported
 from engine.scheduler import Scheduler
 from engine.weights.safetensors import list_tensors
@@ -77,11 +78,23 @@ def load_backend(options: Options, report: Report) -> Backend:
 
             report(f"loading weights for the CPU kernels, on {threads} threads")
             return KernelBackend(spec, tensors, threads, report)
-    from engine.transformers.backend import TorchBackend
+    return _load_torch(options, tensors, "cpu" if on_cpu else "cuda", threads, report)
 
-    device = "cpu" if on_cpu else "cuda"
+
+def _load_torch(
+    options: Options, tensors: dict[str, StoredTensor], device: str, threads: int, report: Report
+) -> Backend:
+    from engine.transformers.backend import TorchBackend, knows_quantization
+
+    folder = Path(options.folder)
+    config = read_config(folder)
+    unread.refuse_unscaled(tensors, config, knows_quantization)
     report(f"loading weights with torch, on {device}")
-    return TorchBackend(folder, sum(t.count for t in tensors.values()), device, threads, options.trust_remote_code)
+    backend = TorchBackend(folder, sum(t.count for t in tensors.values()), device, threads, options.trust_remote_code)
+    if names := unread.needed(backend.left_over, tensors, config):
+        way_out = "check that config.json is the one that belongs to these weights"
+        raise CannotServe(f"the model has no place for {unread.describe(names)}, which would go unread: {way_out}")
+    return backend
 
 
 def _load_triton(options: Options, tensors: dict[str, StoredTensor], report: Report) -> Backend | None:

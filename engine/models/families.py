@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Container
 from pathlib import Path
 
-from engine.models import llama, mistral, qwen2, qwen3
+from engine.models import llama, mistral, qwen2, qwen3, unread
 from engine.models.decoder import Config
 from engine.models.spec import ModelSpec, Unsupported
 from engine.weights.stored import DTYPES, StoredTensor
@@ -21,12 +21,22 @@ FAMILIES: dict[str, Callable[[Config, Container[str]], ModelSpec]] = {
 }
 
 
+def read_config(folder: Path) -> Config:
+    config: Config = json.loads((folder / "config.json").read_bytes())
+    return config
+
+
 def read_spec(folder: Path, tensors: dict[str, StoredTensor], trust_remote_code: bool) -> ModelSpec:
-    """Every weight of the result is in `tensors`, in the right shape and a readable type. Raises `Unsupported`."""
-    config = json.loads((folder / "config.json").read_bytes())
+    """Every weight of the result is in `tensors`, in the right shape and a readable type. Raises `Unsupported`.
+
+    No other tensor bears on the logits.
+    """
+    config = read_config(folder)
     family = config.get("model_type")
     if family not in FAMILIES:
         raise Unsupported(f"its type is {family}")
+    if names := unread.quantized(tensors, config):
+        raise Unsupported(f"it is quantized, as {names[0]} shows")
     if config.get("quantization_config"):
         raise Unsupported("it is quantized")
     if trust_remote_code and config.get("auto_map"):
@@ -42,4 +52,6 @@ def read_spec(folder: Path, tensors: dict[str, StoredTensor], trust_remote_code:
             raise Unsupported(f"it has no tensor {weight.name} of shape {weight.shape}")
         if tensors[weight.name].dtype not in DTYPES:
             raise Unsupported(f"{weight.name} is stored as {tensors[weight.name].dtype}")
+    if names := unread.needed(tensors.keys() - {weight.name for weight in spec.weights()}, tensors, config):
+        raise Unsupported(f"they would leave {unread.describe(names)} unread")
     return spec

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 from engine import machine
 from engine.backend import (
@@ -43,7 +44,8 @@ class TorchBackend:
         torch.set_num_threads(threads)
         size = parameters * (4 if device == "cpu" else 2)
         machine.require_memory("the weights need", size, self.free_memory(), "use a smaller model")
-        self._model = _load(folder, device, trust_remote_code)
+        # `left_over` names the checkpoint's tensors that the model has no place for.
+        self._model, self.left_over = _load(folder, device, trust_remote_code)
         config = self._model.config.get_text_config()
         self.context = _context(config)
         self._windows = _windows(config)
@@ -105,7 +107,12 @@ class TorchBackend:
         self.cache_bytes_per_token = self._cache.bytes_per_token()
 
 
-def _load(folder: Path, device: str, trust_remote_code: bool) -> Any:
+def knows_quantization(method: str) -> bool:
+    """transformers passes over any other method, and takes the weights without their scales."""
+    return method in AUTO_QUANTIZATION_CONFIG_MAPPING
+
+
+def _load(folder: Path, device: str, trust_remote_code: bool) -> tuple[Any, set[str]]:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
@@ -136,7 +143,7 @@ def _load(folder: Path, device: str, trust_remote_code: bool) -> Any:
         # Llama 4 scales a query by its row in the step, not by its position. Within the context served, the scale is 1.
         if hasattr(module, "attn_temperature_tuning"):
             module.attn_temperature_tuning = False
-    return model
+    return model, set(found["unexpected_keys"])
 
 
 @contextmanager

@@ -1,0 +1,88 @@
+"""Which of a checkpoint's tensors may go unread. Any other that does is a part of the model that was left out."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+
+from engine.backend import CannotServe
+from engine.models.decoder import Config
+from engine.weights.stored import DTYPES, StoredTensor, widen
+
+# Computed from the config, but saved by older libraries.
+_BUFFER = re.compile(
+    r"(^|\.)((original_)?inv_freq|(cos|sin)_cached|freqs_cis|rope\.freqs|position_ids|embed_positions\.weights"
+    r"|_float_tensor|_extra_state|decoder\.version|masked_bias|causal_mask|(attn|self_attn|attention)\.bias)$"
+)
+# For a KV cache of 8 bits. The caches here are wider.
+_CACHE_SCALE = re.compile(r"\.(k|v|kv)_(scale|zero_point)$")
+_OTHER_PART = re.compile(
+    # What turns images and sound into embeddings.
+    r"(^|\.)((vision|visual|image|audio|speech|video|mm|multi_modal)(_\w+)?|embed_(vision|audio)|embed_tokens_extend"
+    r"|(perceiver_)?resampler|connector|talker|token2wav"
+    # Heads that draft tokens, or that score a text.
+    r"|mtp(_\w+)?|nextn|medusa_head|(v|value|reward|multiple_choice)_head)(\.|$)"
+    r"|^(score|classifier|qa_outputs)\."
+)
+_LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
+_QUANTIZERS_OWN = re.compile(r"(\.(weight_scale\w*|scale_weight|input_scale|qweight|qzeros|SCB)|_scale_inv)$")
+
+
+def needed(names: Iterable[str], tensors: Mapping[str, StoredTensor], config: Config) -> list[str]:
+    """Those of `names` that may bear on the logits for a text, in order."""
+    text = _text_config(config)
+    # DeepSeek's and GLM's draft heads are numbered as further layers.
+    depth, drafts = text.get("num_hidden_layers"), text.get("num_nextn_predict_layers")
+    draft_layers = range(depth, depth + drafts) if isinstance(depth, int) and isinstance(drafts, int) else ()
+
+    def is_harmless(name: str) -> bool:
+        if _BUFFER.search(name) or _CACHE_SCALE.search(name) or _OTHER_PART.search(name):
+            return True
+        if (layer := _LAYER.search(name)) and int(layer[1]) in draft_layers:
+            return True
+        stored = tensors.get(name) if name.endswith(".bias") else None
+        return stored is not None and stored.dtype in DTYPES and not widen(stored.read()).any()
+
+    return sorted(name for name in names if not is_harmless(name))
+
+
+def describe(names: list[str]) -> str:
+    return names[0] + (f" and {len(names) - 1} more" if names[1:] else "")
+
+
+def quantized(tensors: Mapping[str, StoredTensor], config: Config) -> list[str]:
+    """The tensors that mean nothing without a quantization method: scales first, and then weights of few bits."""
+    scales = (name for name in tensors if _QUANTIZERS_OWN.search(name))
+    narrow = (
+        name
+        for name, stored in tensors.items()
+        if _is_small_float(stored) or (stored.dtype in ("I8", "U8") and name.endswith("weight"))
+    )
+    return needed(scales, tensors, config) + needed(narrow, tensors, config)
+
+
+def refuse_unscaled(tensors: Mapping[str, StoredTensor], config: Config, knows: Callable[[str], bool]) -> None:
+    """Raises `CannotServe` for quantized weights that lack their scales, or a method that the back end `knows`."""
+    way_out = "use a 16-bit checkpoint"
+    scaled = {name.rpartition(".")[0] for name in tensors if "scale" in name.rpartition(".")[2]}
+    bare = (n for n, stored in tensors.items() if _is_small_float(stored) and n.rpartition(".")[0] not in scaled)
+    if names := needed(bare, tensors, config):
+        raise CannotServe(f"{names[0]} is stored as {tensors[names[0]].dtype} and has no scale: {way_out}")
+    if not (names := quantized(tensors, config)):
+        return
+    stated = config.get("quantization_config") or _text_config(config).get("quantization_config")
+    if not (stated and isinstance(stated, dict)):
+        cause = "config.json has no quantization_config"
+    elif (method := stated.get("quant_method")) and not knows(str(method)):
+        cause = f"no back end knows its quant_method, {method}"
+    else:
+        return
+    raise CannotServe(f"the checkpoint is quantized, as {names[0]} shows, but {cause}: {way_out}")
+
+
+def _text_config(config: Config) -> Config:
+    return text if isinstance(text := config.get("text_config"), dict) else config
+
+
+def _is_small_float(stored: StoredTensor) -> bool:
+    return stored.dtype.startswith(("F8", "F6", "F4"))
