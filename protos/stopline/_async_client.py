@@ -11,7 +11,7 @@ from typing import Any, Self
 import grpc
 
 from stopline._client import Metadata
-from stopline._errors import from_grpc
+from stopline._errors import Error, from_grpc
 from stopline._replicas import Replicas
 from stopline._session import Patience, Session
 from stopline.v1 import generation_pb2 as pb
@@ -52,6 +52,8 @@ class AsyncStream(Session):
                         yield delta
             except grpc.RpcError as failure:
                 error = from_grpc(failure)
+            except Error as refusal:
+                error = refusal
             except asyncio.CancelledError:
                 # grpc.aio reports a closed channel as if the reading task had been cancelled.
                 task = asyncio.current_task()

@@ -56,6 +56,8 @@ class Stream(Session):
                         yield delta
             except grpc.RpcError as failure:
                 error = from_grpc(failure)
+            except Error as refusal:
+                error = refusal
             finally:
                 call.cancel()
                 self._disconnect()

@@ -7,19 +7,23 @@ server sends only what follows. So nothing is doubled or dropped, and no resume 
 from __future__ import annotations
 
 import random
+import sys
 import threading
 import time
+import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
 
 import grpc
 
 from stopline._errors import Error
+from stopline._stops import find_split_stops
 from stopline.v1 import generation_pb2 as pb
 
 FIRST_DELAY, LONGEST_DELAY = 0.05, 1.0
 # How many seconds of retrying the Finish of a cancelled call is worth.
 PATIENCE_AFTER_CANCEL = 2.0
+_UNKNOWN_FIELD = "has a field that this server does not know"
 
 # Takes a call's next message, or None for its last.
 Send = Callable[[pb.GenerateRequest | None], None]
@@ -78,6 +82,8 @@ class Session:
         self._start.CopyFrom(start)
         if start.HasField("replay"):
             raise ValueError("start.replay is the client's own to set")
+        for path, rest in find_split_stops(start.stopping):
+            warnings.warn(path + rest, stacklevel=_depth_of_caller())
         self._patience, self._began = patience, time.monotonic()
         # A SHUTDOWN is the Finish only if no other replica takes over.
         self._shutdown: pb.Finish | None = None
@@ -85,6 +91,7 @@ class Session:
         self._send: Send | None = None
         self._unconfirmed: deque[pb.Steer] = deque()
         self._cancelled = False
+        self._sends_digest = True
         self._fails_on_truncation = start.stopping.fail_on_truncation
 
     @property
@@ -131,8 +138,10 @@ class Session:
             self._send = None
 
     def _receive(self, reply: pb.GenerateResponse) -> pb.Delta | None:
+        """May raise `Error`, which ends the call as if it were the server's."""
         if reply.HasField("started"):
             self.started = self.started or reply.started
+            _require_same_prompt(self.started, reply.started)
         elif reply.HasField("finish"):
             if reply.finish.reason == pb.FINISH_REASON_SHUTDOWN:
                 self._shutdown = reply.finish
@@ -149,6 +158,8 @@ class Session:
         # It may be the server's default, which shows only in this status.
         self._fails_on_truncation |= truncated
         if self.finish is None:
+            if error and self._stops_sending_digest(error):
+                return 0.0
             lost = Error(grpc.StatusCode.UNAVAILABLE, "the call ended without a Finish")
             if (delay := self._patience.delay_after(lost if error is None or truncated else error)) is not None:
                 return delay
@@ -162,7 +173,16 @@ class Session:
         if asked and self.finish.truncated:
             reason = pb.FinishReason.Name(self.finish.reason).removeprefix("FINISH_REASON_")
             raise Error(grpc.StatusCode.OUT_OF_RANGE, f"the output was truncated by {reason}")
+        if asked and self.finish.reasoning_open:
+            raise Error(grpc.StatusCode.OUT_OF_RANGE, "the output ended inside its trace, so there is no answer")
         return None
+
+    def _stops_sending_digest(self, error: Error) -> bool:
+        """In a rolling upgrade, a replica of the first release refuses a `Replay` for having a digest."""
+        if not (self._sends_digest and self.started and self.started.prompt_digest):
+            return False
+        self._sends_digest = not (error.code is grpc.StatusCode.INVALID_ARGUMENT and _UNKNOWN_FIELD in error.details)
+        return not self._sends_digest
 
     def _require_finish(self) -> None:
         """A stream that was dropped or has failed must not end like a whole one when it is read again."""
@@ -206,6 +226,23 @@ class Session:
                 text_length=len(self.text),
                 reasoning_length=len(self.reasoning_text),
                 interventions=self._received.interventions,
+                prompt_digest=self.started.prompt_digest if self._sends_digest else "",
             )
             start.replay.CopyFrom(replay)
         return start
+
+
+def _require_same_prompt(first: pb.Started, again: pb.Started) -> None:
+    """For a replay that the server did not check. Where either replica gives no digest, only the length can tell."""
+    digests = {first.prompt_digest, again.prompt_digest} - {""}
+    if len(digests) > 1 or first.prompt_tokens != again.prompt_tokens:
+        cause = "its chat template, or a date that it writes, differs from the first call's"
+        raise Error(grpc.StatusCode.INVALID_ARGUMENT, f"this replica makes another prompt of the request: {cause}")
+
+
+def _depth_of_caller() -> int:
+    """The `stacklevel` of the first frame outside this package, for the function that calls this."""
+    depth, frame = 1, sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__package__") == __package__:
+        depth, frame = depth + 1, frame.f_back
+    return depth

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, cast
@@ -16,10 +15,11 @@ from service.calls.replay import Replay, TimeAllowed, digest_prompt
 from service.calls.resume import read_resume_token
 from service.model.loaded import LoadedModel
 from service.model.sampling import read_sampling, write_sampling
+from stopline._stops import find_split_stops
 from stopline.v1 import generation_pb2 as pb
 from stopping import Format, Reason, Reasoning, Rules, Snapshot, Steer
 from stopping.checks import check_range, check_room, check_tokens
-from stopping.errors import Field, Phrase, excerpt, invalid
+from stopping.errors import Field, Phrase, invalid
 
 MAX_MESSAGE_BYTES = 16 << 20
 MAX_CHAT_MESSAGES = 10_000
@@ -73,6 +73,7 @@ def read_request(start: pb.Start, loaded: LoadedModel) -> Request:
     logprobs = start.HasField("logprobs")
     watched = tuple(loaded.model.end_tokens) if start.trace_eos else ()
     fails = limits.fail_on_truncation if limits.HasField("fail_on_truncation") else loaded.fail_on_truncation
+    split_stops = [Phrase(Field(path), rest) for path, rest in find_split_stops(limits)]
 
     carried = pb.Start()
     carried.CopyFrom(start)
@@ -97,7 +98,7 @@ def read_request(start: pb.Start, loaded: LoadedModel) -> Request:
         cache_salt=start.cache_salt,
         carried=carried.SerializeToString(),
         prompt_digest=prompt_digest,
-        warnings=(*(chat.warnings if chat else ()), *_warn_of_spelled_stops(rules)),
+        warnings=(*(chat.warnings if chat else ()), *split_stops),
     )
 
 
@@ -189,17 +190,6 @@ def _read_rules(start: pb.Start, reasoning: Reasoning | None) -> Rules:
     rules = {name: value for name, value in _values(start.stopping).items() if name not in _SERVERS_OWN}
     format = _read_format(start.format) if start.HasField("format") else None
     return Rules(**rules, reasoning=reasoning, format=format, resumable=start.resumable)
-
-
-def _warn_of_spelled_stops(rules: Rules) -> Iterator[Phrase]:
-    """In Python, protobuf takes a bare string for a list of its characters, and the message does not show it."""
-    for name, stops in (("stop_strings", rules.stop_strings), ("stop_patterns", rules.stop_patterns)):
-        if len(stops) > 1 and all(len(stop) == 1 for stop in stops) and any(stop.isalpha() for stop in stops):
-            whole = excerpt("".join(stops))
-            yield Phrase(
-                Field(f"stopping.{name}"),
-                f" is {len(stops)} stops of one character each: if the one stop {whole} was meant, put it in a list",
-            )
 
 
 def _values(message: Any) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import IO, TYPE_CHECKING
@@ -72,6 +73,8 @@ def connect(flags: argparse.Namespace, patience: float = 30) -> Iterator[Client]
     from stopline import Client, Error
 
     check_connection_flags(flags)
+    # The client's warnings are about how Python spells a list of stops, which a flag cannot get wrong.
+    warnings.filterwarnings("ignore", r"stopping\.stop_")
     with ExitStack() as stack:
         where = stack.enter_context(_private_server(flags.model, flags.serve_flags)) if flags.model else flags.server
         addresses, token, tls = [address.strip() for address in where.split(",")], _token(), _credentials(flags)

@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import itertools
 import signal
 import socket
 import threading
@@ -9,9 +10,11 @@ import pytest
 
 import stopline
 from stopline import Start
+from stopline._session import Patience, Session
 from stopline.v1 import generation_pb2 as pb
 from tests import random_models
 from tests.running import SMOL, eventually, serving
+from tests.scripted import tape
 from tests.workloads import essence, free_port, hard_requests, restart_under_load
 
 REQUESTS = hard_requests(90)
@@ -275,3 +278,58 @@ def test_answers_do_not_change_while_replicas_are_restarted_and_killed(model, na
     assert result["interrupted"] >= len(signals)
     assert {name for name, _ in result["answers"]} == set(REQUESTS)
     assert [name for name, same in result["answers"] if not same] == []
+
+
+def test_a_stop_that_protobuf_took_apart_is_warned_of_at_the_callers_line(client):
+    with pytest.warns(UserWarning, match="stopping.stop_strings is 3 stops .* 'END'") as caught:
+        answer = client.complete(Start(prompt="go", stopping={"stop_strings": "END", "max_tokens": 1}))
+    assert (caught[0].filename, answer.started.warnings) == (__file__, [str(caught[0].message)])
+
+
+def test_a_chat_does_not_go_on_from_another_prompt(model, server):
+    chat = {"messages": [{"role": "user", "content": "go"}]}
+    start = Start(chat=chat, stopping={"ignore_eos": True, "max_tokens": 5000})
+    # It gives as many tokens as the model's own.
+    template = tape.CHAT_TEMPLATE.replace("m.content", "m.content | upper")
+
+    def in_order(client):
+        client._turns = itertools.count()
+        return client
+
+    async def read_async(addresses):
+        async with in_order(stopline.AsyncClient(addresses)) as both:
+            await both.complete(start)
+
+    with serving(model, "--chat-template", template) as other, flaky_link(server.port, 1500) as (link, _):
+        with in_order(stopline.Client([link, other.address])) as both, pytest.raises(stopline.Error) as caught:
+            both.complete(start)
+        assert str(caught.value).startswith("INVALID_ARGUMENT: replay.prompt_digest")
+        with pytest.raises(stopline.Error, match="prompt_digest"):
+            asyncio.run(read_async([link, other.address]))
+
+
+@pytest.mark.parametrize(
+    ("again", "same"),
+    [({"prompt_tokens": 3}, True), ({"prompt_tokens": 4}, False), ({"prompt_tokens": 3, "prompt_digest": "b"}, False)],
+)
+def test_a_replica_that_knows_no_digest_gets_none_and_the_client_compares_what_it_can(again, same):
+    session = Session(ENDLESS, Patience(None, 30, 2, threading.Event()))
+    session._receive(pb.GenerateResponse(started={"prompt_tokens": 3, "prompt_digest": "a"}))
+    assert session._next_start().replay.prompt_digest == "a"
+    unknown = "start has a field that this server does not know: upgrade the server, or leave it out"
+    refusal = stopline.Error(grpc.StatusCode.INVALID_ARGUMENT, unknown)
+    assert session._delay_after(refusal) == 0
+    assert not session._next_start().replay.prompt_digest
+    with contextlib.nullcontext() if same else pytest.raises(stopline.Error, match="another prompt"):
+        session._receive(pb.GenerateResponse(started=again))
+    with pytest.raises(stopline.Error, match="does not know"):
+        session._delay_after(refusal)
+
+
+def test_an_output_that_ends_in_its_trace_fails_when_asked_to_even_if_the_status_is_lost():
+    session = Session(
+        Start(prompt="go", stopping={"fail_on_truncation": True}), Patience(None, 0, 1, threading.Event())
+    )
+    session._receive(pb.GenerateResponse(finish={"reason": pb.FINISH_REASON_EOS, "reasoning_open": True}))
+    with pytest.raises(stopline.Error, match="OUT_OF_RANGE"):
+        session._delay_after(stopline.Error(grpc.StatusCode.UNAVAILABLE, "lost"))

@@ -1,0 +1,22 @@
+"""Protobuf takes a bare string for a list of its characters, so `stop_strings="END"` is three stops."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from stopline.v1 import generation_pb2 as pb
+
+
+def find_split_stops(stopping: pb.Stopping) -> Iterator[tuple[str, str]]:
+    """The path of each field that looks like one stop taken apart, and the rest of a warning about it.
+
+    The message keeps no trace of the mistake. But few callers mean to stop at single letters, digits or spaces, and
+    none at the same character twice.
+    """
+    for name in ("stop_strings", "stop_patterns"):
+        stops = getattr(stopping, name)
+        if len(stops) > 1 and all(len(stop) == 1 for stop in stops):
+            whole = "".join(stops)
+            if len(set(whole)) < len(whole) or any(stop.isalnum() or stop == " " for stop in whole):
+                meant = f"if the one stop {whole[:60]!r} was meant, put it in a list"
+                yield f"stopping.{name}", f" is {len(stops)} stops of one character each: {meant}"
