@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
-from stopping.formats.layout import Array, Layout, Object
+import json
+from collections.abc import Collection, Hashable
+
+from stopping.formats.completion import Completer
+from stopping.formats.keywords import identity
+from stopping.formats.layout import Array, Layout, Object, Position
 from stopping.formats.scalars import Scalar, cost
 
 
 class Closer:
-    """Writes without the bytes `avoid` where it can, and remembers what it has written."""
+    """Writes without the bytes `avoid` where it can, and remembers what it has written.
+
+    The rest of a container may repeat an item or a name that has to be new. `mending` puts that right.
+    """
 
     def __init__(self, layout: Layout, avoid: bytes) -> None:
         self._layout, self._avoid = layout, avoid
-        self._shapes: dict[int, bytes] = {}
+        self._completer = Completer(layout.values, layout.sizes)
+        self._shapes: dict[int, bytes] = dict(layout.texts)
         self._values: dict[int, bytes] = {}
-        self._members: dict[tuple[int, int], bytes] = {}
+        self._members: dict[tuple[int, Hashable], bytes | None] = {}
+        self._spares: dict[int, list[tuple[Hashable, bytes]]] = {}
 
     def value(self, value: int) -> bytes:
         if value not in self._values:
@@ -25,34 +35,56 @@ class Closer:
 
     def shape(self, index: int) -> bytes:
         if index not in self._shapes:
-            shape = self._layout.shapes[index]
-            if isinstance(shape, Scalar):
-                self._shapes[index] = shape.ending(shape.start, self._avoid)
-            else:
-                self._shapes[index] = (b"[" if isinstance(shape, Array) else b"{") + self.rest(index, 0, b"")
+            match self._layout.shapes[index]:
+                case Array(shortest=items):
+                    self._shapes[index] = b"[%s]" % b",".join(map(self.value, items))
+                case Object(shortest=members):
+                    self._shapes[index] = b"{%s}" % self._joined(members)
+                case scalar:
+                    self._shapes[index] = scalar.ending(scalar.start, self._avoid)
         return self._shapes[index]
 
-    def rest(self, index: int, position: int, comma: bytes = b",") -> bytes:
-        """The end of a container from `position`, with `comma` before the first member if there is one."""
+    def rest(self, index: int, position: Position, seen: Collection[Hashable] = ()) -> bytes | None:
+        """The end of a container from `position`, or None if it has none. An array has the items `seen`."""
         shape = self._layout.shapes[index]
         assert isinstance(shape, Array | Object)
+        bracket = b"]" if isinstance(shape, Array) else b"}"
         if shape.may_close(position):
-            return b"]" if isinstance(shape, Array) else b"}"
-        if isinstance(shape, Object):
-            return comma + self._object_rest(index, position)
-        items = [self.value(value) for value in shape.prefix[position : shape.least]]
-        if (more := shape.least - position - len(items)) > 0:
-            items += [self.value(shape.rest)] * more
-        return comma + b",".join(items) + b"]"
+            return bracket
+        if not position.written:
+            return self.shape(index)[1:]
+        if isinstance(shape, Array):
+            body = self._array_rest(index, shape, position, seen)
+        else:
+            body = self._object_rest(index, shape, position)
+        return body and b"," + body + bracket
 
-    def _object_rest(self, index: int, position: int) -> bytes:
-        if (index, position) not in self._members:
-            shape = self._layout.shapes[index]
-            assert isinstance(shape, Object)
-            members: list[bytes] = []
-            at = shape.positions[position]
-            while at.best and not at.may_close:
-                members.append(self.shape(at.best.key) + b":" + self.value(at.best.value))
-                at = shape.positions[at.best.then]
-            self._members[index, position] = b",".join(members) + b"}"
-        return self._members[index, position]
+    def _array_rest(self, index: int, array: Array, position: Position, seen: Collection[Hashable]) -> bytes | None:
+        if (items := self._completer.items(array, position)) is None:
+            return None
+        if index in self._layout.texts and len(array.items) == 1 and not array.needed:
+            if index not in self._spares:
+                self._spares[index] = _items_of(self._layout.texts[index].decode())
+            return b",".join([text for item, text in self._spares[index] if item not in seen][-len(items) :])
+        return b",".join(map(self.value, items))
+
+    def _object_rest(self, index: int, shape: Object, position: Position) -> bytes | None:
+        simple = not shape.clauses and position.written >= shape.least
+        key = index, position.bits & shape.needed if simple else position
+        if key not in self._members:
+            members = self._completer.members(shape, position)
+            self._members[key] = None if members is None else self._joined(members)
+        return self._members[key]
+
+    def _joined(self, members: Collection[tuple[int, int]]) -> bytes:
+        return b",".join(self.shape(key) + b":" + self.value(value) for key, value in members)
+
+
+def _items_of(array: str) -> list[tuple[Hashable, bytes]]:
+    """Each item of a compact array, with its spelling."""
+    decoder, items, start = json.JSONDecoder(), [], 1
+    while start < len(array):
+        item, end = decoder.raw_decode(array, start)
+        items.append((identity(item), array[start:end].encode()))
+        start = end + 1
+    return items

@@ -16,6 +16,7 @@ from stopping.formats.patterns import read_pattern
 from stopping.formats.regexes import NOTHING, RegexTable
 from stopping.formats.rehearsal import rehearse
 from stopping.formats.scalars import Text
+from stopping.formats.schema import shortened
 
 
 @dataclass(frozen=True)
@@ -47,29 +48,34 @@ def compile_format(format: Format) -> CompiledFormat:
     """Raises `InvalidRequest` for a format that cannot be enforced. May take seconds, holding the GIL."""
     path = f"format.{format.kind}"
     try:
-        lark, outline = _read(format)
+        lark, outline, warnings = _read(format)
         check_depth(lark)
         rehearse(lark, outline)
     except FormatError as refusal:
-        raise invalid(path, f": {refusal}") from None
+        raise invalid(path, f": {_place(format, refusal.place)}{refusal}") from None
     except RecursionError:
-        raise invalid(path, ": nested too deeply: flatten it") from None
+        raise invalid(path, f": {_place(format)}nested too deeply: flatten it") from None
     except OverflowError:
-        raise invalid(path, ": a number is too large to compute with: use a smaller one") from None
-    return CompiledFormat(format, lark, outline)
+        raise invalid(path, f": {_place(format)}a number is too large to compute with: use a smaller one") from None
+    return CompiledFormat(format, lark, outline, warnings)
 
 
-def _read(format: Format) -> tuple[str, Layout | Text | None]:
+def _place(format: Format, place: str | None = None) -> str:
+    """A refusal that has no place within a schema is of the whole."""
+    return f"at {shortened(place or '#')}: " if format.kind == "json_schema" else ""
+
+
+def _read(format: Format) -> tuple[str, Layout | Text | None, tuple[str, ...]]:
     if len(format.source) > MAX_SOURCE_CHARACTERS:
         raise FormatError(f"{len(format.source)} characters is over the limit of {MAX_SOURCE_CHARACTERS}: shorten it")
     # A source that was read from a file as plain UTF-8 still has the file's byte-order mark.
     source = format.source.removeprefix("\ufeff")
     if format.kind == "grammar":
-        return read_grammar(source), None
+        return read_grammar(source), None, ()
     regexes = RegexTable()
     if format.kind == "json_schema":
-        layout = build_layout(source, regexes)
-        return json_grammar(regexes, layout), layout
+        layout, warnings = build_layout(source, regexes)
+        return json_grammar(regexes, layout), layout, warnings
     regex = read_pattern(regexes, source, whole=True)
     try:
         text = Text(regex, determinize(regexes, regex))
@@ -79,4 +85,4 @@ def _read(format: Format) -> tuple[str, Layout | Text | None]:
         text = None
     if regex == NOTHING or (text and not text.possible):
         raise FormatError("no text matches the pattern: correct it")
-    return regex_grammar(regexes, regex), text
+    return regex_grammar(regexes, regex), text, ()

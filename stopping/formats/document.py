@@ -3,6 +3,9 @@
 Masks come from llguidance. Beside its matcher a document keeps a *closing*: a text that would end it from here. A token
 that spells the start of the closing leaves the rest of it standing; after any other, a new one is derived. The plan is
 the closing in the fewest tokens. So it depends only on the tokens pushed, and following it always shortens it.
+
+A few rules, such as `uniqueItems`, are beyond any grammar, so a mask may allow a token that breaks one. Finding all
+such tokens costs far more than a step, and a model seldom wants one. So it is done only when it does: see `bar`.
 """
 
 from __future__ import annotations
@@ -16,6 +19,7 @@ from numpy.typing import NDArray
 
 from stopping.errors import invalid
 from stopping.formats.compiled import CompiledFormat
+from stopping.formats.layout import Layout
 from stopping.formats.limits import MAX_NESTING
 from stopping.formats.planner import planner_for
 from stopping.formats.rehearsal import first_line
@@ -24,6 +28,9 @@ from stopping.formats.walker import Walker
 
 # Inside a fixed name a mask allows only the name's prefixes, and no more than this.
 NARROW = 16
+# A mask this small is judged whole when a token is barred. So is any mask, after this many tokens in a row.
+_FEW_TOKENS, _MANY_BARRED = 512, 4
+_PUNCTUATION = frozenset(b'",:]}')
 
 
 @dataclass(slots=True)
@@ -52,6 +59,8 @@ class Document:
         self._now = _Progress(self._planner.start, self._planner.closing(self._planner.start))
         self._tried: tuple[int, _Progress | None] | None = None
         self._mask: bytes | None = None
+        self._has_dead_ends = isinstance(compiled.outline, Layout) and compiled.outline.has_dead_ends
+        self._barred = 0
 
     @property
     def may_end(self) -> bool:
@@ -77,11 +86,24 @@ class Document:
         return self._mask
 
     def allows(self, token: int) -> bool:
-        if not 0 <= token < self._vocabulary.end or not self._vocabulary.pieces[token] or token in self._reserved:
+        return self._after(token) is not None
+
+    def bar(self, token: int) -> bool:
+        """Whether the mask has `token` though the format does not allow it. If so, it and its like leave the mask."""
+        if self.allows(token) or not self._in_mask(token):
             return False
-        if self._mask is not None:
-            return bool(self._mask[token >> 3] >> (token & 7) & 1)
-        return self._accepted([token])
+        self._barred += 1
+        bits, pieces = np.unpackbits(np.frombuffer(self.mask(), np.uint8), bitorder="little"), self._vocabulary.pieces
+        suspects = np.flatnonzero(bits).tolist()
+        if len(suspects) > _FEW_TOKENS and self._barred < _MANY_BARRED:
+            # A repeat or a wrong ending is mostly found out by a token that ends a value in the same way.
+            head = pieces[token][: next((n + 1 for n, b in enumerate(pieces[token]) if b in _PUNCTUATION), None)]
+            suspects = [other for other in suspects if pieces[other].startswith(head)]
+        bits[[other for other in suspects if self._advance(pieces[other]) is None]] = 0
+        self._mask = np.packbits(bits, bitorder="little").tobytes()
+        if not bits.any():
+            raise invalid(self._field, " needs text that no usable token spells: check the stop tokens")
+        return True
 
     def push(self, token: int) -> None:
         """Raises `InvalidRequest` if the token is not allowed, or if the format has outgrown llguidance's limits."""
@@ -90,7 +112,7 @@ class Document:
             raise invalid(self._field, f" does not allow token {token} here")
         self._matcher.consume_token(token)
         self._check()
-        self._now, self._tried, self._mask = progress, None, None
+        self._now, self._tried, self._mask, self._barred = progress, None, None, 0
 
     def plan(self) -> tuple[int, ...] | None:
         """Verified tokens after which `may_end` holds, or None if none are known."""
@@ -141,10 +163,17 @@ class Document:
     def _usable_bits(self, matcher: LLMatcher) -> NDArray[np.uint8]:
         return np.frombuffer(matcher.compute_bitmask(), np.uint8)[: len(self._usable)] & self._usable
 
+    def _in_mask(self, token: int) -> bool:
+        if not 0 <= token < self._vocabulary.end or not self._vocabulary.pieces[token] or token in self._reserved:
+            return False
+        if self._mask is not None:
+            return bool(self._mask[token >> 3] >> (token & 7) & 1)
+        return self._accepted([token])
+
     def _after(self, token: int) -> _Progress | None:
         """Kept, because a token is asked about and then pushed."""
         if self._tried is None or self._tried[0] != token:
-            self._tried = (token, self._advance(self._vocabulary.pieces[token]) if self.allows(token) else None)
+            self._tried = (token, self._advance(self._vocabulary.pieces[token]) if self._in_mask(token) else None)
         return self._tried[1]
 
     def _advance(self, piece: bytes) -> _Progress | None:
@@ -155,7 +184,7 @@ class Document:
         closing = self._planner.closing(state)
         if closing != b"" and now.closing and now.closing.startswith(piece):
             return _Progress(state, now.closing[len(piece) :], now.verified)
-        return _Progress(state, closing)
+        return None if closing is None and self._has_dead_ends else _Progress(state, closing)
 
     def _too_deep(self, token: int, after: _Progress) -> bool:
         if self._planner.depth(after.state) <= max(MAX_NESTING, self._planner.depth(self._now.state)):

@@ -2,17 +2,38 @@
 
 from __future__ import annotations
 
+import enum
 import json
 from collections.abc import Callable, Hashable
 from typing import Any
 
 from stopping.errors import excerpt
-from stopping.formats.limits import FormatError
+from stopping.formats.limits import MAX_COUNT, MAX_SHORTEST_BYTES, FormatError
 from stopping.formats.numbers import Bounds
 
-Schema = dict[str, Any] | bool
+Keywords = dict[Any, Any]
+Schema = Keywords | bool
 Conjunction = tuple[Schema, ...]
-Plain = tuple[dict[str, Any], ...]
+Plain = tuple[Keywords, ...]
+
+
+class Derived(enum.Enum):
+    """Keywords of the schemas that the reader makes up. No caller's schema can hold one."""
+
+    # Names that an object must have, at any point. Those in `required` also keep their order.
+    PRESENT = enum.auto()
+    # Scalars that the value is not.
+    EXCLUDED = enum.auto()
+    # A pattern that a string does not match, a format that it does not have, and a divisor that a number lacks.
+    UNMATCHED = enum.auto()
+    NOT_FORMAT = enum.auto()
+    NOT_MULTIPLE = enum.auto()
+    # A schema whose rules for an object's members, or for an array's items, are broken somewhere.
+    BREAKS_MEMBERS = enum.auto()
+    BREAKS_ITEMS = enum.auto()
+    # A keyword that the value breaks, in a way that cannot be enforced.
+    BREAKS_KEYWORD = enum.auto()
+
 
 TYPES = ("number", "integer", "string", "array", "object", "boolean", "null")
 
@@ -29,12 +50,17 @@ def _list_of(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
     return lambda value: isinstance(value, list) and all(map(test, value))
 
 
+def _object_of(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, dict) and all(map(test, value.values()))
+
+
 _Form = tuple[str, Callable[[Any], bool]]
 _SCHEMA: _Form = ("a schema", _is_schema)
 _SCHEMAS: _Form = ("a list of schemas", _list_of(_is_schema))
-_NAMED: _Form = ("an object of schemas", lambda v: isinstance(v, dict) and all(map(_is_schema, v.values())))
+_NAMED: _Form = ("an object of schemas", _object_of(_is_schema))
 _COUNT: _Form = ("a whole number, 0 or more", lambda v: _is_number(v) and v >= 0 and v == int(v))
 _STRING: _Form = ("a string", lambda v: isinstance(v, str))
+_NAMES: _Form = ("a list of names", _list_of(_STRING[1]))
 _CONSTRAINTS: dict[str, _Form] = {
     "type": (f"one or a list of {', '.join(TYPES)}", lambda v: v in TYPES or _list_of(TYPES.__contains__)(v)),
     "enum": ("a list", lambda v: isinstance(v, list)),
@@ -46,37 +72,58 @@ _CONSTRAINTS: dict[str, _Form] = {
     **dict.fromkeys(["pattern", "format"], _STRING),
     "items": ("a schema", lambda v: _is_schema(v) or _list_of(_is_schema)(v)),
     "prefixItems": _SCHEMAS,
-    **dict.fromkeys(["additionalItems", "additionalProperties", "propertyNames"], _SCHEMA),
-    **dict.fromkeys(["properties", "patternProperties"], _NAMED),
-    "required": ("a list of names", _list_of(_STRING[1])),
+    "uniqueItems": ("true or false", lambda v: isinstance(v, bool)),
+    **dict.fromkeys(["additionalItems", "contains", "additionalProperties", "propertyNames", "not", "if"], _SCHEMA),
+    **dict.fromkeys(["properties", "patternProperties", "dependentSchemas"], _NAMED),
+    "required": _NAMES,
+    "dependentRequired": ("an object of lists of names", _object_of(_NAMES[1])),
+    "dependencies": ("an object of schemas or lists of names", _object_of(lambda v: _is_schema(v) or _NAMES[1](v))),
 }
-_FORMS = {**_CONSTRAINTS, "$ref": _STRING, **dict.fromkeys(["allOf", "anyOf", "oneOf"], _SCHEMAS)}
-CONSTRAINTS = frozenset(_CONSTRAINTS)
+REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
+_FORMS = {
+    **_CONSTRAINTS,
+    **dict.fromkeys(REFERENCES, _STRING),
+    **dict.fromkeys(["allOf", "anyOf", "oneOf"], _SCHEMAS),
+    **dict.fromkeys(["then", "else"], _SCHEMA),
+}
+CONSTRAINTS = frozenset([*_CONSTRAINTS, *Derived])
+# The keywords that can change what a schema allows.
+EFFECTIVE = frozenset([*_FORMS, *Derived, "nullable"])
 
-# Each with the values at which it is no trouble. Zod writes "never" as {"not": {}}.
-_UNENFORCEABLE: dict[str, tuple[Any, ...]] = {
-    "uniqueItems": (False,),
-    "not": ({}, True, False),
-    **dict.fromkeys(["unevaluatedItems", "unevaluatedProperties"], ({}, True)),
-    **dict.fromkeys(["dependencies", "dependentRequired", "dependentSchemas"], ({},)),
-    **dict.fromkeys(["if", "then", "else", "contains", "minContains", "maxContains"], ()),
-    **dict.fromkeys(["$dynamicRef", "$recursiveRef", "divisibleBy", "disallow", "extends"], ()),
+_OF_ARRAYS = "items prefixItems minItems maxItems uniqueItems contains"
+_OF_OBJECTS = (
+    "properties patternProperties additionalProperties propertyNames required minProperties maxProperties "
+    "dependencies dependentRequired"
+)
+OF_CONTAINERS = {
+    "array": frozenset([*_OF_ARRAYS.split(), Derived.BREAKS_ITEMS]),
+    "object": frozenset([*_OF_OBJECTS.split(), Derived.PRESENT, Derived.BREAKS_MEMBERS]),
 }
+
+# Each with the values at which it is no trouble.
+_UNENFORCEABLE: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(["unevaluatedItems", "unevaluatedProperties"], ({}, True)),
+    **dict.fromkeys(["divisibleBy", "disallow", "extends"], ()),
+}
+_UNENFORCEABLE_WITH_CONTAINS = _UNENFORCEABLE | {"minContains": (0, 1), "maxContains": ()}
 
 
 def check_keywords(schema: Any) -> None:
     """Refuse what is malformed or cannot be enforced. A keyword of no JSON Schema draft is an annotation."""
     if not isinstance(schema, dict):
         raise FormatError(f"a schema is an object or a boolean, not {excerpt(json.dumps(schema))}")
+    unenforceable = _UNENFORCEABLE_WITH_CONTAINS if "contains" in schema else _UNENFORCEABLE
     for keyword, value in schema.items():
         if keyword in _FORMS and not _FORMS[keyword][1](value):
             raise FormatError(f"{keyword} is {excerpt(json.dumps(value))} but must be {_FORMS[keyword][0]}")
-        harmless = _UNENFORCEABLE.get(keyword)
+        harmless = unenforceable.get(keyword)
         if harmless is not None and not any(type(value) is type(h) and value == h for h in harmless):
             raise FormatError(f"the keyword {keyword} cannot be enforced: remove it, and check that rule on the result")
+    if "prefixItems" in schema and isinstance(schema.get("items"), list):
+        raise FormatError("items must be one schema when there is prefixItems")
 
 
-def every(plain: Plain, keyword: str) -> list[Any]:
+def every(plain: Plain, keyword: str | Derived) -> list[Any]:
     return [schema[keyword] for schema in plain if keyword in schema]
 
 
@@ -95,6 +142,14 @@ def counts(plain: Plain, of: str) -> tuple[int, int | None]:
     return int(max(every(plain, f"min{of}"), default=0)), None if most is None else int(most)
 
 
+def bounded_counts(plain: Plain, of: str) -> tuple[int, int | None]:
+    """The same, for a shape. A lower maximum is still enforced, and no output comes near this one."""
+    least, most = counts(plain, of)
+    if least > MAX_SHORTEST_BYTES:
+        raise FormatError(f"min{of} is over the limit of {MAX_SHORTEST_BYTES}: lower it")
+    return least, None if most is None else min(most, MAX_COUNT)
+
+
 def bounds(plain: Plain) -> Bounds:
     def gather(inclusive: str, exclusive: str) -> list[tuple[float, bool]]:
         # In draft 4 the exclusive keyword is a flag on the other.
@@ -103,7 +158,8 @@ def bounds(plain: Plain) -> Bounds:
 
     lower = max(gather("minimum", "exclusiveMinimum"), default=None)
     upper = min(gather("maximum", "exclusiveMaximum"), key=lambda bound: (bound[0], not bound[1]), default=None)
-    return Bounds(lower, upper, tuple(every(plain, "multipleOf")), "number" not in types(plain))
+    multiples, non_multiples = tuple(every(plain, "multipleOf")), tuple(every(plain, Derived.NOT_MULTIPLE))
+    return Bounds(lower, upper, multiples, "number" not in types(plain), non_multiples)
 
 
 def listed(plain: Plain) -> list[Any] | None:
@@ -111,8 +167,19 @@ def listed(plain: Plain) -> list[Any] | None:
     lists = every(plain, "enum") + [[value] for value in every(plain, "const")]
     if not lists:
         return None
-    allowed, others = types(plain), [set(map(_identity, values)) for values in lists[1:]]
-    return [v for v in lists[0] if type_of(v) in allowed and all(_identity(v) in other for other in others)]
+    allowed, kept = types(plain), set.intersection(*(set(map(identity, values)) for values in lists))
+    kept -= set(map(identity, excluded(plain)))
+    return [value for value in lists[0] if type_of(value) in allowed and identity(value) in kept]
+
+
+def excluded(plain: Plain) -> list[Any]:
+    return [value for values in every(plain, Derived.EXCLUDED) for value in values]
+
+
+def constants(plain: Plain) -> list[bool | None]:
+    """Those of null, false and true that are allowed where no values are listed."""
+    allowed, others = types(plain), excluded(plain)
+    return [v for v in (None, False, True) if type_of(v) in allowed and not any(v is other for other in others)]
 
 
 def type_of(value: Any) -> str:
@@ -129,8 +196,24 @@ def item(plain: Plain, index: int) -> Conjunction:
     return tuple(prefix[index] if index < len(prefix) else rest for prefix, rest in map(_items, plain))
 
 
-def required(plain: Plain) -> list[str]:
-    return list(dict.fromkeys(name for names in every(plain, "required") for name in names))
+def contained(plain: Plain) -> list[Schema]:
+    """Each must be satisfied by some item."""
+    return [schema["contains"] for schema in plain if "contains" in schema and schema.get("minContains") != 0]
+
+
+def names_in(plain: Plain, *keywords: str | Derived) -> list[str]:
+    """The names in these keywords' lists, or the keys of their objects, each once."""
+    return list(dict.fromkeys(name for keyword in keywords for names in every(plain, keyword) for name in names))
+
+
+def needed(plain: Plain) -> list[str]:
+    return names_in(plain, "required", Derived.PRESENT)
+
+
+def dependencies(schema: Keywords) -> list[tuple[str, list[str] | Schema]]:
+    """Each name whose presence asks for other names, or for a schema of the whole object."""
+    keywords = ("dependencies", "dependentRequired", "dependentSchemas")
+    return [pair for keyword in keywords for pair in schema.get(keyword, {}).items()]
 
 
 def member(plain: Plain, name: str | None, matches: Callable[[str], bool]) -> Conjunction:
@@ -144,17 +227,15 @@ def member(plain: Plain, name: str | None, matches: Callable[[str], bool]) -> Co
     return tuple(schemas)
 
 
-def _items(schema: dict[str, Any]) -> tuple[list[Schema], Schema]:
+def _items(schema: Keywords) -> tuple[list[Schema], Schema]:
     items = schema.get("items", True)
     if not isinstance(items, list):
         return schema.get("prefixItems", []), items
-    if "prefixItems" in schema:
-        raise FormatError("items must be one schema when there is prefixItems")
     return items, schema.get("additionalItems", True)
 
 
-def _identity(value: Any) -> Hashable:
+def identity(value: Any) -> Hashable:
     """Equal for values that JSON Schema holds equal: 1 and 1.0, but not 1 and true."""
     if isinstance(value, dict):
-        return frozenset((name, _identity(inner)) for name, inner in value.items())
-    return ("array", *map(_identity, value)) if isinstance(value, list) else (isinstance(value, bool), value)
+        return frozenset((name, identity(inner)) for name, inner in value.items())
+    return ("array", *map(identity, value)) if isinstance(value, list) else (isinstance(value, bool), value)

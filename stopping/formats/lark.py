@@ -1,4 +1,8 @@
-"""Write a layout or a regex as a grammar for llguidance, which then accepts exactly what the walker does."""
+"""Write a layout or a regex as a grammar for llguidance.
+
+It accepts all that the walker does. It accepts more only where a rule needs more memory than a grammar has: different
+items, marks, clauses, and the names of an object past those that `object_rules` has bits for.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +10,9 @@ from collections import Counter
 from collections.abc import Iterator
 
 from stopping.formats.automaton import FAR
-from stopping.formats.layout import ROOT, Array, Layout, Object
+from stopping.formats.layout import ROOT, Array, Layout, Member, Object, Option
 from stopping.formats.limits import MAX_WHITE_SPACE
+from stopping.formats.object_rules import object_rules
 from stopping.formats.regexes import ANY_CHARACTER, ANYTHING, RegexTable
 from stopping.formats.scalars import Literals, Text
 from stopping.formats.spelling import SHORT_ESCAPES, UNESCAPED
@@ -28,11 +33,12 @@ class _Rules:
         self._layout, self._terminals = layout, _Terminals(regexes)
         self._used: list[int] = []
         self._seen: set[int] = set()
-        self._values: dict[int, str] = {}
+        self._values: dict[tuple[int, ...], str] = {}
 
     def write(self) -> str:
         # White space is a terminal in one place between two tokens. An ignored terminal could repeat without end.
-        lines = [f"start: ws {self._value(ROOT)}", "ws: WS?", rf"WS: /[ \t\r\n]{{1,{MAX_WHITE_SPACE}}}/"]
+        lines = [f"start: ws {self._value((Option(ROOT),))}", "ws: WS?", rf"WS: /[ \t\r\n]{{1,{MAX_WHITE_SPACE}}}/"]
+        lines.append('colon: ws ":" ws')
         for index in self._used:
             match self._layout.shapes[index]:
                 case Literals(words):
@@ -42,8 +48,9 @@ class _Rules:
                 case Array() as array:
                     lines += self._array(f"s{index}", array)
                 case Object() as shape:
-                    lines += self._object(f"s{index}", shape)
-        return "\n".join([*lines, *(f"v{n}: {body}" for n, body in self._values.items()), *self._terminals.lines])
+                    lines += object_rules(f"s{index}", shape, self._member)
+        values = [f"{name}: {' | '.join(map(self._shape, shapes))}" for shapes, name in self._values.items()]
+        return "\n".join([*lines, *values, *self._terminals.lines])
 
     def _shape(self, index: int) -> str:
         if index not in self._seen:
@@ -51,9 +58,16 @@ class _Rules:
             self._used.append(index)
         return f"s{index}" if isinstance(self._layout.shapes[index], Array | Object) else f"S{index}"
 
-    def _value(self, value: int) -> str:
-        self._values[value] = " | ".join(map(self._shape, self._layout.values[value]))
-        return f"v{value}"
+    def _value(self, options: tuple[Option, ...]) -> str:
+        """The first option allows every value of the others, though not every order of an object's names."""
+        first, *others = (self._layout.values[option.value] for option in options)
+        containers = [s for value in others for s in value if isinstance(self._layout.shapes[s], Array | Object)]
+        shapes = tuple(dict.fromkeys([*first, *containers]))
+        names = list(map(self._shape, shapes))
+        return names[0] if len(names) == 1 else self._values.setdefault(shapes, f"v{len(self._values)}")
+
+    def _member(self, member: Member) -> str:
+        return f"{self._shape(member.key)} colon {self._value(member.options)} ws"
 
     def _text(self, text: Text) -> str:
         parts = [self._terminals.name(text.regex, text.escapable)] if text.regex != ANYTHING else []
@@ -65,34 +79,17 @@ class _Rules:
 
     def _array(self, name: str, array: Array) -> Iterator[str]:
         yield f'{name}: "[" ws {name}_0 "]"'
-        for position in range(max(len(array.prefix), 1) + 1):
+        for position in range(max(len(array.items) - 1, 1) + 1):
             item, comma = array.item(position), '"," ws ' if position else ""
-            if item is None:
+            if not item:
                 yield f'{name}_{position}: ""'
                 return
-            if position >= max(len(array.prefix), 1):
+            if position >= max(len(array.items) - 1, 1):
                 most = None if array.most is None else array.most - position
                 body = _repeated(f"({comma}{self._value(item)} ws)", max(array.least - position, 0), most)
             else:
-                body = f"({comma}{self._value(item)} ws {name}_{position + 1}){'?' * array.may_close(position)}"
+                body = f"({comma}{self._value(item)} ws {name}_{position + 1}){'?' * (position >= array.least)}"
             yield f"{name}_{position}: {body}"
-
-    def _object(self, name: str, shape: Object) -> Iterator[str]:
-        """`_m` rules start with a member, and `_r` rules are what follows one."""
-        first = shape.positions[0]
-        ways = ['"}"'] * first.may_close + [f"{name}_m0"] * bool(first.best)
-        yield f'{name}: "{{" ws ({" | ".join(ways)})'
-        for at, position in enumerate(shape.positions):
-            pairs = [f'{self._shape(m.key)} ws ":" ws {self._value(m.value)} ws' for m in position.members]
-            ways = [f"{pair} {name}_r{m.then}" for pair, m in zip(pairs, position.members, strict=True)]
-            ways += [f"{name}_m{position.skip}"] * (position.skip is not None)
-            if ways:
-                yield f"{name}_m{at}: {' | '.join(ways)}"
-            if pairs and position.members[0].then == at:
-                # A loop, because closing a right recursion costs an Earley parser a step for each member.
-                yield f'{name}_r{at}: ("," ws ({" | ".join(pairs)}))* "}}"'
-            elif after := ['"}"'] * position.may_close + [f'"," ws {name}_m{at}'] * bool(ways):
-                yield f"{name}_r{at}: {' | '.join(after)}"
 
 
 class _Terminals:

@@ -1,66 +1,114 @@
-"""A schema as a table of shapes, cut down to those that some finite document has.
+"""A schema as a table of shapes.
 
 A *value* is a list of the shapes that may stand in one place. Both are named by their index. A container is read from
-*position* to position: an array's is its count of items, and an object's is an index into its own table.
+*position* to position. A position has a bit for each declared name that has come, and for each *mark*: something that
+one member or item, whichever, must do, such as satisfy `contains`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from math import inf
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
-from stopping.formats.limits import MAX_NESTING, MAX_SHORTEST_BYTES, FormatError
-from stopping.formats.scalars import Literals, Scalar, Text
+from stopping.formats.scalars import Scalar
 
 ROOT = 0
 
 
-class Member(NamedTuple):
-    key: int
-    value: int
-    then: int
-
-
 class Position(NamedTuple):
-    members: tuple[Member, ...]
-    # Where leaving out an optional property leads.
-    skip: int | None
-    may_close: bool
-    # The next member on the shortest way to the end, if one is to be written.
-    best: Member | None = None
+    written: int = 0
+    bits: int = 0
+
+
+START = Position()
+
+
+class Option(NamedTuple):
+    """A member or item with this value sets these bits. One that fits several options sets the bits of them all."""
+
+    value: int
+    bits: int = 0
+
+
+class Member(NamedTuple):
+    """The first option is the one that any valid value fits. An undeclared name has no `bit`."""
+
+    key: int
+    bit: int
+    options: tuple[Option, ...]
+
+
+class Clause(NamedTuple):
+    """Holds if one of the bits `present` is set, or one of the bits `absent` is clear."""
+
+    present: int
+    absent: int
+
+    def holds(self, bits: int) -> bool:
+        return bool(bits & self.present or ~bits & self.absent)
 
 
 @dataclass(frozen=True, eq=False)
 class Object:
-    """Members and skips lead to later positions, except at a last one, where every member leads back to it."""
+    # The required properties, which keep their order, and the other declared ones, which may come at any point.
+    ordered: tuple[Member, ...]
+    unordered: tuple[Member, ...]
+    undeclared: tuple[Member, ...]
+    # What must hold at the closing bracket.
+    needed: int
+    clauses: tuple[Clause, ...]
+    least: int
+    most: int | None
+    # Whether an undeclared name may come before the last required one, and whether it may come only once.
+    welcoming: bool
+    distinct: bool
+    # The keys and values of its shortest text, once `pruning` has found them.
+    shortest: tuple[tuple[int, int], ...] = ()
 
-    positions: tuple[Position, ...]
+    def may_close(self, position: Position) -> bool:
+        written, bits = position
+        return written >= self.least and not self.needed & ~bits and all(c.holds(bits) for c in self.clauses)
 
-    def may_close(self, position: int) -> bool:
-        return self.positions[position].may_close
+    def due(self, position: Position) -> tuple[Member, ...]:
+        """The required properties that are still to come."""
+        return self.ordered[(position.bits & self._ordered_bits).bit_count() :]
 
-    def members(self, position: int | None) -> Iterator[Member]:
-        while position is not None:
-            yield from self.positions[position].members
-            position = self.positions[position].skip
+    def members(self, position: Position) -> Iterator[Member]:
+        """Those that may come next."""
+        missing, due = self.needed & ~position.bits, self.due(position)
+        full = self.most is not None and position.written + missing.bit_count() >= self.most
+        yield from due[:1]
+        allowed = missing if full else ~position.bits
+        yield from (member for member in self.unordered if member.bit & allowed)
+        if not full and (self.welcoming or not due):
+            yield from self.undeclared
+
+    @cached_property
+    def _ordered_bits(self) -> int:
+        return sum(member.bit for member in self.ordered)
 
 
 @dataclass(frozen=True, eq=False)
 class Array:
-    prefix: tuple[int, ...]
-    rest: int
+    # The options of each of the first items, and last those of all the others.
+    items: tuple[tuple[Option, ...], ...]
+    needed: int
     least: int
     most: int | None
+    distinct: bool
+    # The values of its shortest text, once `pruning` has found them.
+    shortest: tuple[int, ...] = ()
 
-    def may_close(self, position: int) -> bool:
-        return position >= self.least
+    def may_close(self, position: Position) -> bool:
+        return position.written >= self.least and not self.needed & ~position.bits
 
-    def item(self, position: int) -> int | None:
-        if self.most is not None and position >= self.most:
-            return None
-        return self.prefix[position] if position < len(self.prefix) else self.rest
+    def item(self, index: int) -> tuple[Option, ...]:
+        """No options if the array cannot be that long."""
+        if self.most is not None and index >= self.most:
+            return ()
+        return self.items[min(index, len(self.items) - 1)]
 
 
 Shape = Scalar | Array | Object
@@ -72,92 +120,16 @@ class Layout:
 
     shapes: tuple[Shape, ...]
     values: tuple[tuple[int, ...], ...]
+    # The bytes of each shape's shortest text.
+    sizes: tuple[float, ...]
+    # The shortest text of each container that needs several items or names, all different.
+    texts: dict[int, bytes] = field(default_factory=dict)
 
-
-def prune(shapes: list[Shape], values: list[tuple[int, ...]]) -> Layout:
-    """Remove every way into a part that cannot be completed, and find the shortest way through the others."""
-    sizes = _Sizes(shapes, values)
-    if sizes.value(ROOT) == inf:
-        raise FormatError(
-            "no document satisfies the schema: look for bounds that cross, or a required value that has none"
+    @cached_property
+    def has_dead_ends(self) -> bool:
+        """Whether a text can keep every rule so far, and yet have no valid ending."""
+        return any(
+            shape.distinct or (shape.needed if isinstance(shape, Array) else shape.clauses)
+            for shape in self.shapes
+            if isinstance(shape, Array | Object)
         )
-    if any(MAX_SHORTEST_BYTES < size < inf for size in sizes.shapes):
-        raise FormatError(f"a value takes over {MAX_SHORTEST_BYTES} bytes at its shortest: lower minItems or minLength")
-    live = [sorted((s for s in value if sizes.shapes[s] < inf), key=sizes.shapes.__getitem__) for value in values]
-    layout = Layout(tuple(map(sizes.pruned, shapes)), tuple(map(tuple, live)))
-    depths: dict[int, int] = {}
-    for index in sorted({value[0] for value in live if value}, key=sizes.shapes.__getitem__):
-        inner = (depths[live[value][0]] for value in _shortest_contents(layout.shapes[index]))
-        depths[index] = 1 + max(inner, default=0)
-        if depths[index] > MAX_NESTING:
-            raise FormatError(f"required values nest over {MAX_NESTING} levels deep: flatten the schema")
-    return layout
-
-
-def _shortest_contents(shape: Shape) -> Iterator[int]:
-    if isinstance(shape, Array):
-        yield from (*shape.prefix, shape.rest)[: shape.least]
-    elif isinstance(shape, Object):
-        position = shape.positions[0]
-        while position.best and not position.may_close:
-            yield position.best.value
-            position = shape.positions[position.best.then]
-
-
-class _Sizes:
-    """The bytes of each shape's shortest document, lowered until nothing changes."""
-
-    def __init__(self, shapes: list[Shape], values: list[tuple[int, ...]]) -> None:
-        self._values = values
-        self.shapes = [_scalar_size(shape) for shape in shapes]
-        for _ in range(2 * MAX_NESTING):
-            before = list(self.shapes)
-            for index, shape in reversed(list(enumerate(shapes))):
-                if isinstance(shape, Array):
-                    self.shapes[index] = self._array(shape)
-                elif isinstance(shape, Object):
-                    self.shapes[index] = 2 if shape.may_close(0) else self._object(shape)[1]
-            if before == self.shapes:
-                return
-        raise FormatError(f"required values nest over {MAX_NESTING} levels deep: flatten the schema")
-
-    def value(self, value: int) -> float:
-        return min((self.shapes[shape] for shape in self._values[value]), default=inf)
-
-    def pruned(self, shape: Shape) -> Shape:
-        if isinstance(shape, Object):
-            return self._object(shape)[0]
-        if isinstance(shape, Array):
-            ends = [place for place, value in enumerate((*shape.prefix, shape.rest)) if self.value(value) == inf]
-            return replace(shape, most=min(ends + ([] if shape.most is None else [shape.most]), default=None))
-        return shape
-
-    def _array(self, array: Array) -> float:
-        if array.most is not None and array.least > array.most:
-            return inf
-        size = sum(self.value(value) + 1 for value in array.prefix[: array.least])
-        if array.least > len(array.prefix):
-            size += (array.least - len(array.prefix)) * (self.value(array.rest) + 1)
-        # Capped, since sizes multiply with depth and an overflow would read as impossible.
-        return size if size == inf else min(max(size + 1, 2), 1e15)
-
-    def _object(self, shape: Object) -> tuple[Object, float]:
-        positions = list(shape.positions)
-        # From each position: the bytes to the end, and the same if a member must come first.
-        rest, onward = [inf] * len(positions), [inf] * len(positions)
-        for at, (members, skip, may_close, _) in reversed(list(enumerate(positions))):
-            rest[at] = 1 if may_close else inf
-            sizes = {m: self.shapes[m.key] + self.value(m.value) + 2 + rest[m.then] for m in members}
-            live = tuple(member for member in members if sizes[member] < inf)
-            best = min(live, key=sizes.__getitem__, default=None)
-            onward[at] = sizes[best] if best else inf
-            if skip is not None and onward[skip] < onward[at]:
-                best, onward[at] = positions[skip].best, onward[skip]
-            rest[at] = min(rest[at], onward[at])
-            positions[at] = Position(live, skip if skip is not None and onward[skip] < inf else None, may_close, best)
-        return Object(tuple(positions)), rest[0]
-
-
-def _scalar_size(shape: Shape) -> float:
-    possible = shape.possible if isinstance(shape, Text) else isinstance(shape, Literals) and bool(shape.words)
-    return len(shape.ending(shape.start, b"")) if possible and isinstance(shape, Scalar) else inf

@@ -7,9 +7,12 @@ MAX_PATTERN_CHARACTERS = 8 * 1024
 MAX_SCHEMA_DEPTH = 128
 MAX_ALTERNATIVES = 512
 MAX_SHAPES = 10_000
-MAX_POSITIONS = 4096
 MAX_COUNT = 1_000_000
-MAX_COUNTED_MEMBERS = 512
+# The sets of one object's patternProperties that a name may match at once.
+MAX_NAME_CLASSES = 64
+# How many different items, or different undeclared names, a container may need.
+MAX_DIFFERENT_ITEMS = 256
+MAX_DIFFERENT_NAMES = 64
 MAX_STATES = 40_000
 MAX_REGEX_NODES = 200_000
 MAX_REGEX_STEPS = 3_000_000
@@ -37,6 +40,9 @@ PARSER_LIMITS = LLParserLimits(
 
 class FormatError(Exception):
     """Why a format cannot be served. `compile_format` adds the field's name."""
+
+    # Where in a schema the cause lies, as a JSON Pointer.
+    place: str | None = None
 
 
 class TooComplex(FormatError):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Protocol, TypeVar
 
 from stopping.formats.layout import Layout
+from stopping.formats.mending import Mender
 from stopping.formats.scalars import Scan, Text
 from stopping.formats.walker import Walker
 
@@ -26,7 +27,7 @@ class Planner(Protocol[State]):
 
 def planner_for(outline: Layout | Text | None, avoid: bytes) -> Planner[Any]:
     if isinstance(outline, Layout):
-        return Walker(outline, avoid)
+        return (Mender if outline.has_dead_ends else Walker)(outline, avoid)
     return _NoPlanner() if outline is None else _RegexPlanner(outline, avoid)
 
 

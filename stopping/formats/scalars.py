@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import string
 from bisect import bisect_left
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import chain
 from typing import ClassVar
 
 from stopping.formats.automaton import FAR, START, Automaton
 from stopping.formats.spelling import SHORT_ESCAPES, finish, readings, spell
-from stopping.regex.characters import Ranges, intersect
+from stopping.regex.characters import ALL_CHARACTERS, Ranges, intersect, union
 
 # The automaton's state, the characters read, and the bytes of a character that is not yet whole.
 Scan = tuple[int, int, bytes]
@@ -46,10 +48,17 @@ class Literals:
         return self.words[scan[0]] == scan[2]
 
     def ending(self, scan: Scan, avoid: bytes) -> bytes:
-        first, _, begun = scan
-        words = sorted(self.words[first : bisect_left(self.words, begun + b"\xff", first)], key=len)
+        words, begun = self._words(scan), scan[2]
         endings = (word[len(begun) :] for word in words)
         return next((ending for ending in endings if not cost(ending, avoid)[0]), words[0][len(begun) :])
+
+    def choices(self, scan: Scan) -> Iterator[bytes]:
+        """Ways to go on, the shortest first."""
+        return (word[len(scan[2]) :] for word in self._words(scan) if word != scan[2])
+
+    def _words(self, scan: Scan) -> list[bytes]:
+        first, _, begun = scan
+        return sorted(self.words[first : bisect_left(self.words, begun + b"\xff", first)], key=len)
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,6 +114,23 @@ class Text:
             *_, head, state = min(options)
             count += 1
         return head + self._fill(state, count, avoid) + b'"' * quoted
+
+    def choices(self, scan: Scan) -> Iterator[bytes]:
+        """Ways to go on by one character, the best to write first. There may be a million."""
+        state, count, begun = scan
+        quoted = self.escapable is not None
+        if quoted and not begun:
+            yield b'"'
+        if state < 0:
+            return
+        ways = self._ways(state, count, readings(begun, self.escapable)[0] if begun else ALL_CHARACTERS)
+        ranges = union(run for _, shared in ways for run in shared)
+        plain = [code for code in _FILLER_CODES if intersect(ranges, ((code, code),))]
+        others = (code for low, high in reversed(ranges) for code in range(low, high + 1) if code not in plain)
+        for code in chain(plain, others):
+            # Outside a string this is a number, whose exponents would mostly spell the same values again.
+            if quoted or code not in b"eE":
+                yield finish(begun, code, quoted) if begun else spell(code, quoted)
 
     def _left(self, state: int, count: int) -> int:
         left = self.automaton.distances[max(self.least - count, 0) * len(self.automaton.moves) + state]

@@ -1,163 +1,214 @@
 """Read a JSON Schema: its text, its references, and the alternatives that its combinators stand for.
 
 A *conjunction* is a tuple of schemas that a value must satisfy all at once. `SchemaReader.alternatives` turns one
-into conjunctions of *plain* schemas: those whose `$ref`, `allOf`, `anyOf` and `oneOf` have been taken into account.
+into conjunctions of *plain* schemas: those whose `$ref`, `allOf`, `anyOf`, `oneOf` and `nullable` have been taken into
+account. What is left of the logic, such as `not` and `if`, is for `conditions` to settle.
 """
 
 from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any
-from urllib.parse import unquote
 
 from stopping.errors import excerpt
-from stopping.formats.keywords import CONSTRAINTS, Conjunction, Plain, Schema, check_keywords
-from stopping.formats.limits import MAX_ALTERNATIVES, MAX_SCHEMA_DEPTH, FormatError
+from stopping.formats import keywords
+from stopping.formats.keywords import CONSTRAINTS, EFFECTIVE, REFERENCES, Conjunction, Derived, Keywords, Plain, Schema
+from stopping.formats.limits import MAX_ALTERNATIVES, FormatError
+from stopping.formats.references import References
 
-_MAX_STEPS = 500_000
+_MAX_STEPS = 1_000_000
+_MAX_WARNINGS = 8
+# Says that nothing satisfies a conjunction.
+Exclusive = Callable[[Conjunction], bool]
 
 
 class SchemaReader:
     """One schema document. Schemas are told apart by identity, so every one that is made up is kept here."""
 
     def __init__(self, source: str) -> None:
+        self._known: dict[int, Keywords] = {}
         try:
-            self.root: Schema = json.loads(source, parse_float=_finite, parse_int=_integer, parse_constant=_finite)
+            self.root: Schema = json.loads(
+                source, object_hook=self._keep, parse_float=_finite, parse_int=_integer, parse_constant=_finite
+            )
         except json.JSONDecodeError as error:
             raise FormatError(f"not valid JSON: {error}") from None
-        self._anchors: dict[str, Schema] = {}
-        self._rebased: set[int] = set()
-        self._survey(self.root, 0, False)
+        self.references = References(self.root)
+        self.warnings: list[str] = []
+        self._warned: set[str] = set()
         self._checked: set[int] = set()
-        self._made: dict[str, dict[str, Any]] = {}
+        self._made: dict[Hashable, Keywords] = {}
+        self._origins: dict[int, Keywords] = {}
+        self._expansions: dict[tuple[int, bool], list[Plain]] = {}
         self._steps = 0
 
-    def made(self, schema: dict[str, Any]) -> dict[str, Any]:
-        return self._made.setdefault(json.dumps(schema), schema)
+    def made(self, schema: Keywords, origin: Keywords | None = None) -> Keywords:
+        """The one copy of a made-up schema. Errors name the place of its `origin`."""
+        schema = self._keep(self._made.setdefault(self._key(schema), schema))
+        self._checked.add(id(schema))
+        if origin is not None and origin is not schema:
+            self._origins.setdefault(id(schema), self._origins.get(id(origin), origin))
+        return schema
 
-    def alternatives(self, schemas: Conjunction, exclusive: Callable[[Conjunction], bool] | None = None) -> list[Plain]:
-        """With `exclusive`, which says that nothing satisfies a conjunction, each `oneOf` is proved to be an `anyOf`.
+    def negated(self, *schemas: Schema) -> Schema:
+        """The schema of the values that fail at least one of `schemas`."""
+        parts = [schema for schema in schemas if schema is not True and schema != {}]
+        if not parts or any(part is False for part in parts):
+            return bool(parts)
+        part = parts[0] if len(parts) == 1 else self.made({"allOf": parts})
+        return self.made({"not": part}, parts[0] if isinstance(parts[0], dict) else None)
 
-        Without it each is taken as one, so the alternatives may allow more than the schemas do.
+    def place(self, schemas: Conjunction) -> str | None:
+        """Where the first of these schemas that the caller wrote lies."""
+        written = (self._origins.get(id(schema), schema) for schema in schemas if isinstance(schema, dict))
+        return next(filter(None, map(self.references.place, written)), None)
+
+    @contextmanager
+    def at(self, *schemas: Schema) -> Iterator[None]:
+        """Give a refusal the place of these schemas, unless it has one."""
+        try:
+            yield
+        except FormatError as error:
+            error.place = error.place or self.place(schemas)
+            raise
+
+    def warn(self, schemas: Conjunction, warning: str) -> None:
+        """Each warning is given once, at its first place."""
+        if warning not in self._warned and len(self.warnings) < _MAX_WARNINGS:
+            self._warned.add(warning)
+            self.warnings.append(f"at {shortened(self.place(schemas) or '#')}: {warning}")
+
+    def check(self, schema: Keywords) -> None:
+        if id(schema) not in self._checked:
+            with self.at(schema):
+                keywords.check_keywords(schema)
+            self._checked.add(id(schema))
+
+    def targets(self, schema: Keywords) -> list[Schema]:
+        """What a schema refers to."""
+        if schema.keys().isdisjoint(REFERENCES):
+            return []
+        with self.at(schema):
+            return [self.references.resolve(schema, keyword) for keyword in REFERENCES if keyword in schema]
+
+    def followed(self, schema: Schema) -> Schema:
+        """A schema that is only a `$ref` stands for its target."""
+        for _ in range(8):
+            if not (isinstance(schema, dict) and EFFECTIVE.intersection(schema) == {"$ref"}):
+                break
+            [schema] = self.targets(schema)
+        return schema
+
+    def alternatives(self, schemas: Conjunction, exclusive: Exclusive | None = None) -> list[Plain]:
+        """With `exclusive`, each branch of a `oneOf` comes with a `not` for every other that a value may fit too.
+
+        Without it the alternatives are for proofs, and allow at least all that any validator does.
         """
         found: list[Plain] = [()]
         for schema in schemas:
-            found = self._joined(found, self._expand(schema, (), schemas, exclusive))
+            found = self._joined(found, self._expand(schema, (), exclusive))
         return found
 
-    def _expand(
-        self,
-        schema: Schema,
-        inside: tuple[int, ...],
-        around: Conjunction,
-        exclusive: Callable[[Conjunction], bool] | None,
-    ) -> list[Plain]:
+    def loosened(self, plain: Plain, kept: frozenset[str] = frozenset()) -> Plain:
+        """Names that are required only on some condition are optional to a reader, so they may come at any point."""
+        return tuple(self._loosen(schema, kept) for schema in plain)
+
+    def spend(self, steps: int) -> None:
+        self._steps += steps
+        if self._steps > _MAX_STEPS:
+            raise FormatError("$ref, allOf, anyOf, oneOf, not and if combine in too many ways: simplify the schema")
+
+    def _expand(self, schema: Schema, inside: tuple[int, ...], exclusive: Exclusive | None) -> list[Plain]:
         if isinstance(schema, bool):
             return [()] if schema else []
-        self._spend(1)
-        if id(schema) not in self._checked:
-            check_keywords(schema)
-            self._checked.add(id(schema))
-        if id(schema) in inside:
-            raise FormatError("a $ref leads back to itself with no object or array in between: break the cycle")
-        if "not" in schema and schema["not"] is not False:
-            return []
-        inside += (id(schema),)
-        own: Plain = (schema,) if CONSTRAINTS.intersection(schema) else ()
-        found = [own]
-        for part in [*([self._resolve(schema)] if "$ref" in schema else []), *schema.get("allOf", ())]:
-            found = self._joined(found, self._expand(part, inside, around, exclusive))
+        key = id(schema), exclusive is None
+        if key not in self._expansions:
+            with self.at(schema):
+                self.check(schema)
+                if id(schema) in inside:
+                    raise FormatError("a $ref leads back to itself with no object or array in between: break the cycle")
+                self._expansions[key] = self._combine(schema, (*inside, id(schema)), exclusive)
+        return self._expansions[key]
+
+    def _combine(self, schema: Keywords, inside: tuple[int, ...], exclusive: Exclusive | None) -> list[Plain]:
+        # A caller who writes a keyword beside an old draft's $ref wants it kept, but no proof may rest on it.
+        own = {} if exclusive is None and self.references.ignores_siblings(schema) else schema
+        found: list[Plain] = [() if CONSTRAINTS.isdisjoint(own) else (schema,)]
+        for part in [*self.targets(schema), *own.get("allOf", ())]:
+            found = self._joined(found, self._expand(part, inside, exclusive))
         for keyword in ("anyOf", "oneOf"):
-            if keyword in schema:
-                options = [o for branch in schema[keyword] for o in self._expand(branch, inside, around, exclusive)]
-                found = self._joined(found, options)
-        if "oneOf" in schema and exclusive:
-            found = self._joined(found, [self._prove_one_of(schema, around, exclusive)])
+            if keyword in own:
+                branches = [list(map(self._as_branch, self._expand(b, inside, exclusive))) for b in schema[keyword]]
+                if keyword == "oneOf" and exclusive:
+                    branches = list(map(self._joined, branches, self._only_one(schema, exclusive)))
+                found = self._joined(found, [option for options in branches for option in options])
+        if schema.get("nullable") is True and found != [()]:
+            return [*found, (self.made({"type": "null"}),)]
         return found
 
-    def _prove_one_of(
-        self, schema: dict[str, Any], around: Conjunction, exclusive: Callable[[Conjunction], bool]
-    ) -> Plain:
-        """What a value must also satisfy so that it fits only one branch."""
+    def _as_branch(self, option: Plain) -> Plain:
+        return self.loosened(option, kept=frozenset(keywords.names_in(option, "properties")))
+
+    def _loosen(self, schema: Keywords, kept: frozenset[str]) -> Keywords:
+        if kept.issuperset(required := schema.get("required", ())):
+            return schema
+        present = [*schema.get(Derived.PRESENT, ()), *required]
+        changes = {"required": [name for name in required if name in kept], Derived.PRESENT: present}
+        return self.made({k: v for k, v in schema.items() if k in CONSTRAINTS or k in _QUALIFIERS} | changes, schema)
+
+    def _only_one(self, schema: Keywords, exclusive: Exclusive) -> list[list[Plain]]:
+        """For each branch of a `oneOf`, what a value must also satisfy so that it fits no other."""
         tag: Plain = ()
         match schema.get("discriminator"):
-            # Pydantic leaves a tag that has a default out of `required`, and without it a value fits every branch.
+            # Pydantic leaves a tag that has a default out of `required`, and yet cannot read a value without it.
             case {"propertyName": str(name)}:
-                tag = (self.made({"type": "object", "required": [name]}),)
+                tag = (self.made({"type": "object", Derived.PRESENT: [name]}),)
         branches = schema["oneOf"]
+        rules = [list(tag) for _ in branches]
         for second in range(len(branches)):
             for first in range(second):
-                pair = (branches[first], branches[second], *tag)
-                if not exclusive(pair) and not exclusive((*pair, *around)):
-                    raise FormatError(
-                        f"oneOf cannot be enforced, as a value may fit both branch {first} and branch {second}: "
-                        "use anyOf, or give each branch a required property with its own const"
-                    )
-        return tag
+                if not exclusive((branches[first], branches[second], *tag)):
+                    rules[first].append(self.made({"not": branches[second]}, schema))
+                    rules[second].append(self.made({"not": branches[first]}, schema))
+        return [[tuple(rule)] for rule in rules]
 
     def _joined(self, these: list[Plain], those: list[Plain]) -> list[Plain]:
-        self._spend(len(these) * len(those))
+        self.spend(len(these) * len(those))
         joined = {}
         for one in these:
             for other in those:
                 parts = {id(part): part for part in one + other}
                 joined[tuple(parts)] = tuple(parts.values())
-        if len(joined) > MAX_ALTERNATIVES:
-            raise FormatError(
-                f"anyOf and oneOf give a value over {MAX_ALTERNATIVES} alternatives: use fewer, or an enum"
-            )
+        check_alternatives(len(joined))
         return list(joined.values())
 
-    def _spend(self, steps: int) -> None:
-        self._steps += steps
-        if self._steps > _MAX_STEPS:
-            raise FormatError("$ref, allOf, anyOf and oneOf combine in too many ways: simplify the schema")
+    def _keep(self, schema: Keywords) -> Keywords:
+        return self._known.setdefault(id(schema), schema)
 
-    def _resolve(self, schema: dict[str, Any]) -> Schema:
-        reference: str = schema["$ref"]
-        base, _, fragment = reference.partition("#")
-        own = self.root.get("$id") if isinstance(self.root, dict) else None
-        if base and not (isinstance(own, str) and base == own.rstrip("#")):
-            raise FormatError(f"$ref {excerpt(reference)} is remote, and nothing is fetched: copy it into $defs")
-        if id(schema) in self._rebased:
-            raise FormatError(
-                f"$ref {excerpt(reference)} lies under a nested $id, which is not supported: remove the $id"
-            )
-        anchor, *steps = unquote(fragment).split("/")
-        try:
-            target: Any = self._anchors[anchor] if anchor else self.root
-            for step in steps:
-                name = step.replace("~1", "/").replace("~0", "~")
-                target = target[int(name) if isinstance(target, list) and name.isdigit() else name]
-        except (LookupError, TypeError, ValueError):
-            target = None
-        if not isinstance(target, dict | bool):
-            raise FormatError(f"$ref {excerpt(reference)} points at no schema: define it, or correct the path")
-        return target
-
-    def _survey(self, value: Any, depth: int, rebased: bool) -> None:
-        if depth > MAX_SCHEMA_DEPTH:
-            raise FormatError(f"nested over {MAX_SCHEMA_DEPTH} levels deep: move the inner parts into $defs")
+    def _key(self, value: Any) -> Hashable:
         if isinstance(value, dict):
-            identifier = value.get("$id")
-            if isinstance(identifier, str) and identifier.startswith("#"):
-                self._anchors[identifier[1:]] = value
-            elif isinstance(identifier, str) and depth:
-                rebased = True
-            if rebased:
-                self._rebased.add(id(value))
-            elif isinstance(value.get("$anchor"), str):
-                self._anchors[value["$anchor"]] = value
-            value = [*value, *value.values()]
-        if isinstance(value, list):
-            for inner in value:
-                self._survey(inner, depth + 1, rebased)
-        elif isinstance(value, str) and value.encode(errors="ignore").decode() != value:
-            raise FormatError(
-                f"the string {excerpt(ascii(value))} has a lone surrogate, which no text can hold: remove it"
-            )
+            return id(value) if id(value) in self._known else tuple((k, self._key(v)) for k, v in value.items())
+        return (list, *map(self._key, value)) if isinstance(value, list) else (type(value).__name__, value)
+
+
+# Keywords that mean something only beside one of the constraints.
+_QUALIFIERS = ("then", "else", "minContains")
+
+
+def check_alternatives(count: int) -> None:
+    if count > MAX_ALTERNATIVES:
+        raise FormatError(
+            f"anyOf, oneOf, not and if give a value over {MAX_ALTERNATIVES} alternatives: use fewer, or an enum"
+        )
+
+
+def shortened(place: str) -> str:
+    """A pointer is made of a caller's names, which may be long or hold line breaks."""
+    place = place if len(place) <= 120 else f"{place[:40]}...{place[-77:]}"
+    return place if place.isprintable() else repr(place)
 
 
 def _finite(spelling: str) -> float:

@@ -8,96 +8,36 @@ from __future__ import annotations
 
 import json
 import string
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
-from typing import NamedTuple, cast
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import replace
+from typing import cast
 
 from stopping.formats.closing import Closer
-from stopping.formats.layout import ROOT, Array, Layout, Object
+from stopping.formats.keywords import identity
+from stopping.formats.layout import ROOT, START, Array, Layout, Object, Position
 from stopping.formats.limits import MAX_PLAN_BYTES, MAX_WHITE_SPACE
 from stopping.formats.scalars import Scalar, Scan, cost
+from stopping.formats.states import BeforeValue, Contents, Done, InContainer, InKey, InScalar, Slot, State, Want
 
 _OPEN_ARRAY, _CLOSE_ARRAY, _OPEN_OBJECT, _CLOSE_OBJECT, _COMMA, _COLON, _QUOTE = b'[]{},:"'
 _KEY_LETTERS = (string.ascii_letters + string.digits).encode()
 _KEY_DETOURS = 8
 
 
-class Want(NamedTuple):
-    """If a `value` comes, the container `shape` goes on at position `then`."""
-
-    shape: int
-    value: int
-    then: int
-
-
-@dataclass(slots=True, eq=False, repr=False)
-class Slot:
-    """The place of one value. `tails` is what must follow each shape, and `names` the keys before it."""
-
-    parent: Slot | None
-    name: int | str
-    depth: int
-    wants: list[Want]
-    tails: dict[int, bytes]
-    names: frozenset[str] = frozenset()
-
-
-@dataclass(slots=True)
-class BeforeValue:
-    slot: Slot
-    needs_colon: bool = False
-    spaces: int = 0
-
-
-@dataclass(slots=True)
-class InScalar:
-    slot: Slot
-    scans: list[tuple[int, Scan]]
-
-
-@dataclass(slots=True)
-class InContainer:
-    """After an opening bracket, a member, or an object's comma. `places` are shapes with their positions."""
-
-    slot: Slot
-    places: list[tuple[int, int]]
-    count: int = 0
-    names: frozenset[str] = frozenset()
-    after_comma: bool = False
-    spaces: int = 0
-
-
-@dataclass(slots=True)
-class InKey:
-    slot: Slot
-    scans: list[tuple[int, Scan]]
-    wants: dict[int, list[Want]]
-    key: bytes
-    names: frozenset[str]
-
-
-@dataclass(slots=True)
-class Done:
-    slot: Slot
-
-
-State = BeforeValue | InScalar | InContainer | InKey | Done
-
-
 class Walker:
-    def __init__(self, layout: Layout, avoid: bytes) -> None:
+    def __init__(self, layout: Layout, avoid: bytes, root: int = ROOT) -> None:
         self._layout, self._avoid, self._closer = layout, avoid, Closer(layout, avoid)
         # The one table, under the type that each state knows its shapes to have.
         self._arrays = cast(tuple[Array, ...], layout.shapes)
         self._objects = cast(tuple[Object, ...], layout.shapes)
         self._scalars = cast(tuple[Scalar, ...], layout.shapes)
         self._containers = cast(tuple[Array | Object, ...], layout.shapes)
-        root = Slot(None, 0, 0, [Want(-1, ROOT, 0)], dict.fromkeys(layout.values[ROOT], b""))
-        self.start: State = BeforeValue(root)
+        tails = dict.fromkeys(layout.values[root], b"")
+        self.start: State = BeforeValue(Slot(None, 0, 0, [Want(-1, root, START)], tails))
 
     def advance(self, state: State, data: bytes) -> State | None:
         for byte in data:
-            following = self._step(state, byte)
+            following = self.step(state, byte)
             if following is None:
                 return None
             state = following
@@ -117,31 +57,31 @@ class Walker:
 
     def pointer(self, state: State, closing: bytes, wanted: bytes) -> str:
         """The first value that `closing` cuts or fills in, where the model would have written `wanted`."""
-        while wanted and wanted[:1] == closing[:1] and (following := self._step(state, wanted[0])):
+        while wanted and wanted[:1] == closing[:1] and (following := self.step(state, wanted[0])):
             state, closing, wanted = following, closing[1:], wanted[1:]
         if isinstance(state, InScalar):
             ended = self._ended(state)
             if ended is None or any(self._scanned(state.scans, byte) for byte in wanted[:1] or b"0123456789.e"):
-                return _path(state.slot)
+                return state.slot.pointer
             state = ended
         for byte in closing:
             if isinstance(state, BeforeValue):
                 break
             if isinstance(state, InContainer) and byte in b"]}" and self._could_grow(state):
                 break
-            before, state = state, self._step(state, byte) or state
+            before, state = state, self.step(state, byte) or state
             if state.slot.depth > before.slot.depth:
                 break
-        return _path(state.slot)
+        return state.slot.pointer
 
-    def _step(self, state: State, byte: int) -> State | None:
+    def step(self, state: State, byte: int) -> State | None:
         if isinstance(state, InScalar):
             if scans := self._scanned(state.scans, byte):
-                state = InScalar(state.slot, scans)
-                return (self._ended(state) or state) if byte == _QUOTE else state
+                state = InScalar(state.slot, scans, state.text + bytes((byte,)) if state.slot.compared else b"")
+                return self._ended(state) if byte == _QUOTE and self._whole(scans) else state
             # Only the byte after it says that a number has ended.
             ended = self._ended(state)
-            return ended and self._step(ended, byte)
+            return ended and self.step(ended, byte)
         if isinstance(state, InKey):
             return self._in_key(state, byte)
         if isinstance(state, Done):
@@ -155,45 +95,66 @@ class Walker:
         return self._begin(state.slot, byte)
 
     def _begin(self, slot: Slot, byte: int) -> State | None:
-        shapes = dict.fromkeys(shape for want in slot.wants for shape in self._layout.values[want.value])
         if byte in (_OPEN_ARRAY, _OPEN_OBJECT):
             kind = Array if byte == _OPEN_ARRAY else Object
-            places = [(shape, 0) for shape in shapes if isinstance(self._layout.shapes[shape], kind)]
+            places = {shape: START for shape in self._shapes(slot.wants) if isinstance(self._containers[shape], kind)}
             return InContainer(slot, places) if places else None
-        starts = [(s, self._scalars[s].start) for s in shapes if isinstance(self._layout.shapes[s], Scalar)]
-        scans = self._scanned(starts, byte)
-        return InScalar(slot, scans) if scans else None
+        scans = self._scanned(self._starts(slot.wants), byte)
+        return InScalar(slot, scans, bytes((byte,))) if scans else None
+
+    def _shapes(self, wants: list[Want]) -> Iterable[int]:
+        return dict.fromkeys(shape for want in wants for shape in self._layout.values[want.value])
+
+    def _starts(self, wants: list[Want]) -> list[tuple[int, Scan]]:
+        return [(s, self._scalars[s].start) for s in self._shapes(wants) if isinstance(self._layout.shapes[s], Scalar)]
+
+    def _is_array(self, state: InContainer) -> bool:
+        return isinstance(self._containers[next(iter(state.places))], Array)
 
     def _in_container(self, state: InContainer, byte: int) -> State | None:
-        is_array = isinstance(self._containers[state.places[0][0]], Array)
+        is_array = self._is_array(state)
         if byte == (_CLOSE_ARRAY if is_array else _CLOSE_OBJECT) and not state.after_comma:
-            return self._filled(state.slot, {s for s, at in state.places if self._containers[s].may_close(at)})
-        needs_comma = state.count > 0 and not state.after_comma
+            closed = {shape for shape, at in state.places.items() if self._containers[shape].may_close(at)}
+            parts = state.contents.parts
+            return self._filled(state.slot, closed, ("array", *parts) if is_array else frozenset(dict(parts).items()))
+        needs_comma = state.contents.written > 0 and not state.after_comma
         if needs_comma and byte != _COMMA:
             return None
         if is_array:
-            wants = [Want(s, item, at + 1) for s, at in state.places if (item := self._arrays[s].item(at)) is not None]
-            if not wants:
+            if not (wants := self._next_item(state)):
                 return None
-            slot = self._slot(state.slot, state.count, wants)
+            slot = self._slot(state.slot, state.contents.written, wants, state.contents)
             return BeforeValue(slot) if needs_comma else self._begin(slot, byte)
         if not needs_comma:
             return self._in_key(self._before_key(state), byte)
-        places = [(shape, at) for shape, at in state.places if self._objects[shape].positions[at].best]
-        return InContainer(state.slot, places, state.count, state.names, after_comma=True) if places else None
+        places = {shape: at for shape, at in state.places.items() if any(self._objects[shape].members(at))}
+        return InContainer(state.slot, places, state.contents, after_comma=True) if places else None
+
+    def _next_item(self, state: InContainer) -> list[Want]:
+        return [
+            Want(shape, value, Position(written + 1, bits | more))
+            for shape, (written, bits) in state.places.items()
+            for value, more in self._arrays[shape].item(written)
+        ]
 
     def _before_key(self, state: InContainer) -> InKey:
         keyed: dict[int, list[Want]] = {}
-        for shape, at in state.places:
-            for key, value, then in self._objects[shape].members(at):
-                keyed.setdefault(key, []).append(Want(shape, value, then))
-        return InKey(state.slot, [(key, self._scalars[key].start) for key in keyed], keyed, b"", state.names)
+        for shape, at in state.places.items():
+            for key, _, options in self._objects[shape].members(at):
+                wants = keyed.setdefault(key, [])
+                wants += [Want(shape, value, Position(at.written + 1, at.bits | more)) for value, more in options]
+        return InKey(state.slot, [(key, self._scalars[key].start) for key in keyed], keyed, b"", state.contents)
 
     def _in_key(self, state: InKey, byte: int) -> State | None:
         scans, key = self._scanned(state.scans, byte), state.key + bytes((byte,))
         if byte == _QUOTE and (wants := [want for whole in self._whole(scans) for want in state.wants[whole]]):
-            return BeforeValue(self._slot(state.slot, json.loads(key), wants, state.names), needs_colon=True)
-        return InKey(state.slot, scans, state.wants, key, state.names) if scans else None
+            if (name := json.loads(key)) in state.contents.seen:
+                wants = self._repeatable(wants)
+            return BeforeValue(self._slot(state.slot, name, wants, state.contents), needs_colon=True) if wants else None
+        return InKey(state.slot, scans, state.wants, key, state.contents) if scans else None
+
+    def _repeatable(self, wants: list[Want]) -> list[Want]:
+        return [want for want in wants if not self._containers[want.shape].distinct]
 
     def _scanned(self, scans: Iterable[tuple[int, Scan]], byte: int) -> list[tuple[int, Scan]]:
         return [(shape, after) for shape, scan in scans if (after := self._scalars[shape].step(scan, byte))]
@@ -202,29 +163,40 @@ class Walker:
         return [shape for shape, scan in scans if self._scalars[shape].accepts(scan)]
 
     def _ended(self, state: InScalar) -> State | None:
-        return self._filled(state.slot, set(self._whole(state.scans)))
+        shapes = set(self._whole(state.scans))
+        value = identity(json.loads(state.text)) if shapes and state.slot.compared else None
+        return self._filled(state.slot, shapes, value)
 
-    def _filled(self, slot: Slot, shapes: set[int]) -> State | None:
-        """The state after a value that has each of `shapes`."""
+    def _filled(self, slot: Slot, shapes: set[int], value: Hashable) -> State | None:
+        """The state after a value that has each of `shapes`. `value` stands for it, if the slot is `compared`."""
         if not shapes:
             return None
         if slot.parent is None:
             return Done(slot)
-        met = [(shape, then) for shape, value, then in slot.wants if not shapes.isdisjoint(self._layout.values[value])]
-        places = list(dict.fromkeys(met))
-        if isinstance(slot.name, int):
-            return InContainer(slot.parent, places, slot.name + 1)
-        return InContainer(slot.parent, places, 1, slot.names | {slot.name})
+        wants, (written, seen, parts) = slot.wants, slot.before
+        if isinstance(slot.name, str):
+            seen, value = seen | {slot.name}, (slot.name, value)
+        elif slot.compared:
+            wants, seen = self._repeatable(wants) if value in seen else wants, seen | {value}
+        places: dict[int, Position] = {}
+        for shape, wanted, then in wants:
+            if not shapes.isdisjoint(self._layout.values[wanted]):
+                places[shape] = then._replace(bits=then.bits | places[shape].bits) if shape in places else then
+        contents = Contents(written + 1, seen, (*parts, value) if slot.parent.compared else ())
+        return InContainer(slot.parent, places, contents) if places else None
 
-    def _slot(self, parent: Slot, name: int | str, wants: list[Want], names: frozenset[str] = frozenset()) -> Slot:
+    def _slot(self, parent: Slot, name: int | str, wants: list[Want], before: Contents) -> Slot:
         tails: dict[int, bytes] = {}
+        distinct = False
         for container, value, then in wants:
-            if container in parent.tails:
-                tail = self._closer.rest(container, then) + parent.tails[container]
+            distinct |= self._containers[container].distinct
+            if container in parent.tails and (rest := self._closer.rest(container, then, before.seen)):
+                tail = rest + parent.tails[container]
                 for shape in self._layout.values[value]:
                     if len(tail) < (len(tails[shape]) if shape in tails else MAX_PLAN_BYTES):
                         tails[shape] = tail
-        return Slot(parent, name, parent.depth + 1, wants, tails, names)
+        compared = parent.compared or (distinct and isinstance(name, int))
+        return Slot(parent, name, parent.depth + 1, wants, tails, before, compared, parent.guarded or distinct)
 
     def _heads(self, state: State) -> Iterator[tuple[bytes, int]]:
         """Ways to end the value in the state's slot, each with the shape that it then has."""
@@ -238,43 +210,31 @@ class Walker:
                     yield b":" * needs_colon + closer.shape(shape), shape
             case InContainer(after_comma=True):
                 yield from self._heads(self._before_key(state))
-            case InContainer(_, places, count):
-                for shape, at in places:
-                    yield closer.rest(shape, at, b"," * (count > 0)), shape
+            case InContainer(_, places, contents):
+                for shape, at in places.items():
+                    if rest := closer.rest(shape, at, contents.seen):
+                        yield rest, shape
             case InKey(_, scans, wants):
                 for key, scan in scans:
                     head = self._key_ending(self._scalars[key], scan, state) + b":"
                     for shape, value, then in wants[key]:
-                        yield head + closer.value(value) + closer.rest(shape, then), shape
+                        if rest := closer.rest(shape, then):
+                            yield head + closer.value(value) + rest, shape
 
     def _key_ending(self, key: Scalar, scan: Scan, state: InKey) -> bytes:
         """End a key as a new name if one is near: a repeated name would replace a value that the model wrote."""
         shortest = key.ending(scan, self._avoid)
-        if not state.names or json.loads(state.key + shortest) not in state.names:
+        if not state.contents.seen or json.loads(state.key + shortest) not in state.contents.seen:
             return shortest
         for kept in reversed(range(max(len(shortest) - _KEY_DETOURS, 0), len(shortest))):
             for byte in _KEY_LETTERS:
                 head, after = shortest[:kept] + bytes((byte,)), cast(Scan | None, scan)
                 for each in head:
                     after = after and key.step(after, each)
-                if (
-                    after
-                    and json.loads(state.key + (ending := head + key.ending(after, self._avoid))) not in state.names
-                ):
+                ending = after and head + key.ending(after, self._avoid)
+                if ending and json.loads(state.key + ending) not in state.contents.seen:
                     return ending
         return shortest
 
     def _could_grow(self, state: InContainer) -> bool:
-        for index, at in state.places:
-            shape = self._containers[index]
-            if (shape.item(at) if isinstance(shape, Array) else shape.positions[at].best) is not None:
-                return True
-        return False
-
-
-def _path(slot: Slot) -> str:
-    steps = []
-    while slot.parent is not None:
-        steps.append("/" + str(slot.name).replace("~", "~0").replace("/", "~1"))
-        slot = slot.parent
-    return "".join(reversed(steps))
+        return bool(self._next_item(state) if self._is_array(state) else self._before_key(state).scans)

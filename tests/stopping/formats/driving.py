@@ -75,7 +75,8 @@ def troublemaker(document: Document, vocabulary: FormatVocabulary, rng: random.R
     tokens = allowed(document)
     liked = tokens[rng.choice(_tastes(vocabulary))[tokens]]
     pool = liked if len(liked) else tokens
-    return int(pool[rng.randrange(len(pool))])
+    token = int(pool[rng.randrange(len(pool))])
+    return troublemaker(document, vocabulary, rng) if document.bar(token) else token
 
 
 def _has_value_at(value: Any, steps: list[str]) -> bool:

@@ -243,17 +243,21 @@ def test_a_byte_order_mark_is_tolerated(kind, source):
     assert accepts(compile_format(Format(kind, "\ufeff" + source)), "null")
 
 
+CHAIN = {
+    "$ref": "#/$defs/0",
+    "$defs": {n: {"type": "array", "items": {"$ref": f"#/$defs/{(n + 1) % 1000}"}} for n in range(1000)},
+}
+
+
 @pytest.mark.parametrize(
     ("schema", "words"),
     [
-        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
-        ({"items": {"not": {"type": "null"}}, "x-guidance": {"lenient": True}}, "keyword not"),
-        ({"if": {}, "then": {}}, "keyword if"),
-        ({"contains": {}}, "contains"),
-        ({"dependentRequired": {"a": ["b"]}}, "dependentRequired"),
-        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
-        ({"type": "object", "minProperties": 2}, "minProperties"),
-        ({"type": "string", "format": "phone"}, "format 'phone'"),
+        ({"items": {"unevaluatedItems": False}, "x-guidance": {"lenient": True}}, "keyword unevaluatedItems"),
+        ({"contains": {}, "maxContains": 2}, "maxContains"),
+        ({"type": "object", "minProperties": 100}, "minProperties"),
+        ({"type": "array", "uniqueItems": True, "minItems": 1000}, "minItems"),
+        ({"type": "array", "uniqueItems": True, "minItems": 3, "items": {"type": "boolean"}}, "no document satisfies"),
+        ({"allOf": [{"if": {"required": [f"a{n}"]}, "then": {"required": ["b"]}} for n in range(12)]}, "alternatives"),
         ({"pattern": r"(a)\1"}, "backreference"),
         ({"pattern": "("}, "not a valid regular expression"),
         ({"$ref": "other.json#/a"}, "remote"),
@@ -269,7 +273,7 @@ def test_a_byte_order_mark_is_tolerated(kind, source):
         ([], "an object or a boolean"),
         ('{"type": ', "not valid JSON"),
         ('{"maximum": 1e999}', "finite"),
-        ({"properties": {f"p{n}": {} for n in range(2000)}, "additionalProperties": False}, "rules in a chain"),
+        (CHAIN, "rules in a chain"),
         pytest.param("[" * 100_000, "nested", id="deep"),
         pytest.param(" " * (MAX_SOURCE_CHARACTERS + 1), "over the limit", id="long"),
     ],

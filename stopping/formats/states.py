@@ -1,0 +1,99 @@
+"""Where a walker stands in a document. No state ever changes, so one can be gone on from in many ways."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from stopping.formats.layout import Position
+from stopping.formats.scalars import Scan
+
+
+class Want(NamedTuple):
+    """If a `value` comes, the container `shape` goes on at position `then`."""
+
+    shape: int
+    value: int
+    then: Position
+
+
+class Contents(NamedTuple):
+    """What a container holds so far."""
+
+    written: int = 0
+    # An object's names, or an array's items if they are compared.
+    seen: frozenset[Hashable] = frozenset()
+    # Its items, or its names with their values, if the container itself is compared.
+    parts: tuple[Any, ...] = ()
+
+
+_NOTHING = Contents()
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Slot:
+    """The place of one value. `tails` is what must follow each shape, and lacks those after which nothing can."""
+
+    parent: Slot | None
+    name: int | str
+    depth: int
+    wants: list[Want]
+    tails: dict[int, bytes]
+    before: Contents = _NOTHING
+    # Whether the value is, or is part of, an item that has to differ from others.
+    compared: bool = False
+    # Whether some container around it refuses a repeated item or name.
+    guarded: bool = False
+
+    @property
+    def pointer(self) -> str:
+        steps, slot = [], self
+        while slot.parent is not None:
+            steps.append("/" + str(slot.name).replace("~", "~0").replace("/", "~1"))
+            slot = slot.parent
+        return "".join(reversed(steps))
+
+
+@dataclass(slots=True)
+class BeforeValue:
+    slot: Slot
+    needs_colon: bool = False
+    spaces: int = 0
+
+
+@dataclass(slots=True)
+class InScalar:
+    """`text` is kept only in a slot that is compared."""
+
+    slot: Slot
+    scans: list[tuple[int, Scan]]
+    text: bytes = b""
+
+
+@dataclass(slots=True)
+class InContainer:
+    """After an opening bracket, a member, or an object's comma. `places` are shapes with their positions."""
+
+    slot: Slot
+    places: dict[int, Position]
+    contents: Contents = _NOTHING
+    after_comma: bool = False
+    spaces: int = 0
+
+
+@dataclass(slots=True)
+class InKey:
+    slot: Slot
+    scans: list[tuple[int, Scan]]
+    wants: dict[int, list[Want]]
+    key: bytes
+    contents: Contents
+
+
+@dataclass(slots=True)
+class Done:
+    slot: Slot
+
+
+State = BeforeValue | InScalar | InContainer | InKey | Done
