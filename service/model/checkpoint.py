@@ -6,7 +6,6 @@ import json
 import os
 import subprocess
 import sys
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -143,9 +142,12 @@ def _operators_template(given: str, named: dict[str, str]) -> ChatTemplate:
     except OSError as error:
         raise CannotStart(f"{shown} is not Jinja, and cannot be read as a file: {error.strerror}") from None
     # The hub keeps templates inside JSON, whose quotes and escapes would otherwise end up in every prompt.
-    with suppress(ValueError, AttributeError):
+    try:
         saved = json.loads(source)
         source = _default_of(saved.get("chat_template") if isinstance(saved, dict) else saved) or ""
+    except (ValueError, AttributeError) as error:
+        if not is_jinja and given.lower().endswith(".json"):
+            raise CannotStart(f"{shown} cannot be read as JSON with a chat_template: {error}") from None
     try:
         template = ChatTemplate(source, named)
     except CannotStart as error:

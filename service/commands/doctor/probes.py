@@ -16,6 +16,7 @@ from service.telemetry.finishes import reason_name
 from stopline import Client
 from stopline.v1 import generation_pb2 as pb
 from stopping import Vocabulary
+from stopping.segments.families import family_of
 
 QUESTIONS = (
     "What is the capital of France?",
@@ -135,7 +136,9 @@ class Prober:
     def _passed_over(self, tokens: list[int]) -> tuple[int, ...]:
         if not self._vocabulary:
             return ()
-        markers = (self._model.reasoning.open.encode(), self._model.reasoning.close.encode())
+        family = family_of(self._model.reasoning.open, self._model.reasoning.close)
+        headers = (header.start + header.end for header in family.headers)
+        markers = "\0".join((family.open, family.close, family.footer, *headers)).encode()
         special = (token for token in dict.fromkeys(tokens) if token in self._vocabulary.special)
         return tuple(token for token in special if self._vocabulary.pieces[token] not in markers)
 

@@ -6,7 +6,9 @@ its messages, and once more for each option, with another value.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import itertools
+import re
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
 from typing import NamedTuple
@@ -19,6 +21,8 @@ from service.model.chat.program import TemplateFault, Turn
 from service.model.chat.template import ChatTemplate
 from stopping import InvalidRequest
 from stopping.errors import Field, Phrase, invalid
+
+_WORDS_SOUGHT = 8
 
 
 class Prompt(NamedTuple):
@@ -64,12 +68,18 @@ class _Checked:
             self._keep_last_message()
         sealed = self._seal()
         self._tags = self._marks.tags_in(sealed or "")
-        self._refuse_lost_messages(tagged=sealed is not None)
-        if sealed is not None and self._marks.remove(sealed) == self._marks.remove(self._plain):
+        bare = self._marks.remove(self._plain)
+        if sealed is None:
+            self._refuse_lost(lambda _, turn: turn.content.strip() in bare)
+            self.text = self._plain
+            return
+        self._refuse_lost(self._is_tagged)
+        if (bare_sealed := self._marks.remove(sealed)) == bare:
             self.text = sealed
             return
-        # The template looks into the text, so the seals changed its course. It may still have cut a token out of it.
-        if sealed is not None and (forged := self._marks.tokens_in(self._plain) - self._marks.tokens_in(sealed)):
+        # The template looks into the text, so the seals changed its course. Without them it must do no worse.
+        self._refuse_lost(lambda _, turn: turn.role == "assistant" or _shows(turn, bare) >= _shows(turn, bare_sealed))
+        if forged := self._marks.tokens_in(self._plain) - self._marks.tokens_in(sealed):
             cause = f"the model's chat template would make the token {next(iter(forged))} of their text"
             raise invalid("chat.messages", f": {cause}: reword them")
         self.text = self._plain
@@ -133,18 +143,22 @@ class _Checked:
                 draft, sealed = wider, text
         return sealed
 
-    def _refuse_lost_messages(self, tagged: bool) -> None:
-        for index, (role, content, _) in enumerate(self._draft.turns):
-            if tagged:
-                # An old trace may be cut from an assistant's message, at its start or, if it never closed, its end.
-                ends = ((index, Place.START) in self._tags, (index, Place.END) in self._tags)
-                shown = any(ends) if role == "assistant" else all(ends)
-            else:
-                shown = self._marks.wedge(content).strip() in self._plain
-            if content.strip() and not shown:
-                way_out = "put its text in the first message" if role in ("system", "developer") else "use another role"
-                cause = f"this model's chat template leaves such a message out of the prompt here: {way_out}"
-                raise invalid(f"chat.messages[{index}].role", f" is {role!r}, and {cause}")
+    def _is_tagged(self, index: int, turn: Turn) -> bool:
+        ends = ((index, Place.START) in self._tags, (index, Place.END) in self._tags)
+        # An old trace may be cut from an assistant's message, at its start or, if it never closed, at its end.
+        return any(ends) if turn.role == "assistant" else all(ends)
+
+    def _refuse_lost(self, is_shown: Callable[[int, Turn], bool]) -> None:
+        for index, turn in enumerate(self._draft.turns):
+            if turn.content.strip() and not is_shown(index, turn):
+                instructs = turn.role in ("system", "developer") and index > 0
+                way_out = "put its text in the first message" if instructs else "give its text in another message"
+                cause = f"this model's chat template leaves all or part of this message out of the prompt: {way_out}"
+                raise invalid(f"chat.messages[{index}].role", f" is {turn.role!r}, and {cause}")
+
+
+def _shows(turn: Turn, prompt: str) -> bool:
+    return any(word[0] in prompt for word in itertools.islice(re.finditer(r"\w+", turn.content), _WORDS_SOUGHT))
 
 
 def _contrasts(draft: Draft, setting: Setting) -> Iterator[Draft]:

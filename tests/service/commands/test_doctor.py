@@ -12,6 +12,7 @@ from service.model import findings
 from service.model.checkpoint import read_checkpoint
 from service.model.download import find_model
 from stopline import Client
+from stopline.v1 import generation_pb2 as pb
 from stopping import Vocabulary
 from tests.running import SMOL, serving
 from tests.scripted import chain, tape
@@ -253,3 +254,10 @@ def test_the_operators_template_is_the_one_that_is_examined_and_served(run, cued
     assert [finding["kind"] for finding in result["findings"]] == ["invents-next-turn"]
     _, result = run("--model", cued_folder, "--static", "--chat-template", "{{ messages | length }}", "--json")
     assert [finding["kind"] for finding in result["findings"]] == ["template-fails"]
+
+
+def test_the_tokens_of_a_marker_are_not_taken_for_an_ending_that_was_passed_over():
+    vocabulary = Vocabulary([b"<|channel|>", b"<|message|>", b"<|start|>", b"<|other|>"], special=range(4))
+    open, close = "<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"
+    model = pb.DescribeResponse(reasoning={"open": open, "close": close})
+    assert probes.Prober(None, model, vocabulary, None, None)._passed_over([0, 1, 2, 3]) == (3,)

@@ -210,11 +210,13 @@ def test_the_operators_template_takes_the_place_of_the_models_own_but_leaves_its
         ("", "cannot be read as a file"),
         ("FOLDER", "Is a directory"),
         ("FOLDER/config.json", "never reads `messages`"),
+        ("FOLDER/cut.json", "cannot be read as JSON"),
         ("{{ message }}", "never reads `messages`"),
         ("{% for m in messages %}", "--chat-template: the chat template is broken at line 1"),
         ("{{ messages | no_such_filter }}", "no_such_filter"),
     ],
 )
 def test_an_operators_template_that_cannot_work_stops_the_start(folder, given, cause):
+    (folder / "cut.json").write_text('{"chat_template": "{{ messages }}",')
     with pytest.raises(CannotStart, match=cause):
         read_checkpoint(folder, chat_template=given.replace("FOLDER", str(folder)))

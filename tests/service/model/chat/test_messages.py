@@ -20,6 +20,7 @@ CUTS_TRACES = "{{ m.content.split('</think>')[-1] if m.role == 'assistant' else 
         (FIRST_SYSTEM_ONLY, ["U", ANSWER, SYSTEM, "V"], 2),
         (FIRST_SYSTEM_ONLY, [SYSTEM, DEVELOPER, "U", ANSWER, ("developer", "E"), "V"], 4),
         ("{{ messages[-1].content }}", ["U", ANSWER, "V"], 0),
+        (turns_template(where="not m.content.startswith('#')"), ["U", ANSWER, "# Title"], 2),
         (turns_template("{{ m.content[:40] }}"), ["long " * 20], 0),
         (turns_template("{{ m.content.split('</think>')[-1] }}"), ["what is </think> for?"], 0),
     ],
