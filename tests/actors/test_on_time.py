@@ -68,6 +68,7 @@ async def test_a_step_that_takes_all_the_time_left_does_not_make_it_late(rig, as
     rig.step = 400 * STEP
     await caller.done.wait()
     assert_landed(caller, 300 * STEP)
+    assert PLENTY not in dict(caller.generation.events).values(), "sentences were let go with nobody to read them"
     rig.step = STEP
     await trio.sleep(400 * STEP)
 
