@@ -7,10 +7,18 @@ together with the same limit must close together, so each leaves time for the ot
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import trio
 
 # Seconds a token. One takes 30 microseconds alone, and over twice that while the model competes for the cores.
 TOKEN_COST = 0.0001
+# On a slower or busier host the worst of the latest closings sets the cost, up to this.
+MOST_TOKEN_COST, CLOSINGS_REMEMBERED = 0.001, 16
+# A closing with fewer tokens than this is mostly a trip to a thread, which the margin before the limit pays for.
+LEAST_MEASURED = 64
 # Closings get in each other's way if they are due in the same stretch of this many seconds, or in the next one.
 STRETCH = 0.05
 # So that one caller's huge documents cannot take all of another's time.
@@ -22,14 +30,26 @@ class Closings:
 
     def __init__(self) -> None:
         self._tokens: Counter[int] = Counter()
+        self._costs = deque([TOKEN_COST], maxlen=CLOSINGS_REMEMBERED)
 
     def change(self, due: float, before: int, after: int) -> float:
         """Note that a plan has gone from one length to another, and say when to begin it. Its last length is 0."""
         if due == math.inf:
             return due
-        tokens, stretch = self._tokens, math.floor(due / STRETCH)
-        tokens[stretch] += after - before
-        others = tokens[stretch - 1] + tokens[stretch] + tokens[stretch + 1] - after
-        if not tokens[stretch]:
-            del tokens[stretch]
-        return due - TOKEN_COST * after - min(TOKEN_COST * others, MOST_FOR_OTHERS)
+        stretch, cost = math.floor(due / STRETCH), max(self._costs)
+        self._tokens[stretch] += after - before
+        if not self._tokens[stretch]:
+            del self._tokens[stretch]
+        return due - cost * after - min(cost * (self._due_around(due) - after), MOST_FOR_OTHERS)
+
+    @contextmanager
+    def measuring(self, due: float) -> Iterator[None]:
+        """For the block that closes a document."""
+        tokens, began = self._due_around(due), trio.current_time()
+        yield
+        if tokens >= LEAST_MEASURED:
+            self._costs.append(min(max((trio.current_time() - began) / tokens, TOKEN_COST), MOST_TOKEN_COST))
+
+    def _due_around(self, due: float) -> int:
+        stretch = math.floor(due / STRETCH)
+        return sum(self._tokens[near] for near in (stretch - 1, stretch, stretch + 1))

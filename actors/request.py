@@ -200,8 +200,11 @@ class _RequestState:
         """End because the time is up. The lease is gone, so the step in flight is not waited for."""
         if not self._generation.lands_on_time:
             self.end(Reason.TIME)
+        elif self._config.slow:
+            with self._config.closings.measuring(self._config.end_at):
+                self._pass_on(await run_errand(self._planner.run_out))
         else:
-            self._pass_on(await run_errand(self._planner.run_out) if self._config.slow else self._planner.run_out())
+            self._pass_on(self._planner.run_out())
 
     def close(self) -> None:
         self._config.closings.change(self._config.end_at, self._closing, 0)

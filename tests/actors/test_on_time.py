@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import trio
 
-from actors.closings import MOST_FOR_OTHERS, TOKEN_COST, Closings
+from actors.closings import CLOSINGS_REMEMBERED, MOST_FOR_OTHERS, TOKEN_COST, Closings
 from actors.pace import PLENTY, Pace
 from engine.interface import Scoring
 from stopping import Format, Reason, Reasoning, Rules, Steer
@@ -165,6 +165,19 @@ async def test_requests_that_must_close_together_leave_time_for_each_other(rig):
         await caller.done.wait()
     assert trio.current_time() == pytest.approx(end_at - 7 * 20 * TOKEN_COST, abs=7 * TOKEN_COST)
     assert closings.change(end_at, 0, 0) == end_at
+
+
+@rigged()
+async def test_after_a_slow_closing_more_time_is_left_for_a_while(rig):
+    closings = Closings()
+    closings.change(9, 0, 100)
+    with closings.measuring(9):
+        await trio.sleep(500 * TOKEN_COST)
+    for _ in range(CLOSINGS_REMEMBERED):
+        assert closings.change(9, 100, 100) == pytest.approx(9 - 500 * TOKEN_COST)
+        with closings.measuring(9):
+            pass
+    assert closings.change(9, 100, 100) == pytest.approx(9 - 100 * TOKEN_COST)
 
 
 def test_other_closings_count_only_if_they_are_due_at_about_the_same_time_and_only_so_much():
