@@ -34,7 +34,8 @@ class Generation:
     """Call `advance(())` once, since a generation may end before its first token. Then, until there is a `Finish`:
 
     take `forced()` if it has tokens, or else have the model choose under `constraint()`, and pass that to `advance`.
-    Keep only the tokens that its `Progress` lists.
+    Keep only the tokens that its `Progress` lists. A format may refuse a choice and force nothing: its next
+    `constraint()` is then narrower.
 
     Raises `InvalidRequest` for rules that cannot be obeyed. Not safe for use by two threads at once.
     """
@@ -151,7 +152,7 @@ class Generation:
         verdict = None if tokens else self._check()
         for token in tokens:
             if self._guides:
-                if (verdict := self._vet(token)) or output.forced[:1] not in ([], [token]):
+                if (verdict := self._vet(token)) or output.choose_again or output.forced[:1] not in ([], [token]):
                     break
                 del output.forced[:1]
             kept += 1
@@ -223,7 +224,8 @@ class Generation:
             raise RuntimeError("the generation has finished")
 
     def _vet(self, token: int) -> Verdict | None:
-        """Let each guide refuse the model's choice, by forcing other tokens or by ending the output."""
+        """Let each guide refuse the model's choice, by forcing other tokens, asking again, or ending the output."""
+        self._output.choose_again = False
         if not self.forced():
             for guide in self._guides:
                 if isinstance(instead := guide.vet(token), Verdict):

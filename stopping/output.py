@@ -18,6 +18,8 @@ class Output:
         self.min_tokens = rules.min_tokens
         # Tokens that go to the model in place of its own choice, the next one first.
         self.forced: list[int] = []
+        # The format has just refused the model's choice and narrowed its mask, so the model must choose again.
+        self.choose_again = False
         # While earlier parts are replayed, rules only catch up.
         self.replaying = False
         # No stop ends in the answer's first this-many pieces: they were said within `min_tokens`, though added later.

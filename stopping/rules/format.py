@@ -63,7 +63,9 @@ class Formatted(Guide):
 
     def vet(self, token: int) -> Verdict | tuple[int, ...]:
         output = self._output
-        if token in output.final_tokens or not self._lands or self.fits(token):
+        output.choose_again = self._document.bar(token)
+        output.overruled += output.choose_again
+        if output.choose_again or token in output.final_tokens or not self._lands or self.fits(token):
             return ()
         plan = self._document.plan()
         if plan is None or len(plan) > output.left:

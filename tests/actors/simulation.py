@@ -21,6 +21,7 @@ from tests.actors.toy import CONTEXT, GREEDY, OPEN, PIECES, POISON, Ask, alone, 
 FORMATS = (
     Format("regex", r"abc{3}[ab]{1,9}\."),
     Format("json_schema", '{"type": "array", "items": {"type": "integer"}, "minItems": 1}'),
+    Format("json_schema", '{"type": "array", "items": {"enum": [1, 2, 12, 21]}, "uniqueItems": true}'),
 )
 MISHAPS = (None, None, None, None, "end", "drop", "time", "time", "stall", "stutter", "steer", "steer", "poison")
 
@@ -163,7 +164,9 @@ def _check(caller: Caller, mishap: str | None, lost: bool) -> None:
         assert answer.logprobs == solo.logprobs[: len(answer.logprobs)]
         assert solo.text.startswith(answer.text)
         assert solo.reasoning_text.startswith(answer.reasoning_text)
-    if ask.scoring.prompt and answer.tokens:
+    # A document can be closed on time before its prompt has been read.
+    unread = ask.rules.land_on_time and mishap == "time" and not caller.prompt_logprobs
+    if ask.scoring.prompt and answer.tokens and not unread:
         assert caller.prompt_logprobs == prompt_logprobs(ask.prompt)
 
 

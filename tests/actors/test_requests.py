@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import json
 import random
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ import pytest
 import trio
 
 from actors.batcher import PATIENCE
+from engine.interface import Scoring
 from stopping import Format, Reason, Repetition, Rules, Steer
 from tests.actors.rig import MOST_UNREAD, STEP, STEP_TIMEOUT, Rig, Setup, run_seeded
 from tests.actors.toy import GREEDY, PIECES, POISON, Ask, alone
@@ -121,6 +123,21 @@ async def test_logits_that_are_not_finite_fail_that_request_alone(rig):
     poisoned = rig.start(replace(LONG, prompt=(*PROMPT[:4], POISON)))
     assert (await rig.answer(LONG)).answer == alone(LONG)
     assert (poisoned.outcome, poisoned.answer.finish) == ("fault", None)
+
+
+@pytest.mark.parametrize("scored", [False, True])
+@rigged(cheap_rows=16)
+async def test_the_model_chooses_again_where_a_format_refuses_its_token_and_forces_none(rig, scored):
+    numbers = {"enum": [1, 11, 111, 1111, 11111, 111111]}
+    unique = Format("json_schema", json.dumps({"type": "array", "items": numbers, "uniqueItems": True}))
+    repeats = GREEDY._replace(logit_bias=((PIECES.index(b","), 60), (PIECES.index(b"1"), 30)))
+    ask = Ask(PROMPT[:14], Rules(format=unique, max_tokens=40, land_on_time=True), repeats, Scoring(output=scored))
+    assert (await rig.answer(ask, slow=True)).answer == alone(ask)
+    for steps in range(4, 12):
+        caller = await rig.answer(ask, slow=True, end_at=trio.current_time() + (steps + 10.5) * STEP)
+        items = json.loads(caller.answer.text)
+        assert (items[:2], len(set(items)), caller.answer.finish.landed) == ([1, 11], len(items), True)
+        assert None in dict(caller.generation.events).values()
 
 
 @rigged()
