@@ -10,6 +10,7 @@ such tokens costs far more than a step, and a model seldom wants one. So it is d
 
 from __future__ import annotations
 
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -113,6 +114,12 @@ class Document:
         self._matcher.consume_token(token)
         self._check()
         self._now, self._tried, self._mask, self._barred = progress, None, None, 0
+
+    def fork(self) -> Document:
+        """A copy that goes its own way from here."""
+        fork = copy(self)
+        fork._matcher = self._matcher.deep_copy()
+        return fork
 
     def plan(self) -> tuple[int, ...] | None:
         """Verified tokens after which `may_end` holds, or None if none are known."""
