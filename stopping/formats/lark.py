@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import lru_cache
 
 from stopping.formats.automaton import FAR
 from stopping.formats.layout import ROOT, Array, Layout, Member, Object, Option
@@ -142,6 +143,7 @@ def _class(ranges: Ranges) -> str:
     return "[" + "".join(rf"\x{{{low:x}}}-\x{{{high:x}}}" for low, high in ranges) + "]"
 
 
+@lru_cache(maxsize=1024)
 def _json_character(ranges: Ranges, escapable: Ranges) -> str:
     ways = [_class(raw)] if (raw := intersect(ranges, UNESCAPED)) else []
     letters = "".join(letter for code, letter in SHORT_ESCAPES.items() if intersect(ranges, ((code, code),)))

@@ -13,6 +13,7 @@ from itertools import count
 from math import inf
 
 from stopping.formats.layout import Array, Layout
+from stopping.formats.scalars import cost
 from stopping.formats.states import BeforeValue, InContainer, InKey, InScalar, State
 from stopping.formats.walker import Walker
 
@@ -60,7 +61,7 @@ class Mender(Walker):
     def _variations(self, head: bytes, rest: bytes, path: list[State]) -> Iterator[tuple[bytes, State]]:
         for offset, state in reversed(list(enumerate(path))):
             for choice in self._choices(state):
-                if (following := self.advance(state, choice)) is not None:
+                if not cost(choice, self._avoid)[0] and (following := self.advance(state, choice)) is not None:
                     yield head + rest[:offset] + choice, following
 
     def _is_guarded(self, state: State) -> bool:

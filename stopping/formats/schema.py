@@ -141,7 +141,9 @@ class SchemaReader:
             found = self._joined(found, self._expand(part, inside, exclusive))
         for keyword in ("anyOf", "oneOf"):
             if keyword in own:
-                branches = [list(map(self._as_branch, self._expand(b, inside, exclusive))) for b in schema[keyword]]
+                branches = [
+                    [self._as_branch(o, schema) for o in self._expand(b, inside, exclusive)] for b in own[keyword]
+                ]
                 if keyword == "oneOf" and exclusive:
                     branches = list(map(self._joined, branches, self._only_one(schema, exclusive)))
                 found = self._joined(found, [option for options in branches for option in options])
@@ -149,8 +151,10 @@ class SchemaReader:
             return [*found, (self.made({"type": "null"}),)]
         return found
 
-    def _as_branch(self, option: Plain) -> Plain:
-        return self.loosened(option, kept=frozenset(keywords.names_in(option, "properties")))
+    def _as_branch(self, option: Plain, union: Keywords) -> Plain:
+        """A branch keeps the order of the properties that are its own. The others are optional ones of the union."""
+        own = frozenset(keywords.names_in(option, "properties")).difference(union.get("properties", ()))
+        return self.loosened(option, kept=own)
 
     def _loosen(self, schema: Keywords, kept: frozenset[str]) -> Keywords:
         if kept.issuperset(required := schema.get("required", ())):

@@ -9,11 +9,16 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+import pytest
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 from stopping.formats import CompiledFormat, Document, Format, FormatVocabulary, compile_format
 from stopping.text.vocabulary import Vocabulary
+
+
+def sweep(quick: range, long: range) -> pytest.MarkDecorator:
+    return pytest.mark.parametrize("seeds", [quick, pytest.param(long, marks=pytest.mark.slow)], ids=["quick", "long"])
 
 
 @cache

@@ -23,6 +23,7 @@ from tests.stopping.formats.driving import (
     land_badly,
     single_bytes,
     smol,
+    sweep,
     tokenizer,
     troublemaker,
 )
@@ -33,10 +34,6 @@ ITEMS = {
     "required": ["items", "n"],
     "additionalProperties": False,
 }
-
-
-def sweep(quick: range, long: range) -> pytest.MarkDecorator:
-    return pytest.mark.parametrize("seeds", [quick, pytest.param(long, marks=pytest.mark.slow)], ids=["quick", "long"])
 
 
 @sweep(range(100), range(100, 1500))
