@@ -119,8 +119,8 @@ class Generation:
         return self._output.left
 
     def free_run(self) -> int:
-        """How many tokens can be chosen under the present constraint with none replaced, if nothing ends first."""
-        return self._output.left if self._segments.steady and self._is_bias_steady() else 1
+        """How many tokens can be chosen under the present constraint, if neither the output nor a trace ends first."""
+        return self._segments.free_run() if self._is_bias_steady() else 1
 
     def look_ahead(self, guess: Sequence[int], most: int) -> tuple[tuple[int, ...], tuple[Constraint, ...]]:
         """A draft of the next tokens, with the constraint before each of them and after the last.
@@ -129,7 +129,7 @@ class Generation:
         """
         first, most = self.constraint(), max(0, min(most, self._output.left - 1))
         if not self._segments.has_format:
-            draft = tuple(guess[:most]) if self._is_bias_steady() else ()
+            draft = tuple(guess[:most]) if self._segments.steady and self._is_bias_steady() else ()
             return draft, (first,) * (len(draft) + 1)
         draft, masks = self._segments.look_ahead(most)
         later = [Constraint(mask) for mask in masks]

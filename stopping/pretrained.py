@@ -33,9 +33,13 @@ def read_context(config: Any) -> int:
     return context
 
 
-def _render(tokenizer: Any, turns: Sequence[tuple[str, str]]) -> str | None:
-    messages = [{"role": role, "content": content} for role, content in turns]
+def render_chat(tokenizer: Any, messages: list[dict[str, Any]], **options: Any) -> str | None:
+    """None if there is no template, or it refuses."""
     try:
-        return str(tokenizer.apply_chat_template(messages, tokenize=False))
+        return str(tokenizer.apply_chat_template(messages, tokenize=False, **options))
     except Exception:  # A template is a program, and may raise anything.
         return None
+
+
+def _render(tokenizer: Any, turns: Sequence[tuple[str, str]]) -> str | None:
+    return render_chat(tokenizer, [{"role": role, "content": content} for role, content in turns])

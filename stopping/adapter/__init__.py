@@ -17,8 +17,9 @@ from stopping.adapter.row import Row
 from stopping.errors import InvalidRequest
 from stopping.events import Progress, Snapshot
 from stopping.generation import Generation
+from stopping.pretrained import render_chat
 from stopping.request import Model, Reasoning, Rules, compile_rules
-from stopping.segments.markers import find_markers
+from stopping.segments.probes import probe_markers
 
 
 class TransformersAdapter:
@@ -39,7 +40,7 @@ class TransformersAdapter:
             if isinstance(tokenizer, Model)
             else Model.from_transformers(tokenizer, model.config, model.generation_config)
         )
-        markers = find_markers(str(getattr(tokenizer, "chat_template", "")))
+        markers = probe_markers(partial(render_chat, tokenizer)) if getattr(tokenizer, "chat_template", None) else None
         self._reasoning = markers and Reasoning(open=markers[0], close=markers[1])
 
     def generate(
@@ -75,6 +76,10 @@ class TransformersAdapter:
             rows.append(Row(generation, [*prompt, *(snapshot.tokens if snapshot else ())], partial(tell, index)))
         for warning in dict.fromkeys(warning for row in rows for warning in row.generation.warnings):
             warnings.warn(warning, stacklevel=2)
+        has_time = any(hasattr(criterion, "max_time") for criterion in options.get("stopping_criteria") or ())
+        if not has_time and any(row.generation.lands_on_time for row in rows):
+            way_out = "pass stopping_criteria=[MaxTimeCriteria(seconds)]"
+            warnings.warn(f"stopping.land_on_time has no time to keep: {way_out}", stacklevel=2)
         for row in rows:
             row.start()
         GenerateDriver(self._model, self._facts, rows, options).run(input_ids)

@@ -22,6 +22,8 @@ class Formatted(Guide):
     def __init__(self, output: Output, model: Model, compiled: CompiledFormat, lands: bool) -> None:
         self._output = output
         self._document = document = Document(compiled, model.format_vocabulary, model.end_tokens | output.final_tokens)
+        # For segments to look at, and to fork. Only `push` may change it.
+        self.document = document
         self.push, self.allows, self.look_ahead = document.push, document.allows, document.look_ahead
         self.field = f"format.{compiled.format.kind}"
         self._lands = lands and not compiled.format.no_landing and compiled.format.kind != "grammar"

@@ -20,6 +20,8 @@ class Header(NamedTuple):
     end: str = ""
     # Whether the answer follows it. Otherwise a trace does.
     answers: bool = False
+    # Whether it opens a remark to the user, which is no place for a document. Under a format that is trace.
+    remarks: bool = False
 
 
 class Family(NamedTuple):
@@ -35,6 +37,13 @@ class Family(NamedTuple):
     footer: str = ""
     # Texts that a rendered chat must all show, where either marker alone is not proof.
     signs: tuple[str, ...] = ()
+    # Whether the headers and the footer are ordinary text in an output with no trace.
+    only_after_trace: bool = False
+
+    @property
+    def first_headers(self) -> tuple[Header, ...]:
+        """Those besides `open` with which an output may begin."""
+        return () if self.only_after_trace else self.headers
 
 
 def _messages(open: str, end: str, turn: str, answer: Header, *others: Header, footer: str = "") -> Family:
@@ -43,12 +52,13 @@ def _messages(open: str, end: str, turn: str, answer: Header, *others: Header, f
 
 
 FAMILIES = (
-    # gpt-oss. A header may also name a recipient or a content type. Commentary is not the answer.
+    # gpt-oss. A header may also name a recipient or a content type. Commentary with neither is meant for the user.
     _messages(
         "<|channel|>analysis<|message|>",
         "<|end|>",
         "<|start|>assistant",
         Header("<|channel|>final", "<|message|>", answers=True),
+        Header("<|channel|>commentary<|message|>", answers=True, remarks=True),
         Header("<|channel|>", "<|message|>"),
         Header(" to=", "<|message|>"),
         footer="<|end|>",
@@ -87,13 +97,17 @@ FAMILIES = (
     )._replace(signs=("<|START_THINKING|>", "<|START_RESPONSE|>")),
     # Granite 3.3
     _messages("<think>", "</think>", "", Header("<response>", answers=True), footer="</response>")._replace(
-        signs=("<think></think>", "<response></response>")
+        signs=("<think></think>", "<response></response>"), only_after_trace=True
     ),
     # Gemma 4, which may close the channel with no new line, or no name.
     Family(
         "<|channel>thought\n",
         "<channel|>",
-        headers=(Header("<|channel>thought<channel|>", answers=True), Header("<|channel><channel|>", answers=True)),
+        headers=(
+            Header("<|channel>thought<channel|>", answers=True),
+            Header("<|channel><channel|>", answers=True),
+            Header("<|channel>", "\n"),
+        ),
     ),
     # Apriel
     Family(

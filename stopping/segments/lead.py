@@ -1,88 +1,224 @@
-"""The lead: the output's first text, held for as long as it could be white space and then the open marker."""
+"""A lead: the text before a segment, held for as long as it could be white space and then a header.
+
+An output begins with one. In a family that writes messages, one also follows each of them.
+"""
 
 from __future__ import annotations
-
-from typing import NamedTuple
 
 from stopping.events import Constraint
 from stopping.output import Output
 from stopping.rules import Guide, Verdict
-from stopping.rules.format import Formatted, allowing
-from stopping.segments import Boundary, Event
+from stopping.rules.format import allowing
+from stopping.segments import Boundary, Event, Piece
+from stopping.segments.gap import Gap
+from stopping.segments.headers import Headers, Reading
+from stopping.segments.held import Held
 from stopping.segments.markers import Markers
-
-
-class _Piece(NamedTuple):
-    text: str
-    hidden: bool
-    within_min_tokens: bool
+from stopping.segments.trace import Trace
+from stopping.text.detokenizer import Detokenizer
 
 
 class Lead(Guide):
-    """The lead may turn out to be the answer, so the answer's `format` guides it, with the open marker also allowed."""
+    """The lead may turn out to be the answer. So until a header has begun, a format guides it, by way of `gap`.
 
-    def __init__(self, output: Output, markers: Markers, format: Formatted | None) -> None:
-        self._output, self._markers, self._format = output, markers, format
-        self._guide = format or Guide()
-        # The ways to say the open marker that a format must let through. They hold for the first token only.
-        self.openings = markers.openings() if format else {}
-        # The pieces so far, and their text less leading white space.
-        self._held: list[_Piece] = []
-        self._text = ""
+    `due` says that the model always writes a header here, so that text which could be either is a header.
+    """
+
+    def __init__(
+        self,
+        output: Output,
+        markers: Markers,
+        detokenizer: Detokenizer,
+        headers: Headers,
+        due: bool,
+        trace: Trace,
+        gap: Gap | None,
+    ) -> None:
+        self._output, self._markers, self._detokenizer = output, markers, detokenizer
+        self.headers, self._due, self._trace, self._gap = headers, due, trace, gap
+        self._held = Held(output)
+        # The text so far: the white space that a format is passing over, and what came after any white space.
+        self.space, self._text = b"", ""
+        # Half a character after that, which only a format needs to judge.
+        self._pending = b""
+
+    @property
+    def said(self) -> bytes:
+        """What there is of a header."""
+        return self._text.encode() + self._pending
 
     @property
     def held_text(self) -> str:
-        return "".join(piece.text for piece in self._held if not piece.hidden)
+        return "" if self._is_scrap(cut=True) else self._held.visible
 
-    def add(self, text: str, hidden: bool) -> Boundary | None:
-        output, marker, said = self._output, self._markers.open, (self._text + text).lstrip()
-        piece, self.openings = _Piece(text, hidden, len(output.tokens) <= output.min_tokens), {}
-        if hidden and not (self._markers.open_is_special and (said.startswith(marker) or marker.startswith(said))):
-            # A special token that is no part of the marker decides nothing, but keeps its place among the pieces.
-            if self._held:
-                self._held.append(piece)
+    def add(self, text: str, hidden: bool, early: bool = False) -> Boundary | None:
+        gap, is_first = self._gap, not self.said
+        said = (self._text + text).lstrip(" \t\n\r\v\f" if gap else None)
+        if hidden and not (self.headers.is_special and self.headers.read(said.encode())):
+            # A special token that is no part of a header decides nothing, but keeps its place among the pieces.
+            if self._held.pieces:
+                self._held.add(text, hidden, early)
             else:
-                output.answer.add(text, hidden)
+                self._output.answer.add(text, hidden)
             return None
-        if said.startswith(marker):
-            self._held = []
-            return Boundary(Event.TRACE_OPENED, said[len(marker) :], hidden)
-        self._held.append(piece)
-        self._text = said
-        if not marker.startswith(said) or (len(output.tokens) == 1 and self._begins_document(output.tokens[0])):
-            return self.give_up()
-        return None
+        self._held.add(text, hidden, early)
+        if gap and is_first:
+            self.space += text.removesuffix(said).encode()
+        self._text, self._pending = said, self._detokenizer.pending if gap else b""
+        reading = self.headers.read(self.said)
+        if reading and not reading.missing:
+            return self._open(reading, hidden)
+        if reading and gap and is_first:
+            stays = self._begins(self.space + self.said, hidden) if self.said else self._waits(self._output.left)
+            reading = reading if stays else None
+        return None if reading else self.give_up()
 
     def give_up(self) -> Boundary:
-        """Stop waiting for the marker, and put what was held in the answer."""
-        output = self._output
-        for piece in self._held:
-            output.answer.add(piece.text, piece.hidden)
-            if piece.within_min_tokens:
-                output.unstoppable_pieces = len(output.answer.pieces)
-        self._held = []
-        return Boundary(Event.TRACE_RULED_OUT)
+        """Stop waiting for a header. What was held is the answer's, but for the opening of the model's turn."""
+        turn = self.headers.turn
+        if turn and self._text.startswith(turn):
+            spelled = "".join(piece.text for piece in self._held.pieces)
+            self._held.take(spelled.find(turn) + len(turn))
+        return Boundary(Event.HEADER_RULED_OUT, self._held.take())
+
+    def finish(self, cut: bool) -> Boundary | None:
+        """No more tokens will come. `cut` says that the model did not end the output itself."""
+        return None if self._is_scrap(cut) else self.give_up()
+
+    def tokens_to_answer(self, said: bytes) -> int | None:
+        """The fewest tokens between `said` and the answer, or None if it leads to no header."""
+        reading, tokens = self.headers.read(said), self.headers.finishing_tokens(said)
+        if reading is None or tokens is None:
+            return None
+        return len(tokens) + (0 if reading.answers else len(self._markers.close_tokens))
+
+    def tokens_in_progress(self) -> int | None:
+        """`tokens_to_answer` for a header that the model has begun or that is being fed, if there is one."""
+        forced = self._output.forced
+        said = (self.said + b"".join(self._markers.vocabulary.pieces[token] for token in forced)).lstrip()
+        return len(forced) + needed if said and (needed := self.tokens_to_answer(said)) is not None else None
+
+    def has_room(self) -> bool:
+        """Whether a header could still come and leave the format its room."""
+        needed = self.tokens_to_answer(b"")
+        return self._gap is not None and needed is not None and self._gap.has_room(self._output.left - needed)
+
+    def admits(self, said: bytes, hidden: bool = False) -> bool:
+        """Whether the next token may bring the lead to `said`, given the format and the room that it needs."""
+        gap, left, text = self._gap, self._output.left - 1, said.lstrip()
+        if gap is None:
+            return True
+        if not text and self._waits(left, said):
+            return True
+        reading = self.headers.read(text) if text else None
+        if reading is None or not (self.said or self._begins(said, hidden)):
+            return not self.said and gap.admits(said, left) and not (self.headers and gap.passes(said, left))
+        if not reading.missing and reading.answers:
+            return gap.admits(reading.rest, left)
+        if not reading.missing and self._markers.end.encode() in reading.rest:
+            return self._trace.admits_after(reading.rest.partition(self._markers.end.encode())[2])
+        needed = self.tokens_to_answer(text)
+        return needed is not None and gap.has_room(left - needed)
 
     def check(self) -> Verdict | None:
-        """A format that the empty text satisfies is not met while a marker is half said."""
-        return None if self._output.tokens else self._guide.check()
+        """A format that the empty text satisfies is not met while a header is half said."""
+        return self._gap.format.check() if self._gap and self._may_be_answer() else None
 
     def force(self) -> tuple[int, ...]:
-        return self._guide.force()
+        if not (self._gap and self._output.wrapping_up):
+            return ()
+        return self._header_to_feed(self._due) or self._gap.format.force()
 
     def constrain(self, constraint: Constraint) -> Constraint:
-        return allowing(self._guide.constrain(constraint), self.openings)
+        output, gap, vocabulary = self._output, self._gap, self._markers.vocabulary
+        if gap is None:
+            return constraint
+        if self.said:
+            return constraint._replace(banned=tuple(output.final_tokens))
+        constraint = gap.constrain(constraint, self.space, output.left - 1 - (self.tokens_to_answer(b"") or 0))
+        if not self._may_be_answer():
+            constraint = constraint._replace(banned=tuple(output.final_tokens))
+        firsts = (token for token in self.headers.first_tokens() if token not in output.final_tokens)
+        space, special = self.space, vocabulary.special
+        return allowing(constraint, [t for t in firsts if self.admits(space + vocabulary.pieces[t], t in special)])
 
     def vet(self, token: int) -> Verdict | tuple[int, ...]:
-        """A token that only the marker could begin with brings the rest of the marker after it."""
-        opening = self.openings.get(token)
-        if opening and (len(opening) == 1 or not self._begins_document(token)):
-            return opening
-        return self._guide.vet(token)
+        vocabulary, gap = self._markers.vocabulary, self._gap
+        if gap is None:
+            return self._vet_for_reserve(token)
+        if token in self._output.final_tokens:
+            return ()
+        said, hidden = self.space + self.said + vocabulary.pieces[token], token in vocabulary.special
+        is_header = bool(self.said or (said.strip() and self._begins(said, hidden)))
+        if self.admits(said, hidden):
+            # A token that only the open marker could begin with brings the rest of the marker after it.
+            rest = self.headers.finishing_tokens(said.lstrip()) if is_header and not self._due else None
+            return (token, *rest) if rest else ()
+        if header := self._header_to_feed(is_header or self._due):
+            self._note_refusal(said.lstrip())
+            return header
+        return gap.vet(token, self.space, self._output.left - 1)
 
     def amend(self, verdict: Verdict) -> Verdict:
-        """An output that ends in half a marker has not landed, even if the empty text satisfies its format."""
-        return verdict if self._output.tokens else self._guide.amend(verdict)
+        """An output that ends in half a header has not landed, even if the empty text satisfies its format."""
+        return self._gap.format.amend(verdict) if self._gap and self._may_be_answer() else verdict
 
-    def _begins_document(self, token: int) -> bool:
-        return self._format is not None and self._format.allows(token)
+    def _vet_for_reserve(self, token: int) -> tuple[int, ...]:
+        """The model may neither end between its trace and its answer, nor open a trace that it has no room for."""
+        output, trace, said = self._output, self._trace, self.said
+        if not (self._due and trace.owes_answer):
+            return ()
+        if token in output.end_tokens:
+            refused = trace.is_awaiting_answer
+        else:
+            after = (said + self._markers.vocabulary.pieces[token]).lstrip()
+            reading, needed = self.headers.read(after), self.tokens_to_answer(after) or 0
+            refused = bool(reading and not reading.answers and trace.reserve and output.left <= needed + trace.reserve)
+        reading = self.headers.read(said)
+        if refused and reading and (reading.answers or token in output.end_tokens):
+            trace.cut = True
+            return self.headers.finishing_tokens(said) or ()
+        return ()
+
+    def _header_to_feed(self, wanted: bool) -> tuple[int, ...] | None:
+        """The rest of a header that has begun, or a whole one that is `wanted` and has room."""
+        return self.headers.finishing_tokens(self.said) if self.said or (wanted and self.has_room()) else None
+
+    def _note_refusal(self, said: bytes) -> None:
+        """A model that is given the answer's header in place of a trace's has had its reasoning cut."""
+        reading, instead = self.headers.read(said), self.headers.read(self.said)
+        if reading and instead and instead.answers > reading.answers:
+            self._trace.cut = True
+
+    def _open(self, reading: Reading, hidden: bool) -> Boundary:
+        if self._gap:
+            self._gap.passed += len(self.space)
+        # Any half character at its end is still in the detokenizer.
+        rest = Piece(reading.rest.decode(errors="ignore"), hidden)
+        return Boundary(Event.ANSWER_OPENED if reading.answers else Event.TRACE_OPENED, (rest,))
+
+    def _begins(self, said: bytes, hidden: bool) -> bool:
+        """Whether the first text under a format is taken for a header, and not for the document."""
+        if (reading := self.headers.read(said.lstrip())) is None:
+            return False
+        if not reading.missing or hidden:
+            return True
+        in_doubt = not self._due and self._gap is not None and self._gap.accepts(said)
+        return self.headers.may_be_plain(said.lstrip()) and not in_doubt
+
+    def _waits(self, left: int, space: bytes | None = None) -> bool:
+        """Whether white space leaves room for a header too."""
+        space = self.space if space is None else space
+        return self._gap is not None and self._gap.passes(space, left - (self.tokens_to_answer(b"") or 0))
+
+    def _may_be_answer(self) -> bool:
+        return not (self.said or self._trace.is_awaiting_answer)
+
+    def _is_scrap(self, cut: bool) -> bool:
+        """Whether what is held is surely half a header, which is shown nowhere."""
+        if self._gap:
+            return bool(self.said) or self._trace.is_awaiting_answer
+        family = self._markers.family
+        return bool(family.headers and self._held.is_markup) or bool(
+            family.turn and self._due and (cut or not self._text)
+        )

@@ -1,14 +1,15 @@
 """The state machine that divides an output into segments. Only `Segments._cross` changes the phase, by `TRANSITIONS`.
 
-    LEAD --TRACE_OPENED--> TRACE --TRACE_CLOSED--> ANSWER
-      `------TRACE_RULED_OUT, or TRACE_CLOSED--------^
+    TRACE <--TRACE_OPENED-- LEAD --ANSWER_OPENED, or HEADER_RULED_OUT--> ANSWER
+      `----TRACE_CLOSED-----^  ^-------------ANSWER_CLOSED-----------------'
 
 1. An output begins in LEAD. A marker at the prompt's end is an event like any other, so the output starts past it.
 2. Each token's text goes to the present segment, which reports a `Boundary` when it has ended. Markers are matched as
    text: one may span tokens, and one token may cross several boundaries.
-3. A trace is ruled out when there are no markers, when the lead can no longer become the open marker, when the first
-   token begins the answer's document, when a format leaves no room for a trace, and when the output ends.
-4. Only the present segment has a say in the next token. A format belongs to one segment, and is given only its tokens.
+3. A header is ruled out when none may come, when the lead can no longer become one, when its first text begins the
+   answer's document, when a format leaves no room for one, and when the output ends. In most families none may come
+   after the trace, and nothing closes the answer.
+4. Only the present segment has a say in the next token. A format belongs to one segment, and is given only its text.
 5. A format says how many tokens it needs to close. The machine makes the segments before it leave that many.
 6. Stops read `Output.answer`, so they apply to no segment that has a transcript of its own.
 """
@@ -28,9 +29,9 @@ from stopping.request import Model, Rules
 from stopping.rules import Guide, Verdict
 from stopping.rules.format import Formatted
 from stopping.segments import Boundary, Event
+from stopping.segments.answer import FormattedAnswer, FreeAnswer
 from stopping.segments.lead import Lead
-from stopping.segments.markers import Markers
-from stopping.segments.trace import Trace
+from stopping.segments.maker import SegmentMaker
 from stopping.text.detokenizer import detokenizer_after
 from stopping.text.transcript import Transcript
 
@@ -46,9 +47,11 @@ class Phase(enum.Enum):
 
 TRANSITIONS = {
     (Phase.LEAD, Event.TRACE_OPENED): Phase.TRACE,
-    (Phase.LEAD, Event.TRACE_RULED_OUT): Phase.ANSWER,
-    (Phase.LEAD, Event.TRACE_CLOSED): Phase.ANSWER,  # The prompt ends in the close marker.
-    (Phase.TRACE, Event.TRACE_CLOSED): Phase.ANSWER,
+    (Phase.LEAD, Event.TRACE_CLOSED): Phase.LEAD,  # The prompt ends in the end of a trace.
+    (Phase.LEAD, Event.ANSWER_OPENED): Phase.ANSWER,
+    (Phase.LEAD, Event.HEADER_RULED_OUT): Phase.ANSWER,
+    (Phase.TRACE, Event.TRACE_CLOSED): Phase.LEAD,
+    (Phase.ANSWER, Event.ANSWER_CLOSED): Phase.LEAD,
 }
 
 
@@ -56,13 +59,12 @@ TRANSITIONS = {
 class _Segment:
     """What the machine works with in one phase."""
 
-    # Takes one token's text, and whether that is a special token's spelling.
-    add: Callable[[str, bool], Boundary | None]
+    # Takes the fields of a `Piece`.
+    add: Callable[..., Boundary | None]
     transcript: Transcript
     guide: Guide
-    format: Formatted | None = None
-    # Whether it is certain that no token in the segment will be masked, forced or replaced.
-    steady: bool = False
+    # Is told of each token that ends in the segment, and drafts the next.
+    format: Formatted | FormattedAnswer | None = None
 
 
 class Segments(Guide):
@@ -75,47 +77,59 @@ class Segments(Guide):
     def __init__(
         self, output: Output, model: Model, rules: Rules, prompt: Sequence[int], compiled: CompiledFormat | None
     ) -> None:
-        reasoning, lands = rules.reasoning, not rules.resumable
         self._output, self._vocabulary = output, model.vocabulary
-        self._detokenizer = detokenizer_after(model.vocabulary, prompt)
-        markers = Markers(reasoning, model.vocabulary, output.final_tokens) if reasoning else None
-        self._format = format = Formatted(output, model, compiled, lands) if compiled else None
+        self._detokenizer = detokenizer = detokenizer_after(model.vocabulary, prompt)
+        self._format = format = Formatted(output, model, compiled, not rules.resumable) if compiled else None
         # Whether any segment has a format, and whether any has a say in the next token.
-        self.has_format, self.guides = bool(format), bool(format or markers)
-        self._lead: Lead | None = None
-        self._trace: Trace | None = None
-        # Whether a format left no room for a trace, so that an open marker is plain text.
-        self._barred = False
+        self.has_format, self.guides = bool(format), bool(format or rules.reasoning)
+        self._maker = maker = rules.reasoning and SegmentMaker(
+            output, model, rules, rules.reasoning, detokenizer, format
+        )
+        self._trace = maker.trace if maker else None
         # What the parts before a resume reported.
         self._cut_earlier, self._earlier_trace_tokens = False, 0
-        # The present segment, and whether it is steady. Others only read these.
-        self.phase, self.steady = Phase.LEAD, False
-        if reasoning and markers:
-            self._lead = Lead(output, markers, format)
-            self._trace = trace = Trace(output, markers, self._detokenizer, format, reasoning.max_tokens)
-            trace.reserve = (reasoning.answer_reserve or None) if lands else None
-            self._present = self._open_segment()
-        if event := markers.at_end_of(prompt) if markers else Event.TRACE_RULED_OUT:
+        self._ended_by_token = False
+        # Whether the bias on the end tokens differs between the trace and the answer.
+        self._bias_varies = bool(rules.eos_bias and maker and maker.trace.own_end_tokens)
+        # A trace that closes for lack of time cannot spare the step that running ahead would lose.
+        self._closes_on_time = bool(rules.land_on_time and maker and maker.trace.owes_answer)
+        # The present phase. Others only read it.
+        self.phase = Phase.LEAD if maker else Phase.ANSWER
+        if not maker:
+            self._present = _Segment(output.answer.add, output.answer, format or Guide(), format)
+            return
+        lead, event = maker.begin(prompt)
+        self._present = _Segment(lead.add, output.answer, lead)
+        if event:
             self._cross(Boundary(event))
+
+    @property
+    def steady(self) -> bool:
+        """Whether the present constraint will hold in every segment that is to come."""
+        return not (self.has_format or (self._bias_varies and self.phase is not Phase.ANSWER))
+
+    def free_run(self) -> int:
+        """How many tokens can follow under the present constraint, if nothing ends the segment first.
+
+        Whoever runs ahead in a trace must be ready to take a token back, since it may close after any.
+        """
+        output = self._output
+        if output.forced:
+            return 1
+        if self._trace and self.phase is Phase.TRACE and not (self._bias_varies or self._closes_on_time):
+            return max(1, self._trace.free_run())
+        return output.left if self.steady and self.phase is Phase.ANSWER else 1
 
     def keep_room(self) -> None:
         """Set aside the tokens that the format needs to close. Raises `InvalidRequest` if there are too few."""
-        output, format, lead, trace = self._output, self._format, self._lead, self._trace
+        output, format, maker, guide = self._output, self._format, self._maker, self._present.guide
         if not format or (needed := format.room_to_close()) is None:
             return
-        if lead and trace and self.phase is not Phase.ANSWER:
-            if not output.final_tokens.isdisjoint(trace.markers.close_tokens):
-                raise invalid("reasoning.close", " ends the generation, so the format could never be met")
-            trace.reserve = max(trace.reserve or 0, needed)
-            spare = output.left - needed - len(trace.markers.close_tokens)
-            lead.openings = {first: way for first, way in lead.openings.items() if len(way) <= spare}
-            if self.phase is Phase.TRACE:
-                needed += len(trace.closing_tokens())
-            elif output.forced:  # The rest of an open marker.
-                needed += len(output.forced) + len(trace.closing_tokens())
-            elif not lead.openings:
-                self._bar_trace()
-        if needed > output.left:
+        if maker and self.phase is not Phase.ANSWER:
+            maker.keep_room(needed)
+            if isinstance(guide, Lead) and not (output.tokens or output.forced or guide.has_room()):
+                self._bar_headers()
+        if (needed := self.room_to_close()) > output.left:
             raise invalid(
                 format.field,
                 f" needs {needed} tokens to close but the token limit is {output.left}: raise ",
@@ -124,17 +138,23 @@ class Segments(Guide):
             )
 
     def room_to_close(self) -> int:
-        """How many tokens close the format from here, with a trace that is open before it. 0 if none would."""
+        """How many tokens close the format from here, with a trace or header that is open before it, or 0."""
         if not self._format or (needed := self._format.room_to_close()) is None:
             return 0
+        if isinstance(guide := self._present.guide, Lead):
+            return needed + (guide.tokens_in_progress() or 0)
         return needed + (len(self._trace.closing_tokens()) if self._trace and self.phase is Phase.TRACE else 0)
 
     def take(self, token: int) -> Verdict | None:
         """Add a token. An end or stop token gives a verdict, and one that a format bars raises `InvalidRequest`."""
         output, vocabulary = self._output, self._vocabulary
-        output.tokens.append(token)
-        if token in output.final_tokens:
+        if token in output.final_tokens and not (
+            self._trace and self.phase is Phase.TRACE and self._trace.takes(token)
+        ):
+            output.tokens.append(token)
+            self._ended_by_token = True
             return Verdict(Reason.EOS if token in output.end_tokens else Reason.STOP_TOKEN, matched_token_id=token)
+        output.tokens.append(token)
         if token in vocabulary.special:
             boundary = self._present.add(vocabulary.pieces[token].decode(), True)
         else:
@@ -142,18 +162,16 @@ class Segments(Guide):
         if boundary:
             self._cross(boundary)
         if format := self._present.format:
-            parts: tuple[int, ...] = (token,)
-            # Of a token that began in the trace, the format is given only what follows the marker, spelled anew.
-            if boundary and boundary.event is Event.TRACE_CLOSED:
-                parts = vocabulary.spell(boundary.rest.encode()) or ()
-            for part in parts:
-                format.push(part)
+            format.push(token)
         return None
 
     def stop_waiting(self) -> None:
         """Rule out a marker that has not come yet. Text that was held for it joins the answer."""
-        if self._lead and self.phase is Phase.LEAD:
-            self._cross(self._lead.give_up())
+        lead = self._present.guide
+        if isinstance(lead, Lead) and (boundary := lead.finish(cut=not self._ended_by_token)):
+            self._cross(boundary)
+        if isinstance(answer := self._present.guide, FreeAnswer):
+            answer.finish()
 
     def flush(self, shown: int | None) -> None:
         """Add the text of a stop token that is `shown`, and give up on half a character. Neither completes a marker."""
@@ -186,34 +204,43 @@ class Segments(Guide):
 
     def held_text(self) -> str:
         """The answer's text that has not been released, with any that is held for a marker."""
-        answer = self._output.answer
-        return answer.since(answer.sent) + (self._lead.held_text if self._lead else "")
+        answer, guide = self._output.answer, self._present.guide
+        return answer.since(answer.sent) + (guide.held_text if isinstance(guide, Lead | FreeAnswer) else "")
 
     def finish_fields(self) -> dict[str, Any]:
         """The fields of `Finish` that describe the segments."""
+        trace = self._trace
         return {
-            "reasoning_tokens": max(0, self._trace.token_count - self._earlier_trace_tokens) if self._trace else 0,
-            "reasoning_cut": self._trace.cut if self._trace else self._cut_earlier,
-            "reasoning_open": self.phase is Phase.TRACE,
+            "reasoning_tokens": max(0, trace.token_count - self._earlier_trace_tokens) if trace else 0,
+            "reasoning_cut": trace.cut if trace else self._cut_earlier,
+            "reasoning_open": bool(trace and trace.is_awaiting_answer),
         }
 
     def snapshot_fields(self) -> dict[str, Any]:
         """The fields of `Snapshot` that `replay` needs besides the tokens."""
+        maker, guide = self._maker, self._present.guide
+        waiting = guide.space if isinstance(guide, Lead | FormattedAnswer) else b""
         return {
             "answer_sent": self._output.answer.sent,
-            "trace_sent": self._trace.transcript.sent if self._trace else 0,
-            "reasoning_cut": self._trace.cut if self._trace else self._cut_earlier,
-            "reasoning_barred": self._barred,
+            "trace_sent": maker.trace.transcript.sent if maker else 0,
+            "reasoning_cut": maker.trace.cut if maker else self._cut_earlier,
+            "reasoning_barred": bool(maker and maker.barred),
+            "passed_over": maker.gap.passed + len(waiting) if maker and maker.gap else 0,
         }
 
     def replay(self, snapshot: Snapshot, catch_up: Callable[[], object]) -> None:
         """Take a snapshot's tokens, calling `catch_up` after each. Raises `InvalidRequest` if it contradicts them."""
-        if snapshot.reasoning_barred and self._lead:
-            self._bar_trace()
+        gap = self._maker.gap if self._maker else None
+        if snapshot.reasoning_barred:
+            self._bar_headers()
+        if gap:
+            gap.replayed = snapshot.passed_over
         for token in snapshot.tokens:
             if self.take(token):
                 raise invalid("resume_token", ": its output has already ended")
             catch_up()
+        if gap:
+            gap.replayed = None
         trace = self._trace.transcript if self._trace else Transcript()
         for transcript, sent in ((self._output.answer, snapshot.answer_sent), (trace, snapshot.trace_sent)):
             if not 0 <= sent <= transcript.length:
@@ -224,22 +251,27 @@ class Segments(Guide):
             self._trace.cut = snapshot.reasoning_cut
             self._earlier_trace_tokens = self._trace.token_count
 
-    def _bar_trace(self) -> None:
-        self._barred = True
-        self.stop_waiting()
-
-    def _open_segment(self) -> _Segment:
-        """The segment for the phase that has just begun. A phase that comes again gets a new one, with any format."""
-        answer = self._output.answer
-        if self.phase is Phase.LEAD and self._lead:
-            return _Segment(self._lead.add, answer, self._lead)
-        if self.phase is Phase.TRACE and self._trace:
-            return _Segment(self._trace.add, self._trace.transcript, self._trace)
-        return _Segment(answer.add, answer, self._format or Guide(), self._format, steady=not self.guides)
+    def _bar_headers(self) -> None:
+        """The format leaves no room for a header, so the output is all document and an open marker is plain text."""
+        if self._maker and isinstance(lead := self._present.guide, Lead):
+            self._maker.barred = True
+            self._cross(lead.give_up())
 
     def _cross(self, boundary: Boundary) -> None:
+        """A phase that comes again gets a new segment."""
+        assert self._maker, "an output with no markers has one segment"
+        maker, answer = self._maker, self._output.answer
         self.phase = TRANSITIONS[self.phase, boundary.event]
-        self._present = self._open_segment()
-        self.steady = self._present.steady
-        if boundary.rest and (further := self._present.add(boundary.rest, boundary.hidden)):
-            self._cross(further)
+        maker.note(boundary.event)
+        if self.phase is Phase.TRACE:
+            self._present = _Segment(maker.trace.add, maker.trace.transcript, maker.trace)
+        elif self.phase is Phase.ANSWER:
+            made = maker.answer()
+            self._present = _Segment(made.add, answer, made, made if isinstance(made, FormattedAnswer) else None)
+        elif (lead := maker.later_lead()).headers:
+            self._present = _Segment(lead.add, answer, lead)
+        else:
+            self._cross(Boundary(Event.HEADER_RULED_OUT))
+        for piece in boundary.rest:
+            if piece.text and (further := self._present.add(*piece)):
+                self._cross(further)

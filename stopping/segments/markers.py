@@ -1,4 +1,4 @@
-"""The markers that reasoning models put around a trace: which are known, and how a model's tokens spell them."""
+"""One request's markers: the family that they belong to, and how the model's tokens spell them."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from stopping.errors import excerpt, invalid
 from stopping.request import Reasoning
 from stopping.segments import Event
-from stopping.segments.families import markers_shown
+from stopping.segments.families import family_of
 from stopping.text.detokenizer import detokenizer_after
 from stopping.text.vocabulary import Vocabulary
 
@@ -15,54 +15,55 @@ from stopping.text.vocabulary import Vocabulary
 TAIL = 64
 
 
-def find_markers(template: str) -> tuple[str, str] | None:
-    """Some chat templates spell only the close marker, to cut old traces out of the history."""
-    return markers_shown(template)
-
-
 class Markers:
-    """One request's markers. Raises `InvalidRequest` if no tokens spell the close marker, which may have to be fed."""
+    """Raises `InvalidRequest` if no tokens spell the close marker, which may have to be fed."""
 
     def __init__(self, reasoning: Reasoning, vocabulary: Vocabulary, final_tokens: frozenset[int]) -> None:
-        self.vocabulary, self._final_tokens = vocabulary, final_tokens
-        self.open, self.close = reasoning.open.lstrip(), reasoning.close
-        self.close_tokens = self._spell(self.close)
-        if not self.close_tokens:
-            raise invalid("reasoning.close", f" is {excerpt(self.close)}, which this model's tokens cannot spell")
-        # Only a marker that holds a special token's spelling is matched against special tokens.
-        self.open_is_special = bool(vocabulary.special_spelling.search(self.open))
-        self.close_is_special = bool(vocabulary.special_spelling.search(self.close))
+        self.vocabulary, self.final_tokens = vocabulary, final_tokens
+        self.family = family = family_of(reasoning.open, reasoning.close)
+        # What ends the trace. The rest of the close marker, if there is any, is the answer's header.
+        self.end = family.end or family.close
+        self.end_is_special = self.is_special(self.end)
+        end, header = self.spell(self.end.encode()), self.spell(family.close[len(self.end) :].encode())
+        if end is None or header is None:
+            raise invalid("reasoning.close", f" is {excerpt(family.close)}, which this model's tokens cannot spell")
+        self.end_tokens, self.header_tokens, self.close_tokens = end, header, end + header
 
-    def at_end_of(self, prompt: Sequence[int]) -> Event | None:
-        """The marker in which the prompt ends, white space aside. If one marker ends in the other, the longer."""
-        vocabulary = self.vocabulary
-        tail = prompt[-(TAIL + len((self.open + self.close).encode())) :]
+    def is_special(self, marker: str) -> bool:
+        """Only a marker that holds a special token's spelling is matched against special tokens."""
+        return bool(self.vocabulary.special_spelling.search(marker))
+
+    def tail_of(self, prompt: Sequence[int]) -> str:
+        """The end of the prompt, with special tokens spelled out and no white space after it."""
+        vocabulary, family = self.vocabulary, self.family
+        tail = prompt[-(TAIL + len((family.open + family.close).encode())) :]
         reader = detokenizer_after(vocabulary, ())
         text = "".join(vocabulary.pieces[t].decode() if t in vocabulary.special else reader.push(t) for t in tail)
-        markers = [(self.open.strip(), Event.TRACE_OPENED), (self.close.strip(), Event.TRACE_CLOSED)]
-        markers.sort(key=lambda pair: -len(pair[0]))
-        return next((event for marker, event in markers if text.rstrip().endswith(marker)), None)
+        return text.rstrip()
 
-    def openings(self) -> dict[int, tuple[int, ...]]:
-        """The ways to say the open marker, each under its first token."""
-        ways = [self._spell(self.open)]
-        if not self.open_is_special:
-            for length in range(1, len(self.open)):
-                first = self.vocabulary.plain_by_piece.get(self.open[:length].encode())
-                if first is not None and (rest := self._spell(self.open[length:])):
-                    ways.append((first, *rest))
-        return {way[0]: way for way in reversed(ways) if way and self._final_tokens.isdisjoint(way)}
+    def at_end_of(self, tail: str) -> Event | None:
+        """The marker in which a prompt's `tail` ends. If one marker ends in another, the longer."""
+        family = self.family
+        markers = [(family.open, Event.TRACE_OPENED), (family.close, Event.ANSWER_OPENED)]
+        markers += [(h.start, Event.ANSWER_OPENED) for h in family.first_headers if h.answers and not h.end]
+        markers += [(h.start + h.end, Event.ANSWER_OPENED) for h in family.first_headers[:1] if h.answers]
+        markers += [(family.end, Event.TRACE_CLOSED)] if family.end else []
+        markers.sort(key=lambda pair: -len(pair[0].strip()))
+        return next((event for marker, event in markers if tail.endswith(marker.strip())), None)
 
-    def _spell(self, marker: str) -> tuple[int, ...]:
-        """Tokens for exactly `marker`, or none. A tokenizer's own encoding will not do: it may put a space in front."""
+    def spell(self, data: bytes) -> tuple[int, ...] | None:
+        """Tokens for exactly `data`, or None. A tokenizer's own encoding will not do: it may put a space in front."""
         tokens: list[int] = []
         vocabulary, spelling = self.vocabulary, self.vocabulary.special_spelling
-        for plain, special in zip(spelling.split(marker), [*spelling.findall(marker), None], strict=True):
-            spelled = vocabulary.spell(plain.encode(), self._final_tokens)
+        # The rest of a marker may begin in the middle of a character.
+        marker = data.decode(errors="surrogateescape")
+        for text, special in zip(spelling.split(marker), [*spelling.findall(marker), None], strict=True):
+            plain = text.encode(errors="surrogateescape")
+            spelled = vocabulary.spell(plain, self.final_tokens)
             # A stop token in the marker is the caller's wish to end there, and the marker must still be the real one.
-            if (whole := vocabulary.plain_by_piece.get(plain.encode())) is not None:
+            if (whole := vocabulary.plain_by_piece.get(plain)) is not None:
                 spelled = (whole,)
             if spelled is None:
-                return ()
+                return None
             tokens += spelled if special is None else [*spelled, vocabulary.special_by_spelling[special]]
         return tuple(tokens)

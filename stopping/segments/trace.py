@@ -1,15 +1,17 @@
-"""The reasoning trace: its text up to the close marker, and feeding that marker when the trace's budget is spent."""
+"""The reasoning trace: its text up to the close marker, and feeding that marker when the trace must end."""
 
 from __future__ import annotations
 
 from bisect import bisect_left
+from collections.abc import Callable
 from itertools import islice
 
 from stopping.events import Constraint
 from stopping.output import Output
+from stopping.request import Reasoning
 from stopping.rules import Guide
-from stopping.rules.format import Formatted
-from stopping.segments import Boundary, Event
+from stopping.segments import Boundary, Event, Piece
+from stopping.segments.held import MARKUP
 from stopping.segments.markers import Markers
 from stopping.text.detokenizer import Detokenizer
 from stopping.text.matcher import Matcher
@@ -17,60 +19,90 @@ from stopping.text.transcript import Transcript
 
 
 class Trace(Guide):
-    """`following` is the format of the segment after the trace, which the way the trace ends must not break."""
+    """All of an output's trace, which some models write as several messages.
+
+    If a format follows, `admits_after` says whether it can take what the next token says past the trace's end.
+    """
 
     def __init__(
         self,
         output: Output,
         markers: Markers,
         detokenizer: Detokenizer,
-        following: Formatted | None,
-        budget: int | None,
+        reasoning: Reasoning,
+        admits_after: Callable[[bytes], bool] | None,
     ) -> None:
-        self._output, self.markers, self._vocabulary = output, markers, markers.vocabulary
-        self._detokenizer, self._following, self._budget = detokenizer, following, budget
+        self._output, self._markers, self._vocabulary = output, markers, markers.vocabulary
+        self._detokenizer, self._budget, self._admits_after = detokenizer, reasoning.max_tokens, admits_after
         self.transcript = Transcript()
+        # Whether the caller asked for an answer whatever the model does, and whether one is still to come.
+        self.owes_answer = bool(reasoning.answer_reserve)
+        self.is_awaiting_answer = False
         # Tokens that the close marker must leave. None: it is never forced for their sake.
         self.reserve: int | None = None
         # Whether the close marker was fed in place of the model's choice.
         self.cut = False
-        self._matcher = Matcher(self.transcript, self._vocabulary, [markers.close])
-        # The length of the trace before each of its tokens, and before the close marker once that has come.
+        # End tokens that are part of the close marker, and so end only the trace.
+        self.own_end_tokens = output.end_tokens.intersection(markers.end_tokens)
+        self._matcher = Matcher(self.transcript, self._vocabulary, [markers.end])
+        # The length of the trace before each token of the open message, if there is one, and earlier messages' tokens.
         self._token_starts: list[int] = []
-        self._end: int | None = None
+        self._is_open, self._earlier_tokens = False, 0
 
     @property
     def token_count(self) -> int:
         """Half of a marker that the server is feeding is left out, as the whole of it will be."""
-        if self._end is None and self.cut:
-            return bisect_left(self._token_starts, self._matcher.held_from())
-        return len(self._token_starts)
+        if self._is_open and self.cut:
+            return self._earlier_tokens + bisect_left(self._token_starts, self._matcher.held_from())
+        return self._earlier_tokens + len(self._token_starts)
 
-    def add(self, text: str, hidden: bool) -> Boundary | None:
+    def open(self) -> None:
+        """Begin a message, on a new line if it is not the first."""
+        self._is_open = self.is_awaiting_answer = True
+        self.transcript.start_line()
+        self._matcher.restart(len(self.transcript.pieces))
+
+    def add(self, text: str, hidden: bool, early: bool = False) -> Boundary | None:
         transcript = self.transcript
-        if hidden and text in self.markers.close:
+        if hidden and text in self._markers.end:
             # Half a character before the marker stays in the trace.
             transcript.add(self._detokenizer.flush())
         self._token_starts.append(transcript.length)
         transcript.add(text, hidden)
         if (match := self._matcher.scan(True)) is None:
             return None
-        self._end = match.start
-        del self._token_starts[bisect_left(self._token_starts, match.start) :]
-        return Boundary(Event.TRACE_CLOSED, transcript.since(match.end))
+        rest = Piece(transcript.since(match.end))
+        transcript.cut(match.start)
+        self._earlier_tokens += bisect_left(self._token_starts, match.start)
+        self._token_starts, self._is_open = [], False
+        return Boundary(Event.TRACE_CLOSED, (rest,))
 
     def release(self, final: bool) -> str:
         """The new text that cannot be part of the close marker. `final` says that no more tokens will come."""
         transcript = self.transcript
-        if self._end is not None:
-            return transcript.release(self._end)
-        # Half of a marker that the server was feeding is not the model's text.
-        return transcript.release(transcript.length if final and not self.cut else self._matcher.held_from())
+        if not self._is_open:
+            return transcript.release(transcript.length)
+        end = self._matcher.held_from()
+        # Half of a marker is not the model's text if the server was feeding it, or if it is surely markup.
+        if final and not (self.cut or self._ends_in_markup()):
+            end = transcript.length
+        return transcript.release(end)
+
+    def takes(self, token: int) -> bool:
+        """Whether this end token, which is not yet in the output, is the next of the close marker."""
+        return token in self.own_end_tokens and self.closing_tokens()[0] == token
+
+    def free_run(self) -> int:
+        """How many tokens there can be before the budget or the reserve closes the trace."""
+        left = run = self._output.left
+        if self.reserve is not None and left >= len(self._markers.close_tokens):
+            run = left - len(self._markers.close_tokens) - self.reserve
+        return run if self._budget is None else min(run, int(self._budget) - self.token_count)
 
     def force(self) -> tuple[int, ...]:
         output = self._output
-        spent = self._budget is not None and len(self._token_starts) >= self._budget
-        near = self.reserve is not None and output.left <= len(self.markers.close_tokens) + self.reserve
+        spent = self._budget is not None and self._earlier_tokens + len(self._token_starts) >= self._budget
+        near = self.reserve is not None and output.left <= len(self._markers.close_tokens) + self.reserve
         last_moment = near and len(self.closing_tokens()) <= output.left
         if not (spent or last_moment or output.wrapping_up or output.answer_is_due):
             return ()
@@ -78,40 +110,59 @@ class Trace(Guide):
         return self.closing_tokens()
 
     def constrain(self, constraint: Constraint) -> Constraint:
-        return constraint._replace(banned=tuple(self._output.final_tokens)) if self._following else constraint
+        output, own = self._output, self.own_end_tokens
+        if self._admits_after:
+            # An end token that will close the trace is a better choice than the model's second best.
+            barred = output.final_tokens - output.end_tokens if self.owes_answer else output.final_tokens
+            constraint = constraint._replace(banned=tuple(barred.union(constraint.banned)))
+        if own:
+            banned = tuple(token for token in constraint.banned if token not in own)
+            constraint = constraint._replace(banned=banned, bias=tuple(b for b in constraint.bias if b[0] not in own))
+        return constraint
 
     def vet(self, token: int) -> tuple[int, ...]:
         """A token that runs past the close marker was not chosen under the format's mask, so its rest is tried here."""
-        if self._following and (rest := self._beyond_close(token)):
-            part = self._vocabulary.plain_by_piece.get(rest)
-            if part is None or self._vocabulary.texts[part] is None or not self._following.fits(part):
-                return self.closing_tokens()
+        if token in self._output.end_tokens and not self.takes(token):
+            if not (self.owes_answer or self._admits_after):
+                return ()
+            self.cut = True
+            return self.closing_tokens()
+        if self._admits_after and (rest := self._beyond_end(token)) and not self._admits_after(rest):
+            return self.closing_tokens()
         return ()
+
+    def admits_after(self, said: bytes) -> bool:
+        return self._admits_after is None or self._admits_after(said)
 
     def closing_tokens(self) -> tuple[int, ...]:
         """The close marker, less those of its tokens that the model has just said itself."""
-        tokens, marker = self._output.tokens, self.markers.close_tokens
+        tokens, marker = self._output.tokens, self._markers.end_tokens
         most = min(len(marker) - 1, len(self._token_starts))
         closing = marker[next((n for n in range(most, 0, -1) if tuple(tokens[-n:]) == marker[:n]), 0) :]
         # A marker that overlaps itself, as "##" does after "#", would end early and leave its rest in the answer.
-        if spill := self._beyond_close(*closing):
+        if spill := self._beyond_end(*closing):
             data = b"".join(self._vocabulary.pieces[token] for token in closing)
-            return self._vocabulary.spell(data[: -len(spill)], self._output.final_tokens) or closing
-        return closing
+            closing = self._vocabulary.spell(data[: -len(spill)], self._output.final_tokens) or closing
+        return closing + self._markers.header_tokens
 
-    def _beyond_close(self, *tokens: int) -> bytes:
-        """What `tokens` would put in the next segment if they came now and closed the trace.
+    def _ends_in_markup(self) -> bool:
+        marker = self._markers.end_tokens
+        is_markup = marker[0] in self._vocabulary.special or MARKUP.fullmatch(self._vocabulary.texts[marker[0]] or "")
+        return bool(self._markers.family.end and is_markup)
+
+    def _beyond_end(self, *tokens: int) -> bytes:
+        """What `tokens` would put in the next segment if they came now and ended the trace.
 
         In bytes, because the marker may have begun in half a character or in a special token.
         """
-        close, tail = self.markers.close.encode(), b""
+        end, tail = self._markers.end.encode(), b""
         for token in islice(reversed(self._output.tokens), len(self._token_starts)):
-            tail = self._seen_by_close(token) + tail
-            if len(tail) >= len(close):
+            tail = self._seen_by_end(token) + tail
+            if len(tail) >= len(end):
                 break
-        tail = tail[max(0, len(tail) - len(close) + 1) :]
-        return (tail + b"".join(map(self._seen_by_close, tokens))).partition(close)[2]
+        tail = tail[max(0, len(tail) - len(end) + 1) :]
+        return (tail + b"".join(map(self._seen_by_end, tokens))).partition(end)[2]
 
-    def _seen_by_close(self, token: int) -> bytes:
-        seen = self.markers.close_is_special or token not in self._vocabulary.special
+    def _seen_by_end(self, token: int) -> bytes:
+        seen = self._markers.end_is_special or token not in self._vocabulary.special
         return self._vocabulary.pieces[token] if seen else b""

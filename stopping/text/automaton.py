@@ -21,8 +21,11 @@ class StringScanner:
         self._fallback = [0] * len(self._next)
         self._open = [0] * len(self._next)
         self._link()
-        self._state = self._fed = 0
-        self.held = 0
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget all that was fed."""
+        self._state = self._fed = self.held = 0
 
     def feed(self, text: str, may_stop: bool) -> tuple[int, int] | None:
         """The start and end of a match that ends in `text`, counted from the first character ever fed."""

@@ -19,6 +19,9 @@ WINDOW = 8
 
 
 class Detokenizer(Protocol):
+    # The bytes of half a character, where tokens have exact bytes.
+    pending: bytes
+
     def push(self, token: int) -> str:
         """The text that `token` completes."""
 
@@ -36,18 +39,18 @@ def detokenizer_after(vocabulary: Vocabulary, prompt: Sequence[int]) -> Detokeni
 class _Bytes:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._pieces, self._texts = vocabulary.pieces, vocabulary.texts
-        self._pending = b""
+        self.pending = b""
 
     def push(self, token: int) -> str:
         text = self._texts[token]
-        if text is None or self._pending:
-            data = self._pending + self._pieces[token]
+        if text is None or self.pending:
+            data = self.pending + self._pieces[token]
             text, used = utf_8_decode(data, "replace", False)
-            self._pending = data[used:]
+            self.pending = data[used:]
         return text
 
     def flush(self) -> str:
-        pending, self._pending = self._pending, b""
+        pending, self.pending = self.pending, b""
         return pending.decode(errors="replace")
 
 
@@ -55,7 +58,7 @@ class _Window:
     """For decoders under which a token's text depends on its neighbours: what it adds to the text of the last few."""
 
     def __init__(self, decode: Callable[[Sequence[int]], str], before: list[int]) -> None:
-        self._decode = decode
+        self._decode, self.pending = decode, b""
         self._shown = self._waited = 0
         self._settle(before)
 

@@ -33,8 +33,10 @@ class Matcher:
         self, transcript: Transcript, vocabulary: Vocabulary, strings: Sequence[str], patterns: Patterns | None = None
     ) -> None:
         self._transcript, self._vocabulary = transcript, vocabulary
+        self._patterns = patterns
         self._pattern_views = [_View(PatternScanner(patterns), False)] if patterns else []
-        self._read = 0
+        # How many pieces have been read, and the first in which a match may begin.
+        self._read = self._first = 0
         self.set_strings(strings)
 
     def set_strings(self, strings: Sequence[str]) -> None:
@@ -44,7 +46,7 @@ class Matcher:
             by_view.setdefault(bool(self._vocabulary.special_spelling.search(string)), []).append(string)
         views = [_View(StringScanner(group), spelled) for spelled, group in by_view.items()]
         transcript = self._transcript
-        first = transcript.piece_at(transcript.length - max(map(len, strings), default=0))
+        first = max(self._first, transcript.piece_at(transcript.length - max(map(len, strings), default=0)))
         for view in views:
             recent = "".join(
                 text for text, hidden, _ in transcript.pieces[first : self._read] if view.spelled or not hidden
@@ -53,10 +55,23 @@ class Matcher:
             view.fed = len(recent)
         self._views = views + self._pattern_views
 
+    def restart(self, piece: int) -> None:
+        """Read on from this piece, as if there were none before it."""
+        self._read = self._first = piece
+        for view in self._views:
+            if isinstance(view.scanner, StringScanner):
+                view.scanner.reset()
+            elif self._patterns and view.fed:
+                view.scanner = PatternScanner(self._patterns)
+            view.fed = 0
+
     def scan(self, may_stop: bool, after_pieces: int = 0) -> Match | None:
         """Read what the transcript has gained. A match counts if `may_stop`, and it ends past `after_pieces` pieces."""
-        pieces = self._transcript.pieces
+        pieces, unmatched = self._transcript.pieces, self._transcript.unmatched
         while self._read < len(pieces):
+            if unmatched and self._read in unmatched:
+                self.restart(self._read + 1)
+                continue
             text, hidden, _ = pieces[self._read]
             self._read += 1
             found = []

@@ -7,11 +7,13 @@ from __future__ import annotations
 
 
 class Transcript:
-    __slots__ = ("_unsent", "length", "pieces", "sent")
+    __slots__ = ("_unsent", "length", "pieces", "sent", "unmatched")
 
     def __init__(self) -> None:
         # (text, hidden, offset of its start)
         self.pieces: list[tuple[str, bool, int]] = []
+        # The indices of the pieces that are no part of any match.
+        self.unmatched: set[int] = set()
         self.length = 0
         self.sent = 0
         self._unsent: list[str] = []
@@ -22,6 +24,27 @@ class Transcript:
             if not hidden:
                 self.length += len(text)
                 self._unsent.append(text)
+
+    def add_unmatched(self, text: str) -> None:
+        """Add text that no match may begin in, end in or span."""
+        if text:
+            self.unmatched.add(len(self.pieces))
+            self.add(text)
+
+    def start_line(self) -> None:
+        """Keep the next text apart from any so far, if white space does not already."""
+        if self.since(self.length - 1).strip():
+            self.add_unmatched("\n")
+
+    def cut(self, end: int) -> None:
+        """Take back the text from `end` on, none of which has been released."""
+        pieces = self.pieces
+        while pieces and pieces[-1][2] >= end:
+            pieces.pop()
+        if pieces and not pieces[-1][1]:
+            text, _, start = pieces[-1]
+            pieces[-1] = (text[: end - start], False, start)
+        self._unsent, self.length = ["".join(self._unsent)[: end - self.sent]], end
 
     def release(self, end: int) -> str:
         """The text up to `end` that has not been released before."""

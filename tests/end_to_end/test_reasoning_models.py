@@ -56,6 +56,12 @@ def test_a_reserve_buys_an_answer_where_there_would_be_none(thinker):
     assert (saved.text, saved.reason, saved.finish.reasoning_cut) == (ANSWER, "EOS", True)
 
 
-def test_a_format_waits_for_the_answer(thinker):
-    reply = generate(thinker, chat=CHAT, format={"regex": r"\s*Seven"})
-    assert (reply.reasoning, reply.text, reply.reason) == (TRACE, "\n\nSeven", "FORMAT_COMPLETE")
+@pytest.mark.parametrize("regex", ["Six|Seven", r"\s*Seven"])
+def test_a_format_waits_for_the_answer_and_passes_over_its_blank_line(thinker, regex):
+    reply = generate(thinker, chat=CHAT, format={"regex": regex})
+    assert (reply.reasoning, reply.text, reply.reason) == (TRACE, "Seven", "FORMAT_COMPLETE")
+    assert reply.finish.usage.overruled_tokens == 0
+
+
+def test_the_blank_line_after_a_trace_is_no_stop(thinker):
+    assert generate(thinker, chat=CHAT, stopping={"stop_strings": ["\n"]}).text == ANSWER

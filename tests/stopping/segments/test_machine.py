@@ -42,7 +42,9 @@ def texts(segments, output):
 
 
 def choices(segments):
-    return {MODEL.vocabulary.pieces[token] for token in allowed(MODEL, segments.constrain(Constraint())).nonzero()[0]}
+    """Those that are more than white space."""
+    pieces = (MODEL.vocabulary.pieces[token] for token in allowed(MODEL, segments.constrain(Constraint())).nonzero()[0])
+    return {piece for piece in pieces if piece.strip()}
 
 
 @pytest.mark.parametrize(
@@ -70,7 +72,6 @@ def test_an_output_without_markers_is_all_answer_and_steady():
     assert phases(segments, "<t>") == [ANSWER, ANSWER]
     assert segments.steady
     assert not machine(reasoning=None, regex="1")[0].steady
-    assert not machine("<t>")[0].steady
 
 
 @pytest.mark.parametrize(("said", "phase", "trace", "answer"), [(" |<t", ANSWER, "", " <t"), ("<t>|a", TRACE, "a", "")])
@@ -89,7 +90,7 @@ def test_a_first_token_that_begins_the_document_rules_the_trace_out():
 
 def test_a_format_guides_its_own_segment_and_is_given_only_its_tokens():
     segments, _ = machine(regex="12")
-    assert choices(segments) == {b"1", b"<t>", b"<t", b"<"}
+    assert choices(segments) == {b"1", b"<t>", b"<t", b"<", b"<t>a"}
     phases(segments, "<t>|1|x")
     assert b"x" in choices(segments)
     phases(segments, "</t>1")
@@ -104,7 +105,7 @@ def test_the_trace_is_closed_at_the_last_moment_that_leaves_the_format_its_room(
     assert segments.force() == tokens("</t>")
 
 
-@pytest.mark.parametrize(("budget", "phase", "first"), [(5, LEAD, {b"1", b"<t>"}), (4, ANSWER, {b"1"})])
+@pytest.mark.parametrize(("budget", "phase", "first"), [(5, LEAD, {b"1", b"<t>", b"<t>a"}), (4, ANSWER, {b"1"})])
 def test_a_trace_opens_only_in_ways_that_leave_the_format_its_room(budget, phase, first):
     segments, _ = machine(regex="123", max_tokens=budget)
     assert (segments.phase, choices(segments)) == (phase, first)

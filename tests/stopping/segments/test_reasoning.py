@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from stopping import Format, Generation, Reason, Reasoning, Rules, Steer
-from tests.stopping.playing import drive, model_with, play, scripted, split_anywhere
+from tests.stopping.playing import drive, ids, model_with, play, scripted, split, split_anywhere
 
 MARKERS = (b"<think>", b"</think>")
 
@@ -128,3 +128,52 @@ def test_a_marker_for_which_the_format_left_no_room_is_still_plain_text_after_a_
     played = drive(Generation(model, rules, [9]), choose, {1: Reason.SHUTDOWN})
     resumed = Generation(model, replace(rules, max_tokens=1), [9], resume=played.finish.snapshot)
     assert drive(resumed, choose, played=played).text == "<think>a"
+
+
+def test_a_prompt_that_ends_inside_a_trace_can_say_so():
+    played = play(
+        "me|</think>|4", prompt="Let ", reasoning=Reasoning(open="<think>", close="</think>", already_open=True)
+    )
+    assert (played.reasoning_text, played.text) == ("me", "4")
+
+
+@pytest.mark.parametrize(
+    "rules", [{}, {"resumable": True}, {"format": Format("regex", "[0-9]")}, {"stop_token_ids": (0,)}], ids=str
+)
+def test_an_end_token_closes_a_trace_that_has_an_answer_reserved(rules):
+    played = think("<think>|one|<eos>|7|<eos>|</think>", reserve=5, **rules)
+    assert (played.reasoning_text, played.text, played.finish.reasoning_cut) == ("one", "7", True)
+    assert not played.finish.truncated
+
+
+@pytest.mark.parametrize(
+    ("script", "rules", "reason"),
+    [
+        ("<think>|one|<eos>", {"budget": 5}, Reason.EOS),
+        ("<think>|one|<user>", {"reserve": 5, "stop_token_ids": (3,)}, Reason.STOP_TOKEN),
+    ],
+)
+def test_a_trace_with_only_a_budget_or_that_meets_a_stop_token_ends_unanswered(script, rules, reason):
+    finish = think(script, **rules).finish
+    assert (finish.reason, finish.reasoning_open, finish.reasoning_cut) == (reason, True, False)
+
+
+@pytest.mark.parametrize(
+    ("said", "limits", "rules", "run"),
+    [
+        ("", {}, {}, 1),
+        ("a", {}, {}, 19),
+        ("<think>|a|</think>", {"max_tokens": 2, "answer_reserve": 3}, {}, 17),
+        ("<think>|a", {}, {}, 18),
+        ("<think>|a", {"max_tokens": 5}, {}, 4),
+        ("<think>|a", {"answer_reserve": 5}, {}, 12),
+        ("<think>|a", {}, {"format": Format("regex", "12")}, 15),
+        ("<think>|a|</think>", {}, {"format": Format("regex", "12")}, 1),
+        ("<think>|a", {}, {"min_tokens": 5}, 1),
+    ],
+)
+def test_a_free_run_lasts_until_the_segment_must_end(said, limits, rules, run):
+    model, reasoning = model_with(MARKERS), Reasoning(open="<think>", close="</think>", **limits)
+    generation = Generation(model, Rules(max_tokens=20, reasoning=reasoning, **rules), [70])
+    generation.advance(ids(model, split(said)))
+    assert generation.free_run() == run

@@ -1,0 +1,44 @@
+"""Text that is held because it could still be a marker, and stays in its pieces in case that it is not."""
+
+from __future__ import annotations
+
+import re
+
+from stopping.output import Output
+from stopping.segments import Piece
+
+# Some tokenizers leave such tokens ordinary, but they are never prose.
+MARKUP = re.compile(r"<\|[^\s<>]+>")
+
+
+class Held:
+    def __init__(self, output: Output) -> None:
+        self._output = output
+        self.pieces: list[Piece] = []
+
+    @property
+    def visible(self) -> str:
+        return "".join(piece.text for piece in self.pieces if not piece.hidden)
+
+    @property
+    def is_markup(self) -> bool:
+        """Whether it begins with a token that only a marker would."""
+        first = next((piece for piece in self.pieces if piece.text.strip()), None)
+        return first is not None and (first.hidden or bool(MARKUP.match(first.text)))
+
+    def add(self, text: str, hidden: bool, early: bool = False) -> None:
+        self.pieces.append(Piece(text, hidden, early or len(self._output.tokens) <= self._output.min_tokens))
+
+    def take(self, count: int | None = None) -> tuple[Piece, ...]:
+        """Give up the first `count` characters, special tokens' spellings included, or else all."""
+        pieces, taken = self.pieces, []
+        if count is None:
+            self.pieces = []
+            return tuple(pieces)
+        while pieces and count > 0:
+            piece = pieces.pop(0)
+            taken.append(piece._replace(text=piece.text[:count]))
+            if rest := piece.text[count:]:
+                pieces.insert(0, piece._replace(text=rest))
+            count -= len(piece.text)
+        return tuple(taken)

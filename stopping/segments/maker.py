@@ -1,0 +1,90 @@
+"""Makes each segment of an output with markers, from the model's family and what the output has crossed so far."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from stopping.errors import invalid
+from stopping.output import Output
+from stopping.request import Model, Reasoning, Rules
+from stopping.rules.format import Formatted
+from stopping.segments import Event
+from stopping.segments.answer import FormattedAnswer, FreeAnswer
+from stopping.segments.families import Header
+from stopping.segments.gap import Gap
+from stopping.segments.headers import Headers
+from stopping.segments.lead import Lead
+from stopping.segments.markers import Markers
+from stopping.segments.trace import Trace
+from stopping.text.detokenizer import Detokenizer
+
+
+class SegmentMaker:
+    def __init__(
+        self,
+        output: Output,
+        model: Model,
+        rules: Rules,
+        reasoning: Reasoning,
+        detokenizer: Detokenizer,
+        format: Formatted | None,
+    ) -> None:
+        self._output, self._detokenizer, self._already_open = output, detokenizer, reasoning.already_open
+        self._markers = markers = Markers(reasoning, model.vocabulary, output.final_tokens)
+        self._family = markers.family
+        self.gap = Gap(output, model.vocabulary, format) if format else None
+        self.trace = Trace(output, markers, detokenizer, reasoning, self._admits_after_trace if format else None)
+        self.trace.reserve = None if rules.resumable else reasoning.answer_reserve or None
+        # Whether a format left no room for a header, so that an open marker is plain text.
+        self.barred = False
+        # Whether a marker has come, in the prompt's tail or the output, and whether an answer has.
+        self.has_crossed = self._has_answered = False
+
+    def begin(self, prompt: Sequence[int]) -> tuple[Lead, Event | None]:
+        """The first lead, and what the prompt has already made of it."""
+        family, tail = self._family, self._markers.tail_of(prompt)
+        in_turn = tail.endswith(family.turn)
+        due = in_turn and bool(family.first_headers)
+        lead = self._lead((Header(family.open), *family.first_headers), "" if in_turn else family.turn, due)
+        return lead, Event.TRACE_OPENED if self._already_open else self._markers.at_end_of(tail)
+
+    def note(self, event: Event) -> None:
+        """The machine has crossed a boundary."""
+        if event is Event.TRACE_OPENED:
+            self.trace.open()
+        elif event is Event.ANSWER_OPENED and self._has_answered:
+            self._output.answer.start_line()
+        self.has_crossed |= event is not Event.HEADER_RULED_OUT
+        if self.gap:
+            self.gap.after_trace = self.has_crossed
+
+    def later_lead(self) -> Lead:
+        """After a trace or an answer. Only a family that writes messages may go on to another of either."""
+        family = self._family
+        if family.turn:
+            return self._lead((Header(family.open), *family.headers), family.turn, due=True)
+        return self._lead(family.headers if family.end and not self._has_answered else (), "", due=True)
+
+    def answer(self) -> FreeAnswer | FormattedAnswer:
+        output, family, self._has_answered = self._output, self._family, True
+        self.trace.is_awaiting_answer = False
+        footer = family.footer if self.has_crossed or not family.only_after_trace else ""
+        if self.gap:
+            return FormattedAnswer(output, self._markers, self._detokenizer, self.gap, footer, not self.barred)
+        return FreeAnswer(output, footer, self.has_crossed)
+
+    def keep_room(self, needed: int) -> None:
+        """Have the trace leave a format its room. Raises `InvalidRequest` if no format could follow a trace."""
+        ending = self._output.final_tokens - self.trace.own_end_tokens
+        if not ending.isdisjoint(self._markers.close_tokens):
+            raise invalid("reasoning.close", " ends the generation, so the format could never be met")
+        self.trace.reserve = max(self.trace.reserve or 0, needed)
+
+    def _lead(self, headers: Sequence[Header], turn: str, due: bool) -> Lead:
+        if self.gap:
+            headers = [header._replace(answers=False) if header.remarks else header for header in headers]
+        readable = Headers(self._markers, headers, turn)
+        return Lead(self._output, self._markers, self._detokenizer, readable, due, self.trace, self.gap)
+
+    def _admits_after_trace(self, said: bytes) -> bool:
+        return self.later_lead().admits(said)
