@@ -43,7 +43,7 @@ class GenerateDriver:
         for row, choice in zip(self._rows, input_ids[:, -1].tolist(), strict=True):
             if not row.finish:
                 row.take(choice)
-        input_ids[:, -1] = input_ids.new_tensor([row.tokens[-1] for row in self._rows])
+        self._write_kept(input_ids)
         # After the rules, so that an answer which has just ended whole is not called cut.
         for criterion in self._criteria:
             reason = Reason.TIME if hasattr(criterion, "max_time") else Reason.CANCELLED
@@ -52,7 +52,12 @@ class GenerateDriver:
             for row, ended in zip(self._rows, ends.tolist(), strict=True):
                 if ended:
                     row.end(reason)
+            # A row that lands on time has gained the tokens that close it.
+            self._write_kept(input_ids)
         return input_ids.new_tensor([row.finish is not None for row in self._rows]).bool()
+
+    def _write_kept(self, input_ids: Any) -> None:
+        input_ids[:, -1] = input_ids.new_tensor([row.tokens[-1] for row in self._rows])
 
 
 class _Constrain:

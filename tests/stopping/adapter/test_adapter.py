@@ -375,3 +375,19 @@ def test_a_real_chat_model_ends_its_turn_and_lands_its_json():
     assert ("Paris" in word.text, word.finish.reason) == (True, Reason.EOS)
     jsonschema.validate(json.loads(person.text), PERSON)
     assert person.finish.landed
+
+
+def test_a_time_criterion_lands_a_document_and_having_none_gets_a_warning(talker):
+    schema = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
+    rules = Rules(format=Format("json_schema", json.dumps(schema)), land_on_time=True, max_tokens=30)
+
+    class OnlyFirstRow(transformers.MaxTimeCriteria):
+        def __call__(self, input_ids, scores, **_):
+            return torch.tensor([True, False])
+
+    cut, other = talker.generate("J", "J", rules=rules, stopping_criteria=[OnlyFirstRow(0)])
+    jsonschema.validate(json.loads(cut.text), schema)
+    assert (cut.finish.reason, cut.finish.landed) == (Reason.TIME, True)
+    assert other.finish.reason is not Reason.TIME
+    with pytest.warns(UserWarning, match="land_on_time has no time to keep"):
+        talker.generate("J", rules=rules)
