@@ -55,7 +55,7 @@ def check_depth(lark: str) -> None:
         if followed:
             depths[name] = 1 + max((depths.get(n, 0) + groups / 2 for n, groups in references[name]), default=0)
             if depths[name] > MAX_RULE_CHAIN:
-                raise FormatError(f"over {MAX_RULE_CHAIN} rules in a chain (a property takes two): split or flatten it")
+                raise FormatError(f"over {MAX_RULE_CHAIN} rules in a chain: split or flatten it")
         elif name in references and name not in depths:
             depths[name] = 0
             todo += [(name, True), *((inner, False) for inner, _ in reversed(references[name]))]
