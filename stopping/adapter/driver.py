@@ -2,6 +2,8 @@
 
 A rule may refuse a token after it has been drawn. The criterion is handed the very tensor from which the next step
 reads, so it writes the rule's token there. The processor checks that this held.
+
+A format may instead have the model choose again. `generate` cannot repeat a step, so it is stopped and called anew.
 """
 
 from __future__ import annotations
@@ -36,7 +38,7 @@ class GenerateDriver:
                 stopping_criteria=[self._feed],
                 **self._options | {"max_new_tokens": steps, "return_dict_in_generate": False},
             )
-            if output.shape[1] < width + steps and not all(row.finish for row in live):
+            if output.shape[1] < width + steps and not (self._must_restart() or all(row.finish for row in live)):
                 raise RuntimeError(f"{type(self._model).__name__}.generate stopped for a reason of its own")
 
     def _feed(self, input_ids: Any, scores: Any, **more: Any) -> Any:
@@ -50,11 +52,16 @@ class GenerateDriver:
             # Some criteria give one bool for the whole batch.
             ends = input_ids.new_zeros(len(self._rows)).bool() | criterion(input_ids, scores, **more)
             for row, ended in zip(self._rows, ends.tolist(), strict=True):
-                if ended:
+                # A row that chooses again has no token of its own in this step, so only the time can end it.
+                if ended and (reason is Reason.TIME or not row.chooses_again):
                     row.end(reason)
             # A row that lands on time has gained the tokens that close it.
             self._write_kept(input_ids)
-        return input_ids.new_tensor([row.finish is not None for row in self._rows]).bool()
+        restart = self._must_restart()
+        return input_ids.new_tensor([restart or row.finish is not None for row in self._rows]).bool()
+
+    def _must_restart(self) -> bool:
+        return any(row.chooses_again and not row.finish for row in self._rows)
 
     def _write_kept(self, input_ids: Any) -> None:
         input_ids[:, -1] = input_ids.new_tensor([row.tokens[-1] for row in self._rows])

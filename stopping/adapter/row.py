@@ -1,4 +1,4 @@
-"""One row of a batch: a `Generation` that takes exactly one token a step, as `generate` needs."""
+"""One row of a batch: a `Generation` that takes at most one token a step, as `generate` needs."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ class Row:
         self.finish: Finish | None = None
         self._parts: list[Progress] = []
         self._overruled = False
+        # Whether the last step gave it no token, because its format refused the choice and forced no other.
+        self.chooses_again = False
 
     def start(self) -> None:
         self._keep(self.generation.advance(()))
@@ -45,12 +47,13 @@ class Row:
             raise InvalidRequest("the rules and generate's options together leave no token that the model may choose")
 
     def take(self, choice: int) -> None:
-        """Add the model's choice, or the token that a rule puts in its place, or end."""
+        """Add the model's choice, or the token that a rule puts in its place. Or end, or leave it to choose again."""
         length = len(self.tokens)
         if not self.generation.forced():
             self._keep(self.generation.advance([choice], [self._overruled]))
         if not self.finish and len(self.tokens) == length:
             self._keep(self.generation.advance(self.generation.forced()[:1]))
+        self.chooses_again = not self.finish and len(self.tokens) == length
 
     def end(self, reason: Reason) -> None:
         if not self.finish and reason is Reason.TIME:

@@ -205,6 +205,35 @@ def test_the_model_reads_the_tokens_that_the_rules_put_in_place_of_its_own(llama
         assert (played.tokens, played.text, played.finish.reason) == (output.tokens, output.text, output.finish.reason)
 
 
+@pytest.mark.parametrize("options", [{}, {"do_sample": True, "top_k": 1}], ids=str)
+def test_the_model_chooses_again_where_a_format_refuses_its_token_and_forces_none(llama, options):
+    schema = {"type": "array", "items": {"enum": [1, 11, 111, 1111]}, "uniqueItems": True}
+    rules = [Rules(max_tokens=30, format=Format("json_schema", json.dumps(schema))), Rules(max_tokens=30)]
+    pieces, read = llama.facts.vocabulary.pieces, []
+
+    def the_first_row_repeats(input_ids, scores):
+        read.append(input_ids[0].tolist())
+        for piece, bias in {b",": 120, b"1": 90, b"]": 60, b"[": 30}.items():
+            scores[0, pieces.index(piece)] += bias
+        return scores
+
+    prompt = llama.tokenizer.encode("A longer prompt")
+    options = options | {"logits_processor": [the_first_row_repeats]}
+    unique, other = llama.generate(prompt, "Hi", rules=rules, **options)
+    assert (unique.text, unique.finish.reason) == ("[1,11,111,1111]", Reason.FORMAT_COMPLETE)
+    whole = [*prompt, *unique.tokens]
+    steps = read[: [len(tokens) for tokens in read].index(len(whole))]
+    assert steps == [whole[: len(tokens)] for tokens in steps]
+    assert len(steps) > len(unique.tokens)
+    assert other == llama.generate("Hi", rules=rules[1])[0]
+
+    # A criterion is not asked about the step in which "[1,1," was refused.
+    fifth = transformers.MaxLengthCriteria(len(prompt) + 5)
+    assert endings(llama.generate(prompt, rules=rules[0], stopping_criteria=[fifth], **options)) == [
+        ("[1,11", "CANCELLED")
+    ]
+
+
 @pytest.mark.parametrize(
     "options",
     [{}, {"do_sample": True, "top_k": 5}, {"repetition_penalty": 1.5}, {"use_cache": False}],
