@@ -182,8 +182,10 @@ def _read_thinking_budget(body: Fields, into: Translation, thinks: bool) -> None
     if budget < 0:
         return
     if not start.HasField("reasoning"):
-        if not (thinks or "resume_token" in body):
-            into.warnings.append(f"{key} does nothing, since this model has no known reasoning markers")
+        if not thinks:
+            # A resume may repeat its first request's fields, and the token has whatever budget that one had.
+            resumed = "resume_token carries the first request's rules" if "resume_token" in body else None
+            into.warnings.append(f"{key} does nothing, since {resumed or 'this model has no known reasoning markers'}")
             return
         into.names["reasoning"] = key
     start.reasoning.max_tokens, into.names["reasoning.max_tokens"] = budget, key

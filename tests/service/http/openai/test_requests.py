@@ -166,3 +166,9 @@ def test_an_error_with_no_field_has_its_status_as_its_code(status, kind, number)
 def test_a_thinking_budget_for_a_model_that_does_not_think_gets_a_warning(loaded):
     [warning] = warnings_of(replace(loaded, markers=None), prompt="a", thinking_token_budget=5)
     assert warning.startswith("thinking_token_budget does nothing")
+
+
+def test_a_resume_may_repeat_a_thinking_budget_that_did_nothing(loaded):
+    request = read(replace(loaded, markers=None), resume_token="AA==", thinking_token_budget=5)
+    assert request.starts == (pb.Start(resume_token=b"\0"),)
+    assert "resume_token carries" in request.translation.warnings[0]
