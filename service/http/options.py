@@ -25,8 +25,9 @@ def read_landing(body: Fields, start: pb.Start, by_default: bool) -> bool | None
     land, stopping = body.take("land", bool), start.stopping
     if land and start.format.no_landing:
         raise refuse("land", "is true but so is format.no_landing: drop one")
-    if land is False and stopping.land_within:
-        raise refuse("land", "is false but land_within asks to land: drop one")
+    for key in ("land_within", "land_on_time"):
+        if land is False and getattr(stopping, key):
+            raise refuse("land", f"is false but {key} asks to land: drop one")
     # A resume token carries the first request's choice, and the answer must go on as it began.
     lands = (by_default or stopping.land_on_time or "resume_token" in body) if land is None else land
     if start.format.WhichOneof("kind") and not lands:

@@ -51,8 +51,7 @@ def test_each_spelling_is_a_format_that_under_strict_lands_only_on_request(loade
 
 
 def test_asking_to_land_on_time_is_asking_to_land(loaded):
-    body = {"strict": True, "guided_json": SCHEMA, "land_on_time": True}
-    assert [format_of(loaded, land=land, **body).no_landing for land in (None, False)] == [False, True]
+    assert not format_of(loaded, strict=True, guided_json=SCHEMA, land_on_time=True).no_landing
 
 
 @pytest.mark.parametrize("more", [0, 900], ids=["as a regex", "too many for a regex"])
@@ -110,6 +109,7 @@ def test_a_field_that_does_nothing_gets_a_warning(loaded, body, name):
         ({"guided_json": {"const": "\ud800"}}, "guided_json", "surrogate"),
         ({"land": True, "format": {"regex": "a", "no_landing": True}}, "land", "format.no_landing"),
         ({"land": False, "land_within": 3}, "land", "land_within"),
+        ({"land": False, "land_on_time": True}, "land", "land_on_time"),
         ({"land": "yes"}, "land", "true or false"),
     ],
 )
