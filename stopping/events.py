@@ -48,6 +48,8 @@ class Snapshot:
     out_of_time: bool = False
     # Characters of white space that a format has passed over. Any others are the document's own.
     passed_over: int = 0
+    # Whether the markers brought their family's headers and footer. The first release read every pair as just a pair.
+    has_layout: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -65,7 +65,8 @@ class Generation:
 
         self._rules, self._size = rules, len(model.vocabulary)
         self._output = output = Output(model, rules, len(prompt), len(earlier))
-        self._segments = segments = Segments(output, model, rules, prompt, compiled.format)
+        reads_layout = resume.has_layout if resume else True
+        self._segments = segments = Segments(output, model, rules, prompt, compiled.format, reads_layout)
         self._matcher = Matcher(output.answer, model.vocabulary, rules.stop_strings, compiled.patterns)
         self._stops = stops = Stops(output, self._matcher, rules.include_stop)
         self.lands_on_time = bool(rules.land_on_time) and not checks.obstacle_to_landing(rules)

@@ -70,7 +70,9 @@ class Gap:
             fitting = (entry for entry in self._entries(said) if self._fits(entry, self._output.left))
             entry = next(fitting, None) or next(self._entries(said), None)
         else:
-            entry = next((e for e in self._entries(said) if e.skipped == self.replayed - self.passed), None)
+            # The first release counted none, not even what it dropped with the open marker.
+            skipped = max(0, self.replayed - self.passed)
+            entry = next((entry for entry in self._entries(said) if entry.skipped == skipped), None)
         if entry is None:
             raise invalid(self.format.field, f" does not allow token {token} here")
         for part in entry.tokens:

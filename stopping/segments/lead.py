@@ -219,6 +219,5 @@ class Lead(Guide):
         if self._gap:
             return bool(self.said) or self._trace.is_awaiting_answer
         family = self._markers.family
-        return bool(family.headers and self._held.is_markup) or bool(
-            family.turn and self._due and (cut or not self._text)
-        )
+        is_owed = self._due and bool(family.turn or self._trace.is_awaiting_answer)
+        return bool(family.headers and self._held.is_markup) or (is_owed and (cut or not self._text))

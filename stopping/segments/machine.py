@@ -71,11 +71,18 @@ class Segments(Guide):
     """One output's segments. It adds each token to `output`, and as a `Guide` it speaks for the present segment.
 
     Before the first new token, `replay` the snapshot if there is one, and then call `keep_room`.
+    Without `reads_layout`, a known pair of markers is read as any other pair is.
     Raises `InvalidRequest` for markers or a format that this model's tokens cannot serve.
     """
 
     def __init__(
-        self, output: Output, model: Model, rules: Rules, prompt: Sequence[int], compiled: CompiledFormat | None
+        self,
+        output: Output,
+        model: Model,
+        rules: Rules,
+        prompt: Sequence[int],
+        compiled: CompiledFormat | None,
+        reads_layout: bool = True,
     ) -> None:
         self._output, self._vocabulary = output, model.vocabulary
         self._detokenizer = detokenizer = detokenizer_after(model.vocabulary, prompt)
@@ -83,7 +90,7 @@ class Segments(Guide):
         # Whether any segment has a format, and whether any has a say in the next token.
         self.has_format, self.guides = bool(format), bool(format or rules.reasoning)
         self._maker = maker = rules.reasoning and SegmentMaker(
-            output, model, rules, rules.reasoning, detokenizer, format
+            output, model, rules, rules.reasoning, detokenizer, format, reads_layout
         )
         self._trace = maker.trace if maker else None
         # What the parts before a resume reported.
@@ -226,6 +233,7 @@ class Segments(Guide):
             "reasoning_cut": maker.trace.cut if maker else self._cut_earlier,
             "reasoning_barred": bool(maker and maker.barred),
             "passed_over": maker.gap.passed + len(waiting) if maker and maker.gap else 0,
+            "has_layout": bool(maker and maker.has_layout),
         }
 
     def replay(self, snapshot: Snapshot, catch_up: Callable[[], object]) -> None:

@@ -10,7 +10,7 @@ from stopping.request import Model, Reasoning, Rules
 from stopping.rules.format import Formatted
 from stopping.segments import Event
 from stopping.segments.answer import FormattedAnswer, FreeAnswer
-from stopping.segments.families import Header
+from stopping.segments.families import Family, Header, family_of
 from stopping.segments.gap import Gap
 from stopping.segments.headers import Headers
 from stopping.segments.lead import Lead
@@ -28,10 +28,13 @@ class SegmentMaker:
         reasoning: Reasoning,
         detokenizer: Detokenizer,
         format: Formatted | None,
+        reads_layout: bool,
     ) -> None:
         self._output, self._detokenizer, self._already_open = output, detokenizer, reasoning.already_open
-        self._markers = markers = Markers(reasoning, model.vocabulary, output.final_tokens)
-        self._family = markers.family
+        pair = Family(reasoning.open, reasoning.close)
+        self._family = family_of(pair.open, pair.close) if reads_layout else pair
+        self.has_layout = self._family != pair
+        self._markers = markers = Markers(self._family, model.vocabulary, output.final_tokens)
         self.gap = Gap(output, model.vocabulary, format) if format else None
         self.trace = Trace(output, markers, detokenizer, reasoning, self._admits_after_trace if format else None)
         self.trace.reserve = None if rules.resumable else reasoning.answer_reserve or None

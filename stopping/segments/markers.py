@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from stopping.errors import excerpt, invalid
-from stopping.request import Reasoning
 from stopping.segments import Event
-from stopping.segments.families import family_of
+from stopping.segments.families import Family
 from stopping.text.detokenizer import detokenizer_after
 from stopping.text.vocabulary import Vocabulary
 
@@ -18,9 +17,8 @@ TAIL = 64
 class Markers:
     """Raises `InvalidRequest` if no tokens spell the close marker, which may have to be fed."""
 
-    def __init__(self, reasoning: Reasoning, vocabulary: Vocabulary, final_tokens: frozenset[int]) -> None:
-        self.vocabulary, self.final_tokens = vocabulary, final_tokens
-        self.family = family = family_of(reasoning.open, reasoning.close)
+    def __init__(self, family: Family, vocabulary: Vocabulary, final_tokens: frozenset[int]) -> None:
+        self.family, self.vocabulary, self.final_tokens = family, vocabulary, final_tokens
         # What ends the trace. The rest of the close marker, if there is any, is the answer's header.
         self.end = family.end or family.close
         self.end_is_special = self.is_special(self.end)

@@ -7,8 +7,8 @@ import re
 import numpy as np
 import pytest
 
-from stopping import Format, InvalidRequest, Reason, Steer
-from stopping.segments.families import KNOWN_MARKERS, markers_shown
+from stopping import Format, InvalidRequest, Reason, Snapshot, Steer
+from stopping.segments.families import KNOWN_MARKERS, family_of, markers_shown
 from tests.stopping.playing import Played, allowed, drive, ids, scripted, split_anywhere
 from tests.stopping.segments.families import ANALYSIS, FINAL, GEMMA, GPT_OSS, GRANITE, KINDS, NEXT, SOLAR, pieces
 
@@ -116,6 +116,41 @@ def test_an_end_token_between_trace_and_answer_leaves_no_answer_unless_one_is_re
     assert (*texts(played), played.finish.reasoning_open) == ("a", "", True)
     played = GPT_OSS.play(script, reserve=2)
     assert (*texts(played), played.finish.reasoning_open, played.finish.reasoning_cut) == ("a", "4", False, True)
+
+
+@pytest.mark.parametrize("name", ["granite", "kimi", "cohere"])
+@either_token
+def test_an_output_that_ends_before_the_answers_header_is_whole_has_no_answer(name, special):
+    kind = KINDS[name]
+    script, end = pieces(kind.saying("a", "").partition(kind.close)[0]), family_of(kind.open, kind.close).end
+    ended = kind.play(script + pieces(end), special)
+    assert (*texts(ended), ended.finish.reason, ended.finish.reasoning_open) == ("a", "", Reason.EOS, True)
+    for said in range(len(pieces(end)), len(pieces(kind.close))):
+        cut = kind.play(kind.saying("a", "4"), special, max_tokens=len(script) + said)
+        assert (*texts(cut), cut.finish.reasoning_open) == ("a", "", True)
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "granite", "apriel"])
+def test_a_snapshot_of_the_first_release_goes_on_with_its_markers_as_a_plain_pair(name):
+    """That release has sent the "<" or "[" that a layout would hold for its footer."""
+    kind = KINDS[name]
+    first, rest = pieces(f"{kind.open}a{kind.close}b<["), pieces("<[")
+    model = kind.model(first)
+    for cut in (len(first) - 1, len(first)):
+        snapshot = Snapshot(
+            tokens=ids(model, first[:cut]), stop_strings=(), answer_sent=cut - len(first) + 3, trace_sent=1
+        )
+        for piece in rest:
+            generation = kind.begin(model, resume=snapshot, max_tokens=1, resumable=True)
+            played = drive(generation, scripted(model, [piece]))
+            snapshot = played.finish.snapshot
+            assert played.text == piece.decode()
+
+
+@every_kind
+def test_only_a_layout_is_noted_in_a_snapshot_so_that_the_first_release_reads_all_others(kind):
+    snapshot = kind.play(kind.saying("a", "4"), max_tokens=1, resumable=True).finish.snapshot
+    assert snapshot.has_layout == (kind is not KINDS["qwen"])
 
 
 @pytest.mark.parametrize("said", ["<|channel>thought<channel|>4", "<|channel><channel|>4", "4"])

@@ -145,3 +145,13 @@ def test_a_document_of_the_first_release_keeps_the_white_space_that_it_began_wit
         assert drive(generation, scripted(model, script[said:])).text == "ab"[said - 2 :]
     with pytest.raises(InvalidRequest):
         Generation(model, rules, ids(model, [b"<think>"]), resume=replace(stored, passed_over=1_000))
+
+
+def test_a_document_of_the_first_release_may_follow_white_space_before_the_open_marker():
+    script = split("\n<think>|</think>|a|b|c")
+    model, rules = model_with(script), Rules(reasoning=THINKS, format=Format("regex", "[^.]{3}"), resumable=True)
+    snapshot = Snapshot(tokens=ids(model, script[:3]), stop_strings=(), answer_sent=1, trace_sent=0)
+    for piece in script[3:]:
+        played = drive(Generation(model, replace(rules, max_tokens=1), [70], resume=snapshot), scripted(model, [piece]))
+        snapshot = played.finish.snapshot
+        assert played.text == piece.decode()
