@@ -58,7 +58,7 @@ class Draft:
             return self._run(turns, self.prompting)
         last = turns.pop()
         if self.appended:
-            return self._without_trace(self._run(turns, True), last.content) + last.content
+            return self.without_trace(self._run(turns, True), last.content) + last.content
         # As transformers does: where the template trims the space after the mark, it would trim the message too.
         written = self._run([*turns, last._replace(content=f"{last.content}{self.marks.cut} ")], False)
         before, _, after = written.rpartition(self.marks.cut)
@@ -95,8 +95,8 @@ class Draft:
             return [self._marked(item, mark) for item in value]
         return mark(value) if isinstance(value, str) else value
 
-    def _without_trace(self, prompt: str, content: str) -> str:
-        """A message that opens a trace itself must not follow a generation prompt's, open or empty."""
+    def without_trace(self, prompt: str, content: str) -> str:
+        """A message that opens a trace itself must not follow one of the template's, open or empty."""
         open, close = (marker.strip() for marker in self.template.markers or ("", ""))
         if not (open and self.marks.remove(content).lstrip().startswith(open)):
             return prompt

@@ -117,10 +117,12 @@ class _Checked:
         raise invalid(field, f": {self._marks.remove(explain(given))}")
 
     def _keep_last_message(self) -> None:
-        """A template may cut the trace out of the last message as it does out of old ones, or lay it out anew."""
-        last = self._draft.turns[-1]
-        if self._plain and self._marks.remove(self._plain).rstrip().endswith(last.content.strip()):
-            return
+        """A template may cut the trace out of the last message, lay it out anew, or put an empty one before it."""
+        last, bare = self._draft.turns[-1], self._marks.remove(self._plain).rstrip()
+        if self._plain and bare.endswith(last.content.strip()):
+            before = bare.removesuffix(last.content.strip())
+            if self._draft.without_trace(before, last.content) == before:
+                return
         if last.role == "assistant":
             self._draft = replace(self._draft, appended=True)
             self._plain = self._write()

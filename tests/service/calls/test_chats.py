@@ -62,7 +62,7 @@ def test_a_bad_option_is_named(thinker, chat, field):
 
 @pytest.mark.parametrize(
     ("said", "in_trace"),
-    [("<think>hm</think>It is", False), ("It is", False), ("I use <think> to", False)],
+    [("<think>hm", True), ("<think>hm</think>It is", False), ("It is", False), ("I use <think> to", False)],
 )
 def test_a_continued_trace_goes_on_as_a_trace_also_after_a_resume(thinker, said, in_trace):
     chat = {"messages": [QUESTION, {"role": "assistant", "content": said}], "continue_final_message": True}

@@ -108,6 +108,15 @@ def test_a_message_to_continue_keeps_the_trace_that_the_template_would_cut(openi
     assert chats.text("U", ("assistant", last), continue_final_message=True) == "<user>U<end><assistant>" + last
 
 
+@pytest.mark.parametrize("own", ["<think>\n", "<think>\n\n</think>\n\n", "</think>"])
+@pytest.mark.parametrize("last", ["<think>Let me", "<think>hm</think>It is"])
+def test_a_trace_to_continue_does_not_follow_one_that_the_template_adds(own, last):
+    turn = "{% if m.role == 'assistant' %}{{ OWN }}{% endif %}{{ m.content }}".replace("OWN", repr(own))
+    chats = Chats(turns_template(turn))
+    assert chats.text("U", ("assistant", last), continue_final_message=True) == "<user>U<end><assistant>" + last
+    assert chats.text("U", ("assistant", "It is"), continue_final_message=True).endswith(own + "It is")
+
+
 def test_a_message_to_continue_must_show():
     chats = Chats(turns_template(where="m.role != 'tool'"))
     assert refusal(chats.write, "U", TOOL, continue_final_message=True).field == "chat.continue_final_message"
