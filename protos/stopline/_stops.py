@@ -6,17 +6,20 @@ from collections.abc import Iterator
 
 from stopline.v1 import generation_pb2 as pb
 
+# The marks that end a line, a sentence or a clause.
+_USUAL_STOPS = frozenset("\n\r\t.!?,;:…。！？，、；：")
+
 
 def find_split_stops(stopping: pb.Stopping) -> Iterator[tuple[str, str]]:
     """The path of each field that looks like one stop taken apart, and the rest of a warning about it.
 
-    The message keeps no trace of the mistake. But few callers mean to stop at single letters, digits or spaces, and
-    none at the same character twice.
+    The message keeps no trace of the mistake. But few callers mean a list of single characters other than the usual
+    stops, and none lists the same character twice.
     """
     for name in ("stop_strings", "stop_patterns"):
         stops = getattr(stopping, name)
         if len(stops) > 1 and all(len(stop) == 1 for stop in stops):
             whole = "".join(stops)
-            if len(set(whole)) < len(whole) or any(stop.isalnum() or stop == " " for stop in whole):
+            if len(set(whole)) < len(whole) or not _USUAL_STOPS.issuperset(whole):
                 meant = f"if the one stop {whole[:60]!r} was meant, put it in a list"
                 yield f"stopping.{name}", f" is {len(stops)} stops of one character each: {meant}"

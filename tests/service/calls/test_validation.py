@@ -124,6 +124,7 @@ def test_a_stop_that_protobuf_took_apart_gets_a_warning(loaded, field):
     [warning] = begin(loaded, prompt="a", stopping={field: "END"})[0].warnings
     assert f"stopping.{field}" in warning
     assert "'END'" in warning
-    assert all(begin(loaded, prompt="a", stopping={field: stop})[0].warnings for stop in ("\n\n", "###", ", "))
-    for stops in (["END"], ["a"], ["!", ",", "\n"], ["a", "bc"]):
+    for stop in ("\n\n", "###", ", ", "/>", "\n#", '"\n', "->"):
+        assert begin(loaded, prompt="a", stopping={field: stop})[0].warnings, stop
+    for stops in (["END"], ["a"], ["!", ",", "\n"], ["。", "？"], ["a", "bc"]):
         assert not begin(loaded, prompt="a", stopping={field: stops})[0].warnings
