@@ -93,6 +93,8 @@ def _load_torch(
     backend = TorchBackend(folder, sum(t.count for t in tensors.values()), device, threads, options.trust_remote_code)
     if names := unread.needed(backend.left_over, tensors, config):
         way_out = "check that config.json is the one that belongs to these weights"
+        if unread.quantized({name: tensors[name] for name in names if name in tensors}, config):
+            way_out = "use a 16-bit checkpoint"
         raise CannotServe(f"the model has no place for {unread.describe(names)}, which would go unread: {way_out}")
     return backend
 

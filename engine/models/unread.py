@@ -26,6 +26,8 @@ _OTHER_PART = re.compile(
 )
 _LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
 _QUANTIZERS_OWN = re.compile(r"(\.(weight_scale\w*|scale_weight|input_scale|qweight|qzeros|SCB)|_scale_inv)$")
+# A scale beside a weight, unless it is for what goes into the layer or comes out of it.
+_WEIGHT_SCALE = re.compile(r"(.*)\.(?!(?:input|output|activation|q|k|v|kv)_scale$)[^.]*scale[^.]*")
 
 
 def needed(names: Iterable[str], tensors: Mapping[str, StoredTensor], config: Config) -> list[str]:
@@ -64,7 +66,7 @@ def quantized(tensors: Mapping[str, StoredTensor], config: Config) -> list[str]:
 def refuse_unscaled(tensors: Mapping[str, StoredTensor], config: Config, knows: Callable[[str], bool]) -> None:
     """Raises `CannotServe` for quantized weights that lack their scales, or a method that the back end `knows`."""
     way_out = "use a 16-bit checkpoint"
-    scaled = {name.rpartition(".")[0] for name in tensors if "scale" in name.rpartition(".")[2]}
+    scaled = {found[1] for name in tensors if (found := _WEIGHT_SCALE.fullmatch(name))}
     bare = (n for n, stored in tensors.items() if _is_small_float(stored) and n.rpartition(".")[0] not in scaled)
     if names := needed(bare, tensors, config):
         raise CannotServe(f"{names[0]} is stored as {tensors[names[0]].dtype} and has no scale: {way_out}")

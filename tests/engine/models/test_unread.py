@@ -63,6 +63,23 @@ def test_quantized_weights_are_not_served_without_their_scales(folder, quantizat
     assert_refused(folder, f"{DOWN}.{scale or 'weight'}")
 
 
+@pytest.mark.parametrize("scale", ["activation_scale", "input_scale", "output_scale", "k_scale"])
+def test_a_scale_for_activations_is_not_taken_for_the_weights_own(folder, scale):
+    scales = {f"{DOWN}.{scale}": torch.tensor(0.01)}
+    edit_tensors(folder, lambda old: {f"{DOWN}.weight": old[f"{DOWN}.weight"].to(torch.float8_e4m3fn)} | scales)
+    edit_config(folder, quantization_config={"quant_method": "fp8", "activation_scheme": "static"})
+    with pytest.raises(CannotServe, match=f"{DOWN}.weight is stored as F8_E4M3 and has no scale"):
+        backend_for(folder, "auto")
+
+
+def test_scales_that_a_known_method_leaves_unread_are_not_blamed_on_the_config(folder, monkeypatch):
+    monkeypatch.setattr("engine.transformers.backend.knows_quantization", lambda method: True)
+    edit_tensors(folder, lambda _: {f"{DOWN}.weight_scale": torch.tensor(0.01)})
+    edit_config(folder, quantization_config={"quant_method": "other"})
+    with pytest.raises(CannotServe, match="weight_scale, which would go unread: use a 16-bit checkpoint"):
+        backend_for(folder, "auto")
+
+
 @pytest.mark.parametrize(
     "name",
     [
