@@ -12,7 +12,7 @@ from stopping.formats.keywords import Conjunction, Derived, Plain
 from stopping.formats.layout import Array, Layout
 from stopping.formats.limits import MAX_DIFFERENT_ITEMS, FormatError
 from stopping.formats.negation import exactly
-from stopping.formats.numbers import Bounds, number_regex
+from stopping.formats.numbers import Bounds, lowered_ceiling, number_regex
 from stopping.formats.objects import ObjectBuilder
 from stopping.formats.pruning import ShapeError, prune
 from stopping.formats.regexes import RegexTable
@@ -61,7 +61,7 @@ class _LayoutBuilder:
         types = keywords.types(plain)
         if "integer" in types:
             spans = _around(keywords.bounds(plain), keywords.excluded(plain))
-            yield table.shape(repr(spans), partial(self._number, spans))
+            yield table.shape(repr(spans), partial(self._number, plain, spans))
         if "string" in types:
             yield table.string(self._strings.rule(plain))
         yield from (self._container(kind, plain) for kind in ("array", "object") if kind in types)
@@ -77,7 +77,10 @@ class _LayoutBuilder:
             admitted += filter(keywords.bounds(plain).admits, numbers)
         return admitted
 
-    def _number(self, spans: list[Bounds]) -> Text:
+    def _number(self, plain: Plain, spans: list[Bounds]) -> Text:
+        if ceiling := max(lowered_ceiling(bounds) or 0 for bounds in spans):
+            warning = f"multipleOf needs too many states to allow magnitudes over {ceiling}, which are barred"
+            self._reader.warn(plain, f"{warning}: count in larger units")
         regexes = self._strings.regexes
         regex = regexes.either([number_regex(regexes, bounds) for bounds in spans])
         return Text(regex, self._strings.automaton(regex))

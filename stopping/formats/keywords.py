@@ -213,7 +213,14 @@ def needed(plain: Plain) -> list[str]:
 def dependencies(schema: Keywords) -> list[tuple[str, list[str] | Schema]]:
     """Each name whose presence asks for other names, or for a schema of the whole object."""
     keywords = ("dependencies", "dependentRequired", "dependentSchemas")
-    return [pair for keyword in keywords for pair in schema.get(keyword, {}).items()]
+    return [(name, _as_names(demand)) for keyword in keywords for name, demand in schema.get(keyword, {}).items()]
+
+
+def _as_names(demand: list[str] | Schema) -> list[str] | Schema:
+    """A schema that only requires names is the list of them, which splits an object into no cases."""
+    if isinstance(demand, dict) and demand.keys() == {"required"} and _NAMES[1](demand["required"]):
+        return list(demand["required"])
+    return demand
 
 
 def member(plain: Plain, name: str | None, matches: Callable[[str], bool]) -> Conjunction:

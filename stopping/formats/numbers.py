@@ -61,12 +61,27 @@ def number_regex(regexes: RegexTable, bounds: Bounds) -> int:
     return regexes.shared(repr(bounds), partial(_number_regex, bounds))
 
 
+def lowered_ceiling(bounds: Bounds) -> int | None:
+    """The magnitude past which valid numbers are barred, if dividing them all would need too many states."""
+    bounds = _simplified(bounds)
+    if not (bounds.multiples or bounds.non_multiples):
+        return None
+    step, barred, places = _divisors(bounds)
+    wanted, reach = _reach(bounds, step, barred, places)
+    return None if _scaled(bounds, places, wanted) == _scaled(bounds, places, reach) else int(reach // 10**places)
+
+
+def _simplified(bounds: Bounds) -> Bounds:
+    """Without the divisors that every integer has."""
+    return replace(bounds, multiples=tuple(s for s in bounds.multiples if not bounds.integer or 1 % _decimal(s)))
+
+
 def _number_regex(bounds: Bounds, regexes: RegexTable) -> int:
-    if bounds.integer:
-        bounds = replace(bounds, multiples=tuple(step for step in bounds.multiples if 1 % _decimal(step)))
+    bounds = _simplified(bounds)
     if bounds.multiples or bounds.non_multiples:
         return _multiples(regexes, bounds)
-    low, high = _scaled(bounds, 0, 10 ** max(INTEGER_DIGITS, len(str(_nearest(bounds))) + 1) - 1)
+    digits = max(INTEGER_DIGITS, len(str(_nearest(bounds))) + 1, _stated_digits(bounds))
+    low, high = _scaled(bounds, 0, 10**digits - 1)
     integers = _signed(regexes, low, high, lambda a, b: Decimals(a, b, pointed=False).regex(regexes))
     first, last = _innermost(bounds.lower, 1), _innermost(bounds.upper, -1)
     if bounds.integer or first > last:
@@ -86,26 +101,32 @@ def _number_regex(bounds: Bounds, regexes: RegexTable) -> int:
 
 
 def _multiples(regexes: RegexTable, bounds: Bounds) -> int:
-    steps = [*map(_decimal, bounds.multiples), *[Fraction(1)] * bounds.integer]
-    step = Fraction(math.lcm(*(s.numerator for s in steps)), math.gcd(*(s.denominator for s in steps)) or 1)
-    barred = [_decimal(other) for other in bounds.non_multiples]
-    if steps:
-        # The multiples of `step` that another number divides are the multiples of one larger step.
-        barred = [step * (other / step).numerator for other in barred]
-    needed = next(n for n in range(400) if all((each * 10**n).denominator == 1 for each in (step, *barred)))
-    places = needed if steps else needed + _LEAST_PLACES
-    modulus = int(step * 10**places) if steps else 1
+    step, barred, needed = _divisors(bounds)
+    places = needed if step else needed + _LEAST_PLACES
+    modulus = int(step * 10**places) if step else 1
     others = tuple(int(other * 10**places) for other in barred)
-    low, high = _scaled(bounds, places, _reach(bounds, [step] * bool(steps) + barred, needed) * 10 ** (places - needed))
+    _, reach = _reach(bounds, step, barred, needed)
+    low, high = _scaled(bounds, places, reach * 10 ** (places - needed))
     every = Decimals(low, high, places, modulus, others, pointed=not bounds.integer, exact=True)
     return _signed(regexes, low, high, partial(_spelled_multiples, regexes, every))
 
 
-def _reach(bounds: Bounds, divisors: list[Fraction], places: int) -> int:
-    """The largest magnitude that is allowed, in units of 10**-places."""
-    moduli = [int(divisor * 10**places) for divisor in divisors]
-    if all(isinstance(step, int) for step in (*bounds.multiples, *bounds.non_multiples)):
-        digits = _INTEGER_MULTIPLE_DIGITS
+def _divisors(bounds: Bounds) -> tuple[Fraction | None, list[Fraction], int]:
+    """The one step that divides every value, the steps that divide none, and the decimal places that they need."""
+    step, barred = None, [_decimal(other) for other in bounds.non_multiples]
+    if steps := [*map(_decimal, bounds.multiples), *[Fraction(1)] * bounds.integer]:
+        step = Fraction(math.lcm(*(s.numerator for s in steps)), math.gcd(*(s.denominator for s in steps)))
+        # The multiples of `step` that another number divides are the multiples of one larger step.
+        barred = [step * (other / step).numerator for other in barred]
+    places = next(n for n in range(400) if all((each * 10**n).denominator == 1 for each in (step or 1, *barred)))
+    return step, barred, places
+
+
+def _reach(bounds: Bounds, step: Fraction | None, barred: list[Fraction], places: int) -> tuple[int, int]:
+    """The largest magnitude that should be allowed and the largest that can be, in units of 10**-places."""
+    moduli = [int(divisor * 10**places) for divisor in (step, *barred) if divisor]
+    if all(isinstance(divisor, int) for divisor in (*bounds.multiples, *bounds.non_multiples)):
+        digits = max(_INTEGER_MULTIPLE_DIGITS, _stated_digits(bounds))
     else:
         # With more digits, dividing floats would find no remainder where there is one.
         digits = EXACT_DIGITS + (0 if bounds.non_multiples else places)
@@ -115,11 +136,12 @@ def _reach(bounds: Bounds, divisors: list[Fraction], places: int) -> int:
         farthest = math.ceil(max(-_decimal(bounds.lower[0]), _decimal(bounds.upper[0])) * 10**places)
         width = (_decimal(bounds.upper[0]) - _decimal(bounds.lower[0])) * 10**places
         if width <= MAX_LISTED_MULTIPLES * min(moduli) and not bounds.non_multiples:
-            return int(farthest)
+            return farthest, farthest
+    wanted = nearest + 10**digits - 1
     # A lexer has no arithmetic, so it needs a state for each remainder at each digit.
     while states_needed(math.lcm(*moduli), digits) > MAX_DIVISION_STATES:
         digits -= 1
-    return int(nearest + 10**digits - 1)
+    return wanted, nearest + 10**digits - 1
 
 
 def _spelled_multiples(regexes: RegexTable, every: Decimals, low: int, high: int) -> int:
@@ -195,6 +217,12 @@ def _innermost(bound: tuple[float, bool] | None, inward: int) -> float:
 def _nearest(bounds: Bounds) -> int:
     """The whole part of the magnitude that is nearest to zero."""
     return int(max(0, bounds.lower[0] if bounds.lower else 0, -bounds.upper[0] if bounds.upper else 0))
+
+
+def _stated_digits(bounds: Bounds) -> int:
+    """The length of the longest bound that is written out, as 2**256 is. One such as 1e308 stands for no bound."""
+    ends = [bound[0] for bound in (bounds.lower, bounds.upper) if bound]
+    return max((len(str(abs(end))) for end in ends if isinstance(end, int)), default=0)
 
 
 def _places(value: float) -> int:

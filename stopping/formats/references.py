@@ -41,6 +41,8 @@ _MAPS = {
     **dict.fromkeys(["$defs", "dependentSchemas"], (2019, _LATEST)),
     "dependencies": (3, 7),
 }
+# The keywords whose values are documents, however like schemas they look.
+_DATA = frozenset(["const", "enum", "default", "example", "examples"])
 
 
 class References:
@@ -89,6 +91,10 @@ class References:
     def _lenient(self) -> _Identifiers:
         return _Identifiers(self._root, lenient=True)
 
+    @cached_property
+    def _anywhere(self) -> _Identifiers:
+        return _Identifiers(self._root, lenient=True, under_unknown=True)
+
     def _find(self, schema: dict[str, Any], reference: str) -> _Schema:
         for targets in self._readings(schema, reference):
             if any(target != targets[0] for target in targets[1:]):
@@ -109,6 +115,9 @@ class References:
             yield self._lenient.named(_joined(base, address), fragment)
         yield self._lenient.spelled.get(reference, [])
         yield [target for named in self._lenient.spelled.get(address, []) for target in _pointed(named, fragment)]
+        # OpenAPI keeps its schemas under `components`, which is no keyword.
+        for base in self._bases(self._anywhere, schema):
+            yield self._anywhere.named(_joined(base, address), fragment)
 
     def _in_scope(self, target: _Schema, keyword: str, reference: str) -> _Schema:
         """A dynamic anchor gives way to the outermost one of its name on the path by which a value is validated."""
@@ -161,8 +170,8 @@ class _Unresolved(Exception):
 class _Identifiers:
     """The `$id`s and anchors of a document. Only schemas have them: in an example or a constant they are data."""
 
-    def __init__(self, root: dict[str, Any], *, lenient: bool) -> None:
-        self._root, self._lenient = root, lenient
+    def __init__(self, root: dict[str, Any], *, lenient: bool, under_unknown: bool = False) -> None:
+        self._root, self._lenient, self._under_unknown = root, lenient, under_unknown
         self.bases: dict[int, str] = {}
         self.resources: defaultdict[str, list[dict[str, Any]]] = defaultdict(list)
         self.dynamic: defaultdict[str, list[dict[str, Any]]] = defaultdict(list)
@@ -202,6 +211,8 @@ class _Identifiers:
                 for part in parts if isinstance(parts, list) else [parts]:
                     if isinstance(part, dict):
                         self._read(part, base, draft)
+            elif self._under_unknown and keyword not in _DATA and isinstance(value, dict):
+                self._read(value, base, draft)
 
     def _names(self, schema: dict[str, Any], draft: int) -> tuple[str | None, list[str]]:
         """The identifier that gives a schema a base URI of its own, if any, and its anchors."""

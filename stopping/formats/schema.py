@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import json
 import math
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -140,7 +141,9 @@ class SchemaReader:
         for part in [*self.targets(schema), *own.get("allOf", ())]:
             found = self._joined(found, self._expand(part, inside, exclusive))
         for keyword in ("anyOf", "oneOf"):
-            if keyword in own:
+            if keyword in own and (enum := self._as_enum(schema, keyword)):
+                found = self._joined(found, [(enum,)])
+            elif keyword in own:
                 branches = [
                     [self._as_branch(o, schema) for o in self._expand(b, inside, exclusive)] for b in own[keyword]
                 ]
@@ -150,6 +153,21 @@ class SchemaReader:
         if schema.get("nullable") is True and found != [()]:
             return [*found, (self.made({"type": "null"}),)]
         return found
+
+    def _as_enum(self, union: Keywords, keyword: str) -> Keywords | None:
+        """A union of listed values, which is how each gets a title, is one `enum` however many there are."""
+        values: list[Any] = []
+        holders: Counter[Hashable] = Counter()
+        for branch in union[keyword]:
+            if not (isinstance(branch, dict) and EFFECTIVE.intersection(branch) <= {"const", "enum", "type"}):
+                return None
+            self.check(branch)
+            if (listed := keywords.listed((branch,))) is None:
+                return None
+            values += listed
+            holders.update(set(map(keywords.identity, listed)))
+        kept = [value for value in values if keyword == "anyOf" or holders[keywords.identity(value)] == 1]
+        return self.made({"enum": kept}, union)
 
     def _as_branch(self, option: Plain, union: Keywords) -> Plain:
         """A branch keeps the order of the properties that are its own. The others are optional ones of the union."""
@@ -177,7 +195,21 @@ class SchemaReader:
                 if not exclusive((branches[first], branches[second], *tag)):
                     rules[first].append(self.made({"not": branches[second]}, schema))
                     rules[second].append(self.made({"not": branches[first]}, schema))
-        return [[tuple(rule)] for rule in rules]
+        ways = [[tuple(rule)] for rule in rules]
+        for index, branch in enumerate(branches):
+            if tag and (untagged := self._untagged(branch, tag, exclusive)) is not None:
+                others = [*branches[:index], *branches[index + 1 :]]
+                rivals = (other for other in others if not exclusive((branch, other, *untagged)))
+                ways[index].append((*untagged, *(self.made({"not": rival}, schema) for rival in rivals)))
+        return ways
+
+    def _untagged(self, branch: Schema, tag: Plain, exclusive: Exclusive) -> Plain | None:
+        """What marks a branch's values that can hold no tag, such as the null of a nullable union, if it has any."""
+        if exclusive((branch, *tag)):
+            return ()
+        stated = (keywords.types(plain) for plain in self.alternatives((branch,)) if keywords.every(plain, "type"))
+        others = sorted(set().union(*stated) - {"object"})
+        return (self.made({"type": others}),) if others else None
 
     def _joined(self, these: list[Plain], those: list[Plain]) -> list[Plain]:
         self.spend(len(these) * len(those))

@@ -18,6 +18,8 @@ INTEGER, STRING = {"type": "integer"}, {"type": "string"}
 RANGE = {"type": "object", "properties": {"end": INTEGER, "start": INTEGER}}
 PERSON = {"type": "object", "properties": {"name": STRING, "age": INTEGER}, "required": ["age", "name"]}
 SET = {"type": "array", "uniqueItems": True}
+CAT, DOG = ({"type": "object", "properties": {"kind": {"const": kind}}} for kind in ("cat", "dog"))
+TAGGED = {"discriminator": {"propertyName": "kind"}}
 COLOURS = SET | {"items": {"enum": ["red", "green"]}}
 
 
@@ -80,6 +82,29 @@ def test_a_document_is_allowed_in_some_order_exactly_when_it_is_valid(seeds):
         ({"minProperties": 3}, ['{"a":1,"b":1,"c":1}'], ['{"a":1,"b":1}', '{"a":1,"b":1,"a":1}']),
         ({"oneOf": [{"format": "date"}, {"format": "date-time"}]}, ['"2024-02-29"', '"2024-02-29T10:00:00Z"'], ["1"]),
         ({"oneOf": [INTEGER, {"type": "number"}]}, ["1.5"], ["1", "1.0"]),
+        (TAGGED | {"oneOf": [CAT, DOG, {"type": "null"}]}, ["null", '{"kind":"dog"}'], ["{}", "1"]),
+        (TAGGED | {"oneOf": [CAT | {"nullable": True}, DOG]}, ["null", '{"kind":"cat"}'], ["{}"]),
+        (TAGGED | {"oneOf": [CAT | {"nullable": True}, DOG | {"nullable": True}]}, ['{"kind":"cat"}'], ["null"]),
+        (
+            TAGGED | {"oneOf": [CAT, RANGE | {"required": ["end"], "additionalProperties": False}]},
+            ['{"kind":"cat","end":1}'],
+            ['{"end":1}'],
+        ),
+        (
+            TAGGED | {"oneOf": [CAT | {"required": ["kind"]}, RANGE | {"additionalProperties": False}]},
+            ['{"kind":"cat"}', '{"end":1}'],
+            ['{"kind":"dog"}'],
+        ),
+        ({"oneOf": [{"const": n, "title": f"Option {n}"} for n in range(2000)]}, ["0", "1999"], ["2000"]),
+        ({"oneOf": [{"enum": [1, 2, 2, "a"], "type": "integer"}, {"enum": [1.0, True]}]}, ["2", "true"], ["1", '"a"']),
+        ({"anyOf": [{"const": 1}, {"const": 1}, {"const": None}]}, ["1", "null"], ["2"]),
+        (
+            {"dependencies": {f"a{n}": {"required": [f"b{n}"]} for n in range(20)}},
+            ['{"a3":1,"b3":1}', '{"b4":1}', "1"],
+            ['{"a3":1,"b4":1}'],
+        ),
+        (INTEGER | {"minimum": 0, "maximum": 2**256 - 1}, [str(2**256 - 1)], [str(2**256)]),
+        (INTEGER | {"maximum": 10**30, "multipleOf": 3}, [str(10**30 - 1)], [str(10**30 - 2)]),
         ({"contains": {"const": 1}, "minContains": 0}, ["[]", "[2]"], []),
         (
             {"$schema": "http://json-schema.org/draft-07/schema#", "not": {"$ref": "#/s", "maxLength": 1}, "s": STRING},
@@ -172,6 +197,7 @@ def test_a_model_that_would_repeat_an_item_chooses_again_and_has_not_landed(rule
         ({"properties": {"a": {"format": "phone"}}}, "at #/properties/a: the format 'phone' is not known"),
         ({"items": {"not": SET}}, "at #/items/not: a value that is valid only because it breaks this uniqueItems"),
         ({"patternProperties": dict.fromkeys("abcdefgh", INTEGER)}, "at #: patternProperties overlap"),
+        ({"items": {"multipleOf": 2**20, "maximum": 2**36}}, "at #/items: multipleOf needs too many states to allow"),
     ],
 )
 def test_what_is_not_enforced_exactly_gets_a_warning_with_its_place(schema, warning):
@@ -190,7 +216,7 @@ def test_what_is_not_enforced_exactly_gets_a_warning_with_its_place(schema, warn
         {"type": "array", "minItems": 10**9},
         {"type": "array", "minItems": 10_000},
         {"patternProperties": {"(": {}}},
-        {"anyOf": [{"const": n} for n in range(600)]},
+        {"anyOf": [{"minimum": n} for n in range(600)]},
     ],
 )
 def test_a_refusal_names_its_place(fault):

@@ -62,6 +62,8 @@ def defs(**schemas):
         defs(a=MEANT, b={"$id": "b.json"} | ref("#/definitions/a")),
         defs(a=MEANT, b={"$id": "http://[junk"} | ref("#/definitions/a"), c={"$id": 7}),
         ref("a.json") | defs(a=MEANT | {"id": "a.json"}),
+        ref("#a") | {"components": {"schemas": {"a": MEANT | {"$anchor": "a"}}}},
+        ref("#a") | defs(a=MEANT | {"id": "#a"}) | {"x-unknown": DECOY | {"$anchor": "a"}},
         DRAFT7 | ref("a.json") | {"$defs": {"a": MEANT | {"$id": "a.json"}}},
         {"$id": "r"} | MEANT | defs(a={"$id": "r"} | ref("#")),
         {"properties": {"$id": {"type": "string"}, "a": ref("#/items")}, "items": MEANT},
@@ -77,7 +79,7 @@ def test_a_reference_leads_where_its_author_meant(document):
     assert target(document).get("title") == "meant"
 
 
-@pytest.mark.parametrize("keyword", ["const", "default", "examples", "enum", "x-unknown"])
+@pytest.mark.parametrize("keyword", ["const", "default", "examples", "enum", "example"])
 @pytest.mark.parametrize(("name", "reference"), [({"$anchor": "a"}, "#a"), ({"$id": "#a"}, "#a"), ({"$id": "a"}, "a")])
 def test_an_identifier_in_data_is_data(keyword, name, reference):
     data = {keyword: [DECOY | name] if keyword in ("examples", "enum") else DECOY | name}
