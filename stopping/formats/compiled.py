@@ -81,7 +81,8 @@ def _read(format: Format) -> tuple[str, Layout | Text | None, tuple[str, ...]]:
         text = Text(regex, determinize(regexes, regex))
     except TooComplex:
         if not format.no_landing:
-            raise FormatError("too many states to plan an ending: lower its counts, or set format.no_landing") from None
+            way_out = "lower its counts, or switch landing off (format.no_landing)"
+            raise FormatError(f"too many states to plan an ending: {way_out}") from None
         text = None
     if regex == NOTHING or (text and not text.possible):
         raise FormatError("no text matches the pattern: correct it")

@@ -34,7 +34,8 @@ class Formatted(Guide):
             return None
         if (plan := self._document.plan()) is None:
             raise invalid(
-                Phrase("no way to close ", Field(self.field)), " was found: simplify it, or set format.no_landing"
+                Phrase("no way to close ", Field(self.field)),
+                " was found: simplify it, or switch landing off (format.no_landing)",
             )
         return len(plan)
 

@@ -141,7 +141,7 @@ class Segments(Guide):
                 format.field,
                 f" needs {needed} tokens to close but the token limit is {output.left}: raise ",
                 Field("stopping.max_tokens"),
-                ", shorten the prompt, or set format.no_landing",
+                ", shorten the prompt, or switch landing off (format.no_landing)",
             )
 
     def room_to_close(self) -> int:

@@ -28,7 +28,9 @@ from tests.running import PATIENCE, STOPLINE, serving
 from tests.scripted import chain
 
 # The docs leave these to the server, and only a client makes a stream.
-PRIVATE = re.compile(r"Generation\.(free_run|look_ahead)|\bcompiled=|format_vocabulary|Stream\.__init__|is a object")
+PRIVATE = re.compile(
+    r"Generation\.(free_run|look_ahead|heeds|room_to_close)|\bcompiled=|format_vocabulary|Stream\.__init__|is a object"
+)
 # Set on an instance, where a class does not show them.
 ATTRIBUTES = ("pieces", "special", "warnings", "started", "finish", "code", "details", "retry_after")
 PROTOCOLS = ("init", "len", "iter", "next", "aiter", "anext", "enter", "exit", "aenter", "aexit")

@@ -214,13 +214,20 @@ def test_bad_device_sampling_is_left_to_the_host_with_a_warning(folder, replays,
     assert first_token(served) == Reference(folder).logits(TOKENS[:2])[-1].argmax()
 
 
+class Named(str):
+    """Stands for a back end that has read every tensor."""
+
+    __slots__ = ()
+    left_over = ()
+
+
 @pytest.fixture
 def seeming_gpu(monkeypatch):
     """Loading finds a GPU. Without a real one the model stays on the CPU, and the torch back end is only named."""
     opened = backend.open_backend
     monkeypatch.setattr(loading, "_has_cuda", lambda: True)
     monkeypatch.setattr(backend, "open_backend", lambda model, tensors, _, *rest: opened(model, tensors, DEVICE, *rest))
-    monkeypatch.setattr(torch_backend, "TorchBackend", lambda folder, size, device, *_: f"torch on {device}")
+    monkeypatch.setattr(torch_backend, "TorchBackend", lambda folder, size, device, *_: Named(f"torch on {device}"))
 
 
 @pytest.mark.parametrize("attend", [lambda spec, qkv, *_: qkv[:, :64], lambda *_: 1 / 0], ids=["wrong", "raises"])
