@@ -93,7 +93,7 @@ EFFECTIVE = frozenset([*_FORMS, *Derived, "nullable"])
 _OF_ARRAYS = "items prefixItems minItems maxItems uniqueItems contains"
 _OF_OBJECTS = (
     "properties patternProperties additionalProperties propertyNames required minProperties maxProperties "
-    "dependencies dependentRequired"
+    "dependencies dependentRequired dependentSchemas"
 )
 OF_CONTAINERS = {
     "array": frozenset([*_OF_ARRAYS.split(), Derived.BREAKS_ITEMS]),

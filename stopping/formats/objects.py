@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from itertools import combinations
 
 from stopping.formats import keywords
 from stopping.formats.keywords import Conjunction, Derived, Plain
@@ -79,9 +80,8 @@ class ObjectBuilder:
             marks = [(mark, self._breaking(broken, matched.__contains__)) for mark, broken in self._marks]
             options = table.options(schemas, 0, marks)
             yield from (Member(key, 0, options) for key in self._keys(self._naming, free))
-            for mark, broken in self._marks:
-                naming = self._names_breaking(broken, *keywords.every(self._plain, "propertyNames"))
-                yield from (Member(key, 0, table.options(schemas, mark, marks)) for key in self._keys(naming, free))
+            for bits, naming in self._misnamings:
+                yield from (Member(key, 0, table.options(schemas, bits, marks)) for key in self._keys(naming, free))
 
     def _name_classes(self) -> list[tuple[str, ...]]:
         """The sets of patterns that some name may match all of."""
@@ -109,9 +109,19 @@ class ObjectBuilder:
     def _naming(self) -> list[Plain]:
         return self._names(*keywords.every(self._plain, "propertyNames"))
 
-    def _names_breaking(self, broken: keywords.Keywords, *schemas: keywords.Schema) -> list[Plain]:
+    @cached_property
+    def _misnamings(self) -> list[tuple[int, list[Plain]]]:
+        """The marks that one name can earn by breaking `propertyNames`, each with the alternatives for that name."""
+        own, negated = keywords.every(self._plain, "propertyNames"), self._table.reader.negated
+        opposites = {mark: negated(broken.get("propertyNames", True)) for mark, broken in self._marks}
+        marks = [mark for mark, opposite in opposites.items() if opposite is not False]
+        most = len(marks) if 2 ** len(marks) <= MAX_NAME_CLASSES else 1
+        groups = (group for size in range(most) for group in combinations(marks, size + 1))
+        return [(sum(group), self._names(*own, *(opposites[mark] for mark in group))) for group in groups]
+
+    def _names_breaking(self, broken: keywords.Keywords) -> list[Plain]:
         opposite = self._table.reader.negated(broken.get("propertyNames", True))
-        return [] if opposite is False else self._names(*schemas, opposite)
+        return [] if opposite is False else self._names(opposite)
 
     def _names(self, *schemas: keywords.Schema) -> list[Plain]:
         """The alternatives for a name that satisfies `schemas`."""

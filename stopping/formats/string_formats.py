@@ -57,8 +57,8 @@ def _uri(letters: str, *, relative: bool) -> str:
     """One that a URL parser takes too: it has more than a scheme, a host where the web needs one, and a real port."""
     plain = f"[a-zA-Z0-9{letters}._~!$&'()*+,;=-]|{_ENCODED}"
     character, inner = f"({plain}|[:@])", f"[a-zA-Z0-9{letters}_]"
-    # A last label that starts with a digit may be read as part of an IPv4 address.
-    host = rf"({inner}(-*{inner})*\.)*[a-zA-Z{letters}_](-*{inner})*\.?"
+    # A last label that is a number, in decimal or after 0x, is read as part of an IPv4 address.
+    host = rf"({inner}(-*{inner})*\.)*(([1-9]|0[0-9])[0-9-]*)?[a-zA-Z{letters}_](-*{inner})*\.?"
     authority = rf"//(({plain}|:)+@)?({host}|{_IPV4}|\[({_IPV6_ALONE})\]){_PORT}"
     hostless = _scheme_other_than({"http", "https", "ws", "wss", "ftp", "file"})
     starts = [

@@ -103,6 +103,13 @@ def test_a_document_is_allowed_in_some_order_exactly_when_it_is_valid(seeds):
             ['{"a3":1,"b3":1}', '{"b4":1}', "1"],
             ['{"a3":1,"b4":1}'],
         ),
+        ({"dependentSchemas": {"a": {"required": ["b"]}}}, ['{"b":1,"a":1}'], ['{"a":1}']),
+        (
+            {"maxProperties": 1, "allOf": [{"not": {"propertyNames": {"pattern": start}}} for start in ("^a", "^b")]},
+            ['{"z":1}'],
+            ['{"a":1}', "{}"],
+        ),
+        ({"format": "uri"}, ['"s3://2024-logs/x"'], ['"http://a.123/"', '"http://a.0xf/"']),
         (INTEGER | {"minimum": 0, "maximum": 2**256 - 1}, [str(2**256 - 1)], [str(2**256)]),
         (INTEGER | {"maximum": 10**30, "multipleOf": 3}, [str(10**30 - 1)], [str(10**30 - 2)]),
         ({"contains": {"const": 1}, "minContains": 0}, ["[]", "[2]"], []),
