@@ -1,4 +1,4 @@
-"""For each string format, a judge that shares nothing with its pattern, and raises for a text that is not valid."""
+"""Judges of string formats and multiples that share nothing with the product. Each raises for an invalid value."""
 
 import base64
 import re
@@ -6,11 +6,12 @@ import uuid
 import warnings
 from collections.abc import Callable
 from email.headerregistry import Address
+from fractions import Fraction
 from functools import partial
 from urllib.parse import quote
 
 import email_validator
-from jsonschema import Draft202012Validator, FormatChecker
+from jsonschema import Draft202012Validator, FormatChecker, ValidationError, validators
 from pydantic import IPvAnyAddress, NameEmail, TypeAdapter
 
 LONGEST_EMAIL_PART = 63
@@ -99,3 +100,12 @@ FORMAT_CHECKER = FormatChecker(())
 """The same judges, for jsonschema to apply within a document."""
 for _name in CHECKERS:
     FORMAT_CHECKER.checks(_name, raises=Exception)(partial(_passes, _name))
+
+
+def _decimal_multiple(validator, step, value, schema):
+    if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
+        yield ValidationError(f"{value} is not a multiple of {step}")
+
+
+DecimalValidator = validators.extend(Draft202012Validator, {"multipleOf": _decimal_multiple})
+"""jsonschema's own `multipleOf` divides floats, and so finds that 5.6 is no multiple of 0.1."""

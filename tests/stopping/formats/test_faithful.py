@@ -1,6 +1,5 @@
 """A format changes no valid answer, and lets no invalid one through, whatever logic its schema has."""
 
-import itertools
 import json
 import random
 
@@ -51,7 +50,7 @@ def test_a_document_is_allowed_in_some_order_exactly_when_it_is_valid(seeds):
             assert "no document satisfies" in str(refusal) and not any(map(is_valid, values)), seed  # noqa: PT017, PT018
             continue
         for value in values:
-            is_allowed = any(accepts(format, json.dumps(each)) for each in itertools.islice(logic.orders(value), 200))
+            is_allowed = any(accepts(format, json.dumps(each)) for each in logic.orders(value))
             assert is_allowed == is_valid(value) or (format.warnings and not is_allowed), (seed, value)
         for spare in (0, 20):
             assert is_valid(json.loads(land_badly(format, rng, spare, single_bytes()))), seed

@@ -13,7 +13,7 @@ from stopping.formats.limits import MAX_NESTING
 from stopping.formats.walker import Walker
 from stopping.text.vocabulary import Vocabulary
 from tests.stopping.formats import schemas
-from tests.stopping.formats.checkers import FORMAT_CHECKER
+from tests.stopping.formats.checkers import FORMAT_CHECKER, DecimalValidator
 from tests.stopping.formats.driving import (
     accepts,
     after,
@@ -42,7 +42,7 @@ def test_every_walk_ends_in_a_valid_document_and_first_plans_are_short(seeds):
     for seed in seeds:
         rng = random.Random(seed)
         schema, shortest = schemas.generate(rng)
-        validator = jsonschema.Draft202012Validator(schema, format_checker=FORMAT_CHECKER)
+        validator = DecimalValidator(schema, format_checker=FORMAT_CHECKER)
         validator.validate(shortest)
         format, text = compiled(schema), schemas.compact(shortest)
         assert accepts(format, text), seed
