@@ -1,5 +1,6 @@
 """Formats on a real model: validity under tight budgets, accuracy, throughput, and what a costly one does to others."""
 
+import argparse
 import itertools
 import json
 import random
@@ -12,10 +13,10 @@ from functools import partial
 import grpc
 import jsonschema
 
+from bench.options import add_server_options, serving_as_asked
 from bench.schemas import SCHEMAS, Person
 from bench.timing import Timed, chat, fixed_length, fresh_prompt, milliseconds, timed, together
 from stopline.v1 import generation_pb2 as pb
-from tests.running import SMOL, serving
 
 COSTLY = {
     "400 optional properties": {
@@ -146,7 +147,9 @@ def _first_tokens(stub, start):
 
 
 def main():
-    with serving(SMOL, "--speculation", "off") as server:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_server_options(parser)
+    with serving_as_asked(parser.parse_args(), "--speculation", "off") as server:
         for part in (validity, accuracy, throughput, delays):
             part(server.stub)
 

@@ -20,9 +20,9 @@ from functools import cached_property, partial
 import grpc
 
 from bench.formats import is_valid
+from bench.options import add_server_options, serving_as_asked
 from bench.schemas import SCHEMAS
 from stopline.v1 import generation_pb2 as pb
-from tests.running import SMOL, serving
 
 SUBJECTS = (
     *("how tides work", "the history of printing", "why leaves change colour", "how vaccines work"),
@@ -123,6 +123,7 @@ def main():
     parser.add_argument("--answers", type=int, default=300, help="JSON answers that land; other rows have a quarter")
     parser.add_argument("--streams", type=int, default=8)
     parser.add_argument("--seconds", type=float, default=1.5, help="the mean time allowed; prose gets twice that")
+    add_server_options(parser)
     flags = parser.parse_args()
     many, few = flags.answers, max(flags.streams, flags.answers // 4)
     rows = [
@@ -132,7 +133,7 @@ def main():
         ("prose, landing", prose(few, 2 * flags.seconds), True, False),
         ("prose, without", prose(few, 2 * flags.seconds), False, False),
     ]
-    with serving(SMOL) as server, ThreadPoolExecutor(flags.streams) as pool:
+    with serving_as_asked(flags) as server, ThreadPoolExecutor(flags.streams) as pool:
         # No time limit interrupts compiling, and a deployment's schemas have been seen before.
         for case in documents(len(SCHEMAS), 0.01):
             ask(server.stub, True, False, case)

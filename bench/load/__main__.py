@@ -7,8 +7,8 @@ from pathlib import Path
 
 from bench.load import ghz
 from bench.load.ghz import OK, REFUSED, percentile
+from bench.options import add_server_options, serving_as_asked
 from service.settings import whole_number
-from tests.running import SMOL, serving
 
 # Each config, and the reasons for which its answers may end.
 PLAIN_RUNS = {
@@ -31,7 +31,7 @@ def main():
     # Drafts make greedy answers to random prompts, which repeat themselves, unfairly fast.
     flags = ["--host", "127.0.0.1", "--speculation", "off", *(["--max-requests", 8] if options.short else [])]
     faults = []
-    with serving(options.model, *flags, *options.server_flags) as server:
+    with serving_as_asked(options, *flags) as server:
         for name in options.only or RUNS:
             found = overload(server, options) if name == "overload" else plain(server, name, options)
             faults += [f"{name}: {fault}" for fault in found]
@@ -44,14 +44,13 @@ def main():
 def read_options():
     parser = argparse.ArgumentParser(prog="python -m bench.load", description=__doc__)
     add = parser.add_argument
-    add("--model", default=SMOL, help="a Hugging Face model name, or a folder (default: %(default)s)")
+    add_server_options(parser)
     add("--only", action="append", choices=RUNS, help="make just this run; may be repeated")
     add("--short", action="store_true", help="a few calls of each kind: checks the statuses, measures nothing")
     add("--seconds", type=whole_number(1, 600), help="the length of the open loop (default: 60)")
     add("--timeout", type=whole_number(1, 600), default=300, help="an overload call's deadline (default: 300 s)")
     add("--strict", action="store_true", help="also fail if the overload run misses a target")
     add("--keep", type=Path, metavar="FOLDER", help="keep ghz's reports here")
-    add("server_flags", nargs="*", metavar="-- FLAG", help="more flags for `stopline serve`")
     return parser.parse_args()
 
 

@@ -14,6 +14,7 @@ from stopping import Format, Generation, InvalidRequest, Model, Rules, Vocabular
 from tests.end_to_end.calls import COUNT, ENDLESS
 from tests.end_to_end.web import COMPLETIONS, ask
 from tests.manual import PAGES, ROOT, blocks, examples, read, run_python, run_shell
+from tests.published import smol_folder
 from tests.running import SMOL, STOPLINE, serving
 from tests.scripted import chain
 
@@ -22,7 +23,7 @@ RECIPES = examples("docs/recipes.md", "python")
 
 @pytest.fixture(scope="module")
 def smol():
-    with serving(SMOL, "--max-context", 512, "--kv-cache-tokens", 1024) as server:
+    with serving(smol_folder(), "--model-aliases", SMOL, "--max-context", 512, "--kv-cache-tokens", 1024) as server:
         yield server
 
 

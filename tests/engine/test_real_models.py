@@ -1,9 +1,6 @@
 """Published checkpoints say, token for token, what float32 transformers says."""
 
-from pathlib import Path
-
 import pytest
-from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
 from tests.engine.driving import (
@@ -17,6 +14,7 @@ from tests.engine.driving import (
     reference,
     tokens_of,
 )
+from tests.published import WEIGHTS, folder_of
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 PROMPTS = [
@@ -32,7 +30,7 @@ COUNT = 24
     ("name", "backend"), [(SMOL, "kernels"), (GPT2, "torch"), pytest.param(SMOL, "torch", marks=pytest.mark.slow)]
 )
 def test_greedy_tokens_are_transformers_alone_and_in_a_busy_batch(name, backend):
-    folder = Path(snapshot_download(name, allow_patterns=["config.json", "tokenizer.json", "model.safetensors"]))
+    folder = folder_of(name, *WEIGHTS)
     tokenizer, model = Tokenizer.from_file(str(folder / "tokenizer.json")), reference(folder)
     prompts = [tokenizer.encode(prompt).ids for prompt in PROMPTS]
     engine = engine_for(folder, backend, kv_cache_tokens=128, step_tokens=16, prefix_caching=False)

@@ -10,10 +10,10 @@ from service.commands import doctor, main
 from service.commands.doctor import probes
 from service.model import findings
 from service.model.checkpoint import read_checkpoint
-from service.model.download import find_model
 from stopline import Client
 from stopline.v1 import generation_pb2 as pb
 from stopping import Vocabulary
+from tests.published import smol_folder
 from tests.running import SMOL, serving
 from tests.scripted import chain, tape
 
@@ -60,7 +60,7 @@ def scripted(tmp_path):
 
 @pytest.fixture
 def smol_copy(tmp_path):
-    for path in find_model(SMOL, None, False).iterdir():
+    for path in smol_folder().iterdir():
         (tmp_path / path.name).symlink_to(path)
     return tmp_path
 
@@ -141,7 +141,7 @@ def test_every_kind_of_finding_can_be_accepted():
 
 
 def test_the_untouched_real_configuration_passes(run):
-    status, result = run("--model", SMOL, "--static", "--json")
+    status, result = run("--model", smol_folder(), "--static", "--json")
     assert (status, result["findings"], len(result["end_tokens"])) == (0, [], 1)
 
 

@@ -1,16 +1,15 @@
 """Chat encoding is transformers', except that a message can never hold a special token."""
 
 import json
-from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 
 from service.errors import CannotStart
 from service.model.chat import ChatEncoder, ChatTemplate
 from service.model.checkpoint import read_checkpoint
 from stopping import InvalidRequest, Vocabulary
-from tests.running import SMOL
+from tests.published import smol_folder
 from tests.scripted import tape
 
 LLAMA_2_TEMPLATE = (
@@ -30,19 +29,15 @@ CHATS = [
 ]
 
 
-def download(name):
-    return Path(snapshot_download(name, allow_patterns=["config.json", "tokenizer*.json", "special_tokens_map.json"]))
-
-
 @pytest.fixture(scope="module", params=["smol", "byte-level", "sentencepiece", "unigram"])
 def folder(request, tmp_path_factory):
     if request.param == "smol":
-        return download(SMOL)
+        return smol_folder()
     folder = tmp_path_factory.mktemp("chat")
     if request.param != "unigram":
         tape.build(folder, [], request.param)
         return folder
-    (folder / "tokenizer.json").symlink_to(download("FacebookAI/xlm-roberta-base") / "tokenizer.json")
+    (folder / "tokenizer.json").symlink_to(hf_hub_download("FacebookAI/xlm-roberta-base", "tokenizer.json"))
     about = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": LLAMA_2_TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(about | {"tokenizer_class": "PreTrainedTokenizerFast"}))
     (folder / "config.json").write_text("{}")
