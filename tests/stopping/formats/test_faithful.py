@@ -38,7 +38,7 @@ def test_a_valid_document_comes_through_byte_for_byte(seeds):
         assert (played.text, played.finish.truncated, played.finish.overruled_tokens) == (text, False, 0), seed
 
 
-@sweep(range(40), range(40, 1200))
+@sweep(range(15), range(15, 1200))
 def test_a_document_is_allowed_in_some_order_exactly_when_it_is_valid(seeds):
     for seed in seeds:
         rng = random.Random(seed)
@@ -124,7 +124,7 @@ def test_what_a_schema_allows(schema, good, bad):
     assert [text for text in good + bad if accepts(format, text)] == good
 
 
-@pytest.mark.parametrize("count", [62, 64, 65, 300])
+@pytest.mark.parametrize("count", [62, 64, 65, pytest.param(300, marks=pytest.mark.slow)])
 def test_any_number_of_optional_properties_come_once_each_in_any_order(count):
     names = [f"p{n}" for n in range(count)]
     format = compiled({"properties": dict.fromkeys(names, INTEGER), "required": ["p1"], "additionalProperties": False})
@@ -174,6 +174,7 @@ def test_a_closing_of_different_items_avoids_reserved_tokens():
     assert bytes(document.plan()) == b"1]"
 
 
+@pytest.mark.slow
 def test_a_hundred_different_items_land_from_any_point():
     schema = SET | {"items": {"type": "integer", "minimum": 1, "maximum": 100}, "minItems": 100}
     assert sorted(json.loads(land_badly(compiled(schema), random.Random(0), 5, single_bytes()))) == list(range(1, 101))
