@@ -8,8 +8,8 @@ import time
 from contextlib import closing
 from functools import partial
 
+from bench.options import add_server_options, serving_as_asked
 from bench.timing import Timed, fixed_length, fresh_prompt, timed, together
-from tests.running import SMOL, serving
 
 LENGTH = 128
 
@@ -29,11 +29,11 @@ def over_http(port, start):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=SMOL)
+    add_server_options(parser)
     parser.add_argument("--streams", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=7)
     flags = parser.parse_args()
-    with serving(flags.model, "--speculation", "off") as server:
+    with serving_as_asked(flags, "--speculation", "off") as server:
         askers = {"HTTP": partial(over_http, server.http_port), "gRPC": partial(timed, server.stub)}
         rates = {name: [] for name in askers}
         # The first round is a warm-up, and the order alternates.

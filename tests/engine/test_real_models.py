@@ -15,8 +15,9 @@ from tests.engine.driving import (
     tokens_of,
 )
 from tests.published import WEIGHTS, folder_of
+from tests.running import SMOL
 
-SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
+GPT2 = "openai-community/gpt2"
 PROMPTS = [
     "The three laws of motion, as Newton first wrote them down, are",
     "def fibonacci(n):\n    if n < 2:\n        return",
