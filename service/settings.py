@@ -86,6 +86,7 @@ class Settings:
     revision: str | None = _setting(None, str, "REV", "the hub model's branch, tag or commit")
     trust_remote_code: bool = _setting(False, _switch, "", "run Python code that comes with the model")
     chat_template: str | None = _setting(None, str, "FILE|TEXT", "a Jinja chat template, in place of the model's own")
+    tool_syntax: str | None = _setting(None, str, "NAME", "how the model writes a tool call (default: its template's)")
     host: str = _setting("127.0.0.1", str, "ADDRESS", "where to listen; 0.0.0.0 or :: for all interfaces")
     port: int = _setting(DEFAULT_PORT, _port, "PORT", "the gRPC port; 0 takes a free one")
     http_port: int = _setting(8000, _port, "PORT", "the HTTP port; 0 takes a free one")
@@ -124,6 +125,7 @@ class Settings:
     strict_http: bool = _setting(
         False, _switch, "", "keep cut output from passing with clients that skip finish_reason"
     )
+    strict_tools: bool = _setting(False, _switch, "", "the default for tools.enforce: hold every call to its schema")
 
     max_requests: int = _setting(2048, _count, "N", "calls that may be open at once")
     max_waiting_tokens: int = _setting(32_768, _count, "TOKENS", "prompt tokens that may wait for their first token")

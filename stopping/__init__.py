@@ -5,14 +5,16 @@ The names below are the public ones, and docs/library.md describes them. Their m
 
 from stopping.adapter import TransformersAdapter
 from stopping.errors import InvalidRequest
-from stopping.events import Constraint, Finish, Progress, Reason, Snapshot
+from stopping.events import Constraint, CutCall, Finish, Progress, Reason, Snapshot, ToolCall
 from stopping.formats import Format
 from stopping.generation import Generation
 from stopping.request import EosRamp, Model, Reasoning, Repetition, Rules, Steer
 from stopping.text.vocabulary import Vocabulary
+from stopping.tools import Tool, Tools
 
 __all__ = [
     "Constraint",
+    "CutCall",
     "EosRamp",
     "Finish",
     "Format",
@@ -26,6 +28,9 @@ __all__ = [
     "Rules",
     "Snapshot",
     "Steer",
+    "Tool",
+    "ToolCall",
+    "Tools",
     "TransformersAdapter",
     "Vocabulary",
 ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ class Reason(enum.Enum):
     REPETITION = enum.auto()
     CANCELLED = enum.auto()
     SHUTDOWN = enum.auto()
+    TOOL_CALL = enum.auto()
 
     @property
     def truncated(self) -> bool:
@@ -27,6 +29,31 @@ class Reason(enum.Enum):
 
 
 _COMPLETE = {Reason.EOS, Reason.STOP_STRING, Reason.STOP_TOKEN, Reason.STOP_PATTERN, Reason.FORMAT_COMPLETE}
+_COMPLETE |= {Reason.TOOL_CALL}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ToolCall:
+    """A call that the model finished."""
+
+    id: str
+    name: str
+    # A JSON object.
+    arguments: str
+    # How many calls came before it, in earlier parts too.
+    index: int
+    # How many characters of this part's text came before it.
+    text_offset: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CutCall:
+    """A call that the model had not finished, or a scrap that could have become one."""
+
+    # Empty unless the model got as far as that.
+    name: str
+    # What the model wrote, markers included.
+    text: str
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -66,6 +93,9 @@ class Finish:
     reasoning_open: bool = False
     held_text: str = ""
     snapshot: Snapshot | None = None
+    # All of this part's calls.
+    tool_calls: tuple[ToolCall, ...] = ()
+    cut_call: CutCall | None = None
 
     @property
     def truncated(self) -> bool:
@@ -79,6 +109,34 @@ class Progress(NamedTuple):
     text: str
     reasoning_text: str
     finish: Finish | None
+
+    @property
+    def tool_calls(self) -> tuple[ToolCall, ...]:
+        """The calls that these tokens closed. They are no item of the tuple, which callers unpack."""
+        return ()
+
+
+class _ProgressWithCalls(Progress):
+    tool_calls: tuple[ToolCall, ...] = ()
+
+
+def with_calls(progress: Progress, calls: Sequence[ToolCall]) -> Progress:
+    if not calls:
+        return progress
+    made = _ProgressWithCalls(*progress)
+    made.tool_calls = tuple(calls)
+    return made
+
+
+def join_progress(steps: Sequence[Progress]) -> Progress:
+    """Steps that followed each other, as one."""
+    joined = Progress(
+        tuple(token for step in steps for token in step.tokens),
+        "".join(step.text for step in steps),
+        "".join(step.reasoning_text for step in steps),
+        steps[-1].finish if steps else None,
+    )
+    return with_calls(joined, [call for step in steps for call in step.tool_calls])
 
 
 class Constraint(NamedTuple):

@@ -12,6 +12,7 @@ from stopping.formats import CompiledFormat, Format, FormatVocabulary, compile_f
 from stopping.pretrained import read_context, read_end_tokens, read_vocabulary
 from stopping.regex import Patterns, compile_patterns
 from stopping.text.vocabulary import Vocabulary
+from stopping.tools import CompiledTool, Tools, compile_tools
 from stopping.values import check_count, check_switch, check_texts
 
 
@@ -23,6 +24,8 @@ class Model:
     _: KW_ONLY
     # The most tokens that any one generation may have. None leaves that to the context.
     cap: int | None = None
+    # How it writes a tool call, for `Tools` that name no syntax.
+    tool_syntax: str = ""
 
     @classmethod
     def from_transformers(cls, tokenizer: Any, config: Any, generation_config: Any) -> Model:
@@ -76,11 +79,14 @@ class Rules:
     format: Format | None = None
     resumable: bool = False
     land_on_time: bool = False
+    tools: Tools | None = None
 
     def __post_init__(self) -> None:
         _make_tuples(self, "stopping", "stop_strings", "stop_token_ids", "stop_patterns")
         if not isinstance(self.format, Format | None):
             raise invalid("format", f' is a {type(self.format).__name__}: give a Format("json_schema", text)')
+        if not isinstance(self.tools, Tools | None):
+            raise invalid("tools", f" is a {type(self.tools).__name__}: give Tools(definitions=[Tool(...)])")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -110,9 +116,11 @@ def _make_tuples(record: Rules | Steer, part: str, *fields: str) -> None:
 class Compiled(NamedTuple):
     patterns: Patterns | None = None
     format: CompiledFormat | None = None
+    # One for each of the definitions.
+    tools: tuple[CompiledTool, ...] = ()
 
 
-def compile_rules(stop_patterns: tuple[str, ...], format: Format | None) -> Compiled:
+def compile_rules(stop_patterns: tuple[str, ...], format: Format | None, tools: Tools | None = None) -> Compiled:
     """The costly part of setting up a generation. It needs no model and can be pickled, so it can run elsewhere."""
     patterns = compile_patterns(stop_patterns) if stop_patterns else None
-    return Compiled(patterns, compile_format(format) if format else None)
+    return Compiled(patterns, compile_format(format) if format else None, compile_tools(tools) if tools else ())

@@ -10,19 +10,21 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from service.calls.dispatcher import Dispatcher, here_or_in_thread
 from service.calls.writers import Writers
 from service.errors import CallError, Status, log_fault
+from service.http.anthropic import Anthropic
 from service.http.choices import Choices
 from service.http.errors import Refusal, error_headers, error_status
 from service.http.exchange import Exchange
 from service.http.fields import parse_body
 from service.http.openai import OpenAI
 from service.http.protocol import JSON, GenerateRoute, HttpProtocol, LookupRoute, Route, encode
+from service.http.responses import Responses
 from service.network.callers import Caller, Callers
 from service.settings import Settings
 from service.telemetry.metrics import Metrics
 from stopping.errors import excerpt
 
 # The first also words the error for a path that has no route.
-PROTOCOLS: tuple[Callable[[Settings], HttpProtocol], ...] = (OpenAI,)
+PROTOCOLS: tuple[Callable[[Settings], HttpProtocol], ...] = (OpenAI, Responses, Anthropic)
 PROBES = ("/health", "/live", "/metrics")
 LIGHT_BODY_BYTES = 4096
 RETRY_SECONDS = 1

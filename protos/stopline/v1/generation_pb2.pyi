@@ -7,6 +7,13 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class ToolChoice(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    TOOL_CHOICE_UNSPECIFIED: _ClassVar[ToolChoice]
+    TOOL_CHOICE_AUTO: _ClassVar[ToolChoice]
+    TOOL_CHOICE_REQUIRED: _ClassVar[ToolChoice]
+    TOOL_CHOICE_NONE: _ClassVar[ToolChoice]
+
 class FinishReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     FINISH_REASON_UNSPECIFIED: _ClassVar[FinishReason]
@@ -21,6 +28,11 @@ class FinishReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     FINISH_REASON_REPETITION: _ClassVar[FinishReason]
     FINISH_REASON_CANCELLED: _ClassVar[FinishReason]
     FINISH_REASON_SHUTDOWN: _ClassVar[FinishReason]
+    FINISH_REASON_TOOL_CALL: _ClassVar[FinishReason]
+TOOL_CHOICE_UNSPECIFIED: ToolChoice
+TOOL_CHOICE_AUTO: ToolChoice
+TOOL_CHOICE_REQUIRED: ToolChoice
+TOOL_CHOICE_NONE: ToolChoice
 FINISH_REASON_UNSPECIFIED: FinishReason
 FINISH_REASON_EOS: FinishReason
 FINISH_REASON_STOP_STRING: FinishReason
@@ -33,6 +45,7 @@ FINISH_REASON_TIME: FinishReason
 FINISH_REASON_REPETITION: FinishReason
 FINISH_REASON_CANCELLED: FinishReason
 FINISH_REASON_SHUTDOWN: FinishReason
+FINISH_REASON_TOOL_CALL: FinishReason
 
 class GenerateRequest(_message.Message):
     __slots__ = ("start", "steer", "cancel")
@@ -71,7 +84,7 @@ class CompleteResponse(_message.Message):
     def __init__(self, started: _Optional[_Union[Started, _Mapping]] = ..., output: _Optional[_Union[Delta, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("prompt", "tokens", "chat", "resume_token", "sampling", "stopping", "reasoning", "format", "resumable", "trace_eos", "logprobs", "cache_salt", "replay")
+    __slots__ = ("prompt", "tokens", "chat", "resume_token", "sampling", "stopping", "reasoning", "format", "resumable", "trace_eos", "logprobs", "cache_salt", "replay", "tools")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     CHAT_FIELD_NUMBER: _ClassVar[int]
@@ -85,6 +98,7 @@ class Start(_message.Message):
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     REPLAY_FIELD_NUMBER: _ClassVar[int]
+    TOOLS_FIELD_NUMBER: _ClassVar[int]
     prompt: str
     tokens: TokenIds
     chat: Chat
@@ -98,7 +112,60 @@ class Start(_message.Message):
     logprobs: Logprobs
     cache_salt: str
     replay: Replay
-    def __init__(self, prompt: _Optional[str] = ..., tokens: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., resume_token: _Optional[bytes] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., reasoning: _Optional[_Union[Reasoning, _Mapping]] = ..., format: _Optional[_Union[Format, _Mapping]] = ..., resumable: _Optional[bool] = ..., trace_eos: _Optional[bool] = ..., logprobs: _Optional[_Union[Logprobs, _Mapping]] = ..., cache_salt: _Optional[str] = ..., replay: _Optional[_Union[Replay, _Mapping]] = ...) -> None: ...
+    tools: Tools
+    def __init__(self, prompt: _Optional[str] = ..., tokens: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., resume_token: _Optional[bytes] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., reasoning: _Optional[_Union[Reasoning, _Mapping]] = ..., format: _Optional[_Union[Format, _Mapping]] = ..., resumable: _Optional[bool] = ..., trace_eos: _Optional[bool] = ..., logprobs: _Optional[_Union[Logprobs, _Mapping]] = ..., cache_salt: _Optional[str] = ..., replay: _Optional[_Union[Replay, _Mapping]] = ..., tools: _Optional[_Union[Tools, _Mapping]] = ...) -> None: ...
+
+class Tools(_message.Message):
+    __slots__ = ("definitions", "choice", "only", "parallel", "enforce", "syntax", "id_seed")
+    DEFINITIONS_FIELD_NUMBER: _ClassVar[int]
+    CHOICE_FIELD_NUMBER: _ClassVar[int]
+    ONLY_FIELD_NUMBER: _ClassVar[int]
+    PARALLEL_FIELD_NUMBER: _ClassVar[int]
+    ENFORCE_FIELD_NUMBER: _ClassVar[int]
+    SYNTAX_FIELD_NUMBER: _ClassVar[int]
+    ID_SEED_FIELD_NUMBER: _ClassVar[int]
+    definitions: _containers.RepeatedCompositeFieldContainer[Tool]
+    choice: ToolChoice
+    only: _containers.RepeatedScalarFieldContainer[str]
+    parallel: bool
+    enforce: bool
+    syntax: str
+    id_seed: str
+    def __init__(self, definitions: _Optional[_Iterable[_Union[Tool, _Mapping]]] = ..., choice: _Optional[_Union[ToolChoice, str]] = ..., only: _Optional[_Iterable[str]] = ..., parallel: _Optional[bool] = ..., enforce: _Optional[bool] = ..., syntax: _Optional[str] = ..., id_seed: _Optional[str] = ...) -> None: ...
+
+class Tool(_message.Message):
+    __slots__ = ("name", "description", "parameters", "strict")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
+    PARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    STRICT_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    description: str
+    parameters: str
+    strict: bool
+    def __init__(self, name: _Optional[str] = ..., description: _Optional[str] = ..., parameters: _Optional[str] = ..., strict: _Optional[bool] = ...) -> None: ...
+
+class ToolCall(_message.Message):
+    __slots__ = ("id", "name", "arguments", "index", "text_offset")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ARGUMENTS_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    TEXT_OFFSET_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    name: str
+    arguments: str
+    index: int
+    text_offset: int
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., arguments: _Optional[str] = ..., index: _Optional[int] = ..., text_offset: _Optional[int] = ...) -> None: ...
+
+class CutCall(_message.Message):
+    __slots__ = ("name", "text")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    text: str
+    def __init__(self, name: _Optional[str] = ..., text: _Optional[str] = ...) -> None: ...
 
 class Replay(_message.Message):
     __slots__ = ("fingerprint", "token_ids", "text_length", "reasoning_length", "interventions", "prompt_digest")
@@ -159,14 +226,20 @@ class Chat(_message.Message):
     def __init__(self, messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., enable_thinking: _Optional[bool] = ..., template_kwargs: _Optional[str] = ..., add_generation_prompt: _Optional[bool] = ..., continue_final_message: _Optional[bool] = ..., reasoning_effort: _Optional[str] = ...) -> None: ...
 
 class ChatMessage(_message.Message):
-    __slots__ = ("role", "content", "name")
+    __slots__ = ("role", "content", "name", "tool_calls", "tool_call_id", "reasoning")
     ROLE_FIELD_NUMBER: _ClassVar[int]
     CONTENT_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
+    TOOL_CALLS_FIELD_NUMBER: _ClassVar[int]
+    TOOL_CALL_ID_FIELD_NUMBER: _ClassVar[int]
+    REASONING_FIELD_NUMBER: _ClassVar[int]
     role: str
     content: str
     name: str
-    def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
+    tool_calls: _containers.RepeatedCompositeFieldContainer[ToolCall]
+    tool_call_id: str
+    reasoning: str
+    def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ..., name: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., tool_call_id: _Optional[str] = ..., reasoning: _Optional[str] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("temperature", "top_p", "top_k", "seed", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias")
@@ -306,7 +379,7 @@ class Started(_message.Message):
     def __init__(self, request_id: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., token_limit: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., seed: _Optional[int] = ..., fingerprint: _Optional[str] = ..., prompt_digest: _Optional[str] = ...) -> None: ...
 
 class Delta(_message.Message):
-    __slots__ = ("text", "token_ids", "reasoning_text", "eos_probabilities", "logprobs", "prompt_logprobs", "interventions")
+    __slots__ = ("text", "token_ids", "reasoning_text", "eos_probabilities", "logprobs", "prompt_logprobs", "interventions", "tool_calls")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     REASONING_TEXT_FIELD_NUMBER: _ClassVar[int]
@@ -314,6 +387,7 @@ class Delta(_message.Message):
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     INTERVENTIONS_FIELD_NUMBER: _ClassVar[int]
+    TOOL_CALLS_FIELD_NUMBER: _ClassVar[int]
     text: str
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     reasoning_text: str
@@ -321,7 +395,8 @@ class Delta(_message.Message):
     logprobs: _containers.RepeatedCompositeFieldContainer[TokenLogprob]
     prompt_logprobs: _containers.RepeatedCompositeFieldContainer[TokenLogprob]
     interventions: _containers.RepeatedCompositeFieldContainer[Intervention]
-    def __init__(self, text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., reasoning_text: _Optional[str] = ..., eos_probabilities: _Optional[_Iterable[float]] = ..., logprobs: _Optional[_Iterable[_Union[TokenLogprob, _Mapping]]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[TokenLogprob, _Mapping]]] = ..., interventions: _Optional[_Iterable[_Union[Intervention, _Mapping]]] = ...) -> None: ...
+    tool_calls: _containers.RepeatedCompositeFieldContainer[ToolCall]
+    def __init__(self, text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., reasoning_text: _Optional[str] = ..., eos_probabilities: _Optional[_Iterable[float]] = ..., logprobs: _Optional[_Iterable[_Union[TokenLogprob, _Mapping]]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[TokenLogprob, _Mapping]]] = ..., interventions: _Optional[_Iterable[_Union[Intervention, _Mapping]]] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ...) -> None: ...
 
 class TokenLogprob(_message.Message):
     __slots__ = ("token_id", "logprob", "top")
@@ -334,7 +409,7 @@ class TokenLogprob(_message.Message):
     def __init__(self, token_id: _Optional[int] = ..., logprob: _Optional[float] = ..., top: _Optional[_Iterable[_Union[TokenLogprob, _Mapping]]] = ...) -> None: ...
 
 class Finish(_message.Message):
-    __slots__ = ("reason", "truncated", "landed", "matched_text", "matched_token_id", "usage", "resume_token", "held_text", "reasoning_cut", "reasoning_open", "cut_pointer")
+    __slots__ = ("reason", "truncated", "landed", "matched_text", "matched_token_id", "usage", "resume_token", "held_text", "reasoning_cut", "reasoning_open", "cut_pointer", "cut_call", "tool_calls")
     REASON_FIELD_NUMBER: _ClassVar[int]
     TRUNCATED_FIELD_NUMBER: _ClassVar[int]
     LANDED_FIELD_NUMBER: _ClassVar[int]
@@ -346,6 +421,8 @@ class Finish(_message.Message):
     REASONING_CUT_FIELD_NUMBER: _ClassVar[int]
     REASONING_OPEN_FIELD_NUMBER: _ClassVar[int]
     CUT_POINTER_FIELD_NUMBER: _ClassVar[int]
+    CUT_CALL_FIELD_NUMBER: _ClassVar[int]
+    TOOL_CALLS_FIELD_NUMBER: _ClassVar[int]
     reason: FinishReason
     truncated: bool
     landed: bool
@@ -357,7 +434,9 @@ class Finish(_message.Message):
     reasoning_cut: bool
     reasoning_open: bool
     cut_pointer: str
-    def __init__(self, reason: _Optional[_Union[FinishReason, str]] = ..., truncated: _Optional[bool] = ..., landed: _Optional[bool] = ..., matched_text: _Optional[str] = ..., matched_token_id: _Optional[int] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., resume_token: _Optional[bytes] = ..., held_text: _Optional[str] = ..., reasoning_cut: _Optional[bool] = ..., reasoning_open: _Optional[bool] = ..., cut_pointer: _Optional[str] = ...) -> None: ...
+    cut_call: CutCall
+    tool_calls: int
+    def __init__(self, reason: _Optional[_Union[FinishReason, str]] = ..., truncated: _Optional[bool] = ..., landed: _Optional[bool] = ..., matched_text: _Optional[str] = ..., matched_token_id: _Optional[int] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., resume_token: _Optional[bytes] = ..., held_text: _Optional[str] = ..., reasoning_cut: _Optional[bool] = ..., reasoning_open: _Optional[bool] = ..., cut_pointer: _Optional[str] = ..., cut_call: _Optional[_Union[CutCall, _Mapping]] = ..., tool_calls: _Optional[int] = ...) -> None: ...
 
 class Usage(_message.Message):
     __slots__ = ("prompt_tokens", "completion_tokens", "reasoning_tokens", "cached_prompt_tokens", "overruled_tokens")
@@ -373,12 +452,28 @@ class Usage(_message.Message):
     overruled_tokens: int
     def __init__(self, prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., reasoning_tokens: _Optional[int] = ..., cached_prompt_tokens: _Optional[int] = ..., overruled_tokens: _Optional[int] = ...) -> None: ...
 
+class TokenizeRequest(_message.Message):
+    __slots__ = ("start",)
+    START_FIELD_NUMBER: _ClassVar[int]
+    start: Start
+    def __init__(self, start: _Optional[_Union[Start, _Mapping]] = ...) -> None: ...
+
+class TokenizeResponse(_message.Message):
+    __slots__ = ("token_ids", "context_tokens", "warnings")
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    context_tokens: int
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., context_tokens: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+
 class DescribeRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class DescribeResponse(_message.Message):
-    __slots__ = ("model", "fingerprint", "server_version", "backend", "device", "vocabulary_size", "has_chat_template", "end_tokens", "default_sampling", "reasoning", "limits")
+    __slots__ = ("model", "fingerprint", "server_version", "backend", "device", "vocabulary_size", "has_chat_template", "end_tokens", "default_sampling", "reasoning", "limits", "tool_syntax", "tool_note")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     SERVER_VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -390,6 +485,8 @@ class DescribeResponse(_message.Message):
     DEFAULT_SAMPLING_FIELD_NUMBER: _ClassVar[int]
     REASONING_FIELD_NUMBER: _ClassVar[int]
     LIMITS_FIELD_NUMBER: _ClassVar[int]
+    TOOL_SYNTAX_FIELD_NUMBER: _ClassVar[int]
+    TOOL_NOTE_FIELD_NUMBER: _ClassVar[int]
     model: str
     fingerprint: str
     server_version: str
@@ -401,7 +498,9 @@ class DescribeResponse(_message.Message):
     default_sampling: Sampling
     reasoning: Reasoning
     limits: Limits
-    def __init__(self, model: _Optional[str] = ..., fingerprint: _Optional[str] = ..., server_version: _Optional[str] = ..., backend: _Optional[str] = ..., device: _Optional[str] = ..., vocabulary_size: _Optional[int] = ..., has_chat_template: _Optional[bool] = ..., end_tokens: _Optional[_Iterable[_Union[EndToken, _Mapping]]] = ..., default_sampling: _Optional[_Union[Sampling, _Mapping]] = ..., reasoning: _Optional[_Union[Reasoning, _Mapping]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ...) -> None: ...
+    tool_syntax: str
+    tool_note: str
+    def __init__(self, model: _Optional[str] = ..., fingerprint: _Optional[str] = ..., server_version: _Optional[str] = ..., backend: _Optional[str] = ..., device: _Optional[str] = ..., vocabulary_size: _Optional[int] = ..., has_chat_template: _Optional[bool] = ..., end_tokens: _Optional[_Iterable[_Union[EndToken, _Mapping]]] = ..., default_sampling: _Optional[_Union[Sampling, _Mapping]] = ..., reasoning: _Optional[_Union[Reasoning, _Mapping]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., tool_syntax: _Optional[str] = ..., tool_note: _Optional[str] = ...) -> None: ...
 
 class EndToken(_message.Message):
     __slots__ = ("token_id", "text", "sources")
@@ -414,7 +513,7 @@ class EndToken(_message.Message):
     def __init__(self, token_id: _Optional[int] = ..., text: _Optional[str] = ..., sources: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Limits(_message.Message):
-    __slots__ = ("context_tokens", "max_tokens", "kv_cache_tokens", "max_message_bytes", "max_stop_strings", "max_stop_string_length", "max_stop_patterns", "max_top_logprobs")
+    __slots__ = ("context_tokens", "max_tokens", "kv_cache_tokens", "max_message_bytes", "max_stop_strings", "max_stop_string_length", "max_stop_patterns", "max_top_logprobs", "max_tools")
     CONTEXT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     KV_CACHE_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -423,6 +522,7 @@ class Limits(_message.Message):
     MAX_STOP_STRING_LENGTH_FIELD_NUMBER: _ClassVar[int]
     MAX_STOP_PATTERNS_FIELD_NUMBER: _ClassVar[int]
     MAX_TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOOLS_FIELD_NUMBER: _ClassVar[int]
     context_tokens: int
     max_tokens: int
     kv_cache_tokens: int
@@ -431,4 +531,5 @@ class Limits(_message.Message):
     max_stop_string_length: int
     max_stop_patterns: int
     max_top_logprobs: int
-    def __init__(self, context_tokens: _Optional[int] = ..., max_tokens: _Optional[int] = ..., kv_cache_tokens: _Optional[int] = ..., max_message_bytes: _Optional[int] = ..., max_stop_strings: _Optional[int] = ..., max_stop_string_length: _Optional[int] = ..., max_stop_patterns: _Optional[int] = ..., max_top_logprobs: _Optional[int] = ...) -> None: ...
+    max_tools: int
+    def __init__(self, context_tokens: _Optional[int] = ..., max_tokens: _Optional[int] = ..., kv_cache_tokens: _Optional[int] = ..., max_message_bytes: _Optional[int] = ..., max_stop_strings: _Optional[int] = ..., max_stop_string_length: _Optional[int] = ..., max_stop_patterns: _Optional[int] = ..., max_top_logprobs: _Optional[int] = ..., max_tools: _Optional[int] = ...) -> None: ...

@@ -49,6 +49,11 @@ class GenerationServiceStub:
                 request_serializer=stopline_dot_v1_dot_generation__pb2.DescribeRequest.SerializeToString,
                 response_deserializer=stopline_dot_v1_dot_generation__pb2.DescribeResponse.FromString,
                 _registered_method=True)
+        self.Tokenize = channel.unary_unary(
+                '/stopline.v1.GenerationService/Tokenize',
+                request_serializer=stopline_dot_v1_dot_generation__pb2.TokenizeRequest.SerializeToString,
+                response_deserializer=stopline_dot_v1_dot_generation__pb2.TokenizeResponse.FromString,
+                _registered_method=True)
 
 
 class GenerationServiceServicer:
@@ -76,6 +81,13 @@ class GenerationServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Tokenize(self, request, context):
+        """The tokens of a prompt or a chat, however long, without generating.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_GenerationServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -93,6 +105,11 @@ def add_GenerationServiceServicer_to_server(servicer, server):
                     servicer.Describe,
                     request_deserializer=stopline_dot_v1_dot_generation__pb2.DescribeRequest.FromString,
                     response_serializer=stopline_dot_v1_dot_generation__pb2.DescribeResponse.SerializeToString,
+            ),
+            'Tokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tokenize,
+                    request_deserializer=stopline_dot_v1_dot_generation__pb2.TokenizeRequest.FromString,
+                    response_serializer=stopline_dot_v1_dot_generation__pb2.TokenizeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -176,6 +193,33 @@ class GenerationService:
             '/stopline.v1.GenerationService/Describe',
             stopline_dot_v1_dot_generation__pb2.DescribeRequest.SerializeToString,
             stopline_dot_v1_dot_generation__pb2.DescribeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Tokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/stopline.v1.GenerationService/Tokenize',
+            stopline_dot_v1_dot_generation__pb2.TokenizeRequest.SerializeToString,
+            stopline_dot_v1_dot_generation__pb2.TokenizeResponse.FromString,
             options,
             channel_credentials,
             insecure,
