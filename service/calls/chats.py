@@ -11,7 +11,7 @@ from service.model.chat import ChatOptions, Turn
 from service.model.chat.options import EFFORT, KWARGS, THINKING, kwarg_field
 from service.model.loaded import LoadedModel
 from stopline.v1 import generation_pb2 as pb
-from stopping import Reasoning
+from stopping import Reasoning, Tools
 from stopping.errors import Field, Phrase, excerpt, invalid
 from stopping.segments.families import family_of
 
@@ -39,7 +39,9 @@ class ReadChat(NamedTuple):
     continued: Continued | None = None
 
 
-def read_chat(chat: pb.Chat, loaded: LoadedModel, check_length: Callable[[int], None]) -> ReadChat:
+def read_chat(
+    chat: pb.Chat, loaded: LoadedModel, check_length: Callable[[int], None], tools: Tools | None = None
+) -> ReadChat:
     """`check_length` is given a number of characters, before any work on that many. Raises `InvalidRequest`."""
     if loaded.chat is None:
         way_out = "send a prompt or tokens instead, or serve it with --chat-template"

@@ -41,6 +41,9 @@ class LoadedModel:
     fingerprint: str
     speculates: bool
     runs_ahead: bool
+    # Why tools are refused, if `model.tool_syntax` is empty. Otherwise, any prompt of ours that shows them.
+    tool_note: str
+    strict_tools: bool
 
 
 def assemble(checkpoint: Checkpoint, engine: Ready, settings: Settings) -> LoadedModel:
@@ -57,7 +60,7 @@ def assemble(checkpoint: Checkpoint, engine: Ready, settings: Settings) -> Loade
         if not sources.pop(token, None):
             raise CannotStart(f"--remove-end-tokens: {word!r} is not an end token; they are {sorted(sources)}")
     cap = min(settings.max_tokens or engine.context, engine.context)
-    model = Model(vocabulary, frozenset(sources), engine.context, cap=cap)
+    model = Model(vocabulary, frozenset(sources), engine.context, cap=cap, tool_syntax=settings.tool_syntax or "json-array")
     return LoadedModel(
         name=settings.model,
         model=model,
@@ -72,6 +75,8 @@ def assemble(checkpoint: Checkpoint, engine: Ready, settings: Settings) -> Loade
         fingerprint=_fingerprint(checkpoint.config, vocabulary, engine.weights_digest),
         speculates=_switch(settings.speculation, auto=engine.capabilities.batch_invariant),
         runs_ahead=_switch(settings.run_ahead, auto=engine.capabilities.accelerated),
+        tool_note="",
+        strict_tools=settings.strict_tools,
     )
 
 
