@@ -18,6 +18,9 @@ from service.network.callers import Caller
 from stopline.v1 import generation_pb2 as pb
 from stopping.errors import rename_fields
 
+# Well within the time after which proxies and clients give up on a silent stream.
+KEEP_ALIVE_SECONDS = 5
+
 
 class Choices:
     """Leaving the `with` block frees every call, however it is left."""
@@ -50,10 +53,9 @@ class Choices:
             await self._until(lambda call: call.started is not None)
         headers = {"x-request-id": calls[0].id}
         if request.stream:
-            # The second header keeps nginx from collecting the events.
-            headers |= {"cache-control": "no-cache", "x-accel-buffering": "no"}
-            await exchange.begin(200, "text/event-stream", headers)
-            await self._stream(exchange)
+            writer = self._writer()
+            await exchange.begin_stream(headers, writer.error_event)
+            await self._stream(exchange, writer)
         else:
             await self._until(lambda call: call.over)
             deltas = [call.take_delta() or pb.Delta() for call in calls]
@@ -75,8 +77,8 @@ class Choices:
             call.request, call.started, [rename_fields(warning, name_of) for warning in call.warnings]
         )
 
-    async def _stream(self, exchange: Exchange) -> None:
-        writer, running = self._writer(), dict(enumerate(self._calls))
+    async def _stream(self, exchange: Exchange, writer: ReplyWriter) -> None:
+        running, written_at = dict(enumerate(self._calls)), trio.current_time()
         sent = [SentOutput() for _ in self._calls]
         while running:
             self._news = news = trio.Event()
@@ -86,13 +88,19 @@ class Choices:
                     sent[index].add(delta)
                 # Some clients read no further than a finish_reason, and would never see the error.
                 chunk = partial(writer.chunk, index, delta, None if interrupted else call.finish)
-                await exchange.write(await here_or_in_thread(not delta.prompt_logprobs, chunk))
+                if events := await here_or_in_thread(not delta.prompt_logprobs, chunk):
+                    await exchange.write(events)
+                    written_at = trio.current_time()
                 if over and call.error and not interrupted:
                     raise renamed(call.error, partial(self._request.name_of, index))
                 if over:
                     del running[index]
             if running:
-                await news.wait()
+                with trio.move_on_at(written_at + KEEP_ALIVE_SECONDS):
+                    await news.wait()
+                if trio.current_time() >= written_at + KEEP_ALIVE_SECONDS:
+                    await exchange.write(writer.keep_alive())
+                    written_at = trio.current_time()
         if self._strict:
             await self._refuse_unfinished([output.joined() for output in sent])
         await exchange.write(writer.last_chunks())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -37,6 +37,8 @@ class Exchange:
         self.headers: dict[str, str] = {name.decode(): value.decode("latin-1") for name, value in scope["headers"]}
         self.connection = connection
         self.begun = False
+        # Once a stream has begun, how it tells of a failure.
+        self.error_event: Callable[[CallError], bytes] | None = None
         # Whether the caller is asked to take its next request to a new connection.
         self.last = trio.current_time() - connection.opened > (settings.max_connection_age or float("inf"))
         self._send, self._idle_timeout = send, settings.idle_timeout
@@ -60,6 +62,11 @@ class Exchange:
     async def respond(self, status: int, kind: str, body: bytes, headers: Mapping[str, str] | None = None) -> None:
         await self.begin(status, kind, {"content-length": str(len(body)), **(headers or {})})
         await self.write(body)
+
+    async def begin_stream(self, headers: Mapping[str, str], error_event: Callable[[CallError], bytes]) -> None:
+        self.error_event = error_event
+        # The second header keeps nginx from collecting the events.
+        await self.begin(200, "text/event-stream", {**headers, "cache-control": "no-cache", "x-accel-buffering": "no"})
 
     async def begin(self, status: int, kind: str, headers: Mapping[str, str]) -> None:
         self.begun = True

@@ -18,6 +18,8 @@ from stopline.v1 import generation_pb2 as pb
 
 Json = dict[str, Any]
 JSON = "application/json"
+# A comment, which readers of server-sent events skip.
+KEEP_ALIVE = b": keep-alive\n\n"
 
 # All ASCII: some readers of an event stream would take U+2028 for the end of a line.
 _encode = json.JSONEncoder(separators=(",", ":")).encode
@@ -27,9 +29,10 @@ def encode(value: Json) -> bytes:
     return _encode(value).encode()
 
 
-def event(value: Json) -> bytes:
+def event(value: Json, name: str = "") -> bytes:
     """A server-sent event."""
-    return f"data: {_encode(value)}\n\n".encode()
+    heading = f"event: {name}\n" if name else ""
+    return f"{heading}data: {_encode(value)}\n\n".encode()
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,10 +52,19 @@ class ReplyWriter(Protocol):
         """The arguments have an item for each choice."""
 
     def chunk(self, index: int, delta: pb.Delta, finish: pb.Finish | None) -> bytes:
-        """The events, if any, for what choice `index` has gained since its last chunk. `delta` may be empty."""
+        """The events, if any, for what choice `index` has gained since its last chunk. `delta` may be empty.
+
+        Each choice has its first chunk as soon as the stream begins.
+        """
 
     def last_chunks(self) -> bytes:
         """The events that follow the last choice's `Finish`. A stream that fails has none of them."""
+
+    def keep_alive(self) -> bytes:
+        """What is sent when nothing else has been for some seconds, as while a tool call is held."""
+
+    def error_event(self, error: CallError) -> bytes:
+        """The last event of a stream that has failed."""
 
 
 class HttpRequest(Protocol):
@@ -81,6 +93,37 @@ class GenerateRoute:
 
     path: str
     read: Callable[[Fields, LoadedModel], HttpRequest]
+    # Whether the rules of `--strict-http` hold without that flag.
+    strict: bool = False
+    method = "POST"
+
+
+@dataclass(frozen=True, slots=True)
+class TokenizeRequest:
+    """A request for a prompt's tokens, as a protocol has read it."""
+
+    start: pb.Start
+    # The caller's name for a field of `start`.
+    name_of: Callable[[str], str]
+    # Is given the tokens, and the warnings with the caller's names.
+    reply: Callable[[Sequence[int], Sequence[str]], Json]
+
+
+@dataclass(frozen=True, slots=True)
+class TokenizeRoute:
+    """A POST that needs a prompt's tokens, however many, and generates none. `read` is as in `GenerateRoute`."""
+
+    path: str
+    read: Callable[[Fields, LoadedModel], TokenizeRequest]
+    method = "POST"
+
+
+@dataclass(frozen=True, slots=True)
+class AnswerRoute:
+    """A POST that the protocol answers by itself. `answer` may run in a thread, and raises `Refusal`."""
+
+    path: str
+    answer: Callable[[Fields, LoadedModel], Json]
     method = "POST"
 
 
@@ -93,7 +136,7 @@ class LookupRoute:
     method = "GET"
 
 
-Route = GenerateRoute | LookupRoute
+Route = GenerateRoute | TokenizeRoute | AnswerRoute | LookupRoute
 
 
 class HttpProtocol(Protocol):
@@ -104,6 +147,3 @@ class HttpProtocol(Protocol):
 
     def error_body(self, error: CallError) -> Json:
         """The reply to a request that has failed. The error's fields already have the caller's names."""
-
-    def error_event(self, error: CallError) -> bytes:
-        """The last event of a stream that has failed."""

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
 import trio
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -12,21 +14,33 @@ from service.calls.writers import Writers
 from service.errors import CallError, Status, log_fault
 from service.http.anthropic import Anthropic
 from service.http.choices import Choices
-from service.http.errors import Refusal, error_headers, error_status
+from service.http.errors import Refusal, error_headers, error_status, renamed
 from service.http.exchange import Exchange
-from service.http.fields import parse_body
+from service.http.fields import Fields, parse_body
 from service.http.openai import OpenAI
-from service.http.protocol import JSON, GenerateRoute, HttpProtocol, LookupRoute, Route, encode
+from service.http.protocol import (
+    JSON,
+    AnswerRoute,
+    GenerateRoute,
+    HttpProtocol,
+    LookupRoute,
+    Route,
+    TokenizeRoute,
+    encode,
+)
 from service.http.responses import Responses
+from service.model.loaded import LoadedModel
 from service.network.callers import Caller, Callers
 from service.settings import Settings
 from service.telemetry.metrics import Metrics
-from stopping.errors import excerpt
+from stopping.errors import excerpt, rename_fields
+
+Read = TypeVar("Read")
 
 # The first also words the error for a path that has no route.
 PROTOCOLS: tuple[Callable[[Settings], HttpProtocol], ...] = (OpenAI, Responses, Anthropic)
 PROBES = ("/health", "/live", "/metrics")
-LIGHT_BODY_BYTES = 4096
+LIGHT_BODY_BYTES, LIGHT_TOKENS = 4096, 1024
 RETRY_SECONDS = 1
 
 
@@ -66,7 +80,7 @@ class Router:
         try:
             await self._answer(exchange, path, protocol, route)
         except CallError as error:
-            if self._strict and error.status is Status.UNAVAILABLE:
+            if self._is_strict(route) and error.status is Status.UNAVAILABLE:
                 # The retry must come on a new connection, which may reach another replica.
                 exchange.last, error.retry_after = True, RETRY_SECONDS
             await _fail(exchange, protocol, error)
@@ -99,10 +113,32 @@ class Router:
                 self._identify(exchange)
             name = path[len(route.path) + 1 :]
             await exchange.respond(200, JSON, encode(route.describe(name, self._dispatcher.loaded)))
+        elif isinstance(route, AnswerRoute):
+            _, reply = await self._admit(exchange, lambda body, loaded: encode(route.answer(body, loaded)))
+            await exchange.respond(200, JSON, reply)
+        elif isinstance(route, TokenizeRoute):
+            await self._tokenize(exchange, route)
         else:
             await self._generate(exchange, route)
 
     async def _generate(self, exchange: Exchange, route: GenerateRoute) -> None:
+        caller, request = await self._admit(exchange, route.read)
+        with self._metrics.counting_refusals():
+            self._dispatcher.check_room(calls=len(request.starts))
+        with Choices(request, caller, self._dispatcher, self._writers, self._is_strict(route)) as choices:
+            await choices.answer(exchange)
+
+    async def _tokenize(self, exchange: Exchange, route: TokenizeRoute) -> None:
+        _, request = await self._admit(exchange, route.read)
+        try:
+            tokens, warnings = await self._dispatcher.tokenize(request.start)
+        except CallError as error:
+            raise renamed(error, request.name_of) from None
+        reply = partial(request.reply, tokens, [rename_fields(warning, request.name_of) for warning in warnings])
+        await exchange.respond(200, JSON, await here_or_in_thread(len(tokens) <= LIGHT_TOKENS, lambda: encode(reply())))
+
+    async def _admit(self, exchange: Exchange, read: Callable[[Fields, LoadedModel], Read]) -> tuple[Caller, Read]:
+        """Who sent a POST, and what `read` makes of its body."""
         with self._metrics.counting_refusals():
             caller = self._identify(exchange)
             # The dispatcher counts a call from its start to its Finish, and a request is open for longer at both ends.
@@ -110,19 +146,19 @@ class Router:
                 raise CallError(Status.RESOURCE_EXHAUSTED, f"the server is full: {self._open} requests are open", 1)
             self._dispatcher.check_room()
             body, loaded = await exchange.read_body(), self._dispatcher.loaded
-            request = await here_or_in_thread(
-                len(body) <= LIGHT_BODY_BYTES, lambda: route.read(parse_body(body), loaded)
-            )
-            self._dispatcher.check_room(calls=len(request.starts))
-        with Choices(request, caller, self._dispatcher, self._writers, self._strict) as choices:
-            await choices.answer(exchange)
+            is_light = len(body) <= LIGHT_BODY_BYTES
+            return caller, await here_or_in_thread(is_light, lambda: read(parse_body(body), loaded))
+
+    def _is_strict(self, route: Route | None) -> bool:
+        return self._strict or (isinstance(route, GenerateRoute) and route.strict)
 
     def _identify(self, exchange: Exchange) -> Caller:
-        return self._callers.identify(exchange.headers, exchange.connection.certificate_name())
+        headers = exchange.headers
+        return self._callers.identify(headers, exchange.connection.certificate_name(), headers.get("x-api-key"))
 
 
 async def _fail(exchange: Exchange, protocol: HttpProtocol, error: CallError) -> None:
-    if exchange.begun:
-        await exchange.write(protocol.error_event(error))
-    else:
+    if exchange.error_event:
+        await exchange.write(exchange.error_event(error))
+    elif not exchange.begun:
         await exchange.respond(error_status(error), JSON, encode(protocol.error_body(error)), error_headers(error))

@@ -37,15 +37,18 @@ class Callers:
         self._names = _parse(self._data, token_file) if token_file else {}
         self._checked = time.monotonic()
 
-    def identify(self, headers: Mapping[str, str], certificate_name: str | None) -> Caller:
-        """Raises `CallError` if a token is needed and none that is known was sent."""
+    def identify(self, headers: Mapping[str, str], certificate_name: str | None, api_key: str | None = None) -> Caller:
+        """Raises `CallError` if a token is needed and none that is known was sent. It may also come as `api_key`."""
         traceparent = headers.get("traceparent")
         if self._file:
             self._reload(self._file)
             scheme, _, token = headers.get("authorization", "").strip().partition(" ")
-            if scheme.lower() != "bearer":
+            # Anthropic's clients may send both, and one of them a placeholder.
+            tokens = ([token] if scheme.lower() == "bearer" else []) + ([api_key] if api_key else [])
+            if not tokens:
                 raise CallError(Status.UNAUTHENTICATED, "send the header authorization: Bearer TOKEN")
-            if (name := self._names.get(_digest(token.strip()))) is None:
+            names = (self._names.get(_digest(token.strip())) for token in tokens)
+            if (name := next(filter(None, names), None)) is None:
                 raise CallError(Status.UNAUTHENTICATED, "the bearer token is not known to this server")
             return Caller(name, True, traceparent)
         if certificate_name:

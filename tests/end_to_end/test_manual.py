@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from service.commands import COMMANDS
-from service.http.openai.requests import PATHS
+from service.http.translating.rules import PATHS
 from stopping import Format, Generation, InvalidRequest, Model, Rules, Vocabulary
 from tests.end_to_end.calls import COUNT, ENDLESS
 from tests.end_to_end.web import COMPLETIONS, ask

@@ -2,28 +2,21 @@
 
 from __future__ import annotations
 
-import base64
 import time
 from functools import partial
 
-from service.errors import CallError, Status
-from service.http.errors import Unfinished
-from service.http.openai.requests import read_request, unknown_model
-from service.http.protocol import GenerateRoute, Json, LookupRoute, event
+from service.errors import CallError
+from service.http.openai.replies import error_body
+from service.http.openai.requests import read_request
+from service.http.protocol import GenerateRoute, Json, LookupRoute
+from service.http.translating.models import model_names, unknown_model
 from service.model.loaded import LoadedModel
 from service.settings import Settings
-
-_ERROR_TYPES = {
-    Status.UNAUTHENTICATED: "authentication_error",
-    Status.RESOURCE_EXHAUSTED: "rate_limit_error",
-    Status.INTERNAL: "server_error",
-    Status.UNAVAILABLE: "server_error",
-}
 
 
 class OpenAI:
     def __init__(self, settings: Settings) -> None:
-        self._models = tuple(dict.fromkeys((settings.model, *settings.model_aliases)))
+        self._models = model_names(settings)
         self._created = int(time.time())
         read = partial(
             read_request, models=self._models, most_choices=settings.max_requests, strict=settings.strict_http
@@ -35,17 +28,7 @@ class OpenAI:
         )
 
     def error_body(self, error: CallError) -> Json:
-        kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
-        body: Json = {"message": str(error), "type": kind, "param": error.field, "code": error.code}
-        if isinstance(error, Unfinished):
-            # Within `error`, since that is all that the SDKs' exceptions keep.
-            body |= {"choices": error.reply["choices"], "usage": error.reply["usage"]}
-            if error.resume_token:
-                body["resume_token"] = base64.b64encode(error.resume_token).decode()
-        return {"error": body}
-
-    def error_event(self, error: CallError) -> bytes:
-        return event(self.error_body(error))
+        return error_body(error)
 
     def _describe(self, name: str, loaded: LoadedModel) -> Json:
         context = loaded.model.context

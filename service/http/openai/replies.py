@@ -6,12 +6,12 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from google.protobuf.json_format import MessageToDict
-from google.protobuf.message import Message
-
 from service.calls.validation import Request
-from service.http.openai.logprobs import TextOffsets, chat_logprobs, completion_logprobs
-from service.http.protocol import AcceptedChoice, Json, event
+from service.errors import CallError
+from service.http.errors import Unfinished
+from service.http.protocol import KEEP_ALIVE, AcceptedChoice, Json, event
+from service.http.translating.logprobs import TextOffsets, chat_logprobs, completion_logprobs
+from service.http.translating.outputs import finish_json, openai_error, started_json
 from service.model.loaded import LoadedModel
 from stopline.v1 import generation_pb2 as pb
 
@@ -75,13 +75,19 @@ class CompletionWriter:
         usage = event(self._head | {"choices": [], "usage": self._usage()}) if self._options.include_usage else b""
         return usage + b"data: [DONE]\n\n"
 
+    def keep_alive(self) -> bytes:
+        # Only a call is held for long, and a plain reader of a stream without tools may know no comments.
+        return KEEP_ALIVE if self._choices[0].request.rules.tools else b""
+
+    def error_event(self, error: CallError) -> bytes:
+        return event(error_body(error))
+
     def _choice(self, index: int, delta: pb.Delta, key: str = "delta") -> Json:
         accepted, first = self._choices[index], index not in self._offsets
         choice: Json = {"index": index, "logprobs": None, "finish_reason": None}
         if first:
             self._offsets[index] = self._start_offsets(accepted.request)
-            started = accepted.started
-            choice["started"] = _exactly(started) | {"seed": started.seed, "warnings": accepted.warnings}
+            choice["started"] = started_json(accepted)
         if delta.eos_probabilities:
             choice["eos_probabilities"] = list(delta.eos_probabilities)
         trace = {"reasoning_content": delta.reasoning_text} if delta.reasoning_text else {}
@@ -122,7 +128,7 @@ class CompletionWriter:
     def _end(self, index: int, finish: pb.Finish) -> Json:
         self._usages[index] = finish.usage
         unfinished = finish.truncated or (self._options.strict and finish.reasoning_open)
-        return {"finish_reason": "length" if unfinished else "stop", "finish": _exactly(finish)}
+        return {"finish_reason": "length" if unfinished else "stop", "finish": finish_json(finish)}
 
     def _usage(self) -> Json:
         usages, prompts = self._usages, self._usages[:: self._options.n]
@@ -133,9 +139,11 @@ class CompletionWriter:
         }
 
 
+def error_body(error: CallError) -> Json:
+    # Within `error`, since that is all that the SDKs' exceptions keep.
+    replaced = {key: error.reply[key] for key in ("choices", "usage")} if isinstance(error, Unfinished) else {}
+    return {"error": openai_error(error) | replaced}
+
+
 def _counts(read: int, written: int) -> Json:
     return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
-
-
-def _exactly(message: Message) -> Json:
-    return MessageToDict(message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True)

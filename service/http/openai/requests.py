@@ -2,36 +2,24 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from service.calls.validation import MAX_MESSAGE_BYTES, MAX_TOP_LOGPROBS
-from service.http.errors import Refusal, refuse
-from service.http.fields import ANY, Fields, checked, checked_list, shown
-from service.http.openai.formats import read_format
-from service.http.openai.inputs import read_chat, read_prompts, read_resume_token
+from service.http.errors import refuse
+from service.http.fields import ANY, Fields
+from service.http.openai.inputs import read_chat, read_prompts
 from service.http.openai.replies import CompletionWriter, ReplyOptions
-from service.http.openai.translation import Translation
-from service.http.options import OPTIONS, landing_warnings, option_name, read_landing
 from service.http.protocol import AcceptedChoice
+from service.http.translating.formats import read_format, read_typed_format
+from service.http.translating.models import read_model
+from service.http.translating.prompts import read_resume_token
+from service.http.translating.rules import read_options, read_stop, read_thinking_budget
+from service.http.translating.translation import Translation
 from service.model.loaded import LoadedModel
 from stopline.v1 import generation_pb2 as pb
-from stopping.errors import excerpt
 
 MAX_CHOICES = 128
-
-_OWN_FORMS = ("seed", "top_k", "logit_bias", "max_tokens", "stop_strings", "include_stop")
-# Fields that go into a Start as they are, and where.
-PATHS = {key: path for key, path in OPTIONS.items() if key not in _OWN_FORMS}
-PATHS["include_stop_str_in_output"] = "stopping.include_stop"
-_NAMES = {
-    "stopping.stop_strings": "stop",
-    "stopping.include_stop": "include_stop_str_in_output",
-    "chat": "messages",
-    "chat.messages": "messages",
-    "chat.enable_thinking": "chat_template_kwargs.enable_thinking",
-}
 
 _HARMLESS = {
     **dict.fromkeys(("user", "metadata", "safety_identifier", "service_tier", "parallel_tool_calls"), ANY),
@@ -62,7 +50,6 @@ class CompletionRequest:
     starts: tuple[pb.Start, ...]
     reply: ReplyOptions
     translation: Translation
-    land: bool | None
 
     @property
     def stream(self) -> bool:
@@ -76,34 +63,25 @@ class CompletionRequest:
         field, bracket, rest = path.partition("[")
         if field in ("prompt", "tokens.ids"):
             name = f"prompt[{choice // self.reply.n}]" if len(self.starts) > self.reply.n else "prompt"
-        elif not (name := self.translation.names.get(field, "")):
-            name = re.sub(r"^chat\.template_kwargs\b", "chat_template_kwargs", option_name(field))
-        return name + bracket + rest
+            return name + bracket + rest
+        return self.translation.name_of(path)
 
     def writer(self, choices: Sequence[AcceptedChoice], loaded: LoadedModel) -> CompletionWriter:
-        own = [*self.translation.warnings, *landing_warnings(self.land, choices[0].request.rules)]
-        choices = [replace(choice, warnings=[*own, *choice.warnings]) for choice in choices]
-        return CompletionWriter(self.reply, self.starts, choices, loaded)
+        return CompletionWriter(self.reply, self.starts, self.translation.warned(choices), loaded)
 
 
 def read_request(
     body: Fields, loaded: LoadedModel, chat: bool, models: Collection[str], most_choices: int, strict: bool
 ) -> CompletionRequest:
     """Raises `Refusal`."""
-    into = Translation(names=dict(_NAMES))
+    into = Translation(names={"chat": "messages", "chat.messages": "messages"})
     rules = into.rules
-    if (model := body.take("model", str)) and model not in models:
-        raise unknown_model(model, models)
+    model = read_model(body, models)
     into.names["stopping.max_tokens"] = _read_budget(body, rules)
-    for key, path in PATHS.items():
-        body.take_into(key, rules, path)
-    _read_sampling(body, rules)
-    _read_stop(body, rules)
-    _read_thinking_budget(body, into, thinks=loaded.markers is not None)
-    read_format(body, into)
-    land = read_landing(body, rules, by_default=not strict)
-    if land is not None:
-        into.names["format.no_landing"] = "land"
+    read_options(body, into)
+    read_stop(body, into)
+    read_thinking_budget(body, into, thinks=loaded.markers is not None)
+    read_format(body, into, read_typed_format(body, "response_format", within="json_schema"), lands=not strict)
     echo = not chat and bool(body.take("echo", bool))
     _read_logprobs(body, rules, chat, echo)
     n = body.take_count("n", 1, MAX_CHOICES) or 1
@@ -112,21 +90,15 @@ def read_request(
     running_usage = bool(options.take("continuous_usage_stats", bool))
     options.refuse_the_rest({"include_obfuscation": ANY})
     if "resume_token" in body:
-        inputs = [read_resume_token(body, chat, alone=n == 1 and not echo)]
+        inputs = [read_resume_token(body, "messages" if chat else "prompt", alone=n == 1 and not echo)]
     elif chat:
-        variables = loaded.template.program.variables if loaded.template else ()
-        inputs = [read_chat(body, into, reads_verbosity="verbosity" in variables)]
+        inputs = [read_chat(body, into, loaded)]
     else:
         inputs = read_prompts(body.take_any("prompt"))
     body.refuse_the_rest(_HARMLESS | {"best_of": (n,)}, _INSTEAD)
     starts = _multiply(rules, inputs, n, min(most_choices, MAX_CHOICES))
     reply = ReplyOptions(chat, model, n, stream, include_usage, running_usage, echo, strict)
-    return CompletionRequest(starts, reply, into, land)
-
-
-def unknown_model(model: str, models: Collection[str]) -> Refusal:
-    cause = f"model is {excerpt(model)} but this server has {', '.join(map(repr, models))}: name that, or leave it out"
-    return Refusal(cause, 404, "model_not_found", "model")
+    return CompletionRequest(starts, reply, into)
 
 
 def _multiply(rules: pb.Start, inputs: list[pb.Start], n: int, most: int) -> tuple[pb.Start, ...]:
@@ -151,44 +123,6 @@ def _read_budget(body: Fields, start: pb.Start) -> str:
     if (budget := old if new is None else new) is not None:
         start.stopping.max_tokens = budget
     return "max_tokens" if new is None else "max_completion_tokens"
-
-
-def _read_sampling(body: Fields, start: pb.Start) -> None:
-    if (seed := body.take_count("seed", -(2**63), 2**64 - 1)) is not None:
-        start.sampling.seed = seed % 2**64
-    # To vLLM's callers, -1 is off.
-    if (top_k := body.take_count("top_k", -1, 2**32 - 1)) is not None:
-        start.sampling.top_k = max(top_k, 0)
-    for token, bias in (body.take("logit_bias", dict) or {}).items():
-        if not re.fullmatch("[0-9]{1,9}", token):
-            raise refuse("logit_bias", f"has the key {shown(token)} but each must be a token's id")
-        start.sampling.logit_bias[int(token)] = checked(f"logit_bias[{token}]", bias, float)
-
-
-def _read_stop(body: Fields, start: pb.Start) -> None:
-    if (stop := body.take_any("stop")) is not None:
-        if not isinstance(stop, str | list):
-            raise refuse("stop", f"is {shown(stop)} but must be a string or a list")
-        start.stopping.stop_strings.extend(checked_list("stop", [stop] if isinstance(stop, str) else stop, str))
-
-
-def _read_thinking_budget(body: Fields, into: Translation, thinks: bool) -> None:
-    key, start = "thinking_token_budget", into.rules
-    # To vLLM's callers, -1 is no limit.
-    if (budget := body.take_count(key, -1, 2**32 - 1)) is None:
-        return
-    if start.reasoning.HasField("max_tokens") and start.reasoning.max_tokens != budget:
-        raise refuse(key, f"is {budget} but reasoning.max_tokens is {start.reasoning.max_tokens}: give one of them")
-    if budget < 0:
-        return
-    if not start.HasField("reasoning"):
-        if not thinks:
-            # A resume may repeat its first request's fields, and the token has whatever budget that one had.
-            resumed = "resume_token carries the first request's rules" if "resume_token" in body else None
-            into.warnings.append(f"{key} does nothing, since {resumed or 'this model has no known reasoning markers'}")
-            return
-        into.names["reasoning"] = key
-    start.reasoning.max_tokens, into.names["reasoning.max_tokens"] = budget, key
 
 
 def _read_logprobs(body: Fields, start: pb.Start, chat: bool, echo: bool) -> None:

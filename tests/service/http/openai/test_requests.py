@@ -1,7 +1,6 @@
 """From OpenAI's JSON to `Start`s, and from a `Start`'s errors back to the caller's names."""
 
 import base64
-import json
 from dataclasses import replace
 from functools import partial
 
@@ -11,8 +10,9 @@ from service.errors import CallError, Status
 from service.http.errors import Refusal, error_status, renamed
 from service.http.fields import Fields
 from service.http.openai import OpenAI
-from service.http.openai.requests import PATHS, read_request
+from service.http.openai.requests import read_request
 from service.http.protocol import AcceptedChoice
+from service.http.translating.rules import PATHS
 from service.settings import Settings
 from stopline.v1 import generation_pb2 as pb
 from stopping import InvalidRequest
@@ -159,8 +159,8 @@ def test_a_warning_has_the_callers_names_too(loaded):
 def test_an_error_with_no_field_has_its_status_as_its_code(status, kind, number):
     error = CallError(status, "why")
     body = {"error": {"message": "why", "type": kind, "param": None, "code": status.name.lower()}}
-    assert json.loads(OpenAI(Settings()).error_event(error).removeprefix(b"data: ")) == body
     assert error_status(error) == number
+    assert OpenAI(Settings()).error_body(error) == body
 
 
 def test_a_thinking_budget_for_a_model_that_does_not_think_gets_a_warning(loaded):

@@ -1,4 +1,4 @@
-"""A request's format, in any of its spellings: ours, OpenAI's `response_format`, and vLLM's old and new fields."""
+"""A request's format, in any of its spellings: ours, a protocol's own, and vLLM's old and new fields."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from service.http.errors import refuse
 from service.http.fields import ANY, Fields, checked, checked_list, json_text, shown
-from service.http.openai.translation import Translation
+from service.http.options import read_landing
+from service.http.translating.translation import Translation
 from stopping.formats.limits import MAX_PATTERN_CHARACTERS
 
 _ANY_OBJECT = '{"type": "object"}'
@@ -20,7 +21,7 @@ _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _OTHER_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 
 
-class _Given(NamedTuple):
+class GivenFormat(NamedTuple):
     # The caller's field.
     name: str
     # The field of `Format` that it becomes, and its value there.
@@ -28,14 +29,17 @@ class _Given(NamedTuple):
     source: str
 
 
-def read_format(body: Fields, into: Translation) -> None:
-    """`into` already has `format` itself, and the stops."""
+def read_format(body: Fields, into: Translation, own: GivenFormat | None, lands: bool) -> None:
+    """Also takes `land`, whose default is `lands`. `into` already has the options and the stops.
+
+    `own` is the format in the protocol's own field.
+    """
     format, structured = into.rules.format, body.take_object("structured_outputs")
-    found = [_Given(f"format.{kind}", kind, getattr(format, kind))] if (kind := format.WhichOneof("kind")) else []
-    found += _read_response_format(body.take_object("response_format")) if "response_format" in body else ()
+    found = [GivenFormat(f"format.{kind}", kind, getattr(format, kind))] if (kind := format.WhichOneof("kind")) else []
+    found += [own] if own else []
     found += [*_read_vllm_formats(body, "guided_", into), *_read_vllm_formats(structured, "", into)]
     if structured.take("json_object", bool):
-        found.append(_Given(structured.name("json_object"), "json_schema", _ANY_OBJECT))
+        found.append(GivenFormat(structured.name("json_object"), "json_schema", _ANY_OBJECT))
     closes = structured.take("disable_additional_properties", bool)
     _warn_of_idle_options(body, structured, into)
     # The last two are in vLLM's own class, and come along when a caller makes a dict of it.
@@ -52,48 +56,58 @@ def read_format(body: Fields, into: Translation) -> None:
         if not name.startswith("format."):
             into.names |= {"format": name, f"format.{kind}": name}
         _drop_stops(into, name)
+    into.land = read_landing(body, into.rules, by_default=lands)
+    if into.land is not None:
+        into.names["format.no_landing"] = "land"
 
 
-def _read_response_format(given: Fields) -> Iterator[_Given]:
+def read_typed_format(parent: Fields, key: str, within: str | None = None) -> GivenFormat | None:
+    """An object whose `type` is text, json_object or json_schema. Its `schema` is beside that, or under `within`."""
+    if key not in parent:
+        return None
+    name, given, source = parent.name(key), parent.take_object(key), None
     match given.need("type", str):
         case "text":
             pass
         case "json_object":
-            yield _Given("response_format", "json_schema", _ANY_OBJECT)
+            source = _ANY_OBJECT
         case "json_schema":
-            described = given.take_object("json_schema")
-            yield _Given("response_format", "json_schema", json_text("response_format", described.need("schema", dict)))
+            described = given.take_object(within) if within else given
+            source = json_text(name, described.need("schema", dict))
             described.refuse_the_rest(dict.fromkeys(("name", "description", "strict"), ANY))
+            if not within:
+                given.take_the_rest()
         case other:
-            raise refuse("response_format.type", f"is {shown(other)}: use text, json_object or json_schema")
-    given.refuse_the_rest(instead={"schema": "the type json_schema, with json_schema.schema"})
+            raise refuse(given.name("type"), f"is {shown(other)}: use text, json_object or json_schema")
+    given.refuse_the_rest(instead={"schema": "the type json_schema" + (f", with {within}.schema" if within else "")})
+    return None if source is None else GivenFormat(name, "json_schema", source)
 
 
-def _read_vllm_formats(given: Fields, prefix: str, into: Translation) -> Iterator[_Given]:
+def _read_vllm_formats(given: Fields, prefix: str, into: Translation) -> Iterator[GivenFormat]:
     """`guided_json` and the like at the top level, or `json` and the like in `structured_outputs`."""
     if (schema := given.take_any(f"{prefix}json")) is not None:
         name = given.name(f"{prefix}json")
         if not isinstance(schema, str | dict):
             raise refuse(name, f"is {shown(schema)} but must be a JSON Schema, as an object or a string")
         source = checked(name, schema, str) if isinstance(schema, str) else json_text(name, schema)
-        yield _Given(name, "json_schema", source)
+        yield GivenFormat(name, "json_schema", source)
     for kind in ("regex", "grammar"):
         if (text := given.take(prefix + kind, str)) is not None:
-            yield _Given(given.name(prefix + kind), kind, text)
+            yield GivenFormat(given.name(prefix + kind), kind, text)
     if (listed := given.take_any(f"{prefix}choice")) is not None:
         name = given.name(f"{prefix}choice")
         into.labels = tuple(dict.fromkeys(checked_list(name, listed, str)))
         yield _one_of(name, into.labels)
 
 
-def _one_of(name: str, labels: tuple[str, ...]) -> _Given:
+def _one_of(name: str, labels: tuple[str, ...]) -> GivenFormat:
     if not any(labels):
         raise refuse(name, "has no text to choose from: give at least one string that is not empty")
     if len(regex := "|".join(map(re.escape, labels))) <= MAX_PATTERN_CHARACTERS:
-        return _Given(name, "regex", regex)
+        return GivenFormat(name, "regex", regex)
     # A grammar cannot land, but it may be far longer. Its strings are JSON's, except that DEL must be escaped too.
     texts = " | ".join(json.dumps(label, ensure_ascii=False) for label in labels if label).replace("\x7f", "\\u007f")
-    return _Given(name, "grammar", f"start: LABEL{'?' if '' in labels else ''}\nLABEL: {texts}")
+    return GivenFormat(name, "grammar", f"start: LABEL{'?' if '' in labels else ''}\nLABEL: {texts}")
 
 
 def _warn_of_idle_options(body: Fields, structured: Fields, into: Translation) -> None:
@@ -131,7 +145,8 @@ def _closed(name: str, source: str) -> str:
 
 def _drop_stops(into: Translation, format_name: str) -> None:
     """Frameworks send their usual stops with every request. Under a format, one could only cut the output open."""
-    for name, field in (("stop", "stop_strings"), ("stop_patterns", "stop_patterns")):
+    for field in ("stop_strings", "stop_patterns"):
         if getattr(into.rules.stopping, field):
             into.rules.stopping.ClearField(field)
+            name = into.name_of(f"stopping.{field}")
             into.warnings.append(f"{name} does nothing beside {format_name}, whose output it could cut open")
