@@ -13,14 +13,14 @@ import trio
 from actors.request import INBOX_CAPACITY, Drained, End, RequestMessage, Steering
 from actors.runtime import Closed, Died, Handle, Inbox, mailbox
 from engine.interface import Sampled, Score
-from service.calls.replies import write_finish, write_logprobs, write_steer
+from service.calls.replies import write_finish, write_logprobs, write_steer, write_tool_call
 from service.calls.validation import Request
 from service.errors import CallError, Status
 from service.network.callers import Caller
 from service.telemetry.ended import Accepted, EndedCall
 from service.telemetry.metrics import Metrics
 from stopline.v1 import generation_pb2 as pb
-from stopping import Finish, Generation, Progress, Reason, Steer
+from stopping import Finish, Generation, Progress, Reason, Steer, ToolCall
 
 # A reader that is this many tokens behind gets no more until it catches up.
 MOST_UNREAD_TOKENS = 256
@@ -52,6 +52,7 @@ class Call:
         self._tokens: list[int] = []
         self._text: list[str] = []
         self._reasoning_text: list[str] = []
+        self._tool_calls: list[ToolCall] = []
         self._scores: list[Score] = []
         self._prompt_scores: Sequence[Score] = ()
         self._interventions: list[pb.Intervention] = []
@@ -68,12 +69,16 @@ class Call:
     # From the transport.
 
     def take_delta(self) -> pb.Delta | None:
-        if not (self._tokens or self._text or self._reasoning_text or self._prompt_scores or self._interventions):
+        has_output = self._tokens or self._text or self._reasoning_text or self._tool_calls
+        if not (has_output or self._prompt_scores or self._interventions):
             return None
         delta = pb.Delta(text="".join(self._text), token_ids=self._tokens)
         self._text = []
         if self._reasoning_text:
             delta.reasoning_text, self._reasoning_text = "".join(self._reasoning_text), []
+        if self._tool_calls:
+            delta.tool_calls.extend(map(write_tool_call, self._tool_calls))
+            self._tool_calls = []
         if self._scores and self.request.trace_eos:
             delta.eos_probabilities.extend(score.watched_probability for score in self._scores)
         if self._scores and self.request.logprobs:
@@ -162,6 +167,9 @@ class Call:
             self._text.append(text)
         if reasoning_text:
             self._reasoning_text.append(reasoning_text)
+        if calls := progress.tool_calls:
+            self._tool_calls += calls
+            self._metrics.tool_calls.inc(len(calls))
         if sampled is not None:
             self._note(sampled, len(tokens), finished=finish is not None)
         if finish:
@@ -188,7 +196,8 @@ class Call:
         accepted = None
         if self.started is not None:
             request, limit = self.request, self.started.token_limit
-            accepted = Accepted(request.prompt, request.sampling, request.rules.max_tokens, limit)
+            tools = len(request.rules.tools.definitions) if request.rules.tools else 0
+            accepted = Accepted(request.prompt, request.sampling, request.rules.max_tokens, limit, tools)
         return EndedCall(
             id=self.id,
             caller=self.caller.name,

@@ -17,6 +17,7 @@ from actors.link import Link
 from actors.request import ModelFault, RequestConfig, run_request
 from service.calls.admission import Admission
 from service.calls.call import Call
+from service.calls.counting import Counted, Counter
 from service.calls.replay import catch_up
 from service.calls.validation import Request, read_request
 from service.errors import CallError, Status, log_fault
@@ -38,7 +39,7 @@ STEP_GRACE = 0.1
 # lands on time goes out as far ahead of max_time_ms.
 DEADLINE_SHARE, LEAST_MARGIN, MOST_MARGIN = 0.1, 0.03, 0.25
 LIGHT_BYTES = 1024
-_HEAVY_FIELDS = ("format", "resume_token", "replay")
+_HEAVY_FIELDS = ("format", "resume_token", "replay", "tools")
 _LOADING = "the model is still loading"
 _NO_TIME_LIMIT = Phrase(
     Field("stopping.land_on_time"), " has no time to keep: set ", Field("stopping.max_time_ms"), " or a gRPC deadline"
@@ -61,6 +62,7 @@ class Dispatcher:
         self._refusal: str | None = _LOADING
         self._calls: set[Call] = set()
         self._closings = Closings()
+        self._counter = Counter()
         self._idle = trio.Event()
 
     @property
@@ -105,6 +107,12 @@ class Dispatcher:
             self._calls.add(call)
             self._nursery.start_soon(self._run, call, start, time_left, admitted, streamed)
         return call
+
+    async def tokenize(self, start: pb.Start) -> Counted:
+        """The tokens of a start's input, which may be past the context, and its warnings. Raises `CallError`."""
+        if self._refusal:
+            raise CallError(Status.UNAVAILABLE, self._refusal)
+        return await self._counter.count(start, self.loaded)
 
     def refuse_new_calls(self, cause: str) -> None:
         self._refusal = cause
@@ -172,7 +180,7 @@ class Dispatcher:
         end_from, end_at = time_limits(request.max_time, time_left, generation.lands_on_time)
         config = RequestConfig(
             request.scoring,
-            slow=request.rules.format is not None,
+            slow=bool(request.rules.format or request.rules.tools),
             end_from=arrived + end_from,
             end_at=arrived + end_at,
             cheap_rows=loaded.engine.capabilities.cheap_rows if loaded.speculates else 0,

@@ -38,7 +38,10 @@ def digest_prompt(prompt: Sequence[int]) -> str:
 
 
 def catch_up(generation: Generation, replay: Replay) -> Progress:
-    """All the text of the replayed tokens, and the `Finish` if they end the generation."""
+    """All the text of the replayed tokens, and the `Finish` if they end the generation.
+
+    It has no tool calls, since the caller got each one with the token that closed it.
+    """
     due = deque(replay.interventions)
     steps = [generation.advance(())]
     position = 0

@@ -12,9 +12,10 @@ from service.calls.validation import MAX_MESSAGE_BYTES, MAX_TOP_LOGPROBS, Reques
 from service.model.loaded import LoadedModel
 from service.model.sampling import drop_unused_options, write_sampling
 from stopline.v1 import generation_pb2 as pb
-from stopping import Finish, Steer
+from stopping import Finish, Steer, ToolCall
 from stopping.checks import MAX_STOP_LENGTH, MAX_STOP_STRINGS
 from stopping.regex.limits import MAX_PATTERNS
+from stopping.tools.definitions import MAX_TOOLS
 
 
 def write_logprobs(tokens: Iterable[int], scores: Iterable[Score]) -> list[pb.TokenLogprob]:
@@ -30,6 +31,10 @@ def write_logprobs(tokens: Iterable[int], scores: Iterable[Score]) -> list[pb.To
 
 def write_steer(steer: Steer) -> pb.Steer:
     return pb.Steer(**asdict(steer))
+
+
+def write_tool_call(call: ToolCall) -> pb.ToolCall:
+    return pb.ToolCall(**asdict(call))
 
 
 def write_finish(finish: Finish, request: Request, cached: int, fingerprint: str) -> pb.Finish:
@@ -51,6 +56,8 @@ def write_finish(finish: Finish, request: Request, cached: int, fingerprint: str
         reasoning_cut=finish.reasoning_cut,
         reasoning_open=finish.reasoning_open,
         cut_pointer=finish.cut_pointer,
+        cut_call=pb.CutCall(**asdict(finish.cut_call)) if finish.cut_call else None,
+        tool_calls=len(finish.tool_calls),
     )
 
 
@@ -82,5 +89,8 @@ def describe(loaded: LoadedModel) -> pb.DescribeResponse:
             max_stop_string_length=MAX_STOP_LENGTH,
             max_stop_patterns=MAX_PATTERNS,
             max_top_logprobs=MAX_TOP_LOGPROBS,
+            max_tools=MAX_TOOLS,
         ),
+        tool_syntax=model.tool_syntax,
+        tool_note=loaded.tool_note,
     )

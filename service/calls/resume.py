@@ -15,10 +15,12 @@ from typing import Any, get_args, get_origin, get_type_hints
 import msgpack
 from google.protobuf.message import DecodeError
 
+from service.calls.tools import digest_descriptions
 from service.model.sampling import drop_unused_options, restore_unused_options
 from stopline.v1 import generation_pb2 as pb
 from stopping import InvalidRequest, Snapshot
 from stopping.errors import invalid
+from stopping.tools.definitions import MAX_TOOLS
 
 VERSION = 1
 MAX_TOKEN_BYTES = 4 << 20
@@ -62,14 +64,20 @@ def read_resume_token(call: pb.Start, fingerprint: str) -> tuple[pb.Start, Snaps
         raise invalid("resume_token", _DAMAGED) from None
     start.stopping.stop_strings[:] = snapshot.stop_strings
     restore_unused_options(start.sampling)
-    _refuse_changes(call, start)
-    for name in _OWN_STOPPING:
-        start.stopping.ClearField(name)
-    start.resumable = call.resumable
-    # All else in `own` equals what is carried, or is unknown and about to be refused.
     own = pb.Start()
     own.CopyFrom(call)
     own.ClearField("resume_token")
+    # One that is past the limit is refused whatever its descriptions are.
+    if len(own.tools.definitions) <= MAX_TOOLS:
+        digest_descriptions(own.tools)
+    _refuse_changes(own, start)
+    for name in _OWN_STOPPING:
+        start.stopping.ClearField(name)
+    start.resumable = call.resumable
+    # All else in `own` equals what is carried, or is unknown and about to be refused. A merge would double the lists.
+    if own.HasField("tools"):
+        own.tools.ClearField("definitions")
+        own.tools.ClearField("only")
     for name in ("stop_strings", "stop_token_ids", "stop_patterns"):
         own.stopping.ClearField(name)
     start.MergeFrom(own)
@@ -106,7 +114,7 @@ def _refuse_changes(call: pb.Start, carried: pb.Start) -> None:
 
     A resumed call sets its own `logprobs` and `trace_eos`, since they do not change the answer.
     """
-    for part in ("sampling", "stopping", "reasoning", "format"):
+    for part in ("sampling", "stopping", "reasoning", "format", "tools"):
         given, kept = getattr(call, part), getattr(carried, part)
         if call.HasField(part) and not carried.HasField(part):
             raise invalid(part, " cannot be added to a resumed generation: leave it out")

@@ -10,19 +10,21 @@ from google.protobuf.message import Message
 
 import stopping.request
 from engine.interface import Sampling, Scoring
-from service.calls.chats import ReadChat, read_chat
+from service.calls.chats import ReadChat
+from service.calls.inputs import MAX_CHAT_MESSAGES as MAX_CHAT_MESSAGES
+from service.calls.inputs import input_field, read_input
 from service.calls.replay import Replay, TimeAllowed, digest_prompt
 from service.calls.resume import read_resume_token
+from service.calls.tools import carry_tools, read_tools, seed_ids
 from service.model.loaded import LoadedModel
 from service.model.sampling import read_sampling, write_sampling
 from stopline._stops import find_split_stops
 from stopline.v1 import generation_pb2 as pb
-from stopping import Format, Reason, Reasoning, Rules, Snapshot, Steer
+from stopping import Format, Reason, Reasoning, Rules, Snapshot, Steer, Tools
 from stopping.checks import check_range, check_room, check_tokens
 from stopping.errors import Field, Phrase, invalid
 
 MAX_MESSAGE_BYTES = 16 << 20
-MAX_CHAT_MESSAGES = 10_000
 MAX_TOP_LOGPROBS = 20
 MAX_SALT_LENGTH = 256
 MAX_STEERS = 1000
@@ -61,13 +63,16 @@ def read_request(start: pb.Start, loaded: LoadedModel) -> Request:
     if start.WhichOneof("input") == "resume_token":
         start, resume = read_resume_token(start, loaded.fingerprint)
     refuse_unknown_fields(start, "start")
-    prompt, chat = _read_prompt(start, loaded, resumed=bool(resume))
+    tools = read_tools(start.tools, loaded) if start.HasField("tools") else None
+    read = _read_prompt(start, loaded, tools, resumed=bool(resume))
+    prompt = tuple(read.tokens)
     prompt_digest = digest_prompt(prompt)
     sampling = read_sampling(start.sampling, loaded.default_sampling, loaded.model)
     reasoning = _read_reasoning(start, loaded, resumed=bool(resume))
-    if reasoning and chat and chat.continued and chat.continued.is_in_trace(reasoning):
+    if reasoning and read.continued and read.continued.is_in_trace(reasoning):
         reasoning = replace(reasoning, already_open=True)
-    rules, limits = _read_rules(start, reasoning), start.stopping
+    tools = tools and seed_ids(tools, sampling.seed, start.chat)
+    rules, limits = _read_rules(start, reasoning, tools), start.stopping
     check_range("logprobs.top", start.logprobs.top, 0, MAX_TOP_LOGPROBS)
     check_range(Phrase("the length of ", Field("cache_salt")), len(start.cache_salt), 0, MAX_SALT_LENGTH)
     logprobs = start.HasField("logprobs")
@@ -84,6 +89,8 @@ def read_request(start: pb.Start, loaded: LoadedModel) -> Request:
     if rules.reasoning:
         carried.reasoning.open, carried.reasoning.close = rules.reasoning.open, rules.reasoning.close
         carried.reasoning.already_open = rules.reasoning.already_open
+    if tools and not resume:
+        carry_tools(carried.tools, tools)
     return Request(
         prompt=prompt,
         sampling=sampling,
@@ -98,7 +105,7 @@ def read_request(start: pb.Start, loaded: LoadedModel) -> Request:
         cache_salt=start.cache_salt,
         carried=carried.SerializeToString(),
         prompt_digest=prompt_digest,
-        warnings=(*(chat.warnings if chat else ()), *split_stops),
+        warnings=(*read.warnings, *split_stops),
     )
 
 
@@ -151,27 +158,14 @@ def _read_intervention(item: pb.Intervention) -> Steer | TimeAllowed | int:
     return item.refused_token_id if item.HasField("refused_token_id") else read_steer(item.steer)
 
 
-def _read_prompt(start: pb.Start, loaded: LoadedModel, resumed: bool) -> tuple[tuple[int, ...], ReadChat | None]:
-    chat = None
-    match start.WhichOneof("input"):
-        case "tokens":
-            field = Phrase(Field("resume_token"), ": its prompt") if resumed else "tokens.ids"
-            check_room(field, len(start.tokens.ids), loaded.model)
-            tokens = list(start.tokens.ids)
-        case "prompt":
-            field = "prompt"
-            _check_length(field, loaded, len(start.prompt))
-            tokens = loaded.tokenizer.encode_batch_fast([start.prompt])[0].ids if start.prompt else []
-        case "chat":
-            field = "chat.messages"
-            check_range(Phrase("the number of ", Field(field)), len(start.chat.messages), 1, MAX_CHAT_MESSAGES)
-            chat = read_chat(start.chat, loaded, partial(_check_length, field, loaded))
-            tokens = chat.tokens
-        case _:
-            raise invalid("start", " has no input: set one of prompt, tokens, chat and resume_token")
-    check_room(field, len(tokens), loaded.model)
-    check_tokens(field, tokens, loaded.model)
-    return tuple(tokens), chat
+def _read_prompt(start: pb.Start, loaded: LoadedModel, tools: Tools | None, resumed: bool) -> ReadChat:
+    field = input_field(start, resumed)
+    if start.HasField("tokens"):
+        check_room(field, len(start.tokens.ids), loaded.model)
+    read = read_input(start, loaded, tools, partial(_check_length, field, loaded))
+    check_room(field, len(read.tokens), loaded.model)
+    check_tokens(field, read.tokens, loaded.model)
+    return read
 
 
 def _check_length(field: str, loaded: LoadedModel, characters: int) -> None:
@@ -185,11 +179,11 @@ def _check_length(field: str, loaded: LoadedModel, characters: int) -> None:
         )
 
 
-def _read_rules(start: pb.Start, reasoning: Reasoning | None) -> Rules:
+def _read_rules(start: pb.Start, reasoning: Reasoning | None, tools: Tools | None) -> Rules:
     """A field of `Stopping` goes to the field of `Rules` that has its name."""
     rules = {name: value for name, value in _values(start.stopping).items() if name not in _SERVERS_OWN}
     format = _read_format(start.format) if start.HasField("format") else None
-    return Rules(**rules, reasoning=reasoning, format=format, resumable=start.resumable)
+    return Rules(**rules, reasoning=reasoning, format=format, resumable=start.resumable, tools=tools)
 
 
 def _values(message: Any) -> dict[str, Any]:

@@ -29,6 +29,7 @@ SERVICE = pb.DESCRIPTOR.services_by_name["GenerationService"].full_name
 
 # Seconds that a finished stream may stay unread, on top of the stall timeout.
 LINGER = 30
+TOKENS_AT_ONCE = 1 << 15
 
 Context = grpc.aio.ServicerContext[Any, Any]
 Method = Callable[[Any, Context, Caller], Awaitable[bytes | None]]
@@ -56,6 +57,7 @@ class GenerationService:
             "Generate": grpc.stream_stream_rpc_method_handler(partial(self._handle, self._generate)),
             "Complete": grpc.unary_unary_rpc_method_handler(partial(self._handle, self._complete)),
             "Describe": grpc.unary_unary_rpc_method_handler(partial(self._handle, self._describe)),
+            "Tokenize": grpc.unary_unary_rpc_method_handler(partial(self._handle, self._tokenize)),
         }
         return grpc.method_handlers_generic_handler(SERVICE, methods)
 
@@ -147,6 +149,20 @@ class GenerationService:
 
     async def _describe(self, data: bytes, context: Context, caller: Caller) -> bytes:
         return describe(self._dispatcher.loaded).SerializeToString()
+
+    async def _tokenize(self, data: bytes, context: Context, caller: Caller) -> bytes:
+        with self._metrics.counting_refusals():
+            start = _parse(pb.TokenizeRequest, data).start
+            return await in_trio(self._nursery, partial(self._write_tokens, start))
+
+    async def _write_tokens(self, start: pb.Start) -> bytes:
+        tokens, warnings = await self._dispatcher.tokenize(start)
+        reply = pb.TokenizeResponse(context_tokens=self._dispatcher.loaded.model.context, warnings=map(str, warnings))
+        # Protobuf holds the GIL for as long as one list takes, and a million tokens would stall every stream.
+        for at in range(0, len(tokens), TOKENS_AT_ONCE):
+            reply.token_ids.extend(tokens[at : at + TOKENS_AT_ONCE])
+            await trio.lowlevel.checkpoint()
+        return reply.SerializeToString()
 
     async def _listen(self, call: Call, context: Context) -> None:
         """Pass on what the caller sends after its start. A half-close only means that there is no more."""

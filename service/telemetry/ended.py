@@ -17,6 +17,8 @@ class Accepted:
     sampling: Sampling
     max_tokens: int | None
     token_limit: int
+    # How many were declared.
+    tools: int
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -52,6 +52,8 @@ class Metrics(Collector):
             registry=registry,
         )
         self.unanswered = Counter("stopline_unanswered", "Generations that ended in their trace.", registry=registry)
+        self.tool_calls = Counter("stopline_tool_calls", "Whole tool calls given to callers.", registry=registry)
+        self.cut_calls = Counter("stopline_cut_calls", "Generations that ended inside a tool call.", registry=registry)
         self.failed = Counter("stopline_failed", "Calls that ended without a Finish.", ["status"], registry=registry)
         # These change with every token, where the library's locks would be a tenth of the front end's work.
         self.prompt_tokens = self.output_tokens = 0

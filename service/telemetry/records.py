@@ -58,6 +58,8 @@ class Records:
             self.metrics.count_finish(call.caller, fields["reason"].lower(), call.finish.landed)
             if call.finish.reasoning_open:
                 self.metrics.unanswered.inc()
+            if call.finish.HasField("cut_call"):
+                self.metrics.cut_calls.inc()
             log.info("request finished", extra={"fields": fields})
             self._append(fields)
         if self._tracing:
@@ -118,9 +120,14 @@ def _fields(call: EndedCall) -> dict[str, Any]:
     fields["seconds"] = round(call.seconds, 4)
     if call.finish is None or call.accepted is None:
         return fields
-    return fields | {
+    fields |= {
         "first_token_seconds": None if call.first_token_seconds is None else round(call.first_token_seconds, 4),
         "max_tokens": call.accepted.max_tokens,
         "token_limit": call.accepted.token_limit,
         **finish_fields(call.finish),
     }
+    if call.accepted.tools:
+        # Only numbers: a tool's name is the caller's text, and a call is output.
+        fields["tools"], fields["tool_calls"] = call.accepted.tools, call.finish.tool_calls
+        fields["call_cut"] = call.finish.HasField("cut_call")
+    return fields

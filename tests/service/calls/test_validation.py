@@ -43,7 +43,7 @@ def test_every_rule_reaches_the_library(loaded):
 
 def test_the_proto_and_the_code_list_the_same_options():
     assert set(pb.Sampling.DESCRIPTOR.fields_by_name) == set(Sampling._fields)
-    in_the_proto = {*pb.Stopping.DESCRIPTOR.fields_by_name, "reasoning", "format", "resumable"}
+    in_the_proto = {*pb.Stopping.DESCRIPTOR.fields_by_name, "reasoning", "format", "resumable", "tools"}
     assert in_the_proto == {field.name for field in fields(Rules)} | {"fail_on_truncation", "max_time_ms"}
 
 
