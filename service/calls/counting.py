@@ -18,8 +18,8 @@ from stopping import InvalidRequest
 from stopping.checks import check_tokens
 from stopping.errors import invalid
 
-# About a million tokens of prose. A model with a longer context gets this many bytes for each of its tokens.
-MAX_COUNTED_BYTES, BYTES_A_TOKEN = 4 << 20, 8
+# About half a million tokens of prose. A model with a longer context gets this many bytes for each of its tokens.
+MAX_COUNTED_BYTES, BYTES_A_TOKEN = 2 << 20, 8
 # A tokenizer needs over a hundred times its text in memory. So large inputs go one at a time, and hold up no others.
 LARGE_BYTES = 256 << 10
 SMALL_THREADS, MOST_SMALL_WAITING = 2, 1024

@@ -1,6 +1,5 @@
 """Patterns and formats are compiled in workers that are shared, cached, and killed when nobody waits."""
 
-import os
 import signal
 
 import pytest
@@ -13,34 +12,8 @@ from stopping import Format, InvalidRequest, Rules
 DIGITS = Rules(stop_patterns=("[0-9]+;",))
 
 
-@pytest.fixture
-def workers(monkeypatch):
-    """Each worker that is started, and a signal to send to the next ones."""
-    start = module._start_worker
-
-    class Workers(list):
-        signal = None
-
-    async def start_and_note():
-        started.append(worker := await start())
-        if started.signal:
-            os.kill(worker.pid, started.signal)
-        return worker
-
-    started = Workers()
-    monkeypatch.setattr(module, "_start_worker", start_and_note)
-    return started
-
-
-@pytest.fixture
-async def compiler(workers):
-    yield (compiler := Compiler())
-    await compiler.aclose()
-    assert None not in [worker.returncode for worker in workers]
-
-
 async def test_plain_rules_need_no_worker(compiler, workers):
-    assert await compiler.compile(Rules(stop_strings=("a",))) == (None, None)
+    assert await compiler.compile(Rules(stop_strings=("a",))) == (None, None, ())
     assert not workers
 
 
@@ -56,13 +29,15 @@ async def test_a_burst_of_one_pattern_is_compiled_once(compiler, workers):
     assert len(workers) == len(set(map(id, results))) == 1
 
 
-async def test_a_refusal_comes_back_and_the_worker_goes_on(compiler, workers, monkeypatch):
+async def test_a_refusal_comes_back_and_the_worker_goes_on(workers, monkeypatch):
     monkeypatch.setattr(module, "MOST_CACHED_BYTES", 0)
+    compiler = Compiler()
     with pytest.raises(InvalidRequest, match=r"format\.regex") as caught:
         await compiler.compile(Rules(format=Format("regex", "(")))
     assert caught.value.field == "format.regex"
     assert await compiler.compile(DIGITS) is not await compiler.compile(DIGITS)
     assert len(workers) == 1
+    await compiler.aclose()
 
 
 async def test_a_cancelled_call_kills_its_worker_and_fails_no_other(compiler, workers):

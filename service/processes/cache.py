@@ -1,0 +1,44 @@
+"""What has been compiled lately, and what is being compiled now, so that a burst of one schema compiles it once."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Hashable, Sequence
+from contextlib import asynccontextmanager
+from typing import Generic, TypeVar
+
+import trio
+
+Key = TypeVar("Key", bound=Hashable)
+Value = TypeVar("Value")
+
+
+class Cache(Generic[Key, Value]):
+    def __init__(self, most_bytes: int) -> None:
+        self._entries: OrderedDict[Key, tuple[Value, int]] = OrderedDict()
+        self._room = most_bytes
+        self._claims: dict[Key, trio.Event] = {}
+
+    @asynccontextmanager
+    async def claiming(self, keys: Sequence[Key]) -> AsyncIterator[dict[Key, Value]]:
+        """Gives the values that are known. The block may `put` the others, and whoever needs one waits for it."""
+        while awaited := [self._claims[key] for key in keys if key in self._claims]:
+            await awaited[-1].wait()
+        known = {key: self._entries[key][0] for key in keys if key in self._entries}
+        for key in known:
+            self._entries.move_to_end(key)
+        claims = {key: trio.Event() for key in keys if key not in known}
+        self._claims |= claims
+        try:
+            yield known
+        finally:
+            for key, claim in claims.items():
+                if not claim.is_set():
+                    self._claims.pop(key).set()
+
+    def put(self, key: Key, value: Value, size: int) -> None:
+        self._claims.pop(key).set()
+        self._entries[key] = (value, size)
+        self._room -= size
+        while self._room < 0:
+            self._room += self._entries.popitem(last=False)[1][1]
