@@ -15,6 +15,9 @@ from service.errors import CannotStart
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_PORT = 50051
 PREFIX = "STOPLINE_"
+_ORIGIN = re.compile(
+    r"(?P<scheme>[a-z][a-z0-9+.-]*)://(?P<host>[a-z0-9_.-]+|\[[0-9a-f:]+\])(:(?P<port>[1-9][0-9]{0,4}))?/?"
+)
 
 
 def whole_number(least: int, most: int = 2**32 - 1) -> Callable[[str], int]:
@@ -70,6 +73,22 @@ def _url(text: str) -> str:
 
 def _words(text: str) -> tuple[str, ...]:
     return tuple(word.strip() for word in text.split(",") if word.strip())
+
+
+def _origins(text: str) -> tuple[str, ...]:
+    return tuple(map(_origin, _words(text)))
+
+
+def _origin(word: str) -> str:
+    """As a browser spells it: in lower case, and with no port that is its scheme's default."""
+    if word == "*":
+        return word
+    found = _ORIGIN.fullmatch(word.lower())
+    if not found or int(found["port"] or 0) > 65535:
+        way_out = "give an exact scheme, host and port, like https://app.example or http://localhost:3000, or * for any"
+        raise argparse.ArgumentTypeError(f"{word!r} is not an origin: {way_out}")
+    is_default = found["port"] in (None, {"http": "80", "https": "443"}.get(found["scheme"]))
+    return f"{found['scheme']}://{found['host']}" + ("" if is_default else f":{found['port']}")
 
 
 def _setting(default: Any, read: Callable[[str], Any], metavar: str, help: str) -> Any:
@@ -142,6 +161,7 @@ class Settings:
     tls_key: Path | None = _setting(None, _path, "FILE", "its private key")
     tls_client_ca: Path | None = _setting(None, _path, "FILE", "require client certificates that these have signed")
     token_file: Path | None = _setting(None, _path, "FILE", "require a bearer token from these lines of `name token`")
+    cors_origins: tuple[str, ...] = _setting((), _origins, "LIST", "web pages' origins that may call over HTTP, or *")
 
     log_format: str = _setting("text", _one_of("text", "json"), "text|json", "the form of the log on standard error")
     log_level: str = _setting(
@@ -167,7 +187,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
             parser.add_argument(flag_of(setting), action=argparse.BooleanOptionalAction, help=help)
             continue
         shown = "" if setting.default in (None, (), MISSING) else f" (default: {setting.default})"
-        action = "extend" if read is _words else "store"
+        action = "extend" if read in (_words, _origins) else "store"
         parser.add_argument(
             flag_of(setting), type=read, action=action, metavar=setting.metadata["metavar"], help=help + shown
         )

@@ -37,6 +37,8 @@ class Exchange:
         self.headers: dict[str, str] = {name.decode(): value.decode("latin-1") for name, value in scope["headers"]}
         self.connection = connection
         self.begun = False
+        # For whatever the response turns out to be.
+        self.response_headers: Mapping[str, str] = {}
         # Once a stream has begun, how it tells of a failure.
         self.error_event: Callable[[CallError], bytes] | None = None
         # Whether the caller is asked to take its next request to a new connection.
@@ -71,7 +73,9 @@ class Exchange:
     async def begin(self, status: int, kind: str, headers: Mapping[str, str]) -> None:
         self.begun = True
         self._drop_body()
-        fields = {"content-type": kind, **headers} | ({"connection": "close"} if self.last else {})
+        fields = {"content-type": kind, **self.response_headers, **headers} | (
+            {"connection": "close"} if self.last else {}
+        )
         encoded = [(name.encode(), value.encode()) for name, value in fields.items()]
         await self._send({"type": "http.response.start", "status": status, "headers": encoded})
 

@@ -14,6 +14,7 @@ from service.calls.writers import Writers
 from service.errors import CallError, Status, log_fault
 from service.http.anthropic import Anthropic
 from service.http.choices import Choices
+from service.http.cors import Cors
 from service.http.errors import Refusal, error_headers, error_status, renamed
 from service.http.exchange import Exchange
 from service.http.fields import Fields, parse_body
@@ -53,6 +54,7 @@ class Router:
         protocols = [make(settings) for make in PROTOCOLS]
         self._routes = [(protocol, route) for protocol in protocols for route in protocol.routes]
         self._max_requests, self._strict = settings.max_requests, settings.strict_http
+        self._cors = Cors(settings.cors_origins)
         self._open, self._idle = 0, trio.Event()
 
     async def probes(self, exchange: Exchange) -> None:
@@ -69,7 +71,10 @@ class Router:
             await exchange.respond(503, "text/plain", b"not ready\n")
 
     async def everything(self, exchange: Exchange) -> None:
-        if exchange.path in PROBES:
+        # The metrics need no token, and so no page may read them.
+        if exchange.path != "/metrics":
+            exchange.response_headers = self._cors.headers(exchange)
+        if exchange.path in PROBES and not self._cors.is_preflight(exchange):
             await self.probes(exchange)
             return
         # A caller with a kept connection would otherwise go on coming to a server that is draining.
@@ -78,7 +83,10 @@ class Router:
         protocol, route = self._find(path)
         self._open += 1
         try:
-            await self._answer(exchange, path, protocol, route)
+            if self._cors.is_preflight(exchange):
+                await self._cors.answer_preflight(exchange)
+            else:
+                await self._answer(exchange, path, protocol, route)
         except CallError as error:
             if self._is_strict(route) and error.status is Status.UNAVAILABLE:
                 # The retry must come on a new connection, which may reach another replica.
@@ -131,7 +139,8 @@ class Router:
     async def _tokenize(self, exchange: Exchange, route: TokenizeRoute) -> None:
         _, request = await self._admit(exchange, route.read)
         try:
-            tokens, warnings = await self._dispatcher.tokenize(request.start)
+            with self._metrics.counting_refusals():
+                tokens, warnings = await self._dispatcher.tokenize(request.start)
         except CallError as error:
             raise renamed(error, request.name_of) from None
         reply = partial(request.reply, tokens, [rename_fields(warning, request.name_of) for warning in warnings])

@@ -48,7 +48,7 @@ def find_unfinished(request: HttpRequest, calls: Sequence[Call], outputs: Sequen
         finish = call.finish
         if finish is None or not finish.truncated or finish.landed or _expects_a_cut(start):
             continue
-        if _could_pass(request, call, output.text):
+        if not _is_calling(call, finish) and _could_pass(request, call, output.text):
             cause = f"the output was truncated by {reason_name(finish)} after {finish.usage.completion_tokens} tokens"
             return Unfinished(Status.OUT_OF_RANGE, f"{cause}, and could be taken for a whole answer: give it more room")
     return None
@@ -57,6 +57,13 @@ def find_unfinished(request: HttpRequest, calls: Sequence[Call], outputs: Sequen
 def _expects_a_cut(start: pb.Start) -> bool:
     declines = start.stopping.HasField("fail_on_truncation") and not start.stopping.fail_on_truncation
     return start.resumable or declines
+
+
+def _is_calling(call: Call, finish: pb.Finish) -> bool:
+    """Then there is no document, and no call is ever given in part."""
+    tools = call.request.rules.tools
+    began = finish.tool_calls > 0 or finish.HasField("cut_call")
+    return began or (tools is not None and tools.choice == "required")
 
 
 def _could_pass(request: HttpRequest, call: Call, text: str) -> bool:

@@ -1,4 +1,4 @@
-"""OpenAI's chat completions, completions and models. docs/http.md describes them."""
+"""OpenAI's chat completions, completions and models, with vLLM's routes for tokens. docs/http.md describes them."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from functools import partial
 from service.errors import CallError
 from service.http.openai.replies import error_body
 from service.http.openai.requests import read_request
-from service.http.protocol import GenerateRoute, Json, LookupRoute
+from service.http.openai.tokens import detokenize, read_tokenize
+from service.http.protocol import AnswerRoute, GenerateRoute, Json, LookupRoute, TokenizeRoute
 from service.http.translating.models import model_names, unknown_model
 from service.model.loaded import LoadedModel
 from service.settings import Settings
@@ -25,6 +26,8 @@ class OpenAI:
             GenerateRoute("/v1/completions", partial(read, chat=False)),
             GenerateRoute("/v1/chat/completions", partial(read, chat=True)),
             LookupRoute("/v1/models", self._describe),
+            TokenizeRoute("/tokenize", partial(read_tokenize, models=self._models)),
+            AnswerRoute("/detokenize", partial(detokenize, models=self._models)),
         )
 
     def error_body(self, error: CallError) -> Json:

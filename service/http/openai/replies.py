@@ -11,7 +11,7 @@ from service.errors import CallError
 from service.http.errors import Unfinished
 from service.http.protocol import KEEP_ALIVE, AcceptedChoice, Json, event
 from service.http.translating.logprobs import TextOffsets, chat_logprobs, completion_logprobs
-from service.http.translating.outputs import finish_json, openai_error, started_json
+from service.http.translating.outputs import ended_in_calls, finish_json, openai_error, started_json
 from service.model.loaded import LoadedModel
 from stopline.v1 import generation_pb2 as pb
 
@@ -46,30 +46,38 @@ class CompletionWriter:
         } | ({"usage": None} if options.include_usage else {})
         # For each choice that has had its first part.
         self._offsets: dict[int, TextOffsets] = {}
-        self._written = [0] * len(choices)
+        self._written, self._calls_sent = [0] * len(choices), [0] * len(choices)
         self._usages = [pb.Usage()] * len(choices)
 
     def whole(self, deltas: Sequence[pb.Delta], finishes: Sequence[pb.Finish]) -> Json:
-        choices = [
-            self._choice(index, delta, "message") | self._end(index, finishes[index])
-            for index, delta in enumerate(deltas)
-        ]
+        choices = [self._choice(index, delta, "message") for index, delta in enumerate(deltas)]
+        for index, (choice, delta) in enumerate(zip(choices, deltas, strict=True)):
+            choice |= self._end(index, finishes[index])
+            if delta.tool_calls:
+                choice.get("message", choice)["tool_calls"] = list(map(_call, delta.tool_calls))
         return self._head | {"choices": choices, "usage": self._usage()}
 
     def chunk(self, index: int, delta: pb.Delta, finish: pb.Finish | None) -> bytes:
         """Nothing, where all that has come is held text."""
         self._written[index] += len(delta.token_ids)
         news = delta.text or delta.reasoning_text or delta.logprobs or delta.eos_probabilities or delta.prompt_logprobs
-        if not news and finish is None:
+        if not (news or delta.tool_calls) and finish is None:
             return b""
-        head, opening = self._head, b""
+        head, parts = self._head, []
         if self._options.running_usage:
             head = head | {"usage": _counts(len(self._choices[index].request.tokens), self._written[index])}
         if self._options.chat and index not in self._offsets:
             # The role goes alone, as OpenAI sends it: its SDK counts the logprobs of a first chunk twice.
-            opening = event(head | {"choices": [self._choice(index, pb.Delta())]})
-        choice = self._choice(index, delta)
-        return opening + event(head | {"choices": [choice if finish is None else choice | self._end(index, finish)]})
+            parts.append(self._choice(index, pb.Delta()))
+        if news or not delta.tool_calls:
+            parts.append(self._choice(index, delta))
+        # Some clients read only the first call of a chunk, and others none in the chunk that has a finish_reason.
+        parts += [self._call_chunk(index, call) for call in delta.tool_calls]
+        if finish is not None:
+            parts.append(
+                (self._choice(index, pb.Delta()) if delta.tool_calls else parts.pop()) | self._end(index, finish)
+            )
+        return b"".join([event(head | {"choices": [part]}) for part in parts])
 
     def last_chunks(self) -> bytes:
         usage = event(self._head | {"choices": [], "usage": self._usage()}) if self._options.include_usage else b""
@@ -95,8 +103,17 @@ class CompletionWriter:
             return choice | trace | self._completion(index, delta, echo=first and self._options.echo)
         if accepted.request.logprobs:
             choice["logprobs"] = chat_logprobs(self._vocabulary, delta.logprobs)
-        message = ({"role": "assistant"} if first else {}) | {"content": delta.text} | trace
-        return choice | {key: message}
+        # Null, so that a message of nothing but calls has no content, also once a client has joined its chunks.
+        only_calls = delta.tool_calls if key == "message" else accepted.request.rules.tools
+        content = None if only_calls and not delta.text else delta.text
+        return choice | {key: ({"role": "assistant"} if first else {}) | {"content": content} | trace}
+
+    def _call_chunk(self, index: int, call: pb.ToolCall) -> Json:
+        """Clients take a call's index for its place in this reply, so a resumed one counts from 0 again."""
+        choice = self._choice(index, pb.Delta())
+        choice.get("delta", choice)["tool_calls"] = [{"index": self._calls_sent[index]} | _call(call)]
+        self._calls_sent[index] += 1
+        return choice
 
     def _start_offsets(self, request: Request) -> TextOffsets:
         resume = request.resume
@@ -128,7 +145,8 @@ class CompletionWriter:
     def _end(self, index: int, finish: pb.Finish) -> Json:
         self._usages[index] = finish.usage
         unfinished = finish.truncated or (self._options.strict and finish.reasoning_open)
-        return {"finish_reason": "length" if unfinished else "stop", "finish": finish_json(finish)}
+        reason = "tool_calls" if self._options.chat and ended_in_calls(finish) else "length" if unfinished else "stop"
+        return {"finish_reason": reason, "finish": finish_json(finish)}
 
     def _usage(self) -> Json:
         usages, prompts = self._usages, self._usages[:: self._options.n]
@@ -143,6 +161,10 @@ def error_body(error: CallError) -> Json:
     # Within `error`, since that is all that the SDKs' exceptions keep.
     replaced = {key: error.reply[key] for key in ("choices", "usage")} if isinstance(error, Unfinished) else {}
     return {"error": openai_error(error) | replaced}
+
+
+def _call(call: pb.ToolCall) -> Json:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
 def _counts(read: int, written: int) -> Json:

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from service.calls.validation import MAX_MESSAGE_BYTES, MAX_TOP_LOGPROBS
 from service.http.errors import refuse
 from service.http.fields import ANY, Fields
-from service.http.openai.inputs import read_chat, read_prompts
+from service.http.openai.inputs import read_prompts
+from service.http.openai.messages import read_chat
 from service.http.openai.replies import CompletionWriter, ReplyOptions
+from service.http.openai.tools import read_tools
 from service.http.protocol import AcceptedChoice
 from service.http.translating.formats import read_format, read_typed_format
 from service.http.translating.models import read_model
@@ -41,6 +43,8 @@ _INSTEAD = {
     "reasoning_effort": "thinking_token_budget",
     "repetition_detection": "repetition",
     "max_new_tokens": "max_tokens",
+    "functions": "tools, in a chat",
+    "function_call": "tool_choice, in a chat",
 }
 
 
@@ -74,7 +78,7 @@ def read_request(
     body: Fields, loaded: LoadedModel, chat: bool, models: Collection[str], most_choices: int, strict: bool
 ) -> CompletionRequest:
     """Raises `Refusal`."""
-    into = Translation(names={"chat": "messages", "chat.messages": "messages"})
+    into = Translation()
     rules = into.rules
     model = read_model(body, models)
     into.names["stopping.max_tokens"] = _read_budget(body, rules)
@@ -89,6 +93,8 @@ def read_request(
     include_usage = bool(options.take("include_usage", bool))
     running_usage = bool(options.take("continuous_usage_stats", bool))
     options.refuse_the_rest({"include_obfuscation": ANY})
+    if chat:
+        read_tools(body, into)
     if "resume_token" in body:
         inputs = [read_resume_token(body, "messages" if chat else "prompt", alone=n == 1 and not echo)]
     elif chat:

@@ -68,7 +68,7 @@ def test_what_the_model_is_not_shown_gets_a_warning(loaded):
         ({"chat_template_kwargs": {"add_generation_prompt": 1}}, "chat_template_kwargs.add_generation_prompt"),
         ({"chat_template_kwargs": {"a": ["\ud800"]}}, "chat_template_kwargs"),
         ({"verbosity": "loud"}, "verbosity"),
-        ({"messages": [SAID | {"tool_calls": [{"id": "a"}]}]}, "messages[0].tool_calls"),
+        ({"messages": [SAID | {"tool_calls": [{"id": "a"}]}]}, "messages[0].tool_calls[0].function"),
         ({"messages": [], "resume_token": "AAAA", "reasoning_effort": "low"}, "reasoning_effort"),
     ],
 )
