@@ -1,7 +1,8 @@
 // Client streams one answer from a stopline server.
 //
 // An answer that runs out of budget is resumed in a further call. Ctrl-C steers it to the end of its sentence, and a
-// second Ctrl-C quits. The exit status is 0 for a whole answer, 3 for a truncated one, and 1 for an error.
+// second Ctrl-C quits. With -tool, the model answers by calling a tool. The exit status is 0 for a whole answer, 3 for
+// a truncated one, and 1 for an error.
 package main
 
 import (
@@ -22,14 +23,26 @@ import (
 	pb "example/client/gen/stopline/v1"
 )
 
+var weather = &pb.Tool{
+	Name:        "get_weather",
+	Description: "The weather in a city.",
+	Parameters: `{
+		"type": "object",
+		"properties": {"city": {"type": "string"}},
+		"required": ["city"],
+		"additionalProperties": false
+	}`,
+}
+
 func main() {
 	address := flag.String("address", "127.0.0.1:50051", "the server's gRPC address")
 	budget := flag.Uint("max-tokens", 64, "the budget of each call")
 	resumes := flag.Uint("resumes", 3, "how often to resume an answer that runs out of budget")
+	tool := flag.Bool("tool", false, "answer with one call of "+weather.Name)
 	flag.Parse()
 	log.SetFlags(0)
 	if flag.NArg() != 1 || *budget > math.MaxUint32 {
-		log.Fatal("usage: client [-address HOST:PORT] [-max-tokens N] [-resumes N] QUESTION")
+		log.Fatal("usage: client [-address HOST:PORT] [-max-tokens N] [-resumes N] [-tool] QUESTION")
 	}
 
 	connection, err := grpc.NewClient(*address, grpc.WithTransportCredentials(insecure.NewCredentials()))
@@ -48,6 +61,13 @@ func main() {
 		Stopping:  &pb.Stopping{MaxTokens: proto.Uint32(uint32(*budget)), FailOnTruncation: proto.Bool(false)},
 		Resumable: true,
 	}
+	if *tool {
+		start.Tools = &pb.Tools{
+			Definitions: []*pb.Tool{weather},
+			Choice:      pb.ToolChoice_TOOL_CHOICE_REQUIRED,
+			Parallel:    proto.Bool(false),
+		}
+	}
 	for resumed := uint(0); ; resumed++ {
 		finish, err := generate(interrupted, client, start)
 		if err != nil {
@@ -63,6 +83,10 @@ func main() {
 			fmt.Print(finish.HeldText)
 		}
 		fmt.Println()
+		// Closed by anyone but the model, it would be another action. So it is reported, and never run.
+		if cut := finish.CutCall; cut != nil {
+			log.Printf("a tool call was cut: %q", cut.Text)
+		}
 		log.Printf("[%s truncated=%t landed=%t resumed=%d]", finish.Reason, finish.Truncated, finish.Landed, resumed)
 		if finish.Truncated || finish.ReasoningOpen {
 			os.Exit(3)
@@ -105,6 +129,10 @@ func generate(wrapUp context.Context, client pb.GenerationServiceClient, start *
 			}
 		case *pb.GenerateResponse_Delta:
 			fmt.Print(kind.Delta.Text)
+			// Each comes once, and whole, even if it began before a resume.
+			for _, call := range kind.Delta.ToolCalls {
+				fmt.Printf("%s(%s)", call.Name, call.Arguments)
+			}
 		case *pb.GenerateResponse_Finish:
 			finish = kind.Finish
 		}

@@ -90,19 +90,14 @@ class AsyncClient(Replicas):
         return stream._joined()
 
     async def describe(self, *, timeout: float | None = None) -> pb.DescribeResponse:
-        stubs, patience = self._attempts(timeout)
-        while True:
-            patience.require_open()
-            options = {"timeout": patience.time_left, "metadata": self._metadata}
-            try:
-                answer: pb.DescribeResponse = await next(stubs).Describe(pb.DescribeRequest(), **options)
-            except grpc.RpcError as failure:
-                error = from_grpc(failure)
-            else:
-                return answer
-            if (delay := patience.delay_after(error)) is None:
-                raise error
-            await asyncio.sleep(delay)
+        answer: pb.DescribeResponse = await self._ask("Describe", pb.DescribeRequest(), timeout, ())
+        return answer
+
+    async def tokenize(
+        self, start: pb.Start, *, timeout: float | None = None, metadata: Metadata = ()
+    ) -> pb.TokenizeResponse:
+        answer: pb.TokenizeResponse = await self._ask("Tokenize", pb.TokenizeRequest(start=start), timeout, metadata)
+        return answer
 
     async def close(self) -> None:
         self._closed.set()
@@ -114,6 +109,19 @@ class AsyncClient(Replicas):
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    async def _ask(self, method: str, request: object, timeout: float | None, metadata: Metadata) -> Any:
+        stubs, patience = self._attempts(timeout)
+        while True:
+            patience.require_open()
+            options = {"timeout": patience.time_left, "metadata": (*self._metadata, *metadata)}
+            try:
+                return await getattr(next(stubs), method)(request, **options)
+            except grpc.RpcError as failure:
+                error = from_grpc(failure)
+            if (delay := patience.delay_after(error)) is None:
+                raise error
+            await asyncio.sleep(delay)
 
     def _library(self) -> ModuleType:
         return grpc.aio

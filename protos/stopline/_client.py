@@ -82,19 +82,15 @@ class Client(Replicas):
         return stream._joined()
 
     def describe(self, *, timeout: float | None = None) -> pb.DescribeResponse:
-        stubs, patience = self._attempts(timeout)
-        while True:
-            patience.require_open()
-            try:
-                call = next(stubs).Describe
-                answer: pb.DescribeResponse = call(pb.DescribeRequest(), patience.time_left, self._metadata)
-            except grpc.RpcError as failure:
-                error: Error = from_grpc(failure)
-            else:
-                return answer
-            if (delay := patience.delay_after(error)) is None:
-                raise error
-            time.sleep(delay)
+        answer: pb.DescribeResponse = self._ask("Describe", pb.DescribeRequest(), timeout, ())
+        return answer
+
+    def tokenize(
+        self, start: pb.Start, *, timeout: float | None = None, metadata: Metadata = ()
+    ) -> pb.TokenizeResponse:
+        """The prompt that `start` would have, tools included, even if it is longer than the context."""
+        answer: pb.TokenizeResponse = self._ask("Tokenize", pb.TokenizeRequest(start=start), timeout, metadata)
+        return answer
 
     def close(self) -> None:
         """Streams that are still open raise `Error`, with `CANCELLED`."""
@@ -107,6 +103,18 @@ class Client(Replicas):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _ask(self, method: str, request: object, timeout: float | None, metadata: Metadata) -> Any:
+        stubs, patience = self._attempts(timeout)
+        while True:
+            patience.require_open()
+            try:
+                return getattr(next(stubs), method)(request, patience.time_left, (*self._metadata, *metadata))
+            except grpc.RpcError as failure:
+                error = from_grpc(failure)
+            if (delay := patience.delay_after(error)) is None:
+                raise error
+            time.sleep(delay)
 
     def _library(self) -> ModuleType:
         return grpc

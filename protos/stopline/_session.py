@@ -2,6 +2,7 @@
 
 It keeps all that it has passed on. When a call is lost or shut down, the next one carries that as a `Replay`, and the
 server sends only what follows. So nothing is doubled or dropped, and no resume token is needed.
+A tool call comes with the token that closed it, so the replayed tokens also say which calls the caller has.
 """
 
 from __future__ import annotations
@@ -103,6 +104,11 @@ class Session:
     def reasoning_text(self) -> str:
         return "".join(self._reasoning_text)
 
+    @property
+    def tool_calls(self) -> list[pb.ToolCall]:
+        """The calls so far, each of them whole. One that was cut is in `finish.cut_call` alone."""
+        return list(pb.Delta(tool_calls=self._received.tool_calls).tool_calls)
+
     def steer(
         self, *, max_tokens: int | None = None, add_stop_strings: Sequence[str] = (), wrap_up: bool = False
     ) -> None:
@@ -143,6 +149,7 @@ class Session:
             self.started = self.started or reply.started
             _require_same_prompt(self.started, reply.started)
         elif reply.HasField("finish"):
+            _require_every_call(len(self._received.tool_calls), reply.finish)
             if reply.finish.reason == pb.FINISH_REASON_SHUTDOWN:
                 self._shutdown = reply.finish
             else:
@@ -238,6 +245,13 @@ def _require_same_prompt(first: pb.Started, again: pb.Started) -> None:
     if len(digests) > 1 or first.prompt_tokens != again.prompt_tokens:
         cause = "its chat template, or a date that it writes, differs from the first call's"
         raise Error(grpc.StatusCode.INVALID_ARGUMENT, f"this replica makes another prompt of the request: {cause}")
+
+
+def _require_every_call(received: int, finish: pb.Finish) -> None:
+    """A replica with another tool syntax finds other calls in the replayed tokens, and takes them for delivered."""
+    if received != finish.tool_calls:
+        counts = f"the answer has {finish.tool_calls} tool calls, but {received} were received"
+        raise Error(grpc.StatusCode.DATA_LOSS, f"{counts}: give every replica the same tool syntax")
 
 
 def _depth_of_caller() -> int:

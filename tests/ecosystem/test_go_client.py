@@ -1,5 +1,6 @@
 """The Go example, generated from the proto and built as the manual says, against the real model."""
 
+import json
 import re
 import shutil
 import signal
@@ -14,6 +15,7 @@ from tests.running import PATIENCE, SMOL, serving
 pytestmark = pytest.mark.slow
 
 SHORT, LONG = "What is the capital of France?", "Tell a very long story about a lighthouse keeper."
+WEATHER = "What is the weather in Oslo?"
 
 
 @pytest.fixture(scope="module")
@@ -67,6 +69,20 @@ def test_ctrl_c_steers_a_streaming_answer_to_the_end_of_its_sentence(client, add
         rest, said = process.communicate(timeout=PATIENCE)
     assert (process.returncode, said) == (3, b"[FINISH_REASON_CANCELLED truncated=true landed=true resumed=0]\n")
     assert re.fullmatch(r"\w.*[.!?]\"?\s*", (first + rest).decode(), re.DOTALL)
+
+
+def test_a_call_is_printed_once_and_whole_however_often_it_is_resumed(client, address):
+    whole = attempt(client, "-address", address, "-tool", WEATHER)
+    assert (whole.returncode, whole.stderr.splitlines()[-1][:25]) == (0, "[FINISH_REASON_TOOL_CALL ")
+    assert json.loads(re.fullmatch(r"get_weather\((.*)\)\n", whole.stdout, re.DOTALL)[1]).keys() == {"city"}
+    parts = attempt(client, "-address", address, "-tool", "-max-tokens", 4, "-resumes", 100, WEATHER)
+    assert (parts.returncode, parts.stdout) == (0, whole.stdout)
+
+
+def test_a_cut_call_is_reported_and_not_printed(client, address):
+    done = attempt(client, "-address", address, "-tool", "-max-tokens", 12, "-resumes", 0, WEATHER)
+    assert (done.returncode, done.stdout) == (3, "\n")
+    assert 'a tool call was cut: "<tool_call>[' in done.stderr
 
 
 def test_a_refusal_is_an_error_and_not_an_ending(client, address):
