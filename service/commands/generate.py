@@ -1,14 +1,15 @@
 """Stream one answer from a running server, and say why it ended.
 
-The answer goes to standard output and all else to standard error. Exit status: 0 for a complete answer, 3 for a
-truncated one or none, 1 for an error, 2 for bad flags. At a terminal, Ctrl-C cancels, and these lines steer: "wrap",
-"budget N", "stop TEXT".
+The answer goes to standard output and all else to standard error. With --tools, standard output has the calls alone,
+each a line of JSON. Exit status: 0 for a complete answer, 3 for a truncated one or none, 1 for an error, 2 for bad
+flags. At a terminal, Ctrl-C cancels, and these lines steer: "wrap", "budget N", "stop TEXT".
 """
 
 from __future__ import annotations
 
 import argparse
 import base64
+import contextlib
 import os
 import queue
 import shlex
@@ -29,6 +30,7 @@ from service.commands.start_flags import (
     text,
 )
 from service.commands.terminal import RED, YELLOW, Terminal
+from service.commands.tool_flags import add_tool_flags, check_tool_flags, tools_from
 from service.settings import some_seconds, whole_number
 
 if TYPE_CHECKING:
@@ -52,6 +54,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--logprobs", type=whole_number(0), metavar="N", help="with --json: log probabilities, and the N likeliest")
     connection.add_connection_flags(parser)
     add_start_flags(parser)
+    add_tool_flags(parser)
 
 
 def check_flags(flags: argparse.Namespace) -> None:
@@ -62,6 +65,7 @@ def check_flags(flags: argparse.Namespace) -> None:
     if flags.logprobs is not None and not flags.json:
         flags.refuse("--logprobs needs --json")
     check_start_flags(flags)
+    check_tool_flags(flags)
     if (path := flags.save_resume) and (
         path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)
     ):
@@ -85,10 +89,12 @@ def run(flags: argparse.Namespace) -> int:
         stub = GenerationServiceStub(channel)
         try:
             chats = not flags.raw and stub.Describe(pb.DescribeRequest(), 10, metadata).has_chat_template
-            requests.put(pb.GenerateRequest(start=start_from(flags, chats)))
+            start = start_from(flags, chats, tools_from(flags))
+            may_call = _may_call(start)
+            requests.put(pb.GenerateRequest(start=start))
             _pass_on_steering(requests, terminal, reads_lines=flags.prompt != "-")
             for reply in stub.Generate(iter(requests.get, None), timeout, metadata):
-                _show(reply, flags, terminal)
+                _show(reply, flags, terminal, may_call)
                 finish = reply.finish if reply.HasField("finish") else finish
         except grpc.RpcError as error:
             # Once the Finish is here, a lost connection has cost nothing.
@@ -103,6 +109,19 @@ def run(flags: argparse.Namespace) -> int:
     if finish is None or (flags.save_resume and not _save(finish.resume_token, flags, terminal)):
         return 1
     return TRUNCATED if finish.truncated or finish.reasoning_open else 0
+
+
+def _may_call(start: pb.Start) -> bool:
+    import msgpack
+    from google.protobuf.message import DecodeError
+
+    from stopline.v1 import generation_pb2 as pb
+
+    if start.resume_token:
+        # The token carries the tools. The server's reader is slow to import, and it will say what is wrong with one.
+        with contextlib.suppress(msgpack.UnpackException, DecodeError, ValueError, TypeError, LookupError):
+            start = pb.Start.FromString(msgpack.unpackb(msgpack.unpackb(start.resume_token)["body"])["start"])
+    return start.HasField("tools") and start.tools.choice != pb.TOOL_CHOICE_NONE
 
 
 def _resume_token(name: str) -> bytes:
@@ -166,7 +185,7 @@ def _owns_terminal() -> bool:
         return False
 
 
-def _show(reply: pb.GenerateResponse, flags: argparse.Namespace, terminal: Terminal) -> None:
+def _show(reply: pb.GenerateResponse, flags: argparse.Namespace, terminal: Terminal, may_call: bool) -> None:
     if flags.json:
         from google.protobuf.json_format import MessageToJson
 
@@ -175,6 +194,8 @@ def _show(reply: pb.GenerateResponse, flags: argparse.Namespace, terminal: Termi
     for warning in reply.started.warnings:
         terminal.line(f"warning: {warning}", YELLOW)
     terminal.aside(reply.delta.reasoning_text)
-    terminal.answer(reply.delta.text)
+    (terminal.beside_calls if may_call else terminal.answer)(reply.delta.text)
+    for call in reply.delta.tool_calls:
+        terminal.call(call)
     for token, probability in zip(reply.delta.token_ids, reply.delta.eos_probabilities, strict=False):
         terminal.line(f"token {token}: probability of ending {probability:.4f}")

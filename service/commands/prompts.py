@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from service.commands import start_flags
+from service.commands.tool_files import read_call
 from service.decoding import open_text
 
 if TYPE_CHECKING:
@@ -32,6 +33,8 @@ _NO_DELIMITER = "\x1f"
 _NOT_TEXT = {b"PK\x03\x04": "a workbook or a zip archive", b"\x1f\x8b": "compressed", b"PAR1": "a Parquet file"}
 
 Line = tuple[int, str]
+# The fields of a `ChatMessage`: role and content, and those for tools only where they are in use.
+Message = dict[str, Any]
 # A row's first line, and its fields or what is wrong with it.
 _Row = tuple[int, dict[str, Any] | str]
 
@@ -47,7 +50,7 @@ class Prompt:
     line: int
     id: str
     text: str | None
-    messages: tuple[tuple[str, str], ...] | None
+    messages: tuple[Message, ...] | None
     extra: dict[str, Any]
 
 
@@ -96,12 +99,19 @@ def set_input(start: pb.Start, prompt: Prompt, flags: argparse.Namespace, has_ch
     if prompt.text is not None and (flags.raw or not (has_chat_template or flags.system is not None)):
         start.prompt = prompt.text
         return
-    messages = prompt.messages or (("user", prompt.text or ""),)
-    if flags.system is not None and messages[0][0] not in ("system", "developer"):
-        messages = (("system", flags.system), *messages)
+    messages = prompt.messages or ({"role": "user", "content": prompt.text or ""},)
+    if flags.system is not None and messages[0]["role"] not in ("system", "developer"):
+        messages = ({"role": "system", "content": flags.system}, *messages)
     del start.chat.messages[:]
-    for role, content in messages:
-        start.chat.messages.add(role=role, content=content)
+    for message in messages:
+        start.chat.messages.add(**message)
+
+
+def warn_of_own_tools(path: str | os.PathLike[str], prompt: Prompt) -> str | None:
+    """Files for fine-tuning give each row its tools, in a column that is carried along like any other."""
+    if any(_plain(name) == "tools" and value for name, value in prompt.extra.items()):
+        return f"warning: {path}:{prompt.line}: a row's own tools are not sent: --tools declares them for every row"
+    return None
 
 
 def read_lines(path: str | os.PathLike[str]) -> Iterator[Line]:
@@ -255,15 +265,23 @@ def _prompt(line: int, count: int, row: dict[str, Any], names: tuple[str, ...], 
         return Prompt(line, own_id, value, None, row)
     if raw:
         raise ValueError("it is a chat, which --raw cannot send")
-    messages = (("user", value),) if isinstance(value, str) else tuple(map(_message, value))
-    return Prompt(line, own_id, None, (("system", system), *messages) if system else messages, row)
+    messages = [{"role": "system", "content": system}] if system else []
+    messages += [{"role": "user", "content": value}] if isinstance(value, str) else value
+    return Prompt(line, own_id, None, tuple(map(_message, messages)), row)
 
 
-def _message(value: Any) -> tuple[str, str]:
+def _message(value: Any) -> Message:
     fields = {_plain(key): item for key, item in value.items()} if isinstance(value, dict) else {}
-    match fields:
-        case {"role": str(role), "content": str(content)}:
-            # JSON in a cell can spell half a character, which no request can carry.
-            (role + content).encode()
-            return role, content
-    raise ValueError('each message must have a role and a content that are text: {"role": "user", "content": "Hi"}')
+    role, content, calls, call_id = map(fields.get, ("role", "content", "tool_calls", "tool_call_id"))
+    message = {"role": role, "content": "" if calls and content is None else content}
+    if not all(isinstance(item, str) for item in message.values()):
+        raise ValueError('each message must have a role and a content that are text: {"role": "user", "content": "Hi"}')
+    if (calls and not isinstance(calls, list)) or not isinstance(call_id, str | None):
+        raise ValueError("a message's tool_calls must be a list, and its tool_call_id must be text")
+    if calls:
+        message["tool_calls"] = [read_call(call) for call in calls]
+    if call_id:
+        message["tool_call_id"] = call_id
+    # JSON in a cell can spell half a character, which no request can carry.
+    json.dumps(message, ensure_ascii=False).encode()
+    return message

@@ -1,4 +1,4 @@
-"""Flags for every field of a `Start`.
+"""Flags for every field of a `Start`, but for its tools.
 
 A field of `Sampling`, `Stopping`, `Reasoning` or `Format` needs only its line in `add_start_flags`: `rules_from` finds
 the flag's value by the field's name, as `destination` spells it.
@@ -140,9 +140,9 @@ def check_start_flags(flags: argparse.Namespace) -> None:
         flags.refuse("--no-landing needs --json-schema, --regex or --grammar")
 
 
-def start_from(flags: argparse.Namespace, chats: bool) -> pb.Start:
+def start_from(flags: argparse.Namespace, chats: bool, tools: dict[str, Any] | None = None) -> pb.Start:
     """With `chats`, the prompt is a user's message."""
-    start = rules_from(flags)
+    start = rules_from(flags, tools)
     start.resumable, start.trace_eos = flags.save_resume is not None, flags.trace_eos
     if flags.logprobs is not None:
         start.logprobs.SetInParent()
@@ -173,8 +173,8 @@ def read_standard_input(flags: argparse.Namespace) -> str:
     return prompt
 
 
-def rules_from(flags: argparse.Namespace) -> pb.Start:
-    """A `Start` with no input, and with all that the flags of `add_start_flags` say."""
+def rules_from(flags: argparse.Namespace, tools: dict[str, Any] | None = None) -> pb.Start:
+    """A `Start` with no input, and with `tools` and all that the flags of `add_start_flags` say."""
     from stopline.v1 import generation_pb2 as pb
 
     reasoning = _given(flags, pb.Reasoning.DESCRIPTOR.fields)
@@ -183,6 +183,7 @@ def rules_from(flags: argparse.Namespace) -> pb.Start:
         stopping=_given(flags, pb.Stopping.DESCRIPTOR.fields),
         reasoning=reasoning if reasoning or flags.reasoning else None,
         format=_given(flags, pb.Format.DESCRIPTOR.fields) or None,
+        tools=tools,
     )
 
 

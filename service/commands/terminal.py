@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import json
 import os
 import re
 import sys
@@ -13,12 +14,16 @@ if TYPE_CHECKING:
 
 DIM, YELLOW, RED = "2", "1;33", "1;31"
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# JSON allows these in a string, but some readers end a line at them.
+LINE_SEPARATORS = {ord(separator): f"\\u{ord(separator):04x}" for separator in "\x85\u2028\u2029"}
+_CUT_CHARACTERS_SHOWN = 200
 _CAUSES = {
     "EOS": "the model ended its answer",
     "STOP_STRING": "stop string",
     "STOP_TOKEN": "stop token",
     "STOP_PATTERN": "stop pattern matched",
     "FORMAT_COMPLETE": "the format is complete",
+    "TOOL_CALL": "the one call allowed is complete",
     "MAX_TOKENS": "the budget ran out",
     "CONTEXT": "the context is full",
     "TIME": "the time ran out",
@@ -41,11 +46,25 @@ class Terminal:
     def aside(self, text: str) -> None:
         self._write(sys.stderr, text, DIM)
 
+    def beside_calls(self, text: str) -> None:
+        """The answer's text when standard output is for calls. There, a model's prose could pass for one."""
+        self._write(sys.stderr, text)
+
+    def call(self, call: pb.ToolCall) -> None:
+        """One line of JSON. The arguments are not parsed and written again, which could change a number."""
+        arguments = re.sub("[\r\n]", " ", call.arguments).translate(LINE_SEPARATORS)
+        line = f'{{"id": {json.dumps(call.id)}, "name": {json.dumps(call.name)}, "arguments": {arguments}}}\n'
+        self._write(sys.stdout, line)
+
     def line(self, text: str, style: str = DIM) -> None:
         self._end_line()
         self._write(sys.stderr, text + "\n", style)
 
     def ending(self, finish: pb.Finish) -> None:
+        if finish.HasField("cut_call"):
+            name, text = finish.cut_call.name, finish.cut_call.text
+            shown = repr(text[:_CUT_CHARACTERS_SHOWN]) + "..." * (len(text) > _CUT_CHARACTERS_SHOWN)
+            self.line(f"a call{f' of {name}' if name else ''} was cut, and is left out: {shown}", YELLOW)
         self.line(f"[{explain(finish)}]", YELLOW if finish.truncated or finish.reasoning_open else DIM)
 
     def _write(self, stream: TextIO, text: str, style: str = "") -> None:
@@ -83,6 +102,7 @@ def explain(finish: pb.Finish) -> str:
         f"first cut at {finish.cut_pointer or 'the root'}": finish.HasField("cut_pointer"),
         "the thinking was cut": finish.reasoning_cut,
         "the thinking never closed, so there is no answer": finish.reasoning_open,
+        f"{finish.tool_calls} tool call{'s' * (finish.tool_calls != 1)}": finish.tool_calls > 0,
     }
     count = finish.usage.completion_tokens
     parts = [

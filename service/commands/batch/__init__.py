@@ -13,6 +13,7 @@ from pathlib import Path
 from service.commands import connection
 from service.commands.prompts import add_prompt_flags
 from service.commands.start_flags import add_start_flags, check_start_flags
+from service.commands.tool_flags import add_tool_flags, check_tool_flags
 from service.settings import whole_number
 
 
@@ -27,12 +28,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_prompt_flags(parser)
     connection.add_connection_flags(parser, embedded=True)
     add_start_flags(parser)
+    add_tool_flags(parser)
 
 
 def run(flags: argparse.Namespace) -> int:
     if flags.raw and flags.thinking is not None:
         flags.refuse("--thinking is for a chat, so it cannot go with --raw")
     check_start_flags(flags)
+    check_tool_flags(flags)
 
     from service.commands.batch.job import run_job
 

@@ -15,6 +15,7 @@ from google.protobuf.json_format import MessageToDict
 from service.commands.batch.results import JobFailed
 from service.commands.prompts import Prompt, set_input
 from service.commands.start_flags import rules_from
+from service.commands.tool_flags import tools_from
 from service.telemetry.finishes import finish_fields
 from service.telemetry.logs import timestamp
 from stopline import Client, Error, Stream
@@ -22,7 +23,7 @@ from stopline.v1 import generation_pb2 as pb
 
 # Any other status would meet the next row too.
 _FAULTS_OF_ONE_ROW = ("INVALID_ARGUMENT", "RESOURCE_EXHAUSTED", "INTERNAL")
-_SETTINGS = ("sampling", "stopping", "reasoning", "format")
+_SETTINGS = ("sampling", "stopping", "reasoning", "format", "tools")
 _LONGEST_SETTING = 80
 
 
@@ -57,6 +58,7 @@ class RowRunner:
             "raw": flags.raw or None,
             "system": flags.system,
             "thinking": flags.thinking,
+            "tools.syntax": flags.tools and (flags.tool_syntax or server.tool_syntax),
         }
         defaults = MessageToDict(server.default_sampling, preserving_proto_field_name=True)
         values = {f"sampling.{name}": value for name, value in defaults.items()} | values
@@ -115,6 +117,7 @@ class RowRunner:
             "text": stream.text,
             "reasoning_text": stream.reasoning_text,
             **_ending(finish),
+            **(_calls(stream.tool_calls, finish) if start.HasField("tools") else {}),
             "max_tokens": self._budget(),
             "token_limit": started.token_limit,
             "seed": started.seed,
@@ -127,7 +130,7 @@ class RowRunner:
 
 
 def _shared_start(flags: argparse.Namespace) -> pb.Start:
-    start = rules_from(flags)
+    start = rules_from(flags, tools_from(flags))
     start.trace_eos = flags.trace_eos
     # A truncated answer is a result like any other. The flag decides the exit status instead.
     start.stopping.fail_on_truncation = False
@@ -140,6 +143,17 @@ def _ending(finish: pb.Finish) -> dict[str, Any]:
         "matched_text": finish.matched_text,
         "matched_token_id": finish.matched_token_id if finish.HasField("matched_token_id") else None,
         "cut_pointer": finish.cut_pointer if finish.HasField("cut_pointer") else None,
+    }
+
+
+def _calls(calls: list[pb.ToolCall], finish: pb.Finish) -> dict[str, Any]:
+    cut = finish.cut_call
+    return {
+        "tool_calls": [
+            {"id": call.id, "name": call.name, "arguments": call.arguments, "text_offset": call.text_offset}
+            for call in calls
+        ],
+        "cut_call": {"name": cut.name, "text": cut.text} if finish.HasField("cut_call") else None,
     }
 
 

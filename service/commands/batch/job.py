@@ -20,7 +20,7 @@ from tqdm import tqdm
 from service.commands.batch.calls import RefusedRow, RowRunner
 from service.commands.batch.results import BAD_ROW, JobFailed, ResultsFile, digest
 from service.commands.connection import connect
-from service.commands.prompts import BadInput, Prompt, read_prompts
+from service.commands.prompts import BadInput, Prompt, read_prompts, warn_of_own_tools
 
 TRUNCATED, ROWS_LEFT_OUT = 3, 4
 _MOST_WARNINGS = 5
@@ -50,6 +50,8 @@ def run_job(flags: argparse.Namespace) -> int:
         return 1
     left_out = len(digests) - results.count
     _say(f"{results.count:,} of {len(digests):,} rows are in {flags.output}; {results.truncated:,} truncated")
+    if results.cut_calls:
+        _say(f"{results.cut_calls:,} ended inside a tool call, which is in cut_call and not among their tool_calls")
     if results.unanswered:
         _say(f"{results.unanswered:,} ended while thinking, and so have no answer")
     if unfinished := results.truncated + results.unanswered:
@@ -70,10 +72,12 @@ def _survey(flags: argparse.Namespace) -> Sequence[int]:
         raise JobFailed(f"{flags.input} is not a regular file: it is read twice, so save the prompts in one")
     if flags.input.exists() and flags.output.exists() and flags.input.samefile(flags.output):
         raise JobFailed(f"{flags.output} is the input: write the results to another file")
-    digests = array("Q")
+    digests, warning = array("Q"), None
     for prompt in read_prompts(flags.input, flags):
         if isinstance(prompt, BadInput):
             _say(f"error: {prompt}")
+        elif not warning and (warning := warn_of_own_tools(flags.input, prompt)):
+            _say(warning)
         digests.append(BAD_ROW if isinstance(prompt, BadInput) else digest(prompt))
     if not any(digests):
         raise JobFailed(f"no row of {flags.input} can be run")

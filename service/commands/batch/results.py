@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from service.commands.prompts import Prompt
+from service.commands.terminal import LINE_SEPARATORS
 
 FORMAT, VERSION = "stopline-results", 1
 BAD_ROW = 0
@@ -31,7 +32,9 @@ class JobFailed(Exception):
 
 def digest(prompt: Prompt) -> int:
     """Of what a row says, not of how its file was saved. Never `BAD_ROW`."""
-    content = json.dumps([prompt.id, prompt.text, prompt.messages, prompt.extra], sort_keys=True)
+    # Stored digests took a message for the list of its values.
+    messages = prompt.messages and [list(message.values()) for message in prompt.messages]
+    content = json.dumps([prompt.id, prompt.text, messages, prompt.extra], sort_keys=True)
     return int.from_bytes(hashlib.sha256(content.encode()).digest()[:8]) or 1
 
 
@@ -42,6 +45,7 @@ class ResultsFile:
         self.path, self.count, self.truncated = path, 0, 0
         # Results that were not truncated, but ended inside their trace.
         self.unanswered = 0
+        self.cut_calls = 0
         self._digests, self._done = digests, bytearray(len(digests))
         self._settings: dict[str, Any] | None = None
         self._torn_at: int | None = None
@@ -82,13 +86,9 @@ class ResultsFile:
         if prompt.messages is None:
             line["prompt"] = prompt.text
         else:
-            line["messages"] = [{"role": role, "content": content} for role, content in prompt.messages]
+            line["messages"] = prompt.messages
         line |= fields | {"extra": prompt.extra, "digest": f"{digest(prompt):016x}", "settings": self._settings}
-        text = json.dumps(line, ensure_ascii=False)
-        # JSON allows these in a string, but some readers end a line at them.
-        for separator in "\x85\u2028\u2029":
-            text = text.replace(separator, f"\\u{ord(separator):04x}")
-        self._write(text.encode() + b"\n")
+        self._write(json.dumps(line, ensure_ascii=False).translate(LINE_SEPARATORS).encode() + b"\n")
         self._count(row, fields)
         if time.monotonic() - self._synced > _SECONDS_BETWEEN_SYNCS:
             self.sync()
@@ -112,6 +112,7 @@ class ResultsFile:
         self.count += 1
         self.truncated += result["truncated"]
         self.unanswered += result.get("reasoning_open") is True and not result["truncated"]
+        self.cut_calls += bool(result.get("cut_call"))
 
     def _lock(self) -> None:
         if not stat.S_ISREG(os.fstat(self._file).st_mode):

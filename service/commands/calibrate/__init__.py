@@ -12,9 +12,10 @@ import math
 from pathlib import Path
 
 from service.commands import connection
-from service.commands.prompts import BadInput, Prompt, add_prompt_flags, read_prompts
+from service.commands.prompts import BadInput, Prompt, add_prompt_flags, read_prompts, warn_of_own_tools
 from service.commands.start_flags import add_start_flags, check_start_flags, escaped
-from service.commands.terminal import RED, Terminal
+from service.commands.terminal import RED, YELLOW, Terminal
+from service.commands.tool_flags import add_tool_flags, check_tool_flags
 from service.settings import whole_number
 
 UNSUPPORTED = 3
@@ -34,6 +35,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_prompt_flags(parser)
     connection.add_connection_flags(parser, embedded=True)
     add_start_flags(parser)
+    add_tool_flags(parser)
     parser.set_defaults(refuse=parser.error, max_tokens=DEFAULT_CAP)
 
 
@@ -48,6 +50,8 @@ def run(flags: argparse.Namespace) -> int:
         if (more := len(problems) - MOST_BAD_ROWS_SHOWN) > 0:
             terminal.line(f"and {more} more", RED)
         return 1
+    if warning := next(filter(None, (warn_of_own_tools(flags.prompts, prompt) for prompt in prompts)), None):
+        terminal.line(warning, YELLOW)
 
     from service.commands.calibrate.calibration import calibrate
     from service.commands.calibrate.summary import as_json, as_text
@@ -72,12 +76,15 @@ def _check_flags(flags: argparse.Namespace) -> None:
         flags.refuse("--fail-on-truncation would hide the answers that are being counted: drop it")
     if flags.target_length and flags.target_length >= flags.max_tokens:
         flags.refuse(f"--target-length is {flags.target_length} but --max-tokens is {flags.max_tokens}: raise the cap")
+    if flags.target_length and flags.tools and flags.tool_choice != "none":
+        flags.refuse("--target-length finds a bias for end tokens, which cannot end a call: drop it, or --tools")
     for stop in flags.try_stop or ():
         if not stop:
             flags.refuse("--try-stop is empty")
         if applied := next((applied for applied in flags.stop_strings or () if applied and applied in stop), None):
             flags.refuse(f"--try-stop {stop!r} could never be seen, since --stop {applied!r} is applied: drop one")
     check_start_flags(flags)
+    check_tool_flags(flags)
     connection.check_connection_flags(flags)
 
 

@@ -12,6 +12,7 @@ from service.commands.calibrate.budget import BudgetEstimate, find_budget
 from service.commands.calibrate.trials import TrialFailed, TrialRunner
 from service.commands.prompts import Prompt, set_input
 from service.commands.start_flags import rules_from
+from service.commands.tool_flags import tools_from
 from stopline import Client, Error
 from stopline.v1 import generation_pb2 as pb
 
@@ -67,7 +68,7 @@ def calibrate(client: Client, prompts: Sequence[Prompt], flags: argparse.Namespa
 
 
 def _start(prompt: Prompt, number: int, flags: argparse.Namespace, model: pb.DescribeResponse, cap: int) -> pb.Start:
-    start = rules_from(flags)
+    start = rules_from(flags, tools_from(flags))
     set_input(start, prompt, flags, model.has_chat_template)
     start.stopping.max_tokens = cap
     # With one seed for all, every answer would use the same draws, and the intervals assume independence.

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from service.commands.report import tally as counts
 from service.commands.report.tally import Tally, TruncatedShare
+from service.commands.report.tool_calls import CallCount, CallTally
 
 # Each with whether it leaves the caller without a whole answer.
 PARTS = {
@@ -73,9 +74,29 @@ def advice(tally: Tally) -> list[str]:
     lines = [f"{share.rows:,} {_ADVICE[reason]}" for reason, share in reasons(tally) if reason in _ADVICE]
     if cut := tally.parts[counts.THINKING_CUT]:
         lines.append(f"{cut:,} never got past their thinking. `--answer-reserve` keeps room for the answer.")
+    lines += _advice_on_calls(tally.calls)
     if tally.empty:
         lines.append(f"{tally.empty:,} ended before their first word. Try `--min-tokens`, or a negative `--eos-bias`.")
     return lines
+
+
+def _advice_on_calls(calls: CallTally) -> list[str]:
+    if not calls.all.cut:
+        return []
+    lines = [f"{calls.all.cut:,} ended inside a tool call, so that call was not delivered."]
+    if worst := calls.most_cut():
+        name, count = worst
+        lines[0] += f" Most often cut: `{name}`, in {count.cut:,} of its {count.begun:,} calls."
+    if calls.cut_after_a_call:
+        lines.append(
+            f"{calls.cut_after_a_call:,} of those had delivered an earlier call. A caller that runs it without "
+            "checking `truncated` does only part of what the model set out to do."
+        )
+    return lines
+
+
+def call_table(tally: Tally) -> list[tuple[str, CallCount]]:
+    return [("All tools", tally.calls.all), *tally.calls.table()] if tally.calls.all.begun else []
 
 
 def warnings(tally: Tally) -> list[str]:
@@ -115,6 +136,9 @@ def as_text(tally: Tally, gate: GateResult | None) -> str:
         "Endings": endings + ([counted("Landed, of those truncated", tally.landed)] if tally.landed else []),
         "Output tokens": [(name, f"{tally.length_at(fraction):>9,}") for name, fraction in lengths],
         "Thinking and answer": parts if tally.thinking else [],
+        "Tool calls": [
+            (name, f"{count.delivered:>9,} delivered, {count.cut:,} cut") for name, count in call_table(tally)
+        ],
         "Score": [(name, f"{value:>9}") for name, value in score_table(tally)],
     }
     width = max(len(name) for table in tables.values() for name, _ in table)
@@ -144,5 +168,6 @@ def as_json(tally: Tally, gate: GateResult | None) -> dict[str, Any]:
         "parts": {part: tally.parts[part] for part in PARTS},
         "output_tokens": {"median": tally.length_at(0.5), "p95": tally.length_at(0.95), "max": tally.length_at(1)},
         "score": {"rows": scores.rows, **means, "bounds": scores.bounds()} if scores.rows else None,
+        "tool_calls": tally.calls.as_json() if tally.calls.all.begun else None,
         "gate": {"outcome": gate.outcome, "max_truncation": gate.limit} if gate else None,
     }

@@ -11,11 +11,12 @@ from typing import Any
 import jinja2
 
 from service.commands.report import charts, findings
-from service.commands.report.rows import AnswerRecord
+from service.commands.report.rows import AnswerRecord, tool_name
 from service.commands.report.tally import Tally
 
 # Of a long output the end is kept, since that is what the page is about.
 _MOST_TOKENS, _MOST_CHARACTERS, _MOST_PROMPT_CHARACTERS = 600, 3000, 300
+_MOST_CALLS, _MOST_CALL_CHARACTERS = 10, 600
 # Probabilities are drawn on a log scale, from 10**-DECADES to 1.
 DECADES = 12
 _VISIBLE = {code: 0x2400 + code for code in range(32) if chr(code) not in "\n\t"} | {0x7F: 0x2421}
@@ -44,6 +45,9 @@ class SampleOutput:
     text: str
     tokens: list[TracedToken]
     tokens_left_out: int
+    calls: list[str]
+    calls_left_out: int
+    cut_call: str | None
 
 
 def render(tally: Tally, names: Sequence[str], gate: findings.GateResult | None) -> str:
@@ -78,6 +82,7 @@ def _sample(row: AnswerRecord) -> SampleOutput:
         case _:
             prompt = ""
     tokens = _tokens(fields.get("pieces"), fields.get("eos_probabilities"))
+    calls = fields["tool_calls"] if isinstance(fields.get("tool_calls"), list) else []
     return SampleOutput(
         row,
         name=_end(str(fields.get("id", row.line)), 60),
@@ -86,7 +91,14 @@ def _sample(row: AnswerRecord) -> SampleOutput:
         text=_end(fields["text"], _MOST_CHARACTERS),
         tokens=tokens[-_MOST_TOKENS:],
         tokens_left_out=max(0, len(tokens) - _MOST_TOKENS),
+        calls=[f"{tool_name(call)}({_call_text(call, 'arguments')})" for call in calls[:_MOST_CALLS]],
+        calls_left_out=max(0, len(calls) - _MOST_CALLS),
+        cut_call=None if row.cut_call is None else _call_text(fields.get("cut_call"), "text"),
     )
+
+
+def _call_text(call: Any, key: str) -> str:
+    return _end(str(call.get(key, "")), _MOST_CALL_CHARACTERS) if isinstance(call, dict) else ""
 
 
 def _tokens(pieces: Any, probabilities: Any) -> list[TracedToken]:

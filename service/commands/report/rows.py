@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -16,6 +17,9 @@ from service.commands.prompts import BadInput, read_lines
 # The newest that can be read here. It is raised when this module has learnt the new version, not when the server has.
 REQUEST_LOG_VERSION = 1
 _REASON = re.compile(r"[A-Z_]{1,32}")
+# With their brackets, these can be no tool's name.
+UNNAMED, NOT_LOGGED = "(cut before its name)", "(name not logged)"
+_LONGEST_TOOL_NAME = 128
 _LAST_TIME = datetime(9000, 1, 1, tzinfo=UTC).timestamp()
 
 
@@ -35,6 +39,9 @@ class AnswerRecord:
     reasoning_tokens: int
     budget: int
     time: float | None
+    # How many calls were delivered, by tool, and the tool of the one that was cut.
+    calls: dict[str, int]
+    cut_call: str | None
     # The whole line, unchecked.
     fields: dict[str, Any]
 
@@ -56,6 +63,14 @@ def read_rows(path: Path) -> Iterator[AnswerRecord | BadInput]:
             yield row
     if first_damage and not any_rows:
         raise BadInput(f"{first_damage}; give the JSON Lines that `stopline batch` or a server's --request-log wrote")
+
+
+def tool_name(call: Any) -> str:
+    match call:
+        case {"name": str(name)}:
+            # The server allows no other characters, but a file can hold anything, and this goes to a terminal.
+            return re.sub(r"[^\w.:/-]", "\ufffd", name[:_LONGEST_TOOL_NAME]) or UNNAMED
+    raise ValueError("a tool call has no name")
 
 
 def _row(path: Path, number: int, line: str) -> AnswerRecord:
@@ -85,6 +100,7 @@ def _row(path: Path, number: int, line: str) -> AnswerRecord:
         _count(fields, "reasoning_tokens", 0),
         _count(fields, "token_limit" if fields.get("max_tokens") is None else "max_tokens"),
         _time(fields.get("time")),
+        *_calls(fields),
         fields,
     )
 
@@ -101,6 +117,17 @@ def _count(fields: dict[str, Any], name: str, default: int | None = None) -> int
     if type(value) not in (int, float) or not 0 <= value < 2**32 or value % 1:
         raise ValueError(f"{name} is {json.dumps(value)[:40]}, not a count")
     return int(value)
+
+
+def _calls(fields: dict[str, Any]) -> tuple[dict[str, int], str | None]:
+    """Results hold the calls themselves. A request log holds nothing that a caller wrote, so it only counts them."""
+    calls, cut = fields.get("tool_calls"), fields.get("cut_call")
+    if isinstance(calls, list):
+        return Counter(map(tool_name, calls)), None if cut is None else tool_name(cut)
+    if calls is None:
+        return {}, None
+    count, was_cut = _count(fields, "tool_calls"), _flag(fields, "call_cut", False)
+    return {NOT_LOGGED: count} if count else {}, NOT_LOGGED if was_cut else None
 
 
 def _time(value: Any) -> float | None:

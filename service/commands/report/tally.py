@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from service.commands.prompts import BadInput
 from service.commands.report.rows import AnswerRecord
 from service.commands.report.scores import ScoreTally
+from service.commands.report.tool_calls import CallTally
 
 # Token counts are exact up to here, and to three figures above.
 EXACT = 10_000
@@ -97,6 +98,7 @@ class Tally:
         self.budgets: defaultdict[int, TruncatedShare] = defaultdict(TruncatedShare)
         self.prompts: defaultdict[int, TruncatedShare] = defaultdict(TruncatedShare)
         self.parts: Counter[str] = Counter()
+        self.calls = CallTally()
         self.models: set[str] = set()
         self.landed = self.empty = self.thinking = self.damaged = 0
         self.first_damage: list[str] = []
@@ -121,13 +123,14 @@ class Tally:
             self.timeline.add(row.time, cut)
         self.parts[_part(row)] += 1
         self.landed += row.landed
-        self.empty += row.reason == "EOS" and row.completion_tokens <= 1
+        self.empty += row.reason == "EOS" and row.completion_tokens <= 1 and not row.calls
         self.thinking += bool(row.reasoning_tokens or row.reasoning_open or row.reasoning_cut)
         if len(self.models) < _MOST_NAMES and isinstance(model := row.fields.get("model"), str):
             self.models.add(model[:200])
         if isinstance(row.fields.get("text"), str):
             self._reservoirs[cut].add(row)
         self.scores.add(row)
+        self.calls.add(row)
 
     def samples(self) -> list[AnswerRecord]:
         """Truncated rows first, and half of them so, as far as there are both kinds."""

@@ -1,9 +1,11 @@
 import argparse
 import codecs
 import gzip
+import json
 
 import pytest
 
+from service.commands.batch.results import digest
 from service.commands.prompts import BadInput, add_prompt_flags, read_prompts, set_input
 from stopline.v1 import generation_pb2 as pb
 
@@ -94,6 +96,9 @@ def test_a_named_column_is_taken_over_the_usual_one(read):
         ("a.jsonl", b'{"prompt": 7}', "must be text"),
         ("a.jsonl", b'{"prompt": "\\ud800"}', "UTF-8"),
         ("a.jsonl", b'{"messages": [{"role": "user"}]}', "a role and a content"),
+        ("a.jsonl", b'{"messages": [{"role": "assistant", "tool_calls": [{"id": "a"}]}]}', "a name and arguments"),
+        ("a.jsonl", b'{"messages": [{"role": "assistant", "tool_calls": "f()"}]}', "must be a list"),
+        ("a.jsonl", b'{"messages": [{"role": "tool", "content": "", "tool_call_id": 1}]}', "must be text"),
         ("a.jsonl", b"7", "must be an object"),
         pytest.param("a.jsonl", b"[" * 1_000_000, "nested too deeply", id="deep"),
     ],
@@ -150,3 +155,36 @@ def test_a_prompt_is_sent_as_a_chat_where_it_can_be(read, row, words, has_templa
     start = pb.Start()
     set_input(start, read("a.jsonl", row, *words)[0], flags_of(*words), has_template)
     assert (start.prompt or [(message.role, message.content) for message in start.chat.messages]) == sent
+
+
+def history(call):
+    messages = [
+        {"role": "user", "content": "Hi", "tool_calls": None},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "a", "content": "3"},
+    ]
+    return json.dumps({"messages": messages})
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        {"id": "a", "type": "function", "function": {"name": "add", "arguments": '{"to": "é"}'}},
+        {"id": "a", "function": {"name": "add", "arguments": {"to": "é"}}},
+        {"id": "a", "name": "add", "arguments": '{"to": "é"}', "text_offset": 0},
+    ],
+)
+def test_a_chat_keeps_its_calls_and_their_results(read, call):
+    start = pb.Start()
+    set_input(start, read("a.jsonl", history(call))[0], flags_of(), True)
+    assert start.chat.messages[1:] == [
+        pb.ChatMessage(role="assistant", tool_calls=[{"id": "a", "name": "add", "arguments": '{"to": "é"}'}]),
+        pb.ChatMessage(role="tool", content="3", tool_call_id="a"),
+    ]
+
+
+def test_a_rows_digest_covers_its_calls_and_is_the_first_releases_without_them(read):
+    rows = [history({"id": "a", "name": name, "arguments": "{}"}) for name in ("add", "subtract")]
+    assert len({digest(read("a.jsonl", row)[0]) for row in rows}) == 2
+    chat = '{"system": "S", "messages": [{"content": "Hi", "role": "user", "tool_calls": []}]}'
+    assert digest(read("a.jsonl", chat)[0]) == 0x2A0D0495C074B2C4

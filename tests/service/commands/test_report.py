@@ -36,6 +36,12 @@ def rows_of_markup():
     return [row(**fields), row(True, **fields, pieces=[MARKUP, "x" * 500], eos_probabilities=[0, 1])]
 
 
+def calling(*names, cut=None):
+    calls = [{"id": "a", "name": name, "arguments": "{}", "text_offset": 0} for name in names]
+    cut_call = None if cut is None else {"name": cut, "text": "<tool_call>"}
+    return row(cut is not None, text="", tool_calls=calls, cut_call=cut_call)
+
+
 def write(rows):
     with IN.open("w") as file:
         file.writelines((line if isinstance(line, str) else json.dumps(line)) + "\n" for line in rows)
@@ -176,11 +182,54 @@ def test_model_output_stays_text(report):
     assert "".join(text).count(MARKUP) == 6
 
 
+def test_calls_are_counted_by_tool_and_the_one_cut_most_is_named(report):
+    rows = [calling("ls", "ls"), calling("ls", cut="write"), calling(cut="write"), calling("write"), calling(cut="")]
+    counts = {"write": (1, 2), "(cut before its name)": (0, 1), "ls": (3, 0)}
+    tools = {name: {"delivered": delivered, "cut": cut} for name, (delivered, cut) in counts.items()}
+    assert report(rows)[1]["tool_calls"] == {"delivered": 4, "cut": 3, "cut_after_a_call": 1, "tools": tools}
+    assert "Most often cut: <code>write</code>, in 2 of its 3 calls." in PAGE.read_text()
+    assert "1 of those had delivered an earlier call" in PAGE.read_text()
+
+
+def test_there_is_no_word_of_tools_without_calls_and_no_finding_without_a_cut(report):
+    assert report([row(), calling(), row(tools=2, tool_calls=0, call_cut=False)])[1]["tool_calls"] is None
+    assert "Tool calls" not in PAGE.read_text()
+    summary = report([calling("ls") | {"reason": "TOOL_CALL"}])[1]
+    assert (summary["truncated"], summary["parts"]["complete"], "<li>" in PAGE.read_text()) == (0, 1, False)
+
+
+def test_a_long_list_of_tools_shows_those_that_were_cut_and_sums_the_rest(capsys):
+    write([calling(*(f"tool{number}" for number in range(5000))), calling(cut="tool7")])
+    main(["report", str(IN), "--no-html"])
+    table = [line.split() for line in capsys.readouterr().out.splitlines() if " delivered, " in line]
+    assert (len(table), table[1]) == (14, ["tool7", "1", "delivered,", "1", "cut"])
+    assert table[-1] == ["(other", "tools)", "4,988", "delivered,", "0", "cut"]
+
+
+def test_calls_that_are_damaged_are_damaged_lines(report):
+    damage = [row(tool_calls="ls"), row(tool_calls=[{}]), row(tool_calls=[], cut_call=7), row(tool_calls=1, call_cut=1)]
+    assert report([row(), *damage])[1]["damaged_lines"] == 4
+
+
+def test_a_tools_name_and_arguments_stay_text(capsys):
+    name, call = f"\x1b[2J`{MARKUP}", {"arguments": MARKUP, "text": MARKUP}
+    write([row(True, text="", tool_calls=[call | {"name": name}], cut_call=call | {"name": name})])
+    assert main(["report", str(IN)]) == 0
+    assert "\x1b" not in capsys.readouterr().out + PAGE.read_text()
+    assert ("<script" in PAGE.read_text(), unescape(PAGE.read_text()).count(MARKUP)) == (False, 2)
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")
 @pytest.mark.parametrize("width", [320, 1280])
 def test_in_a_browser_the_page_fits_and_model_output_stays_text(report, width):
-    report([*STORED.read_text().splitlines(), *rows_of_markup()], "--match", "contains")
+    report(
+        [*STORED.read_text().splitlines(), *rows_of_markup(), calling(cut="w" * 128)],
+        "--samples",
+        "7",
+        "--match",
+        "contains",
+    )
     # A frame can be narrower than a window, and lets a script outside the page look into it.
     Path("frame.html").write_text(f"""<iframe src="{PAGE}" width="{width}" height="800"></iframe><pre></pre><script>
         onload = () => {{
