@@ -110,15 +110,26 @@ _UNENFORCEABLE_WITH_CONTAINS = _UNENFORCEABLE | {"minContains": (0, 1), "maxCont
 
 def check_keywords(schema: Any) -> None:
     """Refuse what is malformed or cannot be enforced. A keyword of no JSON Schema draft is an annotation."""
+    check_forms(schema)
+    for keyword in unenforceable(schema):
+        raise FormatError(f"the keyword {keyword} cannot be enforced: remove it, and check that rule on the result")
+
+
+def unenforceable(schema: Keywords) -> list[str]:
+    harmless = _UNENFORCEABLE_WITH_CONTAINS if "contains" in schema else _UNENFORCEABLE
+    return [
+        keyword
+        for keyword, value in schema.items()
+        if keyword in harmless and not any(type(value) is type(h) and value == h for h in harmless[keyword])
+    ]
+
+
+def check_forms(schema: Any) -> None:
     if not isinstance(schema, dict):
         raise FormatError(f"a schema is an object or a boolean, not {excerpt(json.dumps(schema))}")
-    unenforceable = _UNENFORCEABLE_WITH_CONTAINS if "contains" in schema else _UNENFORCEABLE
     for keyword, value in schema.items():
         if keyword in _FORMS and not _FORMS[keyword][1](value):
             raise FormatError(f"{keyword} is {excerpt(json.dumps(value))} but must be {_FORMS[keyword][0]}")
-        harmless = unenforceable.get(keyword)
-        if harmless is not None and not any(type(value) is type(h) and value == h for h in harmless):
-            raise FormatError(f"the keyword {keyword} cannot be enforced: remove it, and check that rule on the result")
     if "prefixItems" in schema and isinstance(schema.get("items"), list):
         raise FormatError("items must be one schema when there is prefixItems")
 

@@ -25,8 +25,9 @@ def regex_grammar(regexes: RegexTable, regex: int) -> str:
     return "\n".join([f"start: {writer.name(regex, None)}", *writer.lines])
 
 
-def json_grammar(regexes: RegexTable, layout: Layout) -> str:
-    return _Rules(regexes, layout).write()
+def json_grammar(regexes: RegexTable, layout: Layout, embedded: bool = False) -> str:
+    """An `embedded` document may be followed by any text."""
+    return _Rules(regexes, layout).write(embedded)
 
 
 class _Rules:
@@ -36,9 +37,11 @@ class _Rules:
         self._seen: set[int] = set()
         self._values: dict[tuple[int, ...], str] = {}
 
-    def write(self) -> str:
+    def write(self, embedded: bool) -> str:
         # White space is a terminal in one place between two tokens. An ignored terminal could repeat without end.
         lines = [f"start: ws {self._value((Option(ROOT),))}", "ws: WS?", rf"WS: /[ \t\r\n]{{1,{MAX_WHITE_SPACE}}}/"]
+        if embedded:
+            lines[0] += " REST?\nREST: /(?s:.+)/"
         lines.append('colon: ws ":" ws')
         for index in self._used:
             match self._layout.shapes[index]:

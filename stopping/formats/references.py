@@ -256,3 +256,14 @@ def _pointed(target: Any, pointer: str) -> list[_Schema]:
 def _check_text(text: str) -> None:
     if not text.isascii() and text.encode(errors="ignore").decode() != text:
         raise FormatError(f"the string {excerpt(ascii(text))} has a lone surrogate, which no text can hold: remove it")
+
+
+def subschemas(schema: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """`schema`, and every object below it that some draft takes for a schema. Each is looked into after it is given."""
+    yield schema
+    for keyword, value in list(schema.items()):
+        if keyword in _MAPS or keyword in _APPLICATORS:
+            named = keyword in _MAPS and isinstance(value, dict)
+            for inner in value.values() if named else value if isinstance(value, list) else [value]:
+                if isinstance(inner, dict):
+                    yield from subschemas(inner)

@@ -29,6 +29,8 @@ class FormatVocabulary:
         )
         # An end token of our own, past the model's: which of those end a request is not decided here.
         self.end = len(self.pieces)
+        # After that comes one more token for each byte, by which a matcher can be given any text.
+        self.first_byte = self.end + 1
         self._tokenizer = LLTokenizer(TokenizerWrapper(_Pieces(self.pieces)), slices=LLTokenizer.json_slices())
         usable = np.zeros(-(-self.end // 32) * 32, np.bool_)
         usable[: self.end] = [bool(piece) for piece in self.pieces]
@@ -54,6 +56,7 @@ class _Pieces:
 
     def __init__(self, pieces: tuple[bytes, ...]) -> None:
         self.tokens = [piece or b"\xff<%d>" % token for token, piece in enumerate((*pieces, b""))]
+        self.tokens += [bytes((byte,)) for byte in range(0xFF)]
         self.eos_token_id = len(pieces)
 
     def __call__(self, text: bytes) -> list[int]:

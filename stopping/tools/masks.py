@@ -1,0 +1,181 @@
+"""Which tokens a reader would take next.
+
+Markup leaves few choices, and those are found exactly, by walking the vocabulary in byte order with the reader itself.
+Within JSON or free text that would take far longer than a step. There the mask is llguidance's for the JSON so far, or
+allows everything, and so may allow a token that the reader refuses. A model seldom wants one: see `Masks.narrowed`.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Hashable, Iterator
+from functools import lru_cache
+
+import numpy as np
+from llguidance import LLMatcher
+from numpy.typing import NDArray
+
+from stopping.formats import FormatVocabulary
+from stopping.formats.memo import Memo
+from stopping.formats.states import Done
+from stopping.tools.patterns import Read
+from stopping.tools.program import FIRST_SPECIAL, FreeText
+from stopping.tools.reader import Arguments, Mode, Reader, State, Thread, is_in_string
+
+Bits = NDArray[np.uint8]
+
+# Where the JSON allows no more tokens than this, the reader can be asked about them all.
+_FEW_TOKENS = 1500
+# Markup is the same in every call, so its masks are kept, up to this many bytes.
+_KNOWN: Memo[Bits] = Memo(len, 32 << 20)
+
+
+class _Tokens:
+    """The ordinary tokens in byte order, so that those which begin alike lie together."""
+
+    def __init__(self, vocabulary: FormatVocabulary) -> None:
+        ordered = sorted((piece, token) for token, piece in enumerate(vocabulary.pieces) if piece)
+        self.pieces, self.ids = [piece for piece, _ in ordered], [token for _, token in ordered]
+        self._size = len(vocabulary.usable) * 8
+        # Those that are not the same in a JSON string as in free text.
+        self.escaped = self.bits([token for piece, token in ordered if min(piece) < 0x20 or set(piece) & set(b'"\\')])
+
+    def bits(self, tokens: list[int]) -> Bits:
+        flags = np.zeros(self._size, np.bool_)
+        flags[tokens] = True
+        return np.packbits(flags, bitorder="little")
+
+    def end_of(self, start: bytes, low: int, high: int) -> int:
+        """Where the tokens that begin with `start` end. No token holds the byte 0xFF."""
+        return bisect_left(self.pieces, start + b"\xff", low, high)
+
+
+_tokens_of = lru_cache(maxsize=4)(_Tokens)
+
+
+class Masks:
+    """For one generation, and one thread at a time. No `barred` token is allowed, unless it is markup."""
+
+    def __init__(self, reader: Reader, vocabulary: FormatVocabulary, barred: frozenset[int]) -> None:
+        self._reader, self._vocabulary, self._tokens = reader, vocabulary, _tokens_of(vocabulary)
+        special = reader.vocabulary.special
+        self._specials_as_text = self._tokens.bits([t for t in special - barred if reader.vocabulary.pieces[t]])
+        self.everything = self._tokens.bits(list(range(vocabulary.end)))
+        # A matcher for one tool's JSON, and the bytes that it has been given.
+        self._matching: tuple[Arguments, LLMatcher, bytes] | None = None
+
+    def mask(self, state: State) -> Bits:
+        """At least the tokens with which one of the state's threads goes on. End tokens are the caller's to settle."""
+        state = State(Mode.BOUND, state.threads)
+        keys = tuple(map(_key, state.threads))
+        if None in keys or any(self._wide(state)):
+            return self._find(state)
+        return _KNOWN.get((self._reader.identity, keys), lambda: self._find(state))
+
+    def narrowed(self, mask: Bits, state: State, token: int, thorough: bool) -> Bits:
+        """`mask` without a token that was refused and those that begin with the same fault, or without all faults."""
+        reader, tokens, piece = self._reader, self._tokens, self._vocabulary.pieces[token]
+        if thorough and state.mode is Mode.BOUND:
+            mask = mask & (self._walk(state, exact=True) | ~self._vocabulary.usable)
+        refused, place = [token], state
+        for length, byte in enumerate(piece, 1):
+            if (following := reader.step(place, byte)) is None or not reader.can_close(place := following):
+                low = bisect_left(tokens.pieces, piece[:length])
+                refused += tokens.ids[low : tokens.end_of(piece[:length], low, len(tokens.pieces))]
+                break
+        return mask & ~tokens.bits(refused)
+
+    def _find(self, state: State) -> Bits:
+        reader, vocabulary, wide = self._reader, self._vocabulary, list(self._wide(state))
+        markup = [t for t in reader.program.specials if reader.step(state, FIRST_SPECIAL + t)]
+        bits = self._tokens.bits(markup)
+        if not wide:
+            return bits | self._walk(state, exact=True)
+        (thread, part), *others = wide
+        is_text = isinstance(part, FreeText)
+        if (is_text and not (thread.arguments and thread.arguments.tool.enforced)) or others:
+            return bits | vocabulary.usable | self._specials_as_text
+        allowed, is_free = self._json_mask(thread), is_in_string(thread)
+        if is_free:
+            bits |= self._specials_as_text
+        if part is not Read.JSON and int.from_bytes(allowed.tobytes()).bit_count() <= _FEW_TOKENS:
+            return bits | self._walk(state, exact=True)
+        if is_text:
+            allowed = allowed | self._tokens.escaped if is_free else allowed & ~self._tokens.escaped
+        return bits | allowed | self._walk(state, exact=False)
+
+    def _wide(self, state: State) -> Iterator[tuple[Thread, Read | FreeText]]:
+        """The ways on in which most tokens may be allowed."""
+        for thread in state.threads:
+            for steps, node in thread.node.readings:
+                is_wide = isinstance(part := node.part, Read | FreeText) and part is not Read.NAME
+                if is_wide and (ready := self._reader.take(steps, thread)) and not isinstance(ready.place, Done):
+                    assert isinstance(part, Read | FreeText)
+                    yield ready, part
+
+    def _walk(self, state: State, exact: bool) -> Bits:
+        """The tokens that the reader takes. Unless this is `exact`, only those that begin with markup."""
+        reader, tokens, found = self._reader, self._tokens, list[int]()
+        todo = [(state, b"", 0, len(tokens.pieces))]
+        while todo:
+            state, start, low, high = todo.pop()
+            if state.mode is not Mode.BOUND:
+                found += tokens.ids[low:high]
+                continue
+            while low < high and tokens.pieces[low] == start:
+                found.append(tokens.ids[low])
+                low += 1
+            hopeful = self._next_bytes(state, or_any=exact or bool(start)) if low < high else set()
+            while low < high and hopeful != set():
+                longer = tokens.pieces[low][: len(start) + 1]
+                end = tokens.end_of(longer, low, high)
+                if (hopeful is None or longer[-1] in hopeful) and (following := reader.step(state, longer[-1])):
+                    todo.append((following, longer, low, end))
+                low = end
+            # A space begins half of all tokens, and the wide part of the mask has them already.
+            if not exact and not start:
+                todo = [item for item in todo if item[1] != b" "]
+        return tokens.bits(found)
+
+    def _next_bytes(self, state: State, or_any: bool) -> set[int] | None:
+        """The bytes that markup could go on with. With `or_any`, None if something else could take others."""
+        found: set[int] = set()
+        for thread in state.threads:
+            for steps, node in thread.node.readings:
+                if node.part is Read.NAME:
+                    found |= self._reader.name_bytes(thread)
+                elif node.symbols is None and or_any:
+                    return None
+                elif node.symbols and not node.symbols <= found and self._reader.take(steps, thread):
+                    found |= node.symbols
+        return found
+
+    def _json_mask(self, thread: Thread) -> Bits:
+        """llguidance's mask after the thread's JSON. If the schema is past its limits, the reader alone judges."""
+        vocabulary, arguments, text = self._vocabulary, thread.arguments, thread.json
+        assert arguments
+        if self._matching is None or self._matching[0] is not arguments:
+            self._matching = arguments, vocabulary.matcher(arguments.rules.lark), b""
+        _, matcher, given = self._matching
+        if not matcher.is_error():
+            shared = len(given) if text.startswith(given) else _shared_length(given, text)
+            if shared < len(given):
+                matcher.rollback(len(given) - shared)
+            matcher.consume_tokens([vocabulary.first_byte + byte for byte in text[shared:]])
+            self._matching = arguments, matcher, text
+        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)[: len(vocabulary.usable)]
+        return vocabulary.usable if matcher.is_error() else bits & vocabulary.usable
+
+
+def _key(thread: Thread) -> Hashable | None:
+    """All that decides what the thread reads next, unless it is in the middle of its arguments."""
+    if thread.place is None or isinstance(thread.place, Done) or (len(thread.recent) <= 2 and not thread.earlier):
+        json = None if isinstance(thread.place, Done) else thread.recent
+        return thread.node, thread.name, thread.owes_call, thread.place is None, json
+    return None
+
+
+def _shared_length(one: bytes, other: bytes) -> int:
+    size = min(len(one), len(other))
+    difference = int.from_bytes(one[:size]) ^ int.from_bytes(other[:size])
+    return size - (difference.bit_length() + 7) // 8

@@ -1,0 +1,262 @@
+"""Read text for calls, a symbol at a time, and translate their arguments into JSON.
+
+Markup is ambiguous for a while: a line break may be part of a value, or the start of its close marker. So every reading
+that is still possible is kept, as a `Thread`, in order of preference, until one reaches a `Mark`. Nothing here ever
+changes, so a state can be gone on from in many ways, which is how masks are found.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable, Sequence
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+from stopping.formats.limits import MAX_NESTING
+from stopping.formats.planner import planner_for
+from stopping.formats.states import Done, InContainer, InKey
+from stopping.text.vocabulary import Vocabulary
+from stopping.tools.definitions import Tools
+from stopping.tools.patterns import Copy, Do, Mark, Read, Say
+from stopping.tools.program import END, ESCAPED, FIRST_SPECIAL, FreeText, Node, Program, Step, escape, program_for
+from stopping.tools.schemas import CompiledTool, any_arguments, compile_tools
+from stopping.tools.syntaxes import syntax_named
+
+# The JSON so far is kept in two parts, so that adding a byte copies only the short one.
+_RECENT_BYTES, _KEPT_BYTES = 4096, 256
+
+
+class Mode(enum.Enum):
+    # The text is an answer unless it turns out to be a call, which may begin anywhere, or only before any other text.
+    ANYWHERE = enum.auto()
+    AT_START = enum.auto()
+    # The text must become a call, or is in a section of calls.
+    BOUND = enum.auto()
+
+
+class Arguments:
+    """What judges the JSON of one tool's calls."""
+
+    def __init__(self, tool: CompiledTool) -> None:
+        self.tool, self.rules = tool, tool.enforced or any_arguments()
+
+    @cached_property
+    def walker(self) -> Any:
+        return planner_for(self.rules.layout, b"")
+
+
+class Thread(NamedTuple):
+    node: Node
+    # How many characters it has read, while that could still be text.
+    age: int = 0
+    owes_call: bool = False
+    name: bytes = b""
+    arguments: Arguments | None = None
+    # The walker's state, and all that it has been given.
+    place: Any = None
+    earlier: bytes = b""
+    recent: bytes = b""
+
+    @property
+    def json(self) -> bytes:
+        return self.earlier + self.recent
+
+
+class State(NamedTuple):
+    mode: Mode
+    threads: tuple[Thread, ...] = ()
+    # What the last symbol brought about, and the name and arguments of the call that it closed.
+    marks: tuple[Mark, ...] = ()
+    call: tuple[str, str] | None = None
+
+    @property
+    def held(self) -> int:
+        """How many of the last characters could still become a call."""
+        return max((thread.age for thread in self.threads), default=0)
+
+
+class Reader:
+    """For one set of tools that may be called. Requests and threads may share it."""
+
+    def __init__(self, program: Program, vocabulary: Vocabulary, tools: tuple[CompiledTool, ...]) -> None:
+        self.program, self.vocabulary = program, vocabulary
+        # Stands for this reader in a cache, without keeping its schemas alive.
+        self.identity = object()
+        self.tools = {tool.name.encode(): Arguments(tool) for tool in tools}
+        self._unnamed = Arguments(CompiledTool(""))
+        # For each start of a name, the bytes that may follow. Arguments that come before the name have had no schema.
+        self._names = _continuations(self.tools)
+        self._late_names = _continuations(name for name, each in self.tools.items() if not each.tool.enforced)
+
+    def before_text(self, mode: Mode, owes_call: bool = False, may_trace: bool = False) -> State:
+        nodes = [self.program.before_text, *[self.program.trace] * may_trace]
+        return State(mode, tuple(Thread(node, owes_call=owes_call) for node in nodes))
+
+    def advance(self, state: State, symbols: Iterable[int]) -> State | None:
+        for symbol in symbols:
+            if (following := self.step(state, symbol)) is None:
+                return None
+            state = following
+        return state
+
+    def step(self, state: State, symbol: int) -> State | None:
+        """None if a call cannot go on so. After a section the mode is `ANYWHERE`."""
+        mode, threads = state.mode, state.threads
+        if mode is Mode.ANYWHERE and symbol in self.program.first_symbols:
+            threads += (Thread(self.program.in_text),)
+        width = 0 if mode is Mode.BOUND else self._width(symbol)
+        moved: dict[Node, Thread] = {}
+        for thread in threads:
+            for steps, node in thread.node.readings:
+                if (node.symbols is None or symbol in node.symbols) and node.next[0] not in moved:
+                    ready = self.take(steps, thread) if steps else thread
+                    if ready and (after := self._read(ready, node, symbol, alone=not moved)):
+                        moved[node.next[0]] = after._replace(node=node.next[0], age=thread.age + width)
+        if moved:
+            return self._settle(mode, tuple(moved.values()))
+        if mode is Mode.BOUND:
+            return None
+        # A special token that is no markup is shown nowhere, so it leaves a call's place as it was.
+        is_unseen = symbol >= FIRST_SPECIAL and symbol - FIRST_SPECIAL not in self.program.specials
+        return State(mode, tuple(t._replace(age=t.age + width) for t in state.threads) if is_unseen else ())
+
+    def take(self, steps: Sequence[Step], thread: Thread) -> Thread | None:
+        for step in steps:
+            if (following := self._take(step, thread)) is None:
+                return None
+            thread = following
+        return thread
+
+    def name_bytes(self, thread: Thread) -> frozenset[int]:
+        """What the name may go on with."""
+        return (self._late_names if thread.arguments else self._names).get(thread.name, frozenset())
+
+    def can_close(self, state: State) -> bool:
+        """Under a few keywords, such as `uniqueItems`, arguments can keep every rule so far and yet have no ending."""
+        return not state.threads or any(
+            not (each := thread.arguments)
+            or not each.rules.layout.has_dead_ends
+            or each.walker.closing(thread.place) is not None
+            for thread in state.threads
+        )
+
+    def _width(self, symbol: int) -> int:
+        if symbol >= FIRST_SPECIAL:
+            return len(self.vocabulary.texts[symbol - FIRST_SPECIAL] or "")
+        return symbol != END and symbol & 0xC0 != 0x80
+
+    def _settle(self, mode: Mode, threads: tuple[Thread, ...]) -> State:
+        marks: tuple[Mark, ...] = ()
+        call = None
+        while reached := self._first_mark(threads):
+            mark, thread = reached
+            marks += (mark,)
+            if mark is Mark.OVER:
+                return self.before_text(Mode.ANYWHERE)._replace(marks=marks, call=call)
+            if mark is Mark.TRACE_OPENED:
+                return State(Mode.AT_START, (), marks)
+            if mark is Mark.CLOSED:
+                call, thread = (thread.name.decode(), thread.json.decode()), Thread(thread.node)
+            mode, threads = Mode.BOUND, (thread,)
+        return State(mode, threads, marks, call)
+
+    def _first_mark(self, threads: tuple[Thread, ...]) -> tuple[Mark, Thread] | None:
+        for thread in threads:
+            for steps, node in thread.node.marks:
+                if isinstance(node.part, Mark) and (ready := self.take(steps, thread)):
+                    return node.part, ready._replace(node=node.next[0])
+        return None
+
+    def _take(self, step: Step, thread: Thread) -> Thread | None:
+        arguments, place = thread.arguments, thread.place
+        if step is Do.END_NAME:
+            holds = thread.name in self.tools and not (arguments and self.tools[thread.name].tool.enforced)
+        elif step is Do.MAY_SKIP:
+            holds = not thread.owes_call
+        elif step is Do.BEGIN:
+            arguments = self.tools[thread.name] if thread.name else self._unnamed
+            holds = bool(thread.name or self._late_names)
+            thread = thread._replace(arguments=arguments, place=arguments.walker.start)
+        elif isinstance(step, Say):
+            return _say(thread, step.json.encode())
+        elif step is Do.MEMBER:
+            return _say(thread, b', "' if place.contents.written or not isinstance(place, InContainer) else b'"')
+        elif step is Do.AT_KEY:
+            holds = isinstance(place, InKey)
+        elif step is Do.AFTER_ARGUMENTS:
+            holds = isinstance(place, Done)
+        elif step is Do.AFTER_VALUE:
+            # Only the byte after it says that a number has ended.
+            ended = arguments and arguments.walker.step(place, ord(" "))
+            holds = isinstance(ended, InContainer) and not ended.slot.depth
+            thread = thread._replace(place=ended) if holds else thread
+        else:
+            holds = arguments is not None and (step.name in arguments.tool.types_of(place.slot.name)) == step.allowed
+        return thread if holds else None
+
+    def _read(self, thread: Thread, node: Node, symbol: int, alone: bool) -> Thread | None:
+        part = node.part
+        if part is None:
+            return thread
+        if part is Read.NAME:
+            fits = symbol in self.name_bytes(thread)
+            return thread._replace(name=thread.name + bytes((symbol,))) if fits else None
+        if symbol == END:
+            return None
+        spelled = self.vocabulary.pieces[symbol - FIRST_SPECIAL] if symbol > END else None
+        if isinstance(part, FreeText):
+            after = None if symbol in part.stops else _say(thread, escape(spelled) if spelled else ESCAPED[symbol])
+            if after is None or after.recent.endswith(part.until):
+                return None
+            return None if alone and part.nearly_closed and after.recent.endswith(part.nearly_closed) else after
+        if spelled is not None:
+            return _say(thread, escape(spelled)) if spelled and is_in_string(thread) else None
+        after = _say(thread, bytes((symbol,)))
+        is_inner = part is Read.JSON_VALUE or (isinstance(part, Copy) and part.inner)
+        return None if after is None or (is_inner and _has_left_value(after.place)) else after
+
+
+def is_in_string(thread: Thread) -> bool:
+    """Whether the JSON is in a string that could go on with a marker's spelling."""
+    return any(_say(thread, start) for start in (b"<|", b"[T")) and _say(thread, b"\\/") is not None
+
+
+def _say(thread: Thread, data: bytes) -> Thread | None:
+    assert thread.arguments, "a pattern writes JSON only after Do.BEGIN"
+    walker = thread.arguments.walker
+    place = walker.advance(thread.place, data)
+    if place is None or (place.slot.depth >= MAX_NESTING and walker.depth(place) > MAX_NESTING):
+        return None
+    earlier, recent = thread.earlier, thread.recent + data
+    if len(recent) > _RECENT_BYTES:
+        earlier, recent = earlier + recent[:-_KEPT_BYTES], recent[-_KEPT_BYTES:]
+    return Thread(thread.node, thread.age, thread.owes_call, thread.name, thread.arguments, place, earlier, recent)
+
+
+def _has_left_value(place: Any) -> bool:
+    return isinstance(place, Done) or (isinstance(place, InContainer) and place.after_comma and not place.slot.depth)
+
+
+def _continuations(names: Iterable[bytes]) -> dict[bytes, frozenset[int]]:
+    following: dict[bytes, set[int]] = {}
+    for name in names:
+        for length, byte in enumerate(name):
+            following.setdefault(name[:length], set()).add(byte)
+    return {start: frozenset(found) for start, found in following.items()}
+
+
+# An agent sends the same tools at every turn, and the masks that have been found for them stay with their reader.
+reader_for = lru_cache(maxsize=16)(Reader)
+_BYTES = Vocabulary(bytes((value,)) for value in range(256))
+
+
+def read_calls(syntax: str, text: str, tools: Tools) -> list[tuple[str, str]]:
+    """The names and arguments of the calls that `text` makes, up to anything that no call could go on with."""
+    reader = Reader(program_for(syntax_named(syntax), _BYTES, "", ""), _BYTES, compile_tools(tools))
+    state, calls = reader.before_text(Mode.ANYWHERE), []
+    for symbol in (*text.encode(), END):
+        if (following := reader.step(state, symbol)) is None:
+            break
+        state = following
+        calls += [state.call] if state.call else []
+    return calls
