@@ -40,7 +40,7 @@ class Choices:
         for call in self._calls:
             call.drop()
 
-    async def answer(self, exchange: Exchange) -> None:
+    async def answer(self, exchange: Exchange, id_header: str) -> None:
         """Raises `CallError`, also after the response has begun."""
         request, calls = self._request, self._calls
         # The first choice is checked and admitted for all of them, so that no request is too large for an idle server.
@@ -51,7 +51,7 @@ class Choices:
                 if call.error:
                     break
             await self._until(lambda call: call.started is not None)
-        headers = {"x-request-id": calls[0].id}
+        headers = dict.fromkeys(("x-request-id", id_header), calls[0].id)
         if request.stream:
             writer = self._writer()
             await exchange.begin_stream(headers, writer.error_event)

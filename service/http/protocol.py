@@ -95,6 +95,8 @@ class GenerateRoute:
     read: Callable[[Fields, LoadedModel], HttpRequest]
     # Whether the rules of `--strict-http` hold without that flag.
     strict: bool = False
+    # Where the protocol's SDKs look for a request's id, if not in `x-request-id`, which is sent in any case.
+    id_header: str = "x-request-id"
     method = "POST"
 
 

@@ -134,7 +134,7 @@ class Router:
         with self._metrics.counting_refusals():
             self._dispatcher.check_room(calls=len(request.starts))
         with Choices(request, caller, self._dispatcher, self._writers, self._is_strict(route)) as choices:
-            await choices.answer(exchange)
+            await choices.answer(exchange, route.id_header)
 
     async def _tokenize(self, exchange: Exchange, route: TokenizeRoute) -> None:
         _, request = await self._admit(exchange, route.read)
