@@ -1,0 +1,25 @@
+"""A protocol's own fields for thinking, which may repeat stopline's extra ones but not contradict them."""
+
+from __future__ import annotations
+
+from service.http.errors import refuse
+from service.http.fields import shown
+from service.http.translating.translation import Translation
+
+
+def set_thinking_option(into: Translation, path: str, value: bool | int | str, name: str) -> None:
+    """`path` is `chat.enable_thinking`, `chat.reasoning_effort` or `reasoning.max_tokens`. `name` is the caller's."""
+    parent, _, key = path.partition(".")
+    message = getattr(into.rules, parent)
+    if any(field.name == key and other != value for field, other in message.ListFields()):
+        raise refuse(name, f"disagrees with {into.name_of(path)}, which is {shown(getattr(message, key))}: drop one")
+    setattr(message, key, value)
+    into.names[path] = name
+
+
+def set_effort(into: Translation, effort: str | None, name: str) -> None:
+    """Once the input has been read."""
+    if effort and into.rules.HasField("chat"):
+        set_thinking_option(into, "chat.reasoning_effort", effort, name)
+    elif effort:
+        into.warnings.append(f"{name} does nothing, since resume_token carries the prompt")
