@@ -9,6 +9,7 @@ from typing import Any
 from stopping.end_tokens import find_end_tokens
 from stopping.errors import InvalidRequest
 from stopping.text.vocabulary import Vocabulary
+from stopping.tools.probes import probe_calls
 
 
 def read_vocabulary(tokenizer: Any, config: Any) -> Vocabulary:
@@ -24,6 +25,11 @@ def read_end_tokens(vocabulary: Vocabulary, tokenizer: Any, config: Any, generat
     render = partial(_render, tokenizer) if tokenizer.chat_template else None
     generation = {} if generation_config is None else generation_config.to_dict()
     return frozenset(find_end_tokens(vocabulary, config.to_dict(), generation, tokenizer.eos_token_id, render))
+
+
+def read_tool_syntax(tokenizer: Any) -> str:
+    """The name of the syntax in which the chat template writes a call. Empty if there is no template, or none fits."""
+    return probe_calls(partial(render_chat, tokenizer)).syntax if tokenizer.chat_template else ""
 
 
 def read_context(config: Any) -> int:

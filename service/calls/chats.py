@@ -5,17 +5,22 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
 
-from service.model.chat import ChatOptions, Turn
+from service.model.chat import Arguments, Call, ChatOptions, Turn
 from service.model.chat.options import EFFORT, KWARGS, THINKING, kwarg_field
 from service.model.loaded import LoadedModel
 from stopline.v1 import generation_pb2 as pb
 from stopping import Reasoning, Tools
+from stopping.checks import check_range
 from stopping.errors import Field, Phrase, excerpt, invalid
 from stopping.segments.families import family_of
+from stopping.tools.definitions import check_name
 
 MAX_KWARGS_DEPTH = 32
+MAX_ARGUMENTS_DEPTH = 128
+MAX_CHAT_CALLS = 10_000
 ROLES = ("system", "developer", "user", "assistant", "tool")
 _WORD = re.compile(r"[\w-]{1,32}", re.ASCII)
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -46,12 +51,12 @@ def read_chat(
     if loaded.chat is None:
         way_out = "send a prompt or tokens instead, or serve it with --chat-template"
         raise invalid("chat", f": this model has no chat template: {way_out}")
-    turns = [Turn(message.role, message.content, message.name) for message in chat.messages]
-    for index, (role, _, _) in enumerate(turns):
-        if role not in ROLES:
-            raise invalid(f"chat.messages[{index}].role", f" is {excerpt(role)}: use one of {', '.join(ROLES)}")
-    check_length(sum(len(turn.content) + len(turn.name) for turn in turns) + len(chat.template_kwargs))
-    written = loaded.chat.write(turns, _read_options(chat))
+    check_length(_characters(chat, tools))
+    calls = sum(len(message.tool_calls) for message in chat.messages)
+    check_range(Phrase("the number of tool calls in ", Field("chat.messages")), calls, 0, MAX_CHAT_CALLS)
+    turns = [_read_message(f"chat.messages[{index}]", message) for index, message in enumerate(chat.messages)]
+    syntax = (tools and tools.syntax) or loaded.model.tool_syntax
+    written = loaded.chat.write(turns, replace(_read_options(chat), tools=tools, tool_syntax=syntax))
     check_length(len(written.text))
     continued, warnings = None, written.warnings
     if chat.continue_final_message and turns[-1].role == "assistant":
@@ -60,6 +65,32 @@ def read_chat(
             cause = f" spells the special token {special[0]}, which in a message is only text: to have the token, send"
             warnings += (Phrase(Field(f"chat.messages[{len(turns) - 1}].content"), f"{cause} a prompt instead"),)
     return ReadChat(loaded.chat.tokenize(written), warnings, continued)
+
+
+def _characters(chat: pb.Chat, tools: Tools | None) -> int:
+    """Of what any prompt for this chat holds. Traces are not among it, since templates leave old ones out."""
+    count = len(chat.template_kwargs) + sum(len(tool.name) for tool in (tools.definitions if tools else ()))
+    for message in chat.messages:
+        count += len(message.content) + len(message.name) + sum(len(call.arguments) for call in message.tool_calls)
+    return count
+
+
+def _read_message(field: str, message: pb.ChatMessage) -> Turn:
+    if (role := message.role) not in ROLES:
+        raise invalid(f"{field}.role", f" is {excerpt(role)}: use one of {', '.join(ROLES)}")
+    for name in ("tool_calls", "reasoning"):
+        if getattr(message, name) and role != "assistant":
+            raise invalid(f"{field}.{name}", f" is in a message whose role is {role}: move it to the assistant's")
+    calls = tuple(_read_call(f"{field}.tool_calls[{index}]", call) for index, call in enumerate(message.tool_calls))
+    return Turn(role, message.content, message.name, calls, message.tool_call_id, message.reasoning)
+
+
+def _read_call(field: str, call: pb.ToolCall) -> Call:
+    check_name(f"{field}.name", call.name)
+    text, way_out = call.arguments.strip() or "{}", "with a key for each argument"
+    return Call(
+        call.id, call.name, Arguments(_read_object(f"{field}.arguments", text, MAX_ARGUMENTS_DEPTH, way_out), text)
+    )
 
 
 def _read_options(chat: pb.Chat) -> ChatOptions:
@@ -93,26 +124,32 @@ def _either(field: Field, value: Any, kwargs: dict[str, Any], kind: type) -> Any
 
 
 def _read_kwargs(text: str) -> dict[str, Any]:
+    kwargs = _read_object(KWARGS, text or "{}", MAX_KWARGS_DEPTH, "with a key for each variable")
+    if _SURROGATE.search(json.dumps(kwargs, ensure_ascii=False)):
+        raise invalid(KWARGS, " has half of a surrogate pair, which is no character")
+    return kwargs
+
+
+def _read_object(field: str, text: str, most_depth: int, way_out: str) -> dict[str, Any]:
     def refuse(constant: str) -> NoReturn:
         raise ValueError(f"{constant} is not a number")
 
     try:
-        kwargs = json.loads(text or "{}", parse_constant=refuse)
+        value = json.loads(text, parse_constant=refuse)
     except RecursionError:
-        raise invalid(KWARGS, f" is nested more than {MAX_KWARGS_DEPTH} deep") from None
+        raise invalid(field, f" is nested more than {most_depth} deep") from None
     except ValueError as error:
-        raise invalid(KWARGS, f" is not JSON: {error}") from None
-    if not isinstance(kwargs, dict):
-        raise invalid(KWARGS, f" is {excerpt(text)}: give a JSON object, with a key for each variable")
-    _check_value(kwargs, MAX_KWARGS_DEPTH)
-    return kwargs
+        raise invalid(field, f" is not JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise invalid(field, f" is {excerpt(text)}: give a JSON object, {way_out}")
+    if _is_deeper(value, most_depth):
+        raise invalid(field, f" is nested more than {most_depth} deep")
+    return value
 
 
-def _check_value(value: Any, depth: int) -> None:
-    if isinstance(value, str) and _SURROGATE.search(value):
-        raise invalid(KWARGS, " has half of a surrogate pair, which is no character")
-    if isinstance(value, dict | list):
-        if not depth:
-            raise invalid(KWARGS, f" is nested more than {MAX_KWARGS_DEPTH} deep")
-        for item in [*value, *value.values()] if isinstance(value, dict) else value:
-            _check_value(item, depth - 1)
+def _is_deeper(value: Any, depth: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    return not depth or any(
+        _is_deeper(item, depth - 1) for item in (value.values() if isinstance(value, dict) else value)
+    )

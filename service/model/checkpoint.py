@@ -17,6 +17,8 @@ from service.errors import CannotStart
 from service.model.chat import ChatTemplate
 from service.model.chat.program import NAMED_TOKENS
 
+# The names of the templates that transformers chooses between.
+DEFAULT, TOOL_USE = "default", "tool_use"
 _CONVERT = (
     "import sys, transformers\n"
     "loaded = transformers.AutoTokenizer.from_pretrained(sys.argv[1], trust_remote_code=sys.argv[2] == 'True')\n"
@@ -56,7 +58,7 @@ def read_checkpoint(folder: Path, trust_remote_code: bool = False, chat_template
     named = {name: spelling for name in NAMED_TOKENS if (spelling := _spelling(about.get(name)))}
     try:
         _mark_special(tokenizer, about, named)
-        source = _template_source(folder, about) if chat_template is None else None
+        sources = _template_sources(folder, about) if chat_template is None else {}
     except (AttributeError, TypeError):
         raise CannotStart(
             f"{folder / 'tokenizer_config.json'}: its tokens or chat template are not as transformers saves them"
@@ -66,7 +68,8 @@ def read_checkpoint(folder: Path, trust_remote_code: bool = False, chat_template
     if chat_template is not None:
         template: ChatTemplate | None = _operators_template(chat_template, named)
     else:
-        template = ChatTemplate(source, named) if source else None
+        source = sources.get(DEFAULT)
+        template = ChatTemplate(source, named, sources.get(TOOL_USE)) if source else None
     return Checkpoint(
         config=config,
         generation_config=_read_config(folder / "generation_config.json"),
@@ -128,10 +131,14 @@ def _mark_special(tokenizer: Tokenizer, about: dict[str, Any], named: dict[str, 
     tokenizer.add_special_tokens(sorted(s for s in spellings - marked if tokenizer.token_to_id(s) is not None))
 
 
-def _template_source(folder: Path, about: dict[str, Any]) -> str | None:
+def _template_sources(folder: Path, about: dict[str, Any]) -> dict[str, str]:
     if (path := folder / "chat_template.jinja").is_file():
-        return _read_text(path)
-    return _default_of(about.get("chat_template") or read_json(folder / "chat_template.json").get("chat_template"))
+        sources = {DEFAULT: _read_text(path)}
+    else:
+        sources = _by_name(about.get("chat_template") or read_json(folder / "chat_template.json").get("chat_template"))
+    if (path := folder / "additional_chat_templates" / f"{TOOL_USE}.jinja").is_file():
+        sources[TOOL_USE] = _read_text(path)
+    return sources
 
 
 def _operators_template(given: str, named: dict[str, str]) -> ChatTemplate:
@@ -142,14 +149,15 @@ def _operators_template(given: str, named: dict[str, str]) -> ChatTemplate:
     except OSError as error:
         raise CannotStart(f"{shown} is not Jinja, and cannot be read as a file: {error.strerror}") from None
     # The hub keeps templates inside JSON, whose quotes and escapes would otherwise end up in every prompt.
+    sources = {DEFAULT: source}
     try:
         saved = json.loads(source)
-        source = _default_of(saved.get("chat_template") if isinstance(saved, dict) else saved) or ""
+        sources = _by_name(saved.get("chat_template") if isinstance(saved, dict) else saved)
     except (ValueError, AttributeError) as error:
         if not is_jinja and given.lower().endswith(".json"):
             raise CannotStart(f"{shown} cannot be read as JSON with a chat_template: {error}") from None
     try:
-        template = ChatTemplate(source, named)
+        template = ChatTemplate(sources.get(DEFAULT, ""), named, sources.get(TOOL_USE))
     except CannotStart as error:
         raise CannotStart(f"{shown}: {error}") from None
     if "messages" not in template.program.variables:
@@ -167,8 +175,7 @@ def _read_text(path: Path) -> str:
     return text
 
 
-def _default_of(source: Any) -> str | None:
-    """A checkpoint may have several templates, each with a name."""
-    if isinstance(source, list):
-        source = next((entry.get("template") for entry in source if entry.get("name") == "default"), None)
-    return source if isinstance(source, str) else None
+def _by_name(saved: Any) -> dict[str, str]:
+    """A checkpoint may have several templates, each with a name. Of two with the same, the first counts."""
+    named = [(e.get("name"), e.get("template")) for e in saved] if isinstance(saved, list) else [(DEFAULT, saved)]
+    return {name: source for name, source in reversed(named) if name in (DEFAULT, TOOL_USE) and isinstance(source, str)}

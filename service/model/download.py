@@ -12,6 +12,8 @@ log = logging.getLogger("stopline")
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _FILES = ["*.json", "*.jinja", "model*.safetensors", "merges.txt", "vocab.txt", "*.model"]
+# Of what is in folders, only chat templates are wanted.
+_IN_FOLDERS = [f"*/*.{ending}" for ending in ("json", "safetensors", "txt", "model", "py")]
 
 
 def find_model(model: str, revision: str | None, trust_remote_code: bool) -> Path:
@@ -31,7 +33,7 @@ def find_model(model: str, revision: str | None, trust_remote_code: bool) -> Pat
     try:
         patterns = [*_FILES, "*.py"] if trust_remote_code else _FILES
         found = huggingface_hub.snapshot_download(
-            model, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
+            model, revision=revision, allow_patterns=patterns, ignore_patterns=_IN_FOLDERS
         )
     except Exception as error:
         cause = " ".join(str(error).split())[:200]

@@ -18,6 +18,7 @@ from service.model.chat import ChatEncoder, ChatTemplate
 from service.model.checkpoint import Checkpoint
 from service.model.findings import end_token_sources, static_findings
 from service.model.sampling import default_sampling
+from service.model.tool_support import tool_support
 from service.settings import Settings
 from stopping import Model, Vocabulary
 from stopping.segments.families import KNOWN_MARKERS
@@ -59,8 +60,9 @@ def assemble(checkpoint: Checkpoint, engine: Ready, settings: Settings) -> Loade
     ).items():
         if not sources.pop(token, None):
             raise CannotStart(f"--remove-end-tokens: {word!r} is not an end token; they are {sorted(sources)}")
+    tools = tool_support(template, settings.tool_syntax)
     cap = min(settings.max_tokens or engine.context, engine.context)
-    model = Model(vocabulary, frozenset(sources), engine.context, cap=cap, tool_syntax=settings.tool_syntax or "json-array")
+    model = Model(vocabulary, frozenset(sources), engine.context, cap=cap, tool_syntax=tools.syntax)
     return LoadedModel(
         name=settings.model,
         model=model,
@@ -75,7 +77,7 @@ def assemble(checkpoint: Checkpoint, engine: Ready, settings: Settings) -> Loade
         fingerprint=_fingerprint(checkpoint.config, vocabulary, engine.weights_digest),
         speculates=_switch(settings.speculation, auto=engine.capabilities.batch_invariant),
         runs_ahead=_switch(settings.run_ahead, auto=engine.capabilities.accelerated),
-        tool_note="",
+        tool_note=tools.note,
         strict_tools=settings.strict_tools,
     )
 

@@ -9,11 +9,13 @@ from dataclasses import dataclass, field
 
 from service import settings
 from service.commands import connection
+from service.commands.doctor.call_probe import CallProbe, probe_call
 from service.commands.doctor.probes import ProbeChat, Prober
 from service.errors import CannotStart
 from service.model.checkpoint import Checkpoint, read_checkpoint
 from service.model.download import find_model
 from service.model.findings import Finding, end_token_sources, static_findings, static_notes, turn_marks
+from service.model.tool_support import tool_support
 from stopline import Error
 from stopping import Vocabulary
 
@@ -33,6 +35,10 @@ class Examination:
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     probes: list[ProbeChat] = field(default_factory=list)
+    # As in `DescribeResponse`.
+    tool_syntax: str = ""
+    tool_note: str = ""
+    call_probes: list[CallProbe] = field(default_factory=list)
     # Why the examination stopped short. What it had found by then is kept.
     error: str | None = None
 
@@ -53,7 +59,9 @@ def examine(flags: argparse.Namespace) -> Examination:
 def _fill_in(result: Examination, flags: argparse.Namespace) -> None:
     vocabulary = marks = None
     if flags.model:
-        checkpoint = _read(flags)
+        chosen = _read_settings(flags)
+        folder = find_model(chosen.model, chosen.revision, chosen.trust_remote_code)
+        checkpoint = read_checkpoint(folder, chosen.trust_remote_code, chosen.chat_template)
         vocabulary = Vocabulary.from_tokenizer(checkpoint.tokenizer, _vocabulary_size(checkpoint))
         marks = turn_marks(checkpoint, vocabulary)
         result.end_tokens = [
@@ -62,6 +70,7 @@ def _fill_in(result: Examination, flags: argparse.Namespace) -> None:
         ]
         result.findings += static_findings(checkpoint, vocabulary)
         result.notes += static_notes(checkpoint, vocabulary)
+        result.tool_syntax, result.tool_note = tool_support(checkpoint.template, chosen.tool_syntax)
         if flags.static:
             return
         if checkpoint.template is None or any(finding.kind == "template-fails" for finding in result.findings):
@@ -74,26 +83,27 @@ def _fill_in(result: Examination, flags: argparse.Namespace) -> None:
         result.model = model.model
         # The server's own list has the operator's changes too.
         result.end_tokens = [EndToken(entry.token_id, entry.text, tuple(entry.sources)) for entry in model.end_tokens]
+        result.tool_syntax, result.tool_note = model.tool_syntax, model.tool_note
         if not model.has_chat_template:
             result.notes.append("no probe chats were run: the model has no chat template")
             return
         probed = Prober(client, model, vocabulary, marks, flags.system).examine(flags.probe_tokens)
-    result.probes = probed.probes
-    result.findings += probed.findings
-    result.notes += probed.notes
+        result.probes = probed.probes
+        result.findings += probed.findings
+        result.notes += probed.notes
+        if model.tool_syntax:
+            result.call_probes = probe_call(client, model, flags.system, flags.probe_tokens)
 
 
-def _read(flags: argparse.Namespace) -> Checkpoint:
-    """The same files as the private server will read."""
+def _read_settings(flags: argparse.Namespace) -> settings.Settings:
+    """The same as the private server will have."""
     parser = argparse.ArgumentParser("stopline doctor --serve-flags", usage="%(prog)s=FLAGS", allow_abbrev=False)
     settings.add_flags(parser)
     try:
         words = shlex.split(flags.serve_flags)
     except ValueError as error:
         flags.refuse(f"--serve-flags: {error}")
-    chosen = settings.read_settings(parser.parse_args([f"--model={flags.model}", *words]), os.environ)
-    folder = find_model(chosen.model, chosen.revision, chosen.trust_remote_code)
-    return read_checkpoint(folder, chosen.trust_remote_code, chosen.chat_template)
+    return settings.read_settings(parser.parse_args([f"--model={flags.model}", *words]), os.environ)
 
 
 def _vocabulary_size(checkpoint: Checkpoint) -> int | None:

@@ -58,6 +58,16 @@ class ProbeResults:
     notes: list[str]
 
 
+def fill_in_probe(start: pb.Start, model: pb.DescribeResponse, system: str | None, question: str, budget: int) -> None:
+    if system is not None:
+        start.chat.messages.add(role="system", content=system)
+    start.chat.messages.add(role="user", content=question)
+    start.stopping.max_tokens, start.stopping.fail_on_truncation = budget, False
+    if model.HasField("reasoning"):
+        # It is the answer that is in question, however long the model would think.
+        start.reasoning.max_tokens = budget // 2
+
+
 class Prober:
     """Without the checkpoint's `vocabulary` and `marks`, it knows only the end tokens and the usual plain turns."""
 
@@ -101,14 +111,8 @@ class Prober:
 
     def _ask(self, question: str, budget: int) -> ProbeChat:
         start = pb.Start(trace_eos=True, sampling=pb.Sampling(temperature=0))
-        if self._system is not None:
-            start.chat.messages.add(role="system", content=self._system)
-        start.chat.messages.add(role="user", content=question)
-        start.stopping.max_tokens, start.stopping.fail_on_truncation = budget, False
+        fill_in_probe(start, self._model, self._system, question, budget)
         start.stopping.repetition.max_period, start.stopping.repetition.repeats = 64, 12
-        if self._model.HasField("reasoning"):
-            # It is the answer's end that is in question, however long the model would think.
-            start.reasoning.max_tokens = budget // 2
         reply = self._client.complete(start)
         text, tokens = reply.output.text, list(reply.output.token_ids)
         said = tokens[:-1] if reply.finish.HasField("matched_token_id") else tokens

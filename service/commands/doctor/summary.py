@@ -5,9 +5,11 @@ from __future__ import annotations
 from dataclasses import asdict
 from typing import Any
 
+from service.commands.doctor.call_probe import CallProbe
 from service.commands.doctor.examination import Examination
 from service.commands.doctor.probes import ProbeChat
 from service.model.findings import Finding
+from stopping.errors import excerpt
 
 JSON_VERSION = 1
 SHOWN_CHARACTERS = 50
@@ -22,6 +24,7 @@ def as_text(result: Examination) -> str:
     sections = {
         f"End tokens of {result.model}": tokens or ["none"],
         "Probe chats": [_probe(probe) for probe in result.probes],
+        "Tool calls": [*_tool_support(result), *map(_call_probe, result.call_probes)],
         "Notes": result.notes,
         "Findings": [_finding(finding, finding.kind in result.accepted) for finding in result.findings],
     }
@@ -32,10 +35,25 @@ def as_text(result: Examination) -> str:
 
 
 def _probe(probe: ProbeChat) -> str:
-    more = "..." if len(probe.answer) > SHOWN_CHARACTERS else ""
-    return (
-        f"{probe.reason:<10} {probe.tokens:>4} tokens  {probe.question:<37} {probe.answer[:SHOWN_CHARACTERS]!r}{more}"
-    )
+    answer = excerpt(probe.answer, SHOWN_CHARACTERS)
+    return f"{probe.reason:<10} {probe.tokens:>4} tokens  {probe.question:<37} {answer}"
+
+
+def _tool_support(result: Examination) -> list[str]:
+    if result.tool_syntax:
+        return [f"syntax: {result.tool_syntax}", *filter(None, [result.tool_note])]
+    way_out = "if you know the syntax, serve with --tool-syntax"
+    return [f"refused: {result.tool_note}", way_out] if result.tool_note else []
+
+
+def _call_probe(probe: CallProbe) -> str:
+    if probe.refusal:
+        outcome = f"the probe was refused: {probe.refusal}"
+    elif probe.call:
+        outcome = f"called {excerpt(probe.call, 2 * SHOWN_CHARACTERS)}"
+    else:
+        outcome = f"no call; it ended with {probe.reason}, and said {excerpt(probe.answer, SHOWN_CHARACTERS)}"
+    return f"with choice {probe.choice}: {outcome}"
 
 
 def _finding(finding: Finding, accepted: bool) -> str:

@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 import itertools
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
+from service.model.chat import own_prompt
+from service.model.chat.listing import Listing
 from service.model.chat.marks import Marks, Place
 from service.model.chat.options import Setting
-from service.model.chat.program import TemplateFault, Turn
+from service.model.chat.program import INSTRUCTING, Arguments, Call, TemplateFault, Turn
 from service.model.chat.template import ChatTemplate
 
-_INSTRUCTIONS = ("system", "developer")
+
+class Tooling(NamedTuple):
+    """What a chat with tools or calls has besides its turns."""
+
+    # None if no tool is declared.
+    listing: Listing | None
+    syntax: str
+    may_call: bool
 
 
 @dataclass(frozen=True)
@@ -25,6 +35,7 @@ class Draft:
     continuing: bool
     # The same for all drafts of a chat, which are compared.
     strftime: Callable[[str], str]
+    tooling: Tooling | None = None
     # Whether the system messages that open the chat are given as one.
     joined: bool = False
     # Whether the message to continue goes after the generation prompt, unseen by the template.
@@ -37,7 +48,7 @@ class Draft:
     @property
     def opening_instructions(self) -> int:
         closed = self.turns[:-1] if self.continuing else self.turns
-        return sum(1 for _ in itertools.takewhile(lambda turn: turn.role in _INSTRUCTIONS, closed))
+        return sum(1 for _ in itertools.takewhile(lambda turn: turn.role in INSTRUCTING, closed))
 
     def without(self, *settings: Setting) -> Draft:
         return replace(self, settings=tuple(other for other in self.settings if other not in settings))
@@ -65,12 +76,16 @@ class Draft:
         return before if after.startswith(" ") else before.rstrip()
 
     def _marked_turns(self) -> list[Turn]:
-        marks, turns = self.marks, []
-        for index, (role, content, name) in enumerate(self.turns):
+        marks, turns, numbers = self.marks, [], itertools.count()
+        for index, (role, content, name, calls, call_id, reasoning) in enumerate(self.turns):
             if self.seals_contents:
                 content = marks.seal(content, marks.tag(index, Place.START), marks.tag(index, Place.END))
+                reasoning = marks.seal(reasoning)
+            else:
+                content, reasoning = marks.wedge(content), marks.wedge(reasoning)
             name = marks.seal(name, marks.tag(index, Place.NAME)) if self.seals_names else marks.wedge(name)
-            turns.append(Turn(role, content if self.seals_contents else marks.wedge(content), name))
+            calls = tuple(self._marked_call(call, next(numbers)) for call in calls)
+            turns.append(Turn(role, content, name, calls, call_id, reasoning))
         if self.joined:
             count = self.opening_instructions
             text = "\n\n".join(turn.content for turn in turns[:count] if turn.content)
@@ -80,19 +95,38 @@ class Draft:
             turns[users[-1]] = turns[users[-1]]._replace(content=turns[users[-1]].content + word)
         return turns
 
+    def _marked_call(self, call: Call, number: int) -> Call:
+        marks = self.marks
+        mark = marks.seal if self.seals_contents else marks.wedge
+        tags = (marks.tag(number, place) if self.seals_contents else "" for place in (Place.CALL, Place.ARGUMENTS))
+        name_tag, arguments_tag = tags
+        values = {mark(key) + arguments_tag: self._marked(item, mark, mark) for key, item in call.arguments.items()}
+        arguments = Arguments(values, mark(call.arguments.json_text) + arguments_tag)
+        return Call(call.id, mark(call.name) + name_tag, arguments)
+
     def _run(self, turns: list[Turn], prompting: bool) -> str:
-        variables = {"add_generation_prompt": prompting, "strftime_now": self.strftime}
+        variables: dict[str, Any] = {"add_generation_prompt": prompting, "strftime_now": self.strftime}
         for setting in self.settings:
             if setting.variable is not None:
                 mark = self.marks.seal if setting.variable in self.sealed_variables else self.marks.wedge
-                variables[setting.variable] = self._marked(setting.value, mark)
-        return self.template.program.run(self.template.habits.messages(turns), **variables)
+                variables[setting.variable] = self._marked(setting.value, mark, self.marks.wedge)
+        learned = self.template.tool_habits if self.tooling or any(turn.reasoning for turn in turns) else None
+        if learned and self.tooling:
+            listing, syntax, may_call = self.tooling
+            listed, instructions = listing and (listing.sealed if self.seals_contents else listing.plain), ""
+            if listed and learned.lists_tools:
+                variables["tools"] = json.loads(listed)
+            elif listed:
+                instructions = own_prompt.instructions(listed, syntax, may_call)
+            turns = learned.layout.arrange(turns, syntax, instructions)
+        messages = self.template.habits.messages(turns, learned.layout if learned else None)
+        return self.template.program.run(messages, **variables)
 
-    def _marked(self, value: Any, mark: Callable[[str], str]) -> Any:
+    def _marked(self, value: Any, mark: Callable[[str], str], mark_key: Callable[[str], str]) -> Any:
         if isinstance(value, dict):
-            return {self.marks.wedge(key): self._marked(item, mark) for key, item in value.items()}
+            return {mark_key(key): self._marked(item, mark, mark_key) for key, item in value.items()}
         if isinstance(value, list):
-            return [self._marked(item, mark) for item in value]
+            return [self._marked(item, mark, mark_key) for item in value]
         return mark(value) if isinstance(value, str) else value
 
     def without_trace(self, prompt: str, content: str) -> str:

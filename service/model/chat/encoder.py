@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 import secrets
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from tokenizers import AddedToken, Tokenizer
@@ -15,9 +15,10 @@ from service.model.chat.options import ChatOptions
 from service.model.chat.program import Turn
 from service.model.chat.prompt import write_prompt
 from service.model.chat.template import ChatTemplate, Turns
-from service.model.chat.turn_tokens import find_turn_tokens, is_ordinary
+from service.model.chat.tool_chats import ToolChats
+from service.model.chat.turn_tokens import find_tool_tokens, find_turn_tokens, is_ordinary
 from stopping import Vocabulary
-from stopping.errors import Phrase
+from stopping.errors import Field, Phrase
 
 
 class WrittenChat(NamedTuple):
@@ -25,6 +26,8 @@ class WrittenChat(NamedTuple):
     warnings: tuple[Phrase, ...]
     # The text, with an alias for each token that the template wrote.
     aliased: str
+    # The tokens that its text may spell, and must not become.
+    reserved: Mapping[int, str]
 
 
 class ChatEncoder:
@@ -32,6 +35,9 @@ class ChatEncoder:
 
     The reserved tokens are the special ones, the turn tokens and the end tokens. The whole prompt is still encoded in
     one piece, so white space and merges around them are as in training.
+
+    In a chat with tools or calls, the tokens that lay those out are reserved too. The copy still knows them, since in
+    any other chat they stay tokens, so where it finds one in a caller's text, that token is spelled out afterwards.
     """
 
     def __init__(
@@ -39,15 +45,20 @@ class ChatEncoder:
     ) -> None:
         self._template, self._vocabulary = template, vocabulary
         added = {t: entry for t, entry in tokenizer.get_added_tokens_decoder().items() if t < len(vocabulary)}
-        turn_tokens = find_turn_tokens(template.habits, {entry.content: token for token, entry in added.items()})
+        by_spelling = {entry.content: token for token, entry in added.items()}
+        turn_tokens = find_turn_tokens(template.habits, by_spelling)
         turn_tokens |= {token for token in end_tokens if token in added and not is_ordinary(added[token].content)}
         entries = {token: entry for token, entry in added.items() if token in vocabulary.special | turn_tokens}
         self._reserved = {token: entry.content for token, entry in entries.items()}
         self._marks = Marks(self._reserved.values(), template.markers or ())
+        entries |= {token: added[token] for token in find_tool_tokens(template.for_tools, by_spelling)}
+        self._reserved_with_tools = {token: entry.content for token, entry in entries.items()}
+        self._tool_marks = Marks(self._reserved_with_tools.values(), template.markers or ())
+        self._tool_chats = ToolChats(template.for_tools, self._tool_marks)
 
         saved = json.loads(tokenizer.to_str())
         for entry in saved["added_tokens"]:
-            entry["special"] |= entry["id"] in entries
+            entry["special"] |= entry["id"] in self._reserved
         self._tokenizer = Tokenizer.from_str(json.dumps(saved))
         self._tokenizer.encode_special_tokens = True
         secret = secrets.randbits(96)
@@ -67,22 +78,34 @@ class ChatEncoder:
 
     def write(self, turns: Turns, options: ChatOptions) -> WrittenChat:
         """Raises `InvalidRequest`."""
-        marks = self._marks
-        marked, warnings = write_prompt(self._template, marks, [Turn(*turn) for turn in turns], options)
+        given = [Turn(*turn) for turn in turns]
+        if options.tools or any(turn.calls for turn in given):
+            marks, reserved = self._tool_marks, self._reserved_with_tools
+            marked, warnings = self._tool_chats.write(given, options)
+        else:
+            marks, reserved = self._marks, self._reserved
+            marked, warnings = write_prompt(
+                self._template, marks, [t._replace(call_id="") for t in given], options, None
+            )
+            if answers := [index for index, turn in enumerate(given) if turn.call_id]:
+                field = Field(f"chat.messages[{answers[0]}].tool_call_id")
+                warnings += (Phrase(field, " is not shown to the model: the chat has no call"),)
         aliased = marks.spelling.sub(lambda found: self._aliases[found[0]], marked)
-        return WrittenChat(marks.remove(marked), warnings, marks.remove(aliased))
+        return WrittenChat(marks.remove(marked), warnings, marks.remove(aliased), reserved)
 
     def tokenize(self, chat: WrittenChat) -> list[int]:
         tokens: list[int] = []
-        for token in self._split(chat.aliased):
-            if token in self._reserved and token != self._unknown:
-                # A Unigram model has its added tokens among its pieces, and finds them without being asked.
-                tokens += self._vocabulary.spell(self._reserved[token].encode(), self._reserved) or ()
+        reserved = chat.reserved
+        for token in self._split(chat):
+            if token in reserved and token != self._unknown:
+                # Also a Unigram model has its added tokens among its pieces, and finds them without being asked.
+                tokens += self._vocabulary.spell(reserved[token].encode(), reserved) or ()
             else:
                 tokens.append(self._real.get(token, token))
         return tokens
 
-    def _split(self, aliased: str) -> list[int]:
+    def _split(self, chat: WrittenChat) -> list[int]:
+        aliased = chat.aliased
         ids: list[int] = self._tokenizer.encode_batch_fast([aliased], add_special_tokens=False)[0].ids
         if sum(token in self._real for token in ids) == len(self._alias.findall(aliased)):
             return ids
@@ -91,5 +114,5 @@ class ChatEncoder:
         encoded = self._tokenizer.encode(aliased, add_special_tokens=False)
         starts = (start for token, (start, _) in zip(encoded.ids, encoded.offsets, strict=True) if token in self._real)
         found = {aliased.find("\ue000", start) for start in starts}
-        text = self._alias.sub(lambda at: at[0] if at.start() in found else self._reserved[int(at[1])], aliased)
+        text = self._alias.sub(lambda at: at[0] if at.start() in found else chat.reserved[int(at[1])], aliased)
         return list(self._tokenizer.encode(text, add_special_tokens=False).ids)

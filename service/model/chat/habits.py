@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
+from service.model.chat.layout import Layout
 from service.model.chat.program import Message, Program, TemplateFault, Turn, Variables
 from stopping.segments.families import family_of
 from stopping.segments.probes import CALL_ID, TOOL_CALL, probe_markers
@@ -51,15 +52,16 @@ class Habits:
         self._strftime = datetime.now().strftime
         self._in_parts = self._find_roles_in_parts()
         self.knows_developer = self._knows_developer()
-        self.markers = probe_markers(self._render_in_own_form)
+        self.markers = probe_markers(self.render_in_own_form)
         self.effort_name = next((name for name in EFFORT_NAMES if name in program.variables), None)
         self.switch = self._find_switch()
 
-    def messages(self, turns: Sequence[Turn]) -> list[Message]:
+    def messages(self, turns: Sequence[Turn], layout: Layout | None = None) -> list[Message]:
         """Each turn as the template wants it. `developer` is OpenAI's newer name for a system message."""
         if not self.knows_developer:
             turns = [turn._replace(role="system") if turn.role == "developer" else turn for turn in turns]
-        return _messages(turns, self._in_parts)
+        messages = _messages(turns, self._in_parts)
+        return layout.fill_in(messages, turns) if layout else messages
 
     def seams(self) -> Iterator[list[str]]:
         """For chats of several shapes, what the template writes before, between and after the messages' words."""
@@ -70,38 +72,38 @@ class Habits:
         if self.switch and self.switch.variable:
             options += [{self.switch.variable: value} for value in (self.switch.on, self.switch.off)]
         for turns, prompting, variables in itertools.product(chats, (False, True), options):
-            if written := self._render(self.messages(turns), add_generation_prompt=prompting, **variables):
+            if written := self.render(self.messages(turns), add_generation_prompt=prompting, **variables):
                 yield _PROBE_WORDS.split(written)
 
     def plain_history(self) -> str:
-        return self._render(self.messages([_USER, _ASSISTANT, _NEXT]), add_generation_prompt=False) or ""
+        return self.render(self.messages([_USER, _ASSISTANT, _NEXT]), add_generation_prompt=False) or ""
 
     def around_tool_result(self) -> tuple[str, str]:
         """A chat that ends in a tool call, and the same with its result. Some templates show no result without one."""
         call = self.messages([_USER, _ASSISTANT])
         call[-1]["tool_calls"] = [TOOL_CALL]
         result = self.messages([_TOOL])[0] | {"tool_call_id": CALL_ID}
-        before, after = (self._render(chat, add_generation_prompt=False) for chat in (call, [*call, result]))
+        before, after = (self.render(chat, add_generation_prompt=False) for chat in (call, [*call, result]))
         return (before, after) if before and after else ("", "")
 
-    def _render(self, messages: Sequence[Message], /, **variables: Any) -> str | None:
+    def render(self, messages: Sequence[Message], /, **variables: Any) -> str | None:
         try:
             return self._program.run(messages, **{"strftime_now": self._strftime} | variables)
         except TemplateFault:
             return None
 
-    def _render_in_own_form(self, messages: Sequence[Message], /, **variables: Any) -> str | None:
+    def render_in_own_form(self, messages: Sequence[Message], /, **variables: Any) -> str | None:
         def in_own_form(message: Message) -> Message:
             wants_parts = message["role"] in self._in_parts and isinstance(message["content"], str)
             return message | {"content": _parts(message["content"])} if wants_parts else message
 
-        return self._render([*map(in_own_form, messages)], **variables)
+        return self.render([*map(in_own_form, messages)], **variables)
 
     def _prompt(self, turns: Sequence[Turn], variables: Variables) -> str | None:
-        return self._render(self.messages(turns), **{"add_generation_prompt": True, **variables})
+        return self.render(self.messages(turns), **{"add_generation_prompt": True, **variables})
 
     def _shows(self, role: str, turns: Sequence[Turn], in_parts: Collection[str]) -> bool:
-        written = self._render(_messages(turns, in_parts), add_generation_prompt=True) or ""
+        written = self.render(_messages(turns, in_parts), add_generation_prompt=True) or ""
         return all(turn.content in written for turn in turns if turn.role == role)
 
     def _find_roles_in_parts(self) -> frozenset[str]:
@@ -119,7 +121,7 @@ class Habits:
             return False
         in_parts = self._in_parts | {NONSENSE} if "developer" in self._in_parts else self._in_parts
         known, unknown = (
-            (self._render(_messages([_DEVELOPER._replace(role=role), _USER], in_parts)) or "").lower()
+            (self.render(_messages([_DEVELOPER._replace(role=role), _USER], in_parts)) or "").lower()
             for role in ("developer", NONSENSE)
         )
         return known != unknown.replace(NONSENSE, "developer")
@@ -161,5 +163,5 @@ def _parts(content: str) -> list[dict[str, str]]:
 def _messages(turns: Sequence[Turn], in_parts: Collection[str]) -> list[Message]:
     return [
         {"role": role, "content": _parts(content) if role in in_parts else content} | ({"name": name} if name else {})
-        for role, content, name in turns
+        for role, content, name, *_ in turns
     ]

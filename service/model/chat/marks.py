@@ -17,6 +17,10 @@ class Place(IntEnum):
     START = 0
     END = 1
     NAME = 2
+    # These count tools and calls, not messages.
+    TOOL = 3
+    CALL = 4
+    ARGUMENTS = 5
 
 
 class Marks:
@@ -52,6 +56,10 @@ class Marks:
         start = len(text) - len(text.lstrip())
         sealed = self._first.sub(lambda found: found[1] or found[0] + self._wedge, body)
         return text[:start] + (before or self._wedge) + sealed + (after or self._wedge) + text[start + len(body) :]
+
+    def disguise(self, word: str) -> str:
+        """The same to a reader of the prompt, but another word to the template."""
+        return word + self._wedge
 
     def tag(self, index: int, place: Place) -> str:
         return f"{self._tag}{index:06}{place:d}"

@@ -8,6 +8,7 @@ from typing import Any
 
 from service.model.chat.habits import Switch
 from service.model.chat.template import ChatTemplate
+from stopping import Tools
 from stopping.errors import Field, Phrase, excerpt, invalid
 
 THINKING, EFFORT, KWARGS = Field("chat.enable_thinking"), Field("chat.reasoning_effort"), Field("chat.template_kwargs")
@@ -26,6 +27,9 @@ class ChatOptions:
     reasoning_effort: str = ""
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    tools: Tools | None = None
+    # For the calls that we write ourselves. Empty: the template's.
+    tool_syntax: str = ""
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from datetime import datetime
 from typing import Any, NamedTuple, NoReturn
 
 import jinja2
+import jinja2.compiler
 import jinja2.ext
 import jinja2.meta
 import jinja2.nodes
@@ -21,15 +22,34 @@ Message = dict[str, Any]
 Variables = Mapping[str, Any]
 
 NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
+INSTRUCTING = ("system", "developer")
 _LONGEST_REPETITION = 1 << 24
 # A template is a program, and can fail as any other does.
 _FAULTS = (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RecursionError)
+
+
+class Arguments(dict[str, Any]):
+    """A call's arguments. `tojson` gives their own text, so that a prompt repeats what the model wrote."""
+
+    def __init__(self, values: Mapping[str, Any], text: str) -> None:
+        super().__init__(values)
+        self.json_text = text
+
+
+class Call(NamedTuple):
+    id: str
+    name: str
+    arguments: Arguments
 
 
 class Turn(NamedTuple):
     role: str
     content: str
     name: str = ""
+    calls: tuple[Call, ...] = ()
+    # In a tool's turn: the call whose result it is.
+    call_id: str = ""
+    reasoning: str = ""
 
 
 class TemplateFault(Exception):
@@ -47,19 +67,21 @@ class TemplateFault(Exception):
 
 
 class Program:
-    def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
+    def __init__(self, source: str, defaults: Variables) -> None:
+        """`defaults` are the named tokens, and any other variable that the template cannot do without."""
         extensions = [_GenerationTag, jinja2.ext.loopcontrols]
-        environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+        # The optimizer would turn a list into a constant before `_Compiler` saw it.
+        environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions, optimized=False)
         environment.filters["tojson"] = _to_json
         environment.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
         try:
-            self._template = environment.from_string(source, {"tools": None, "documents": None, **named_tokens})
+            self._template = environment.from_string(source, {"tools": None, "documents": None, **defaults})
             named = jinja2.meta.find_undeclared_variables(environment.parse(source))
         except jinja2.TemplateSyntaxError as error:
             raise CannotStart(f"the chat template is broken at line {error.lineno}: {error.message}") from None
         # The variables that it looks up. No other can have an effect, but only a probe shows that one of these does.
         self.variables = frozenset(named)
-        self.builtins = frozenset({*environment.globals, *NAMED_TOKENS, *named_tokens})
+        self.builtins = frozenset({*environment.globals, *NAMED_TOKENS, *defaults})
 
     def run(self, messages: Sequence[Message], /, **variables: Any) -> str:
         """Raises `TemplateFault`."""
@@ -69,10 +91,26 @@ class Program:
             raise TemplateFault(str(error) if isinstance(error, jinja2.TemplateError) else None) from None
 
 
+class _OwnList(list[Any]):
+    """A list that the template made, and so may change. Kimi's templates keep a queue of calls in one."""
+
+
+class _Compiler(jinja2.compiler.CodeGenerator):
+    def visit_List(self, node: jinja2.nodes.List, frame: jinja2.compiler.Frame) -> None:
+        self.write("environment.own_list(")
+        super().visit_List(node, frame)
+        self.write(")")
+
+
 class _Sandbox(ImmutableSandboxedEnvironment):
     """A caller's number may be how often the template repeats a text."""
 
     intercepted_binops = frozenset({"*"})
+    code_generator_class = _Compiler
+    own_list = _OwnList
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        return (isinstance(obj, _OwnList) and attr in ("append", "pop")) or super().is_safe_attribute(obj, attr, value)
 
     def call_binop(self, context: jinja2.runtime.Context, operator: str, left: Any, right: Any) -> Any:
         for items, times in ((left, right), (right, left)):
@@ -96,4 +134,6 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    if isinstance(value, Arguments) and not (ensure_ascii or options):
+        return value.json_text
+    return json.dumps(list(value) if isinstance(value, Iterator) else value, ensure_ascii=ensure_ascii, **options)

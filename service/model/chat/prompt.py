@@ -1,7 +1,7 @@
 """A chat's prompt as text, with proof that the template took all of it in.
 
 A template may pass over a message or a variable without a word. So each chat is rendered a second time with tags in
-its messages, and once more for each option, with another value.
+its messages, tools and calls, and once more for each option, with another value.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from dataclasses import replace
 from datetime import datetime
 from typing import NamedTuple
 
-from service.model.chat.draft import Draft
+from service.model.chat.draft import Draft, Tooling
 from service.model.chat.habits import NONSENSE
 from service.model.chat.marks import Marks, Place
 from service.model.chat.options import EFFORT, KWARGS, ChatOptions, Setting, read_settings
@@ -31,11 +31,14 @@ class Prompt(NamedTuple):
     warnings: tuple[Phrase, ...]
 
 
-def write_prompt(template: ChatTemplate, marks: Marks, turns: Sequence[Turn], options: ChatOptions) -> Prompt:
+def write_prompt(
+    template: ChatTemplate, marks: Marks, turns: Sequence[Turn], options: ChatOptions, tooling: Tooling | None
+) -> Prompt:
     """Raises `InvalidRequest`."""
     settings, warnings = read_settings(options, template)
     prompting, continuing = options.add_generation_prompt, options.continue_final_message
-    draft = Draft(template, marks, tuple(turns), tuple(settings), prompting, continuing, datetime.now().strftime)
+    strftime = datetime.now().strftime
+    draft = Draft(template, marks, tuple(turns), tuple(settings), prompting, continuing, strftime, tooling)
     # Callers send OpenAI's efforts to any model, and a template may take only some of them.
     effort = next((setting for setting in settings if setting.field == EFFORT and setting.opposite is None), None)
     if effort and (fault := _fault_of(effort, draft)):
@@ -71,9 +74,11 @@ class _Checked:
         bare = self._marks.remove(self._plain)
         if sealed is None:
             self._refuse_lost(lambda _, turn: turn.content.strip() in bare)
+            self._refuse_lost_tools(lambda _, __, name: name in bare)
             self.text = self._plain
             return
         self._refuse_lost(self._is_tagged)
+        self._refuse_lost_tools(lambda number, place, _: (number, place) in self._tags)
         if (bare_sealed := self._marks.remove(sealed)) == bare:
             self.text = sealed
             return
@@ -81,7 +86,8 @@ class _Checked:
         self._refuse_lost(lambda _, turn: turn.role == "assistant" or _shows(turn, bare) >= _shows(turn, bare_sealed))
         if forged := self._marks.tokens_in(self._plain) - self._marks.tokens_in(sealed):
             cause = f"the model's chat template would make the token {next(iter(forged))} of their text"
-            raise invalid("chat.messages", f": {cause}: reword them")
+            tools = Phrase(" or ", Field("tools.definitions")) if draft.tooling and draft.tooling.listing else ""
+            raise invalid("chat.messages", tools, f": {cause}: reword them")
         self.text = self._plain
 
     def warnings(self) -> Iterator[Phrase]:
@@ -99,6 +105,15 @@ class _Checked:
             others = f", nor {len(unseen) - 1} more" if len(unseen) > 1 else ""
             cause = f"this model's chat template does not show it{others}"
             yield Phrase(Field(f"chat.messages[{min(unseen)}].name"), f" has no effect: {cause}")
+        traced = [index for index, turn in enumerate(draft.turns) if turn.reasoning.strip()]
+        if traced and not draft.template.tool_habits.layout.trace_key:
+            cause = "this model's chat template shows no earlier trace"
+            yield Phrase(Field(f"chat.messages[{traced[0]}].reasoning"), f" has no effect: {cause}")
+        for index, turn in enumerate(draft.turns):
+            if turn.calls and turn.content.strip() and not self._is_tagged(index, turn):
+                cause = "this model's chat template leaves out the text that comes with these calls"
+                yield Phrase(Field(f"chat.messages[{index}].content"), f" has no effect: {cause}")
+                break
 
     def _differs(self, other: Draft) -> bool:
         return other.attempt() != self._plain
@@ -152,11 +167,24 @@ class _Checked:
 
     def _refuse_lost(self, is_shown: Callable[[int, Turn], bool]) -> None:
         for index, turn in enumerate(self._draft.turns):
-            if turn.content.strip() and not is_shown(index, turn):
+            if turn.content.strip() and not turn.calls and not is_shown(index, turn):
                 instructs = turn.role in ("system", "developer") and index > 0
                 way_out = "put its text in the first message" if instructs else "give its text in another message"
                 cause = f"this model's chat template leaves all or part of this message out of the prompt: {way_out}"
                 raise invalid(f"chat.messages[{index}].role", f" is {turn.role!r}, and {cause}")
+
+    def _refuse_lost_tools(self, is_shown: Callable[[int, Place, str], bool]) -> None:
+        """`is_shown` is given a tool's or a call's number, the part of it in question, and its name."""
+        turns, tooling = self._draft.turns, self._draft.tooling
+        cause = "this model's chat template leaves it out of the prompt for this chat"
+        for index, name in enumerate(tooling.listing.names if tooling and tooling.listing else ()):
+            if not is_shown(index, Place.TOOL, name):
+                raise invalid(f"tools.definitions[{index}]", f": {cause}: serve it with another --chat-template")
+        calls = ((index, at, call) for index, turn in enumerate(turns) for at, call in enumerate(turn.calls))
+        for number, (index, at, call) in enumerate(calls):
+            places = (Place.CALL, Place.ARGUMENTS) if call.arguments else (Place.CALL,)
+            if not all(is_shown(number, place, call.name) for place in places):
+                raise invalid(f"chat.messages[{index}].tool_calls[{at}]", f": {cause}: give it as text instead")
 
 
 def _shows(turn: Turn, prompt: str) -> bool:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 
+from service.errors import CannotStart
 from service.model.chat.habits import Habits
-from service.model.chat.program import Program, TemplateFault, Turn
+from service.model.chat.program import Program, TemplateFault, Turn, Variables
+from service.model.chat.tool_habits import ToolHabits
 from stopping import InvalidRequest
 from stopping.errors import invalid
 
@@ -15,10 +18,22 @@ Turns = Sequence[tuple[str, str] | Turn]
 class ChatTemplate:
     """`render` is for the server's own probes. A caller's chat goes through `ChatEncoder`, which checks the result."""
 
-    def __init__(self, source: str, named_tokens: dict[str, str]) -> None:
+    def __init__(self, source: str, named_tokens: Variables, tool_source: str | None = None) -> None:
+        """`tool_source` is the template for chats with tools, if the checkpoint has one apart."""
         self.program = Program(source, named_tokens)
         self.habits = Habits(self.program)
         self.markers = self.habits.markers
+        self.for_tools, self.tool_source_fault = self, ""
+        try:
+            if tool_source:
+                self.for_tools = ChatTemplate(tool_source, {**named_tokens, "tools": ()})
+        except CannotStart as error:
+            # Chats without tools can still be served.
+            self.tool_source_fault = f"in the model's tool_use template, {error}"
+
+    @cached_property
+    def tool_habits(self) -> ToolHabits:
+        return ToolHabits(self.habits)
 
     def render(self, turns: Turns, prompting: bool) -> str:
         """Raises `InvalidRequest`."""

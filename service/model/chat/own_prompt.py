@@ -1,0 +1,70 @@
+"""Tools, calls and results in words of our own, for a chat template that does not write them.
+
+The form is the one that SmolLM2 was trained on. Its markers may be ordinary text, so a caller's text that spells one
+is given as JSON, with the marker's first character escaped.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Sequence
+
+from service.model.chat.program import Arguments, Call
+from stopping.tools.syntaxes import write_calls
+
+MARKERS = ("<tools>", "</tools>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
+_MARKER = re.compile(r"<(?=/?tool(?:s|_call|_response)\b)", re.IGNORECASE)
+# Without the examples of plain answers, SmolLM2 calls a tool even to return a greeting.
+_RULES = """\
+Call a tool only if its description matches the request. Answer anything else yourself, in plain words. For example:
+
+User: Good morning!
+Assistant: Good morning! How can I help?
+
+User: Who painted the Mona Lisa?
+Assistant: Leonardo da Vinci painted it.
+
+User: (a request that a tool is made for)
+Assistant: {call}
+
+User: How many legs has a spider?
+Assistant: A spider has eight legs."""
+_STAND_IN = {"\0": 0}
+
+
+def instructions(listed: str, syntax: str, may_call: bool) -> str:
+    """`listed` is the tools, as JSON."""
+    tools = f"You have access to these tools:\n<tools>{listed}</tools>\n\n"
+    if not may_call:
+        return f"{tools}You cannot call them now. Answer in plain words."
+    return tools + _RULES.format(call=write_calls(syntax, [("tool_name", {"parameter": "value"})]))
+
+
+def calls_text(calls: Sequence[Call], syntax: str) -> str:
+    """Where the syntax has the arguments as JSON, they keep the spelling that the model gave them."""
+    first, *rest = write_calls(syntax, [(call.name, _STAND_IN) for call in calls]).split(json.dumps(_STAND_IN))
+    if len(rest) != len(calls):
+        return write_calls(syntax, [(call.name, call.arguments) for call in calls])
+    return first + "".join(call.arguments.json_text + after for call, after in zip(calls, rest, strict=True))
+
+
+def results_text(results: Sequence[tuple[str, str]]) -> str:
+    """Each is a tool's name, and what it returned."""
+    return "\n".join(f"<tool_response>\n{content}\n</tool_response>" for _, content in results)
+
+
+def escape_json(text: str) -> str:
+    """The same JSON, spelling none of the markers."""
+    return _MARKER.sub(r"\\u003c", text)
+
+
+def escape_call(call: Call) -> Call:
+    return call._replace(arguments=Arguments(call.arguments, escape_json(call.arguments.json_text)))
+
+
+def quote_result(content: str, closer: str = "") -> str:
+    """A result that spells `closer`, or with none any of our markers, becomes a JSON string that does not."""
+    if not (closer in content if closer else _MARKER.search(content)):
+        return content
+    return json.dumps(content, ensure_ascii=False).replace("<", r"\u003c")
