@@ -14,6 +14,7 @@ from stopping import Tool, Tools
 from stopping.errors import invalid
 from stopping.tools.definitions import MAX_TOOLS
 from stopping.tools.schemas import check_schemas
+from stopping.tools.syntaxes import syntax_named
 
 # Half of a resume token, which any call may need at a shutdown.
 MAX_SCHEMA_BYTES = 2 << 20
@@ -30,6 +31,7 @@ def read_tools(given: pb.Tools, loaded: LoadedModel) -> Tools:
     """Raises `InvalidRequest`."""
     if not (syntax := given.syntax or loaded.model.tool_syntax):
         raise invalid("tools", f" cannot be used with this model: {loaded.tool_note}")
+    syntax_named(syntax)
     if given.choice not in _CHOICES:
         raise invalid(
             "tools.choice", f" is {given.choice}, which this server does not know: use auto, required or none"
