@@ -49,7 +49,9 @@ class Tracing:
                 attributes["gen_ai.request.seed"] = sampling.seed
         if call.finish is not None:
             attributes["gen_ai.response.model"] = self._model
-            attributes["gen_ai.response.finish_reasons"] = [fields["reason"].lower()]
+            # The conventions' word for a turn that asks for tools, whichever token then ended it.
+            asks = call.finish.tool_calls and not call.finish.truncated
+            attributes["gen_ai.response.finish_reasons"] = ["tool_call" if asks else fields["reason"].lower()]
         if failed := fields["status"] != "OK":
             attributes["error.type"] = fields["status"]
         parent = TraceContextTextMapPropagator().extract({"traceparent": call.traceparent or ""})

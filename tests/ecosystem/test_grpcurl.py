@@ -64,7 +64,7 @@ def test_a_refusal_names_the_field(grpcurl, address):
 def test_reflection_lists_and_describes_the_service(grpcurl, address):
     assert {SERVICE, "grpc.health.v1.Health"} <= set(run(grpcurl, "-plaintext", address, "list").split())
     described = run(grpcurl, "-plaintext", address, "describe", SERVICE)
-    assert set(re.findall(r"rpc (\w+)", described)) == {"Generate", "Complete", "Describe"}
+    assert set(re.findall(r"rpc (\w+)", described)) == {"Generate", "Complete", "Describe", "Tokenize"}
     assert "bool truncated = 2;" in run(grpcurl, "-plaintext", address, "describe", "stopline.v1.Finish")
     for symbol, kind in ((f"{SERVICE}.Generate", "method"), ("stopline.v1.Finish.landed", "field")):
         assert f"is a {kind}" in run(grpcurl, "-plaintext", address, "describe", symbol)

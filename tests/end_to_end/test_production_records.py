@@ -1,5 +1,6 @@
 """Logs, the request log, spans and metric labels."""
 
+import contextlib
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -24,14 +25,20 @@ class Collector(trace_service_pb2_grpc.TraceServiceServicer):
         return trace_service_pb2.ExportTraceServiceResponse()
 
 
-@pytest.fixture
-def collector():
+@contextlib.contextmanager
+def collecting():
     server, spans = grpc.server(ThreadPoolExecutor(1)), Collector()
     trace_service_pb2_grpc.add_TraceServiceServicer_to_server(spans, server)
     spans.url = f"http://127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
     server.start()
     yield spans
     server.stop(None)
+
+
+@pytest.fixture
+def collector():
+    with collecting() as spans:
+        yield spans
 
 
 def complete(server, metadata=(), **fields):

@@ -117,8 +117,9 @@ def test_tokens_guard_every_method_and_can_be_rotated(tiny_llama, tmp_path):
             server.stub.Generate(iter([pb.GenerateRequest(start=SHORT)])),
             server.stub.Complete.future(pb.CompleteRequest(start=SHORT)),
             server.stub.Describe.future(pb.DescribeRequest()),
+            server.stub.Tokenize.future(pb.TokenizeRequest(start=SHORT)),
         ]
-        assert [call.code().name for call in unsigned] == ["UNAUTHENTICATED"] * 3
+        assert [call.code().name for call in unsigned] == ["UNAUTHENTICATED"] * 4
         assert code_for(server.address, token="wrong-secret") == "UNAUTHENTICATED"
         assert health_pb2_grpc.HealthStub(server.channel).Check(health_pb2.HealthCheckRequest()).status == 1
 

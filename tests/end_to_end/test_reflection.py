@@ -11,6 +11,7 @@ SERVICE, PROTO = "stopline.v1.GenerationService", "stopline/v1/generation.proto"
 SYMBOLS = {
     SERVICE: PROTO,
     f"{SERVICE}.Generate": PROTO,
+    f"{SERVICE}.Tokenize": PROTO,
     ".stopline.v1.Start": PROTO,
     "stopline.v1.Start.prompt": PROTO,
     "stopline.v1.Start.input": PROTO,
