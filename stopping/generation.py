@@ -1,8 +1,9 @@
 """One generation: tokens in; safe text and a verdict out.
 
 After each token the checks run in this order, and the first that holds is the reason: end token, stop token, format,
-stop string or pattern, sentence landing, repetition, budget, context. Stops come before the budget because a delimiter
-on the last allowed token is a whole answer. Time is the caller's to check, last, with `end` or `time_allows`.
+stop string or pattern, last tool call, sentence landing, repetition, budget, context. Stops come before the budget
+because a delimiter on the last allowed token is a whole answer. Time is the caller's to check, last, with `end` or
+`time_allows`.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from operator import index
 
 from stopping import checks
 from stopping.errors import Field, InvalidRequest, Phrase, invalid
-from stopping.events import Constraint, Finish, Progress, Reason, Snapshot
+from stopping.events import Constraint, Finish, Progress, Reason, Snapshot, join_progress, with_calls
 from stopping.output import Output
 from stopping.request import Compiled, Model, Rules, Steer, compile_rules
 from stopping.rules import Guide, Rule, Verdict
@@ -34,7 +35,7 @@ class Generation:
     """Call `advance(())` once, since a generation may end before its first token. Then, until there is a `Finish`:
 
     take `forced()` if it has tokens, or else have the model choose under `constraint()`, and pass that to `advance`.
-    Keep only the tokens that its `Progress` lists. A format may refuse a choice and force nothing: its next
+    Keep only the tokens that its `Progress` lists. A format or a call may refuse a choice and force nothing: its next
     `constraint()` is then narrower.
 
     Raises `InvalidRequest` for rules that cannot be obeyed. Not safe for use by two threads at once.
@@ -61,12 +62,14 @@ class Generation:
         checks.check_room(so_far, len(prompt) + len(earlier), model)
         checks.check_tokens("prompt", prompt, model)
         checks.check_rules(rules, model, resumed=bool(resume))
-        compiled = compiled or compile_rules(rules.stop_patterns, rules.format)
+        if rules.tools and not rules.tools.syntax:
+            rules = replace(rules, tools=replace(rules.tools, syntax=model.tool_syntax))
+        compiled = compiled or compile_rules(rules.stop_patterns, rules.format, rules.tools)
 
         self._rules, self._size = rules, len(model.vocabulary)
         self._output = output = Output(model, rules, len(prompt), len(earlier))
         reads_layout = resume.has_layout if resume else True
-        self._segments = segments = Segments(output, model, rules, prompt, compiled.format, reads_layout)
+        self._segments = segments = Segments(output, model, rules, prompt, compiled, reads_layout)
         self._matcher = Matcher(output.answer, model.vocabulary, rules.stop_strings, compiled.patterns)
         self._stops = stops = Stops(output, self._matcher, rules.include_stop)
         self.lands_on_time = bool(rules.land_on_time) and not checks.obstacle_to_landing(rules)
@@ -77,7 +80,8 @@ class Generation:
         in_order: list[Rule | None] = [
             segments if segments.has_format else None,
             self._stops,
-            None if segments.has_format else SentenceEnd(output, 0 if rules.resumable else rules.land_within),
+            segments.calls,
+            None if rules.format else SentenceEnd(output, 0 if rules.resumable else rules.land_within),
             Loop(output, rules.repetition) if rules.repetition else None,
             Limit(output),
             on_time,
@@ -93,6 +97,7 @@ class Generation:
         segments.keep_room()
         # For the server, with their fields marked: see `stopping.errors`.
         self.phrased_warnings = checks.find_warnings(rules, model, output, compiled)
+        self.phrased_warnings += segments.calls.warnings() if segments.calls else ()
         self.warnings = tuple(map(str, self.phrased_warnings))
 
     def forced(self) -> tuple[int, ...]:
@@ -129,10 +134,10 @@ class Generation:
         The draft is text that the format leaves little choice about, or else as much of `guess` as can be checked.
         """
         first, most = self.constraint(), max(0, min(most, self._output.left - 1))
-        if not self._segments.has_format:
-            draft = tuple(guess[:most]) if self._segments.steady and self._is_bias_steady() else ()
+        if not self._segments.is_masked:
+            draft = self._segments.free_part(guess[:most]) if self._is_bias_steady() else ()
             return draft, (first,) * (len(draft) + 1)
-        draft, masks = self._segments.look_ahead(most)
+        draft, masks = self._segments.look_ahead(guess, most)
         later = [Constraint(mask) for mask in masks]
         if self._eos_control:
             later = [self._eos_control.constrain(constraint, ahead) for ahead, constraint in enumerate(later, 1)]
@@ -196,8 +201,7 @@ class Generation:
             self._on_time.allow(int(tokens))
         progress = self.advance(())
         if tokens == 0 and not progress.finish and not (self._on_time and self.forced()):
-            last = self.end(Reason.TIME)
-            return Progress((), progress.text + last.text, progress.reasoning_text + last.reasoning_text, last.finish)
+            return join_progress([progress, self.end(Reason.TIME)])
         return progress
 
     def heeds(self, tokens: int, streamed: bool) -> bool:
@@ -264,14 +268,14 @@ class Generation:
             overruled_tokens=output.overruled,
             held_text=segments.held_text() if resumes else "",
             snapshot=self._snapshot(verdict) if resumes else None,
-            **segments.finish_fields(),
+            **segments.finish_fields(verdict.reason.truncated),
         )
-        return progress._replace(finish=finish)
+        return with_calls(progress._replace(finish=finish), progress.tool_calls)
 
     def _settle(self, verdict: Verdict) -> Verdict:
         """Decide all text that was waiting for tokens which will now never come."""
         if verdict.cut is None:
-            self._segments.stop_waiting()
+            self._segments.stop_waiting(verdict.reason.truncated)
             verdict = self._stops.check() or verdict
         if verdict.matched_token_id is not None:
             shown = verdict.reason is Reason.STOP_TOKEN and self._rules.include_stop

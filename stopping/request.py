@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from stopping.errors import excerpt, invalid
 from stopping.formats import CompiledFormat, Format, FormatVocabulary, compile_format
-from stopping.pretrained import read_context, read_end_tokens, read_vocabulary
+from stopping.pretrained import read_context, read_end_tokens, read_tool_syntax, read_vocabulary
 from stopping.regex import Patterns, compile_patterns
 from stopping.text.vocabulary import Vocabulary
 from stopping.tools import CompiledTool, Tools, compile_tools
@@ -31,7 +31,8 @@ class Model:
     def from_transformers(cls, tokenizer: Any, config: Any, generation_config: Any) -> Model:
         """Read transformers' objects, with end tokens from all four places. `generation_config` may be None."""
         vocabulary = read_vocabulary(tokenizer, config)
-        return cls(vocabulary, read_end_tokens(vocabulary, tokenizer, config, generation_config), read_context(config))
+        end_tokens = read_end_tokens(vocabulary, tokenizer, config, generation_config)
+        return cls(vocabulary, end_tokens, read_context(config), tool_syntax=read_tool_syntax(tokenizer))
 
     @cached_property
     def format_vocabulary(self) -> FormatVocabulary:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from stopping.errors import InvalidRequest
-from stopping.events import Finish, Progress, Reason
+from stopping.events import Finish, Progress, Reason, join_progress
 from stopping.generation import Generation
 
 
@@ -65,12 +65,7 @@ class Row:
             self._keep(self.generation.end(reason))
 
     def joined(self) -> Progress:
-        return Progress(
-            tuple(token for part in self._parts for token in part.tokens),
-            "".join(part.text for part in self._parts),
-            "".join(part.reasoning_text for part in self._parts),
-            self.finish,
-        )
+        return join_progress(self._parts)
 
     def _keep(self, progress: Progress) -> None:
         self.tokens += progress.tokens

@@ -25,6 +25,7 @@ class Formatted(Guide):
         # For segments to look at, and to fork. Only `push` may change it.
         self.document = document
         self.push, self.allows, self.look_ahead = document.push, document.allows, document.look_ahead
+        self.takes = document.allows
         self.field = f"format.{compiled.format.kind}"
         self._lands = lands and not compiled.format.no_landing and compiled.format.kind != "grammar"
 

@@ -1,7 +1,8 @@
 """The parts of an output, such as the reasoning trace and the answer. Start at `machine`, which moves between them.
 
-`lead`, `trace` and `answer` each read one segment's text, and report its end with the types below. They change no
-phase. `families` is the table of what models write, which `markers` and `headers` turn into tokens.
+`lead`, `trace`, `answer` and `section` each read one segment's text, and report its end with the types below. They
+change no phase. `families` is the table of what models write, which `markers` and `headers` turn into tokens. With
+tools, `watches` find where a section of calls begins, and `calls` keeps what comes of them.
 """
 
 from __future__ import annotations
@@ -16,6 +17,8 @@ class Event(enum.Enum):
     ANSWER_OPENED = enum.auto()
     ANSWER_CLOSED = enum.auto()
     HEADER_RULED_OUT = enum.auto()
+    CALLS_OPENED = enum.auto()
+    CALLS_CLOSED = enum.auto()
 
 
 class Piece(NamedTuple):

@@ -100,6 +100,12 @@ class FormattedAnswer(Guide):
         self._output.answer.add(self._before[gap.enter(said, token) :])
         self._before = None
 
+    def takes(self, token: int) -> bool:
+        """Whether `push` would take `token`, whose text has been added."""
+        if self._before is None:
+            return self._format.allows(token)
+        return token not in self._vocabulary.special and self._gap.accepts(self.space + self._detokenizer.pending)
+
     def look_ahead(self, most: int) -> tuple[tuple[int, ...], list[bytes]]:
         return self._format.look_ahead(most) if self._before is None else ((), [])
 

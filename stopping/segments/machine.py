@@ -3,6 +3,8 @@
     TRACE <--TRACE_OPENED-- LEAD --ANSWER_OPENED, or HEADER_RULED_OUT--> ANSWER
       `----TRACE_CLOSED-----^  ^-------------ANSWER_CLOSED-----------------'
 
+    LEAD or ANSWER --CALLS_OPENED--> CALLS --CALLS_CLOSED--> LEAD          CALLS --TRACE_OPENED--> TRACE
+
 1. An output begins in LEAD. A marker at the prompt's end is an event like any other, so the output starts past it.
 2. Each token's text goes to the present segment, which reports a `Boundary` when it has ended. Markers are matched as
    text: one may span tokens, and one token may cross several boundaries.
@@ -12,6 +14,8 @@
 4. Only the present segment has a say in the next token. A format belongs to one segment, and is given only its text.
 5. A format says how many tokens it needs to close. The machine makes the segments before it leave that many.
 6. Stops read `Output.answer`, so they apply to no segment that has a transcript of its own.
+7. With tools, a `Watch` stands before each segment. While a call is required, CALLS takes the place of LEAD and ANSWER,
+   and a trace can still come before the call.
 """
 
 from __future__ import annotations
@@ -19,21 +23,27 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 from stopping.errors import Field, invalid
-from stopping.events import Constraint, Progress, Reason, Snapshot
-from stopping.formats import CompiledFormat
+from stopping.events import Constraint, Progress, Reason, Snapshot, with_calls
 from stopping.output import Output
-from stopping.request import Model, Rules
+from stopping.request import Compiled, Model, Rules
 from stopping.rules import Guide, Verdict
 from stopping.rules.format import Formatted
 from stopping.segments import Boundary, Event
 from stopping.segments.answer import FormattedAnswer, FreeAnswer
+from stopping.segments.calls import Calls
+from stopping.segments.families import Family, family_of
 from stopping.segments.lead import Lead
 from stopping.segments.maker import SegmentMaker
+from stopping.segments.section import Section
+from stopping.segments.trace import Trace
+from stopping.segments.watches import AfterCalls, Beside, Rehearsal, Watch
 from stopping.text.detokenizer import detokenizer_after
 from stopping.text.transcript import Transcript
+from stopping.tools.reader import Mode
 
 # Makes a `Progress` twice as fast as calling the class, which is a tenth of a token's whole cost.
 _new_tuple = tuple.__new__
@@ -43,6 +53,7 @@ class Phase(enum.Enum):
     LEAD = enum.auto()
     TRACE = enum.auto()
     ANSWER = enum.auto()
+    CALLS = enum.auto()
 
 
 TRANSITIONS = {
@@ -52,6 +63,10 @@ TRANSITIONS = {
     (Phase.LEAD, Event.HEADER_RULED_OUT): Phase.ANSWER,
     (Phase.TRACE, Event.TRACE_CLOSED): Phase.LEAD,
     (Phase.ANSWER, Event.ANSWER_CLOSED): Phase.LEAD,
+    (Phase.LEAD, Event.CALLS_OPENED): Phase.CALLS,
+    (Phase.ANSWER, Event.CALLS_OPENED): Phase.CALLS,
+    (Phase.CALLS, Event.CALLS_CLOSED): Phase.LEAD,
+    (Phase.CALLS, Event.TRACE_OPENED): Phase.TRACE,
 }
 
 
@@ -65,6 +80,7 @@ class _Segment:
     guide: Guide
     # Is told of each token that ends in the segment, and drafts the next.
     format: Formatted | FormattedAnswer | None = None
+    watch: Watch | None = None
 
 
 class Segments(Guide):
@@ -81,39 +97,48 @@ class Segments(Guide):
         model: Model,
         rules: Rules,
         prompt: Sequence[int],
-        compiled: CompiledFormat | None,
+        compiled: Compiled,
         reads_layout: bool = True,
     ) -> None:
         self._output, self._vocabulary = output, model.vocabulary
         self._detokenizer = detokenizer = detokenizer_after(model.vocabulary, prompt)
-        self._format = format = Formatted(output, model, compiled, not rules.resumable) if compiled else None
+        reasoning, tools, self._rules = rules.reasoning, rules.tools, rules
+        family = reasoning and (family_of if reads_layout else Family)(reasoning.open, reasoning.close)
+        self.calls = calls = tools and Calls(output, model, rules, tools, compiled.tools, prompt, detokenizer, family)
+        wanted = None if calls and calls.is_due else compiled.format
+        self._format = format = Formatted(output, model, wanted, not rules.resumable) if wanted else None
         # Whether any segment has a format, and whether any has a say in the next token.
-        self.has_format, self.guides = bool(format), bool(format or rules.reasoning)
-        self._maker = maker = rules.reasoning and SegmentMaker(
-            output, model, rules, rules.reasoning, detokenizer, format, reads_layout
-        )
+        self.has_format, self.guides = bool(format), bool(format or reasoning or calls)
+        self._maker = maker = None
+        if reasoning and family:
+            self._maker = maker = SegmentMaker(output, model, rules, reasoning, detokenizer, format, family, calls)
         self._trace = maker.trace if maker else None
         # What the parts before a resume reported.
         self._cut_earlier, self._earlier_trace_tokens = False, 0
-        self._ended_by_token = False
+        self._ended_by_token = self._ended_in_markup = False
         # Whether the bias on the end tokens differs between the trace and the answer.
         self._bias_varies = bool(rules.eos_bias and maker and maker.trace.own_end_tokens)
         # A trace that closes for lack of time cannot spare the step that running ahead would lose.
         self._closes_on_time = bool(rules.land_on_time and maker and maker.trace.owes_answer)
         # The present phase. Others only read it.
         self.phase = Phase.LEAD if maker else Phase.ANSWER
-        if not maker:
-            self._present = _Segment(output.answer.add, output.answer, format or Guide(), format)
-            return
-        lead, event = maker.begin(prompt)
-        self._present = _Segment(lead.add, output.answer, lead)
+        lead, event = maker.begin(prompt) if maker else (None, None)
         if event:
             self._cross(Boundary(event))
+        else:
+            self._enter(lead)
 
     @property
     def steady(self) -> bool:
         """Whether the present constraint will hold in every segment that is to come."""
+        if self.calls and (self.calls.is_due or not self.calls.is_quiet):
+            return False
         return not (self.has_format or (self._bias_varies and self.phase is not Phase.ANSWER))
+
+    @property
+    def is_masked(self) -> bool:
+        """Whether a draft needs a mask for each of its tokens, from `look_ahead`."""
+        return self.has_format or self.phase is Phase.CALLS
 
     def free_run(self) -> int:
         """How many tokens can follow under the present constraint, if nothing ends the segment first.
@@ -121,16 +146,21 @@ class Segments(Guide):
         Whoever runs ahead in a trace must be ready to take a token back, since it may close after any.
         """
         output = self._output
-        if output.forced:
+        if output.forced or (self.calls and not self.calls.is_quiet):
             return 1
         if self._trace and self.phase is Phase.TRACE and not (self._bias_varies or self._closes_on_time):
             return max(1, self._trace.free_run())
         return output.left if self.steady and self.phase is Phase.ANSWER else 1
 
     def keep_room(self) -> None:
-        """Set aside the tokens that the format needs to close. Raises `InvalidRequest` if there are too few."""
+        """Set aside the tokens that a required call or the format needs.
+
+        Raises `InvalidRequest` if there are too few for the format.
+        """
         output, format, maker, guide = self._output, self._format, self._maker, self._present.guide
-        if not format or (needed := format.room_to_close()) is None:
+        if maker and self.calls and self.calls.is_due and not self._rules.resumable:
+            maker.keep_room(self.calls.shortest)
+        if not format or self._is_calling() or (needed := format.room_to_close()) is None:
             return
         if maker and self.phase is not Phase.ANSWER:
             maker.keep_room(needed)
@@ -146,7 +176,7 @@ class Segments(Guide):
 
     def room_to_close(self) -> int:
         """How many tokens close the format from here, with a trace or header that is open before it, or 0."""
-        if not self._format or (needed := self._format.room_to_close()) is None:
+        if not self._format or self._is_calling() or (needed := self._format.room_to_close()) is None:
             return 0
         if isinstance(guide := self._present.guide, Lead):
             return needed + (guide.tokens_in_progress() or 0)
@@ -154,34 +184,55 @@ class Segments(Guide):
 
     def take(self, token: int) -> Verdict | None:
         """Add a token. An end or stop token gives a verdict, and one that a format bars raises `InvalidRequest`."""
-        output, vocabulary = self._output, self._vocabulary
-        if token in output.final_tokens and not (
-            self._trace and self.phase is Phase.TRACE and self._trace.takes(token)
-        ):
+        output, vocabulary, calls, guide = self._output, self._vocabulary, self.calls, self._present.guide
+        is_final = token in output.final_tokens
+        if is_final and not (isinstance(guide, Trace | Section) and guide.takes(token)):
             output.tokens.append(token)
-            self._ended_by_token = True
-            return Verdict(Reason.EOS if token in output.end_tokens else Reason.STOP_TOKEN, matched_token_id=token)
+            if isinstance(watch := self._present.watch, Rehearsal) and token in output.end_tokens:
+                watch.end_turn()
+            elif calls and isinstance(guide, Section) and (call := calls.text.read_end()):
+                calls.add(*call)
+            return self._end_by(token)
         output.tokens.append(token)
         if token in vocabulary.special:
+            if calls and self._detokenizer.pending and calls.may_begin_call(token) and isinstance(guide, FreeAnswer):
+                # Half a character must not reach into a call.
+                self._present.add(self._detokenizer.flush(), False)
             boundary = self._present.add(vocabulary.pieces[token].decode(), True)
         else:
             boundary = self._present.add(self._detokenizer.push(token), False)
         if boundary:
             self._cross(boundary)
+        if calls:
+            calls.note_token()
+            if is_final and isinstance(guide, Section) and (boundary or calls.is_over):
+                self._ended_in_markup = True
+                return self._end_by(token)
         if format := self._present.format:
-            format.push(token)
+            if calls and self._present.watch and calls.text.is_begun and not format.takes(token):
+                calls.text.bind()
+                self._cross(Boundary(Event.CALLS_OPENED))
+            else:
+                format.push(token)
         return None
 
-    def stop_waiting(self) -> None:
-        """Rule out a marker that has not come yet. Text that was held for it joins the answer."""
+    def stop_waiting(self, truncated: bool) -> None:
+        """Rule out a marker that has not come yet. Text that was held for it joins the answer.
+
+        What could still have become a call stays where it is if the output is `truncated`.
+        """
         lead = self._present.guide
         if isinstance(lead, Lead) and (boundary := lead.finish(cut=not self._ended_by_token)):
             self._cross(boundary)
+        if watch := self._present.watch:
+            watch.finish(truncated)
         if isinstance(answer := self._present.guide, FreeAnswer):
             answer.finish()
 
     def flush(self, shown: int | None) -> None:
         """Add the text of a stop token that is `shown`, and give up on half a character. Neither completes a marker."""
+        if self._ended_in_markup or self.phase is Phase.CALLS:
+            return
         text = "" if shown is None or shown in self._vocabulary.special else self._detokenizer.push(shown)
         self._present.transcript.add(text + self._detokenizer.flush())
 
@@ -192,32 +243,59 @@ class Segments(Guide):
         return self._present.guide.force()
 
     def constrain(self, constraint: Constraint) -> Constraint:
-        return self._present.guide.constrain(constraint)
+        constraint, watch = self._present.guide.constrain(constraint), self._present.watch
+        return watch.constrain(constraint) if watch else constraint
 
     def vet(self, token: int) -> Verdict | tuple[int, ...]:
+        if (watch := self._present.watch) and (instead := watch.vet(token)) is not None:
+            return instead
         return self._present.guide.vet(token)
 
     def amend(self, verdict: Verdict) -> Verdict:
-        return self._present.guide.amend(verdict)
+        verdict = self._present.guide.amend(verdict)
+        return self.calls.amend(verdict) if self.calls else verdict
 
-    def look_ahead(self, most: int) -> tuple[tuple[int, ...], list[bytes]]:
-        """Up to `most` tokens that the present segment's format leaves little choice about, and the mask after each."""
-        return self._present.format.look_ahead(most) if self._present.format else ((), [])
+    def free_part(self, guess: Sequence[int]) -> tuple[int, ...]:
+        """As much of `guess` as can be checked under the present constraint."""
+        if not self.steady:
+            return ()
+        calls = self.calls
+        return tuple(takewhile(lambda token: not calls.may_begin_call(token), guess) if calls else guess)
+
+    def look_ahead(self, guess: Sequence[int], most: int) -> tuple[tuple[int, ...], list[bytes]]:
+        """Up to `most` tokens, and the mask after each. A call takes them from `guess`, and a format has its own."""
+        present = self._present
+        if isinstance(present.guide, Section):
+            return present.guide.look_ahead(guess[:most])
+        if present.format and not (present.watch and present.watch.holds_answer):
+            return present.format.look_ahead(most)
+        return (), []
 
     def release(self, tokens: tuple[int, ...], answer_end: int, final: bool = False) -> Progress:
         """Each segment's new safe text, the answer's up to `answer_end`. `final` says that no more tokens will come."""
         reasoning_text = self._trace.release(final) if self._trace else ""
-        return _new_tuple(Progress, (tokens, self._output.answer.release(answer_end), reasoning_text, None))
+        answer, calls, watch = self._output.answer, self.calls, self._present.watch
+        if not calls:
+            return _new_tuple(Progress, (tokens, answer.release(answer_end), reasoning_text, None))
+        if not final:
+            # The text before a call goes out no later than the call.
+            answer_end = answer.sent if watch and watch.holds_answer else max(answer_end, calls.offset)
+        return with_calls(Progress(tokens, answer.release(answer_end), reasoning_text, None), calls.release())
 
     def held_text(self) -> str:
         """The answer's text that has not been released, with any that is held for a marker."""
         answer, guide = self._output.answer, self._present.guide
-        return answer.since(answer.sent) + (guide.held_text if isinstance(guide, Lead | FreeAnswer) else "")
+        if self.calls and self.calls.cut_call() and not isinstance(guide, FreeAnswer):
+            return answer.since(answer.sent) if self.phase is Phase.CALLS else ""
+        held = guide.held_text if isinstance(guide, Lead | FreeAnswer) else ""
+        return answer.since(answer.sent) + held + (self._present.watch.held_text if self._present.watch else "")
 
-    def finish_fields(self) -> dict[str, Any]:
+    def finish_fields(self, truncated: bool) -> dict[str, Any]:
         """The fields of `Finish` that describe the segments."""
-        trace = self._trace
+        trace, calls = self._trace, self.calls
         return {
+            "tool_calls": calls.closed if calls else (),
+            "cut_call": calls.cut_call() if calls and truncated and self.phase is not Phase.TRACE else None,
             "reasoning_tokens": max(0, trace.token_count - self._earlier_trace_tokens) if trace else 0,
             "reasoning_cut": trace.cut if trace else self._cut_earlier,
             "reasoning_open": bool(trace and trace.is_awaiting_answer),
@@ -254,6 +332,8 @@ class Segments(Guide):
             if not 0 <= sent <= transcript.length:
                 raise invalid("resume_token", ": its text does not match its tokens")
             transcript.release(sent)
+        if self.calls:
+            self.calls.forget_earlier_parts()
         self._cut_earlier = snapshot.reasoning_cut
         if self._trace:
             self._trace.cut = snapshot.reasoning_cut
@@ -265,21 +345,70 @@ class Segments(Guide):
             self._maker.barred = True
             self._cross(lead.give_up())
 
+    def _end_by(self, token: int) -> Verdict:
+        self._ended_by_token = True
+        return Verdict(Reason.EOS if token in self._output.end_tokens else Reason.STOP_TOKEN, matched_token_id=token)
+
+    def _is_calling(self) -> bool:
+        """Whether calls have taken the place of a document."""
+        return self.phase is Phase.CALLS or bool(self.calls and self.calls.count)
+
     def _cross(self, boundary: Boundary) -> None:
-        """A phase that comes again gets a new segment."""
-        assert self._maker, "an output with no markers has one segment"
-        maker, answer = self._maker, self._output.answer
         self.phase = TRANSITIONS[self.phase, boundary.event]
-        maker.note(boundary.event)
-        if self.phase is Phase.TRACE:
-            self._present = _Segment(maker.trace.add, maker.trace.transcript, maker.trace)
-        elif self.phase is Phase.ANSWER:
-            made = maker.answer()
-            self._present = _Segment(made.add, answer, made, made if isinstance(made, FormattedAnswer) else None)
-        elif (lead := maker.later_lead()).headers:
-            self._present = _Segment(lead.add, answer, lead)
+        if self._maker:
+            self._maker.note(boundary.event)
+        if self.phase is Phase.CALLS:
+            self._open_calls()
         else:
-            self._cross(Boundary(Event.HEADER_RULED_OUT))
+            self._enter(self._maker.later_lead() if self._maker and self.phase is Phase.LEAD else None)
         for piece in boundary.rest:
             if piece.text and (further := self._present.add(*piece)):
                 self._cross(further)
+
+    def _enter(self, lead: Lead | None) -> None:
+        """Make the present phase's segment. A phase that comes again gets a new one."""
+        output, maker, calls = self._output, self._maker, self.calls
+        if maker and self.phase is Phase.TRACE:
+            self._present = _Segment(maker.trace.add, maker.trace.transcript, maker.trace)
+        elif calls and calls.is_due:
+            room = 0 if self._rules.resumable else calls.shortest
+            calls.watch(Mode.BOUND, may_trace=bool(maker and lead and maker.may_trace_before(room)))
+            return self._cross(Boundary(Event.CALLS_OPENED))
+        elif calls and calls.count and self._rules.format:
+            watch = AfterCalls(output, calls)
+            self._present = _Segment(watch.add, output.answer, Guide(), watch=watch)
+            return None
+        elif lead and lead.headers:
+            self._present = _Segment(lead.add, output.answer, lead)
+        elif self.phase is Phase.LEAD:
+            return self._cross(Boundary(Event.HEADER_RULED_OUT))
+        elif maker or (calls and not self._format):
+            made = maker.answer() if maker else FreeAnswer(output, "", after_marker=False)
+            self._present = _Segment(made.add, output.answer, made, made if isinstance(made, FormattedAnswer) else None)
+        else:
+            self._present = _Segment(output.answer.add, output.answer, self._format or Guide(), self._format)
+        return self._set_watch(calls) if calls else None
+
+    def _set_watch(self, calls: Calls) -> None:
+        output, present = self._output, self._present
+        if isinstance(present.guide, Trace):
+            present.watch = Rehearsal(output, calls, present.guide)
+        elif isinstance(present.guide, FreeAnswer):
+            present.watch = Watch(output, calls, present.add)
+        elif calls.allowed or not self._format:
+            present.watch = Beside(output, calls, present.add, self._format)
+        if present.watch:
+            present.add = present.watch.add
+
+    def _open_calls(self) -> None:
+        assert self.calls, "only a watch opens calls"
+        answer = self._output.answer
+        if self._format:
+            # What looked like the start of a document was the start of a call.
+            answer.cut(answer.sent)
+        elif not self.calls.is_due and isinstance(self._present.guide, FreeAnswer):
+            self._present.guide.finish()
+        answer.add_break()
+        self.calls.offset = answer.length
+        section = Section(self._output, self.calls)
+        self._present = _Segment(section.add, Transcript(), section)

@@ -10,7 +10,8 @@ from stopping.request import Model, Reasoning, Rules
 from stopping.rules.format import Formatted
 from stopping.segments import Event
 from stopping.segments.answer import FormattedAnswer, FreeAnswer
-from stopping.segments.families import Family, Header, family_of
+from stopping.segments.calls import Calls
+from stopping.segments.families import Family, Header
 from stopping.segments.gap import Gap
 from stopping.segments.headers import Headers
 from stopping.segments.lead import Lead
@@ -28,15 +29,17 @@ class SegmentMaker:
         reasoning: Reasoning,
         detokenizer: Detokenizer,
         format: Formatted | None,
-        reads_layout: bool,
+        family: Family,
+        calls: Calls | None,
     ) -> None:
         self._output, self._detokenizer, self._already_open = output, detokenizer, reasoning.already_open
-        pair = Family(reasoning.open, reasoning.close)
-        self._family = family_of(pair.open, pair.close) if reads_layout else pair
-        self.has_layout = self._family != pair
-        self._markers = markers = Markers(self._family, model.vocabulary, output.final_tokens)
+        self._family, self._calls = family, calls
+        self.has_layout = family != Family(reasoning.open, reasoning.close)
+        call_is_due = bool(calls and calls.is_due)
+        self._markers = markers = Markers(family, model.vocabulary, output.final_tokens, not call_is_due)
         self.gap = Gap(output, model.vocabulary, format) if format else None
-        self.trace = Trace(output, markers, detokenizer, reasoning, self._admits_after_trace if format else None)
+        admits_after = self._admits_after_trace if format or call_is_due else None
+        self.trace = Trace(output, markers, detokenizer, reasoning, admits_after)
         self.trace.reserve = None if rules.resumable else reasoning.answer_reserve or None
         # Whether a format left no room for a header, so that an open marker is plain text.
         self.barred = False
@@ -57,6 +60,9 @@ class SegmentMaker:
             self.trace.open()
         elif event is Event.ANSWER_OPENED and self._has_answered:
             self._output.answer.start_line()
+        elif event is Event.CALLS_OPENED:
+            self.trace.is_awaiting_answer = False
+        self._has_answered |= event is Event.CALLS_CLOSED
         self.has_crossed |= event is not Event.HEADER_RULED_OUT
         if self.gap:
             self.gap.after_trace = self.has_crossed
@@ -83,6 +89,14 @@ class SegmentMaker:
             raise invalid("reasoning.close", " ends the generation, so the format could never be met")
         self.trace.reserve = max(self.trace.reserve or 0, needed)
 
+    def may_trace_before(self, needed: int) -> bool:
+        """Whether a trace may open here, and would leave that many tokens for a call."""
+        output, markers = self._output, self._markers
+        if self.has_crossed and not self._family.turn:
+            return False
+        needed += len(markers.spell(self._family.open.encode()) or ()) + len(markers.close_tokens)
+        return bool(output.earlier) or needed <= output.left
+
     def _lead(self, headers: Sequence[Header], turn: str, due: bool) -> Lead:
         if self.gap:
             headers = [header._replace(answers=False) if header.remarks else header for header in headers]
@@ -90,4 +104,8 @@ class SegmentMaker:
         return Lead(self._output, self._markers, self._detokenizer, readable, due, self.trace, self.gap)
 
     def _admits_after_trace(self, said: bytes) -> bool:
-        return self.later_lead().admits(said)
+        calls = self._calls
+        if calls and calls.is_due:
+            return calls.may_follow_trace(said, bound=True)
+        is_call = bool(calls and calls.allowed and said.strip() and calls.may_follow_trace(said, bound=True))
+        return is_call or self.later_lead().admits(said)

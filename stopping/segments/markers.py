@@ -15,9 +15,14 @@ TAIL = 64
 
 
 class Markers:
-    """Raises `InvalidRequest` if no tokens spell the close marker, which may have to be fed."""
+    """Raises `InvalidRequest` if no tokens spell the close marker, which may have to be fed.
 
-    def __init__(self, family: Family, vocabulary: Vocabulary, final_tokens: frozenset[int]) -> None:
+    Unless an answer follows the trace, the marker is fed without the answer's header.
+    """
+
+    def __init__(
+        self, family: Family, vocabulary: Vocabulary, final_tokens: frozenset[int], answer_follows: bool = True
+    ) -> None:
         self.family, self.vocabulary, self.final_tokens = family, vocabulary, final_tokens
         # What ends the trace. The rest of the close marker, if there is any, is the answer's header.
         self.end = family.end or family.close
@@ -25,6 +30,7 @@ class Markers:
         end, header = self.spell(self.end.encode()), self.spell(family.close[len(self.end) :].encode())
         if end is None or header is None:
             raise invalid("reasoning.close", f" is {excerpt(family.close)}, which this model's tokens cannot spell")
+        header = header if answer_follows else ()
         self.end_tokens, self.header_tokens, self.close_tokens = end, header, end + header
 
     def is_special(self, marker: str) -> bool:

@@ -21,7 +21,7 @@ from stopping.text.transcript import Transcript
 class Trace(Guide):
     """All of an output's trace, which some models write as several messages.
 
-    If a format follows, `admits_after` says whether it can take what the next token says past the trace's end.
+    If a format or a call must follow, `admits_after` says whether it can take what a token says past the trace's end.
     """
 
     def __init__(
@@ -42,6 +42,8 @@ class Trace(Guide):
         self.reserve: int | None = None
         # Whether the close marker was fed in place of the model's choice.
         self.cut = False
+        # How many of its last characters must not be released yet, since they could be calls.
+        self.held = 0
         # End tokens that are part of the close marker, and so end only the trace.
         self.own_end_tokens = output.end_tokens.intersection(markers.end_tokens)
         self._matcher = Matcher(self.transcript, self._vocabulary, [markers.end])
@@ -55,6 +57,10 @@ class Trace(Guide):
         if self._is_open and self.cut:
             return self._earlier_tokens + bisect_left(self._token_starts, self._matcher.held_from())
         return self._earlier_tokens + len(self._token_starts)
+
+    @property
+    def is_followed_by_rules(self) -> bool:
+        return self._admits_after is not None
 
     def open(self) -> None:
         """Begin a message, on a new line if it is not the first."""
@@ -72,17 +78,20 @@ class Trace(Guide):
         if (match := self._matcher.scan(True)) is None:
             return None
         rest = Piece(transcript.since(match.end))
-        transcript.cut(match.start)
-        self._earlier_tokens += bisect_left(self._token_starts, match.start)
-        self._token_starts, self._is_open = [], False
+        self._close_at(match.start)
         return Boundary(Event.TRACE_CLOSED, (rest,))
+
+    def close_before(self, characters: int) -> None:
+        """The last characters have turned out to be calls, so the trace ended before them."""
+        self._close_at(self.transcript.length - characters)
+        self.is_awaiting_answer = False
 
     def release(self, final: bool) -> str:
         """The new text that cannot be part of the close marker. `final` says that no more tokens will come."""
         transcript = self.transcript
         if not self._is_open:
             return transcript.release(transcript.length)
-        end = self._matcher.held_from()
+        end = min(self._matcher.held_from(), transcript.length - self.held)
         # Half of a marker is not the model's text if the server was feeding it, or if it is surely markup.
         if final and not (self.cut or self._ends_in_markup()):
             end = transcript.length
@@ -127,7 +136,7 @@ class Trace(Guide):
                 return ()
             self.cut = True
             return self.closing_tokens()
-        if self._admits_after and (rest := self._beyond_end(token)) and not self._admits_after(rest):
+        if self._admits_after and (rest := self.beyond_end(token)) and not self._admits_after(rest):
             return self.closing_tokens()
         return ()
 
@@ -140,17 +149,22 @@ class Trace(Guide):
         most = min(len(marker) - 1, len(self._token_starts))
         closing = marker[next((n for n in range(most, 0, -1) if tuple(tokens[-n:]) == marker[:n]), 0) :]
         # A marker that overlaps itself, as "##" does after "#", would end early and leave its rest in the answer.
-        if spill := self._beyond_end(*closing):
+        if spill := self.beyond_end(*closing):
             data = b"".join(self._vocabulary.pieces[token] for token in closing)
             closing = self._vocabulary.spell(data[: -len(spill)], self._output.final_tokens) or closing
         return closing + self._markers.header_tokens
+
+    def _close_at(self, end: int) -> None:
+        self.transcript.cut(end)
+        self._earlier_tokens += bisect_left(self._token_starts, end)
+        self._token_starts, self._is_open = [], False
 
     def _ends_in_markup(self) -> bool:
         marker = self._markers.end_tokens
         is_markup = marker[0] in self._vocabulary.special or MARKUP.fullmatch(self._vocabulary.texts[marker[0]] or "")
         return bool(self._markers.family.end and is_markup)
 
-    def _beyond_end(self, *tokens: int) -> bytes:
+    def beyond_end(self, *tokens: int) -> bytes:
         """What `tokens` would put in the next segment if they came now and ended the trace.
 
         In bytes, because the marker may have begun in half a character or in a special token.

@@ -18,7 +18,8 @@ class Transcript:
         self.sent = 0
         self._unsent: list[str] = []
 
-    def add(self, text: str, hidden: bool = False) -> None:
+    def add(self, text: str, hidden: bool = False, early: bool = False) -> None:
+        """It takes the fields of a segment's `Piece`, of which `early` means nothing here."""
         if text:
             self.pieces.append((text, hidden, self.length))
             if not hidden:
@@ -30,6 +31,11 @@ class Transcript:
         if text:
             self.unmatched.add(len(self.pieces))
             self.add(text)
+
+    def add_break(self) -> None:
+        """Let no match span this place."""
+        self.unmatched.add(len(self.pieces))
+        self.pieces.append(("", False, self.length))
 
     def start_line(self) -> None:
         """Keep the next text apart from any so far, if white space does not already."""

@@ -39,6 +39,8 @@ class _Tokens:
         self._size = len(vocabulary.usable) * 8
         # Those that are not the same in a JSON string as in free text.
         self.escaped = self.bits([token for piece, token in ordered if min(piece) < 0x20 or set(piece) & set(b'"\\')])
+        self.blank = self.bits([token for piece, token in ordered if piece.isspace()])
+        self.everything = self.bits(list(range(vocabulary.end)))
 
     def bits(self, tokens: list[int]) -> Bits:
         flags = np.zeros(self._size, np.bool_)
@@ -60,7 +62,7 @@ class Masks:
         self._reader, self._vocabulary, self._tokens = reader, vocabulary, _tokens_of(vocabulary)
         special = reader.vocabulary.special
         self._specials_as_text = self._tokens.bits([t for t in special - barred if reader.vocabulary.pieces[t]])
-        self.everything = self._tokens.bits(list(range(vocabulary.end)))
+        self.everything, self.blank = self._tokens.everything, self._tokens.blank
         # A matcher for one tool's JSON, and the bytes that it has been given.
         self._matching: tuple[Arguments, LLMatcher, bytes] | None = None
 
@@ -100,9 +102,9 @@ class Masks:
             bits |= self._specials_as_text
         if part is not Read.JSON and int.from_bytes(allowed.tobytes()).bit_count() <= _FEW_TOKENS:
             return bits | self._walk(state, exact=True)
-        if is_text:
-            allowed = allowed | self._tokens.escaped if is_free else allowed & ~self._tokens.escaped
-        return bits | allowed | self._walk(state, exact=False)
+        if is_text and is_free:
+            return bits | allowed | self._tokens.escaped
+        return bits | (allowed & ~self._tokens.escaped if is_text else allowed) | self._walk(state, exact=False)
 
     def _wide(self, state: State) -> Iterator[tuple[Thread, Read | FreeText]]:
         """The ways on in which most tokens may be allowed."""

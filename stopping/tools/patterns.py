@@ -120,7 +120,8 @@ class Arguments:
     write: Callable[[Mapping[str, Any]], str]
 
 
-Part: TypeAlias = "str | tuple[Part, ...] | Read | Do | Mark | Space | Word | Copy | Say | IfType | Text | Repeat | Either | Arguments"
+_Plain: TypeAlias = Read | Do | Mark | Space | Word | Copy | Say | IfType | Text
+Part: TypeAlias = "str | tuple[Part, ...] | _Plain | Repeat | Either | Arguments"
 SPACE, NEW_LINE = Space(), Space("\n")
 NAME: Part = (Read.NAME, Do.END_NAME)
 

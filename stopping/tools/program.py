@@ -96,7 +96,7 @@ class Program:
 
     def __init__(self, syntax: Syntax, vocabulary: Vocabulary, trace_open: str, turn: str) -> None:
         self._vocabulary = vocabulary
-        # The special tokens that are markup, and what each says.
+        # The special tokens that are markup.
         self.specials: set[int] = set()
         marked = [syntax.section] if syntax.call else []
         unmarked = [syntax.unmarked.section] if syntax.unmarked else []
@@ -105,6 +105,8 @@ class Program:
         self.before_text = self._build((SPACE, either(*marked, *unmarked)), Node())
         self.trace = self._build((SPACE, maybe(turn, SPACE), trace_open.lstrip(), Mark.TRACE_OPENED), Node())
         self.first_symbols = frozenset().union(*(way.node.symbols or () for way in self.in_text.readings))
+        # The same for calls that have no marker too.
+        self.starts = frozenset().union(*(way.node.symbols or () for way in self.before_text.readings)) - _WHITE_SPACE
 
     def _build(self, part: Part, then: Node) -> Node:
         match part:

@@ -3,8 +3,8 @@
 import pytest
 
 from stopping import Constraint, Format, InvalidRequest, Reasoning, Rules, Snapshot
-from stopping.formats import compile_format
 from stopping.output import Output
+from stopping.request import compile_rules
 from stopping.segments.machine import Phase, Segments
 from tests.stopping.playing import allowed, ids, model_with, split
 
@@ -20,7 +20,7 @@ def tokens(text):
 def machine(prompt="_", regex=None, reasoning=MARKERS, resume=None, **rules):
     rules, prompt = Rules(reasoning=reasoning, **rules), tokens(prompt)
     output = Output(MODEL, rules, len(prompt), len(resume.tokens) if resume else 0)
-    segments = Segments(output, MODEL, rules, prompt, regex and compile_format(Format("regex", regex)))
+    segments = Segments(output, MODEL, rules, prompt, compile_rules((), regex and Format("regex", regex)))
     if resume:
         segments.replay(resume, segments.check)
     segments.keep_room()

@@ -1,0 +1,183 @@
+"""How each segment that is no call looks out for the start of one.
+
+A watch stands before a segment's `add`, and has the first word on a token and the last on its mask.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from stopping.events import Constraint, Reason
+from stopping.output import Output
+from stopping.rules import Verdict
+from stopping.rules.format import Formatted
+from stopping.segments import Boundary, Event, Piece
+from stopping.segments.calls import Calls
+from stopping.segments.trace import Trace
+from stopping.tools.patterns import Mark
+from stopping.tools.reader import Mode, State
+
+# Takes the fields of a `Piece`.
+Add = Callable[..., Boundary | None]
+
+
+class Watch:
+    """In prose. Text goes on to the segment only once it is known to be no part of a call."""
+
+    def __init__(self, output: Output, calls: Calls, add: Add, mode: Mode = Mode.ANYWHERE) -> None:
+        self._output, self._calls, self._add, self._text = output, calls, add, calls.watch(mode)
+
+    @property
+    def held_text(self) -> str:
+        """What would be text if the output were cut here. White space after a call is only what parts calls."""
+        calls = self._calls
+        is_after_call = calls.count and calls.offset == self._output.answer.length
+        return "" if is_after_call or (calls.allowed and self._text.is_begun) else self._text.visible
+
+    @property
+    def holds_answer(self) -> bool:
+        """Whether the text that the segment already has could still turn out to be a call."""
+        return False
+
+    def add(self, text: str, hidden: bool, early: bool = False) -> Boundary | None:
+        freed, marks, _, rest, _ = self._text.read(text, hidden, early)
+        for index, piece in enumerate(freed):
+            if boundary := self._add(*piece):
+                return boundary._replace(rest=(*boundary.rest, *freed[index + 1 :], *self._text.take(), *rest))
+        return Boundary(Event.CALLS_OPENED, rest) if Mark.OPENED in marks else None
+
+    def finish(self, truncated: bool) -> None:
+        """No more tokens will come."""
+        if self.held_text or (self._text.is_begun and not (truncated and self._calls.allowed)):
+            for piece in self._text.take():
+                self._add(*piece)
+
+    def constrain(self, constraint: Constraint) -> Constraint:
+        return self._calls.narrow(constraint)
+
+    def vet(self, token: int) -> Verdict | tuple[int, ...] | None:
+        """None leaves the token to the segment. No mask has judged what it says after a marker."""
+        calls = self._calls
+        is_harmless = token in self._output.final_tokens or not (
+            self._text.state.threads or calls.may_begin_call(token)
+        )
+        if is_harmless or calls.after(calls.here(), token):
+            return None
+        calls.refuse(token)
+        return ()
+
+
+class AfterCalls(Watch):
+    """Under a format, calls are the whole answer. The model may make another, and whatever else it wants ends it."""
+
+    def __init__(self, output: Output, calls: Calls) -> None:
+        super().__init__(output, calls, lambda *_: None, Mode.AT_START)
+
+    def vet(self, token: int) -> Verdict | tuple[int, ...] | None:
+        state = self._calls.after(self._calls.here(), token)
+        if token not in self._output.final_tokens and state and state.mode is Mode.AT_START and not state.threads:
+            return Verdict(Reason.TOOL_CALL)
+        return super().vet(token)
+
+
+class Beside(Watch):
+    """For a segment that a call could only replace: a header, or a document. It reads the same text meanwhile."""
+
+    def __init__(self, output: Output, calls: Calls, add: Add, format: Formatted | None) -> None:
+        super().__init__(output, calls, add, Mode.AT_START)
+        self._format = format
+
+    @property
+    def held_text(self) -> str:
+        return ""
+
+    @property
+    def holds_answer(self) -> bool:
+        return self._format is not None and bool(self._text.state.threads)
+
+    def add(self, text: str, hidden: bool, early: bool = False) -> Boundary | None:
+        reading = self._text.read(text, hidden, early) if self._text.state.threads else None
+        if reading and Mark.OPENED in reading.marks:
+            return Boundary(Event.CALLS_OPENED, reading.rest)
+        return self._add(text, hidden, early)
+
+    def finish(self, truncated: bool) -> None:
+        if truncated and self.holds_answer and self._text.is_begun:
+            self._output.answer.cut(self._output.answer.sent)
+
+    def constrain(self, constraint: Constraint) -> Constraint:
+        if constraint.mask is not None and self.holds_answer and (state := self._calls.here()) and state.threads:
+            bits = np.frombuffer(constraint.mask, np.uint8) | self._calls.opening_mask(state)
+            constraint = constraint._replace(mask=bits.tobytes())
+        return super().constrain(constraint)
+
+    def vet(self, token: int) -> Verdict | tuple[int, ...] | None:
+        if not self._text.state.threads:
+            return None
+        if self._format and token not in self._output.final_tokens and self._calls.goes_on(token):
+            # Once a document has begun, its format must go on keeping the room to close it.
+            return None if self._output.answer.length and self._format.allows(token) else ()
+        return super().vet(token)
+
+
+class Rehearsal(Watch):
+    """In a trace, where a call is only text, and is held to nothing.
+
+    But some models forget to close the trace before they call. So whole calls that are the last thing in it are held,
+    and are made if the model then ends its turn.
+    """
+
+    def __init__(self, output: Output, calls: Calls, trace: Trace) -> None:
+        super().__init__(output, calls, trace.add)
+        self._trace, self._listens = trace, calls.allowed and not calls.is_due
+        self._whole: list[tuple[str, str]] = []
+        # How many of the trace's last characters are such calls, or the start of one.
+        self._width = 0
+        self._give_up()
+
+    @property
+    def held_text(self) -> str:
+        return ""
+
+    def add(self, text: str, hidden: bool, early: bool = False) -> Boundary | None:
+        if (boundary := self._add(text, hidden, early)) is None and self._listens:
+            self._width += 0 if hidden else len(text)
+            pieces: tuple[Piece, ...] = (Piece(text, hidden),)
+            while pieces:
+                freed, _, call, pieces, refused = self._text.read(*pieces[0])
+                if refused:
+                    self._give_up()
+                    break
+                if any(piece.text for piece in freed):
+                    rest = sum(len(piece.text) for piece in pieces if not piece.hidden)
+                    self._whole, self._width = [], len(self._text.visible) + rest
+                self._whole += [call] if call else []
+        self._trace.held = 0 if boundary else self._width
+        return boundary
+
+    def end_turn(self) -> None:
+        text = self._text
+        if call := text.read_end():
+            self._whole.append(call)
+        if self._whole and not text.is_begun:
+            self._trace.close_before(self._width)
+            for call in self._whole:
+                self._calls.add(*call)
+
+    def finish(self, truncated: bool) -> None:
+        self._trace.held = 0
+
+    def vet(self, token: int) -> tuple[int, ...] | None:
+        calls = self._calls
+        if self._trace.is_followed_by_rules or not calls.may_begin_call(token):
+            return None
+        if calls.may_follow_trace(self._trace.beyond_end(token), bound=False):
+            return None
+        calls.refuse(token)
+        return ()
+
+    def _give_up(self) -> None:
+        self._text.take()
+        self._text.state, self._whole, self._width = State(Mode.ANYWHERE), [], 0
