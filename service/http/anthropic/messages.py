@@ -18,6 +18,7 @@ _BLOCKS = {
     "assistant": ("text", "tool_use", "thinking", "redacted_thinking"),
     "system": ("text",),
 }
+_TEXT = {"text": "text"}
 # A reply's blocks are commonly sent back whole, with what an SDK has added to them.
 _HARMLESS = dict.fromkeys(("cache_control", "citations", "parsed_output"), ANY) | {"caller": ({"type": "direct"},)}
 # Claude Code opens its system prompt with a line for Anthropic's servers. It differs at every request, so no prefix
@@ -27,13 +28,15 @@ _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 
 def read_messages(body: Fields, into: Translation, loaded: LoadedModel) -> None:
     turns, chat = Turns(into, loaded, "messages"), into.rules.chat
-    if system := _BILLING_LINE.sub("", _read_text(body, "system")):
+    if system := _BILLING_LINE.sub("", read_text("system", body.take_any("system"), _TEXT, _HARMLESS)):
         turns.add_field("system", system, "system")
     if not (messages := body.need("messages", list)):
         raise refuse("messages", "is empty: give at least one message")
-    unread = [name for where, given in listed_turns("messages", messages) for name in _read(where, given, turns)]
-    if unread:
-        into.warnings.append(f"{unread[0]} is not shown to the model, since only the server that wrote it can read it")
+    # For each reason why a field does nothing, the first such field.
+    idle: dict[str, str] = {}
+    for where, message in listed_turns("messages", messages):
+        _read_message(where, message, turns, idle)
+    into.warnings += [f"{name} {reason}" for reason, name in idle.items()]
     turns.close()
     # The caller's own word on how the prompt ends takes the place of the protocol's rule.
     decided = "continue_final_message" in body or "add_generation_prompt" in body
@@ -42,19 +45,21 @@ def read_messages(body: Fields, into: Translation, loaded: LoadedModel) -> None:
         _read_prefill(f"messages[{len(messages) - 1}]", into)
 
 
-def _read(where: str, message: Fields, turns: Turns) -> list[str]:
-    """Returns the names of the blocks that cannot be read."""
+def _read_message(where: str, message: Fields, turns: Turns, idle: dict[str, str]) -> None:
     if (role := message.need("role", str)) not in _BLOCKS:
         raise refuse(message.name("role"), f"is {shown(role)}: use one of {', '.join(_BLOCKS)}")
     content, name = message.take_any("content"), message.name("content")
+    if message.take("output_config", dict):
+        idle.setdefault("does nothing: give output_config at the top level", message.name("output_config"))
     message.refuse_the_rest({"clear_at": ("never",)})
     if not (isinstance(content, list) and content):
-        turns.add_text(role, read_text(name, content, {}, {}), where)
-        return []
+        if (text := read_text(name, content, _TEXT, _HARMLESS)) or role != "system":
+            turns.add_text(role, text, where)
+        return
     if role == "assistant":
         # So that the turn is named for the message, and not for its first block.
         turns.add_text(role, "", where)
-    texts, unread = [], []
+    texts = []
     for at, block in listed(name, content):
         match block.need("type", str):
             case kind if kind not in _BLOCKS[role]:
@@ -73,12 +78,11 @@ def _read(where: str, message: Fields, turns: Turns) -> list[str]:
                 turns.add_trace(block.take("thinking", str) or omitted, at)
             case _:
                 block.take("data", str)
-                unread.append(at)
+                idle.setdefault("is not shown to the model, since only the server that wrote it can read it", at)
         block.refuse_the_rest(_HARMLESS)
     # After any results, which must follow their calls.
     if texts:
         turns.add_text(role, "\n".join(texts), where)
-    return unread
 
 
 def _read_result(block: Fields) -> str:
@@ -86,11 +90,9 @@ def _read_result(block: Fields) -> str:
         raise refuse(block.name("status"), f"is {shown(status)}: use completed or failed")
     # Chat templates have no place for this but the text.
     failed = block.take("is_error", bool) or status == "failed"
-    return ("Error: " if failed else "") + _read_text(block, "content")
-
-
-def _read_text(given: Fields, key: str) -> str:
-    return read_text(given.name(key), given.take_any(key), {"text": "text"}, _HARMLESS)
+    # A client's own search for tools answers with references to them.
+    kinds = _TEXT | {"tool_reference": "tool_name"}
+    return ("Error: " if failed else "") + read_text(block.name("content"), block.take_any("content"), kinds, _HARMLESS)
 
 
 def _read_prefill(where: str, into: Translation) -> None:

@@ -30,8 +30,9 @@ class MessageWriter:
         self._eos_probabilities: list[float] = []
 
     def whole(self, deltas: Sequence[pb.Delta], finishes: Sequence[pb.Finish]) -> Json:
-        *_, last = self._events(deltas[0], finishes[0])
-        return self._message(finishes[0].usage) | last["delta"] | self._extras(finishes[0])
+        # Making the events builds the content.
+        list(self._events(deltas[0], finishes[0]))
+        return self._message(finishes[0].usage) | _stop(finishes[0]) | self._extras(finishes[0])
 
     def chunk(self, index: int, delta: pb.Delta, finish: pb.Finish | None) -> bytes:
         opening = b""

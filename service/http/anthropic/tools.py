@@ -10,12 +10,12 @@ from service.http.translating.translation import Translation
 _CHOICES = {"auto": "auto", "any": "required", "tool": "required", "none": "none"}
 _HARMLESS = {
     **dict.fromkeys(("cache_control", "eager_input_streaming"), ANY),
-    "defer_loading": (False,),
     "allowed_callers": (["direct"],),
 }
 
 
 def read_tools(body: Fields, into: Translation) -> None:
+    deferred = []
     for tool in listed_tools(body):
         # The other types have no schema: only Anthropic's models know their arguments.
         if (kind := tool.take("type", str)) not in (None, "custom"):
@@ -24,7 +24,15 @@ def read_tools(body: Fields, into: Translation) -> None:
         if examples := tool.take("input_examples", list):
             function, listed = into.rules.tools.definitions[-1], json_text(tool.name("input_examples"), examples)
             function.description = "\n\n".join(filter(None, (function.description, f"Example inputs: {listed}")))
+        if tool.take("defer_loading", bool):
+            deferred.append(tool.name("defer_loading"))
         tool.refuse_the_rest(_HARMLESS, {"parameters": "input_schema"})
+    if deferred:
+        into.warnings.append(f"{deferred[0]} does nothing, since the model sees every tool from the start")
+    _read_choice(body, into)
+
+
+def _read_choice(body: Fields, into: Translation) -> None:
     if "tool_choice" not in body:
         choose_tools(into)
         return

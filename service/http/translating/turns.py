@@ -34,7 +34,7 @@ class Turns:
     def __init__(self, into: Translation, loaded: LoadedModel, key: str) -> None:
         self._into, self._loaded = into, loaded
         self._turns: list[_Turn] = []
-        self._past_instructions = False
+        self._past_instructions = self._has_calls = False
         self._moved: list[str] = []
         into.rules.chat.SetInParent()
         into.names |= {"chat": key, "chat.messages": key}
@@ -61,8 +61,13 @@ class Turns:
         self._name({".tool_calls": where, path: where})
         self._name({f"{path}.id": f"{where}.{id_key}", f"{path}.arguments": f"{where}.{arguments_key}"})
         calls.append(call)
+        self._has_calls = True
 
     def add_result(self, call_id: str, text: str, where: str, id_key: str, text_key: str) -> None:
+        # The validator matches results to calls, but lets a tool's message pass in a chat that has no call at all.
+        if not self._has_calls:
+            way_out = "send the call before its result"
+            raise refuse(f"{where}.{id_key}", f"is {shown(call_id)}, which no earlier call has as its id: {way_out}")
         turn = self._turn("tool", where)
         turn.message.tool_call_id = call_id
         turn.texts.append(text)
