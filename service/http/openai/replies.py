@@ -74,9 +74,9 @@ class CompletionWriter:
         # Some clients read only the first call of a chunk, and others none in the chunk that has a finish_reason.
         parts += [self._call_chunk(index, call) for call in delta.tool_calls]
         if finish is not None:
-            parts.append(
-                (self._choice(index, pb.Delta()) if delta.tool_calls else parts.pop()) | self._end(index, finish)
-            )
+            if delta.tool_calls:
+                parts.append(self._choice(index, pb.Delta()))
+            parts[-1] |= self._end(index, finish)
         return b"".join([event(head | {"choices": [part]}) for part in parts])
 
     def last_chunks(self) -> bytes:

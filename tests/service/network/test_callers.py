@@ -23,3 +23,12 @@ def test_a_bad_byte_in_a_token_is_refused_and_not_dropped(tmp_path):
     (file := tmp_path / "tokens").write_bytes(b"search search-s\xe9cret\n")
     with pytest.raises(CannotStart, match="line 1: a token must be"):
         Callers(file)
+
+
+@pytest.mark.parametrize(
+    ("bearer", "key"), [(None, "search-secret"), ("placeholder", "search-secret"), ("search-secret", "placeholder")]
+)
+def test_the_token_may_come_as_an_api_key_and_beside_a_placeholder(tmp_path, bearer, key):
+    (file := tmp_path / "tokens").write_text(TOKENS)
+    headers = {"authorization": f"Bearer {bearer}"} if bearer else {}
+    assert Callers(file).identify(headers, None, key).name == "search"
