@@ -51,9 +51,9 @@ def read_chat(
     if loaded.chat is None:
         way_out = "send a prompt or tokens instead, or serve it with --chat-template"
         raise invalid("chat", f": this model has no chat template: {way_out}")
-    check_length(_characters(chat, tools))
     calls = sum(len(message.tool_calls) for message in chat.messages)
     check_range(Phrase("the number of tool calls in ", Field("chat.messages")), calls, 0, MAX_CHAT_CALLS)
+    check_length(_characters(chat, tools))
     turns = [_read_message(f"chat.messages[{index}]", message) for index, message in enumerate(chat.messages)]
     syntax = (tools and tools.syntax) or loaded.model.tool_syntax
     written = loaded.chat.write(turns, replace(_read_options(chat), tools=tools, tool_syntax=syntax))
@@ -68,11 +68,12 @@ def read_chat(
 
 
 def _characters(chat: pb.Chat, tools: Tools | None) -> int:
-    """Of what any prompt for this chat holds. Traces are not among it, since templates leave old ones out."""
-    count = len(chat.template_kwargs) + sum(len(tool.name) for tool in (tools.definitions if tools else ()))
+    texts = [chat.template_kwargs]
+    for tool in tools.definitions if tools else ():
+        texts += (tool.name, tool.description)
     for message in chat.messages:
-        count += len(message.content) + len(message.name) + sum(len(call.arguments) for call in message.tool_calls)
-    return count
+        texts += (message.content, message.name, message.reasoning, *(call.arguments for call in message.tool_calls))
+    return sum(map(len, texts))
 
 
 def _read_message(field: str, message: pb.ChatMessage) -> Turn:

@@ -37,7 +37,7 @@ class Layout:
         """The turns must have been through `link_results`. `instructions` are ours, for the system message."""
         results = {turn.call_id: turn for turn in turns if turn.role == "tool"}
         arranged: list[Turn] = []
-        numbers = itertools.count()
+        numbers, follows_results = itertools.count(), False
         for index, turn in enumerate(turns):
             if turn.calls:
                 # Many templates pair calls and results by their order, so every call needs one, in that order.
@@ -48,10 +48,12 @@ class Layout:
                         calls=tuple(c._replace(id=named_id(c.name, next(numbers))) for c in turn.calls)
                     )
                 arranged += self._exchange(turn, answers if index + 1 < len(turns) else [], syntax)
-            elif turn.role == "user" and arranged and arranged[-1].role == "user" and not self.shows_results:
+            elif turn.role == "user" and follows_results and not self.shows_results:
+                # Two messages of the user's in a row would be refused by a template whose roles must alternate.
                 arranged[-1] = turn._replace(content=_join(arranged[-1].content, turn.content))
             elif turn.role != "tool":
                 arranged.append(turn)
+            follows_results = follows_results if turn.role == "tool" else bool(turn.calls)
         return self._instruct(arranged, instructions)
 
     def fill_in(self, messages: Sequence[Message], turns: Sequence[Turn]) -> list[Message]:

@@ -17,10 +17,11 @@ from stopping.tools.definitions import as_function
 
 _LISTINGS_KEPT, _MOST_CHARACTERS_KEPT = 32, 1 << 18
 # The words by which a template finds its way in a schema. A seal would hide them.
-_TYPES = ("string", "number", "integer", "boolean", "array", "object", "null")
+_TYPES = ("string", "number", "integer", "boolean", "array", "object")
 _KEYWORDS = frozenset(
     (
         *_TYPES,
+        "null",
         *("type", "title", "description", "default", "examples", "enum", "const", "nullable", "format", "pattern"),
         *("properties", "required", "additionalproperties", "items", "prefixitems", "minimum", "maximum"),
         *("anyof", "oneof", "allof", "$ref", "$defs", "definitions", "name"),
@@ -95,7 +96,7 @@ class Listings:
 
 
 def _simplified(name: str, description: str, parameters: Any) -> dict[str, Any]:
-    """What any template takes: one type and a description for each parameter. All else is JSON in the descriptions."""
+    """What any template takes: a description and at most one type for each parameter. All else is JSON in those."""
 
     def described(text: object, schema: dict[str, Any], *shown: str) -> str:
         rest = {key: value for key, value in schema.items() if key not in shown}
@@ -105,7 +106,7 @@ def _simplified(name: str, description: str, parameters: Any) -> dict[str, Any]:
         schema = given if isinstance(given, dict) else {}
         if (kind := schema.get("type")) in _TYPES:
             return {"type": kind, "description": described(schema.get("description"), schema, "type", "description")}
-        return {"type": "any", "description": described(schema.get("description"), schema, "description")}
+        return {"description": described(schema.get("description"), schema, "description")}
 
     schema = parameters if isinstance(parameters, dict) else {}
     properties = given if isinstance(given := schema.get("properties"), dict) else {}

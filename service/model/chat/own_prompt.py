@@ -1,7 +1,7 @@
 """Tools, calls and results in words of our own, for a chat template that does not write them.
 
-The form is the one that SmolLM2 was trained on. Its markers may be ordinary text, so a caller's text that spells one
-is given as JSON, with the marker's first character escaped.
+The form is the one that SmolLM2 was trained on. Its markers may be ordinary text, so tools, arguments and results are
+all given as JSON, in which a marker's first character is escaped.
 """
 
 from __future__ import annotations
@@ -13,8 +13,8 @@ from collections.abc import Sequence
 from service.model.chat.program import Arguments, Call
 from stopping.tools.syntaxes import write_calls
 
-MARKERS = ("<tools>", "</tools>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
-_MARKER = re.compile(r"<(?=/?tool(?:s|_call|_response)\b)", re.IGNORECASE)
+MARKERS = ("<tools>", "</tools>", "<tool_call>", "</tool_call>")
+_MARKER = re.compile(r"<(?=/?tool(?:s|_call)\b)", re.IGNORECASE)
 # Without the examples of plain answers, SmolLM2 calls a tool even to return a greeting.
 _RULES = """\
 Call a tool only if its description matches the request. Answer anything else yourself, in plain words. For example:
@@ -30,6 +30,7 @@ Assistant: {call}
 
 User: How many legs has a spider?
 Assistant: A spider has eight legs."""
+_GO_ON = "Now answer me in plain words, unless another tool is needed."
 _STAND_IN = {"\0": 0}
 
 
@@ -50,8 +51,8 @@ def calls_text(calls: Sequence[Call], syntax: str) -> str:
 
 
 def results_text(results: Sequence[tuple[str, str]]) -> str:
-    """Each is a tool's name, and what it returned."""
-    return "\n".join(f"<tool_response>\n{content}\n</tool_response>" for _, content in results)
+    """Each is a tool's name, and what it returned. SmolLM2 would only echo a result that came in markers."""
+    return "".join(f"Your call of {name} is done. It returned:\n{value}\n\n" for name, value in results) + _GO_ON
 
 
 def escape_json(text: str) -> str:
@@ -63,8 +64,10 @@ def escape_call(call: Call) -> Call:
     return call._replace(arguments=Arguments(call.arguments, escape_json(call.arguments.json_text)))
 
 
-def quote_result(content: str, closer: str = "") -> str:
-    """A result that spells `closer`, or with none any of our markers, becomes a JSON string that does not."""
-    if not (closer in content if closer else _MARKER.search(content)):
-        return content
-    return json.dumps(content, ensure_ascii=False).replace("<", r"\u003c")
+def as_json(result: str) -> str:
+    """One JSON value, so that no part of a result can pass for what follows it."""
+    try:
+        json.loads(result)
+    except (ValueError, RecursionError):
+        result = json.dumps(result, ensure_ascii=False)
+    return escape_json(result)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Sequence
 
@@ -51,7 +52,7 @@ class ToolChats:
     def _escaped(self, turn: Turn) -> Turn:
         layout = self._learned.layout
         if turn.role == "tool" and not layout.shows_results:
-            return turn._replace(content=own_prompt.quote_result(turn.content))
-        if turn.role == "tool" and self._closer:
-            return turn._replace(content=own_prompt.quote_result(turn.content, self._closer))
+            return turn._replace(content=own_prompt.as_json(turn.content))
+        if turn.role == "tool" and self._closer and self._closer in turn.content:
+            return turn._replace(content=json.dumps(turn.content, ensure_ascii=False).replace("<", r"\u003c"))
         return turn if layout.form else turn._replace(calls=tuple(map(own_prompt.escape_call, turn.calls)))

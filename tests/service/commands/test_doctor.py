@@ -261,3 +261,33 @@ def test_the_tokens_of_a_marker_are_not_taken_for_an_ending_that_was_passed_over
     open, close = "<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"
     model = pb.DescribeResponse(reasoning={"open": open, "close": close})
     assert probes.Prober(None, model, vocabulary, None, None)._passed_over([0, 1, 2, 3]) == (3,)
+
+
+def test_the_tool_syntax_is_named_or_its_lack_explained(run, cued_folder):
+    def shown(*flags):
+        status, text = run("--model", cued_folder, "--static", *flags)
+        assert status == 0
+        return text
+
+    assert "syntax: json-array\n  this model's chat template does not show tools" in shown()
+    assert "syntax: glm" in shown("--serve-flags=--tool-syntax=glm")
+    assert "refused: the model's chat template shows tools, but" in shown("--chat-template", "{{ tools }}" + CUED)
+
+
+def test_a_model_that_does_not_call_is_made_to_and_passes(run, cued):
+    status, result = run("--server", cued.address, "--json", "--probe-tokens", 16)
+    assert (status, result["tool_syntax"]) == (0, "json-array")
+    assert [(probe["choice"], probe["reason"]) for probe in result["call_probes"]] == [
+        ("auto", "EOS"),
+        ("required", "MAX_TOKENS"),
+    ]
+
+
+@pytest.mark.slow
+def test_the_probes_call_is_shown(run, tmp_path):
+    chain.build(
+        tmp_path, ['<assistant>|<tool_call>|[{"name": "get_weather", "arguments": {"city": "Oslo"}}]|</tool_call>']
+    )
+    _, shown = run("--model", tmp_path, "--serve-flags=--threads 1")
+    assert """with choice auto: called 'get_weather {"city": "Oslo"}'""" in shown
+    assert "required" not in shown

@@ -1,10 +1,12 @@
 """A chat template on a small tokenizer, with no model."""
 
+import json
+
 import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
-from service.model.chat import ChatEncoder, ChatOptions, ChatTemplate, Turn
-from stopping import InvalidRequest, Vocabulary
+from service.model.chat import Arguments, Call, ChatEncoder, ChatOptions, ChatTemplate, Turn
+from stopping import InvalidRequest, Tool, Tools, Vocabulary
 
 NAMED = {"bos_token": "<s>", "eos_token": "</s>"}
 
@@ -58,3 +60,22 @@ def refusal(call, *turns, **options):
     with pytest.raises(InvalidRequest) as caught:
         call(*turns, **options)
     return caught.value
+
+
+def tools_of(*names, description="", choice="auto", **properties):
+    schema = json.dumps({"type": "object", "properties": properties})
+    return Tools([Tool(name, schema, description=description) for name in names], choice=choice)
+
+
+def call(name, id="", text=None, **arguments):
+    """`text` is the arguments' JSON, where its spelling matters."""
+    text = text or json.dumps(arguments, ensure_ascii=False)
+    return Call(id, name, Arguments(json.loads(text), text))
+
+
+def calling(*calls, content="", reasoning=""):
+    return Turn("assistant", content, calls=calls, reasoning=reasoning)
+
+
+def result(content, id="", name=""):
+    return Turn("tool", content, name, call_id=id)
