@@ -75,7 +75,7 @@ class Markup:
     def _value(self, text: Part) -> Part:
         others = [(IfType(name), SPACE, Copy(first), Read.JSON_VALUE) for name, first in _FIRST_CHARACTERS.items()]
         words = [(IfType(type_of(json.loads(to))), Say(to), word) for word, to in _PYTHON_WORDS.items()]
-        value = either((either(*others), Do.AFTER_VALUE), *words, text)
+        value = either((either(*others, *words), Do.AFTER_VALUE), text)
         if not isinstance(self.key_close, Mapping):
             return self.key_close, Mark.DECIDED, usually("\n", Mark.DECIDED) if self.own_line else (), value
         stated = {close for name, close in self.key_close.items() if name != "string"}

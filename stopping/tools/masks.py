@@ -99,11 +99,10 @@ class Masks:
             return bits | vocabulary.usable | self._specials_as_text
         allowed, is_free = self._json_mask(thread), is_in_string(thread)
         if is_free:
-            bits |= self._specials_as_text
+            # A token with a quote in it may go on past the value's end, into markup.
+            return bits | allowed | self._specials_as_text | (allowed if part is Read.JSON else self._tokens.escaped)
         if part is not Read.JSON and int.from_bytes(allowed.tobytes()).bit_count() <= _FEW_TOKENS:
             return bits | self._walk(state, exact=True)
-        if is_text and is_free:
-            return bits | allowed | self._tokens.escaped
         return bits | (allowed & ~self._tokens.escaped if is_text else allowed) | self._walk(state, exact=False)
 
     def _wide(self, state: State) -> Iterator[tuple[Thread, Read | FreeText]]:

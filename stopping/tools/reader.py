@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from stopping.formats.limits import MAX_NESTING
 from stopping.formats.planner import planner_for
-from stopping.formats.states import Done, InContainer, InKey
+from stopping.formats.states import Done, InContainer, InKey, InScalar
 from stopping.text.vocabulary import Vocabulary
 from stopping.tools.definitions import Tools
 from stopping.tools.patterns import Copy, Do, Mark, Read, Say
@@ -24,6 +24,8 @@ from stopping.tools.syntaxes import syntax_named
 
 # The JSON so far is kept in two parts, so that adding a byte copies only the short one.
 _RECENT_BYTES, _KEPT_BYTES = 4096, 256
+# Several times as fast as `_replace`, which would be most of a byte's cost.
+_new = tuple.__new__
 
 
 class Mode(enum.Enum):
@@ -111,7 +113,7 @@ class Reader:
                 if (node.symbols is None or symbol in node.symbols) and node.next[0] not in moved:
                     ready = self.take(steps, thread) if steps else thread
                     if ready and (after := self._read(ready, node, symbol, alone=not moved)):
-                        moved[node.next[0]] = after._replace(node=node.next[0], age=thread.age + width)
+                        moved[node.next[0]] = _new(Thread, (node.next[0], thread.age + width, *after[2:]))
         if moved:
             return self._settle(mode, tuple(moved.values()))
         if mode is Mode.BOUND:
@@ -180,14 +182,14 @@ class Reader:
         elif isinstance(step, Say):
             return _say(thread, step.json.encode())
         elif step is Do.MEMBER:
-            return _say(thread, b', "' if place.contents.written or not isinstance(place, InContainer) else b'"')
+            return _say(thread, b', "' if place.contents.written else b'"')
         elif step is Do.AT_KEY:
             holds = isinstance(place, InKey)
         elif step is Do.AFTER_ARGUMENTS:
             holds = isinstance(place, Done)
         elif step is Do.AFTER_VALUE:
             # Only the byte after it says that a number has ended.
-            ended = arguments and arguments.walker.step(place, ord(" "))
+            ended = arguments.walker.step(place, ord(" ")) if arguments and isinstance(place, InScalar) else place
             holds = isinstance(ended, InContainer) and not ended.slot.depth
             thread = thread._replace(place=ended) if holds else thread
         else:
@@ -230,7 +232,7 @@ def _say(thread: Thread, data: bytes) -> Thread | None:
     earlier, recent = thread.earlier, thread.recent + data
     if len(recent) > _RECENT_BYTES:
         earlier, recent = earlier + recent[:-_KEPT_BYTES], recent[-_KEPT_BYTES:]
-    return Thread(thread.node, thread.age, thread.owes_call, thread.name, thread.arguments, place, earlier, recent)
+    return _new(Thread, (*thread[:5], place, earlier, recent))
 
 
 def _has_left_value(place: Any) -> bool:

@@ -7,6 +7,7 @@ other tool loses the keywords at fault, one at a time, with a warning for each.
 from __future__ import annotations
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -30,6 +31,8 @@ from stopping.tools.syntaxes import SYNTAXES
 
 # After so many keywords have been dropped one at a time, the rest of the schema is not worth the search.
 MOST_DROPPED = 32
+# Of a `SchemaReader`'s steps, which bound the work of a union with many branches that each have many names.
+_STEPS_A_NAME = 40
 _ANY_TYPE = frozenset(TYPES)
 # Dropping one of these loses most of what a schema says, so they go last.
 _STRUCTURE = ("anyOf", "allOf", "$ref", "items", "required", "properties", "type")
@@ -148,8 +151,7 @@ def _types(reader: SchemaReader) -> tuple[dict[str, frozenset[str]], frozenset[s
 
     def of(name: str | None) -> frozenset[str]:
         found: set[str] = set()
-        declaring = [plain for plain in objects if name in keywords.names_in(plain, "properties")]
-        for plain in declaring or objects:
+        for plain in objects if name is None else declaring[name]:
             for value in reader.alternatives(keywords.member(plain, name, lambda _: False)):
                 listed = keywords.listed(value)
                 found |= keywords.types(value) if listed is None else set(map(keywords.type_of, listed))
@@ -157,9 +159,13 @@ def _types(reader: SchemaReader) -> tuple[dict[str, frozenset[str]], frozenset[s
 
     with suppress(FormatError):
         objects = reader.alternatives((reader.root,))
-        names = dict.fromkeys(name for plain in objects for name in keywords.names_in(plain, "properties"))
+        declaring = defaultdict(list)
+        for plain in objects:
+            for name in keywords.names_in(plain, "properties"):
+                reader.spend(_STEPS_A_NAME)
+                declaring[name].append(plain)
         has_patterns = any(keywords.every(plain, "patternProperties") for plain in objects)
-        return {name: of(name) for name in names}, _ANY_TYPE if has_patterns else of(None)
+        return {name: of(name) for name in declaring}, _ANY_TYPE if has_patterns else of(None)
     return {}, _ANY_TYPE
 
 

@@ -70,7 +70,7 @@ def _object(key: str = "arguments", name_key: str = "name", marked: bool = True)
         return "{", SPACE, kind, name, _COMMA, keys, _OPENED, _COLON, JSON_ARGUMENTS, SPACE, "}"
     arguments = (keys, _COLON, JSON_ARGUMENTS)
     id = (either('"id"', '"tool_call_id"'), _COLON, '"', _ID, '"')
-    members = either((name, _COMMA, arguments), (name, NO_ARGUMENTS), (arguments, _COMMA, name))
+    members = either((name, _COMMA, arguments), (name, NO_ARGUMENTS), (Do.BEGIN, arguments, _COMMA, name))
     return "{", SPACE, kind, maybe(id, _COMMA), members, maybe(_COMMA, id), SPACE, "}"
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from stopping import Constraint, Finish, Generation, Model, Progress, Reason, Rules, Steer, Vocabulary
+from stopping import Constraint, Finish, Generation, Model, Progress, Reason, Rules, Steer, ToolCall, Vocabulary
 from tests.scripted.tape import END_TOKENS, RUNNER_UP, SPECIAL_TOKENS
 
 
@@ -59,6 +59,7 @@ class Played:
     text: str = ""
     reasoning_text: str = ""
     finish: Finish | None = None
+    calls: tuple[ToolCall, ...] = ()
     # shown[n] is the text after n steps that took tokens.
     shown: list[str] = field(default_factory=lambda: [""], compare=False)
     drafted: int = field(default=0, compare=False)
@@ -67,6 +68,7 @@ class Played:
         self.tokens += progress.tokens
         self.text += progress.text
         self.reasoning_text += progress.reasoning_text
+        self.calls += progress.tool_calls
         self.finish = progress.finish
         if progress.tokens:
             self.shown.append(self.text)

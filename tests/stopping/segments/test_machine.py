@@ -79,7 +79,7 @@ def test_giving_up_on_a_marker_ends_the_lead_and_no_other_segment(said, phase, t
     segments, output = machine()
     phases(segments, said)
     assert segments.held_text() == answer
-    segments.stop_waiting()
+    segments.stop_waiting(truncated=False)
     assert (segments.phase, texts(segments, output)) == (phase, (trace, answer))
 
 

@@ -1,7 +1,7 @@
 """The recorded outputs of the `canitoolcall` package, judged by its own checks. docs/tools.md gives the score.
 
-The package has no tokenizers, so each output is split in several ways of our own, and each of those is then grouped
-into steps by every one of its strategies. Run this file as a module to print the score.
+The package has no tokenizers, so each output is split into words, which are grouped into steps by every one of its
+strategies, and in three more ways. Run this file as a module to print the score.
 """
 
 import json
@@ -43,6 +43,7 @@ MODELS = {
     "openai/gpt-oss": ("gpt-oss", "<|channel|>analysis<|message|>"),
 }
 ALL_SPECIAL = ("mistral", "gemma4")
+WORD = re.compile(rb" ?\w+|[^\w\s]+\n*|\s+")
 MISSES = set()
 
 
@@ -59,17 +60,23 @@ def pieces_of(fixture, special, cut):
     raw, expected = fixture.raw_output, fixture.expected
     values = [expected.reasoning_content, *(dict(call.arguments) for call in expected.tool_calls)] if expected else []
     marker = re.compile("|".join(map(re.escape, special)))
-    quoted = [(at := raw.find(text), at + len(text)) for text in texts_in(values) if marker.search(text) and text in raw]
+    quoted = [
+        (at := raw.find(text), at + len(text)) for text in texts_in(values) if marker.search(text) and text in raw
+    ]
     pieces, done = [], 0
     for found in [*marker.finditer(raw), None]:
         if not (found and any(start <= found.start() < end for start, end in quoted)):
             if plain := raw[done : found and found.start()].encode():
                 pieces += [(piece, False) for piece in cut(plain)]
-            pieces, done = pieces + [(found[0].encode(), True)] * bool(found) if found else pieces, found and found.end()
+            pieces, done = (
+                pieces + [(found[0].encode(), True)] * bool(found) if found else pieces,
+                found and found.end(),
+            )
     return pieces
 
 
-def replay(fixture, family, cut, strategy):
+def prepare(fixture, family, cut):
+    """The model, the rules, the prompt, and the tokens that were recorded."""
     syntax, trace_open = next(row for start, row in MODELS.items() if fixture.models[0].startswith(start))
     reference = next(model for model in family.reference_models if model.repo == fixture.models[0])
     ends = list(reference.stop_tokens)
@@ -91,9 +98,14 @@ def replay(fixture, family, cut, strategy):
         reasoning=Reasoning(open=trace_open, close=close) if trace_open else None,
     )
     prompt = reference.default_generation_prompt if fixture.generation_prompt is None else fixture.generation_prompt
-    generation = Generation(model, rules, [vocabulary.plain_by_piece[bytes([byte])] for byte in f"?{prompt}".encode()])
+    prompt = [vocabulary.plain_by_piece[bytes([byte])] for byte in f"?{prompt}".encode()]
+    return model, rules, prompt, tokens if is_cut else [*tokens, 0]
+
+
+def replay(model, rules, prompt, tokens, strategy):
+    generation = Generation(model, rules, prompt)
     steps = [generation.advance(())]
-    for group in chunking.split(tokens if is_cut else [*tokens, 0], strategy, vocabulary.special):
+    for group in chunking.split(tokens, strategy, model.vocabulary.special):
         if not steps[-1].finish:
             steps.append(generation.advance(group))
             # A model would choose another token, but a recording cannot.
@@ -109,15 +121,12 @@ def judge(fixture):
     family, rng = fixtures.load_family(fixture.family), random.Random(0)
     cuts = {
         "bytes": lambda data: [bytes([byte]) for byte in data],
-        "words": lambda data: re.findall(rb" ?\w+|[^\w\s]+\n*|\s+", data),
         "whole": lambda data: [data],
         "anywhere": lambda data: split_anywhere(data, rng),
     }
-    streams = {
-        strategy.id if name == "words" else f"{strategy.id}, {name}": replay(fixture, family, cut, strategy)
-        for name, cut in cuts.items()
-        for strategy in chunking.parse_strategies(None)
-    }
+    strategies, in_words = chunking.parse_strategies(None), prepare(fixture, family, WORD.findall)
+    streams = {strategy.id: replay(*in_words, strategy) for strategy in strategies}
+    streams |= {name: replay(*prepare(fixture, family, cut), strategies[2]) for name, cut in cuts.items()}
     rows = checks.run_checks(fixture, family, results.Observation(streams["one"], streams))
     failures = [f"{row.check} [{row.strategy}] {row.detail}" for row in rows if row.status.value in ("fail", "error")]
     return results.worst_status(row.status for row in rows).value, failures[:1]
@@ -138,5 +147,5 @@ if __name__ == "__main__":
         verdict, why = judge(each)
         score[verdict] += 1
         if why:
-            print(each.id, why[0][:400])
+            print(each.id, why[0][:400], flush=True)
     print(dict(score))

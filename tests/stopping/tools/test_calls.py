@@ -1,0 +1,283 @@
+"""The rules of docs/tools.md, one example each."""
+
+import json
+import re
+
+import pytest
+
+from stopping import CutCall, Format, Reason, Reasoning, Repetition, Steer, Tool
+from tests.stopping.playing import drive, ids
+from tests.stopping.tools.calling import HARMONY, THINK, Script, bytewise, hermes, made, play
+
+OSLO, ROME = hermes(city="Oslo"), hermes(city="Rome")
+IN_OSLO, IN_ROME = ("wx", {"city": "Oslo"}), ("wx", {"city": "Rome"})
+OBJECT = Format("json_schema", '{"type": "object"}')
+LLAMA = '{"name": "wx", "parameters": {"city": "Oslo"}}'
+TO_WX = '<|channel|>commentary to=functions.wx<|message|>{"city": "Oslo"}'
+
+
+def whole(data):
+    return [data]
+
+
+def xml(**arguments):
+    written = "".join(f"<parameter={name}>\n{value}\n</parameter>\n" for name, value in arguments.items())
+    return f"<tool_call>\n<function=wx>\n{written}</function>\n</tool_call>"
+
+
+def test_text_around_calls_is_the_answer_and_each_call_knows_its_place():
+    played = play(f"One. {OSLO}\n{ROME} Two.")
+    assert (played.text, made(played)) == ("One.  Two.", [IN_OSLO, IN_ROME])
+    assert [(call.index, call.text_offset) for call in played.calls] == [(0, 5), (1, 5)]
+    assert all(re.fullmatch("[A-Za-z0-9]{9}", call.id) for call in played.calls)
+
+
+def test_white_space_that_only_parts_calls_is_no_text():
+    assert play(f"\n\n{OSLO}\n{ROME}\n").text == ""
+    assert play("\n\n").text == play("\n\nx", max_tokens=1).text == "\n\n"
+
+
+def test_ids_differ_with_the_prompt():
+    assert play(OSLO, prompt="a").calls[0].id != play(OSLO, prompt="b").calls[0].id
+
+
+def test_a_call_is_released_by_the_token_that_closes_it():
+    script = Script(OSLO)
+    generation, tokens = script.begin(), ids(script.model, script.pieces)
+    assert generation.advance(tokens[:-1]).tool_calls == ()
+    [call] = generation.advance(tokens[-1:]).tool_calls
+    assert call.arguments == '{"city": "Oslo"}'
+
+
+@pytest.mark.parametrize(
+    ("said", "cut"),
+    [
+        (OSLO[:-1], CutCall(name="wx", text=OSLO[:-1])),
+        (OSLO[:22], CutCall(name="", text=OSLO[:22])),
+        ("<tool", CutCall(name="", text="<tool")),
+        ("", None),
+    ],
+)
+def test_a_cut_call_is_in_the_finish_alone(said, cut):
+    said = f"Hi {ROME}\n{said}"
+    played = play(said + "x", cut=bytewise, max_tokens=len(said))
+    assert (played.text, made(played), played.finish.cut_call) == ("Hi ", [IN_ROME], cut)
+    assert played.finish.reason is Reason.MAX_TOKENS and not played.finish.landed
+
+
+def test_half_of_a_sections_close_is_no_cut_call():
+    said = '<tool_call>[{"name": "wx_time", "arguments": {}}]</tool'
+    played = play(said, "json-array", bytewise, max_tokens=len(said))
+    assert (made(played), played.finish.cut_call, played.text) == ([("wx_time", {})], None, "")
+
+
+@pytest.mark.parametrize("ending", [Reason.TIME, Reason.CANCELLED, Reason.SHUTDOWN])
+def test_any_other_truncation_withholds_the_call_too(ending):
+    played = play("Yes. " + OSLO, events={12: ending}, land_on_time=True)
+    assert (played.text + played.finish.held_text, played.calls) == ("Yes. ", ())
+    assert played.finish.cut_call.text.startswith("<tool_call>")
+
+
+def test_a_call_is_not_landed_when_time_runs_out():
+    script = Script("Yes. Now " + OSLO)
+    generation = script.begin(land_on_time=True)
+    before = generation.advance(ids(script.model, script.pieces[:12]))
+    last = generation.time_allows(0)
+    assert (before.text + last.text, last.finish.reason, last.finish.landed) == ("Yes. Now ", Reason.TIME, False)
+    assert last.finish.cut_call
+
+
+def test_a_loop_within_a_call_cuts_it():
+    played = play(hermes(city="a" * 40), cut=bytewise, repetition=Repetition(max_period=1, repeats=20))
+    assert (played.finish.reason, played.calls, played.finish.cut_call.name) == (Reason.REPETITION, (), "wx")
+
+
+def test_held_text_that_opened_no_call_is_text_at_a_complete_ending():
+    played = play("a <tool_c", cut=bytewise)
+    assert (played.text, played.finish.cut_call, played.shown[-2]) == ("a <tool_c", None, "a ")
+
+
+def test_an_end_token_is_masked_inside_a_call():
+    played = play(OSLO.replace("Oslo", "Os<eot>lo"))
+    assert made(played) == [("wx", {"city": "Os~lo"})]
+
+
+def test_only_a_declared_name_can_be_called():
+    assert made(play(hermes("wy"), cut=bytewise)) == [("wx", {})]
+
+
+def test_a_token_that_opens_a_call_and_breaks_it_is_chosen_again():
+    script = Script("<tool_call>oops", cut=whole)
+    played = script.play()
+    assert (played.text, played.finish.overruled_tokens) == ("~", 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "strict", "values"),
+    [({}, False, "xx"), ({}, True, "~x"), ({"enforce": True}, False, "~~"), ({"choice": "required"}, False, "~~")],
+)
+def test_arguments_are_the_models_own_unless_they_are_enforced(options, strict, values):
+    schema = '{"properties": {"n": {"const": "~"}}}'
+    tools = [Tool("a", schema, strict=strict), Tool("b", schema)]
+    played = play(hermes("a", n="x") + hermes("b", n="x"), cut=bytewise, tools=tools, **options)
+    assert made(played) == [("a", {"n": values[0]}), ("b", {"n": values[1]})]
+
+
+def test_stops_do_not_apply_inside_a_call_or_across_one():
+    played = play(f"a{OSLO}b Oslo c", stop_strings=["Oslo", "ab", "</tool_call>"], stop_patterns=["ci.y"])
+    assert (played.text, made(played), played.finish.matched_text) == ("ab ", [IN_OSLO], "Oslo")
+
+
+@pytest.mark.parametrize("include_stop", [False, True])
+def test_a_stop_before_a_call_in_the_same_token_leaves_no_call(include_stop):
+    played = play(f"{ROME}END{OSLO}", cut=whole, stop_strings=["END"], include_stop=include_stop, parallel=True)
+    assert (played.text, made(played), played.finish.reason) == ("END" * include_stop, [IN_ROME], Reason.STOP_STRING)
+
+
+def test_a_stop_token_ends_nothing_inside_a_call_unless_it_closes_it():
+    script = Script(OSLO + ROME)
+    played = script.play(stop_token_ids=ids(script.model, [b"Oslo", b"</tool_call>"]), include_stop=True)
+    assert (made(played), played.text, played.finish.reason) == ([IN_OSLO], "", Reason.STOP_TOKEN)
+
+
+def test_without_parallel_calls_the_first_close_is_the_last_token():
+    script = Script(f"{OSLO}\n{ROME}")
+    played = script.play(parallel=False, min_tokens=99)
+    assert (made(played), played.finish.reason, played.finish.truncated) == ([IN_OSLO], Reason.TOOL_CALL, False)
+    assert played.tokens == ids(script.model, Script(OSLO).pieces)
+
+
+def test_wrapping_up_lets_the_open_call_finish_and_begins_no_other():
+    played = play(OSLO + ROME, events={5: Steer(wrap_up=True)})
+    assert (made(played), played.finish.reason, played.finish.cut_call) == ([IN_OSLO], Reason.CANCELLED, None)
+
+
+@pytest.mark.parametrize(
+    ("syntax", "said"), [("hermes", OSLO), ("llama3", LLAMA), ("mistral", "[TOOL_CALLS]wx[ARGS]{}")]
+)
+def test_with_no_choice_no_call_opens(syntax, said):
+    played = play(said, syntax, choice="none")
+    assert played.calls == () and played.finish.overruled_tokens == 1 and "~" in played.text
+
+
+def test_a_required_call_allows_no_text_before_it_and_only_the_tools_named():
+    played = play("I would rather not." + " " * 200, cut=bytewise, choice="required", only=["wx_time"], parallel=False)
+    assert (played.text, played.finish.reason.name in ("TOOL_CALL", "MAX_TOKENS")) == ("", True)
+    played = play(hermes("wx") + " " * 99, cut=bytewise, choice="required", only=["wx_time"], max_tokens=40)
+    assert '"wx_time"' in played.finish.cut_call.text
+
+
+def test_an_empty_list_is_no_call_and_will_not_do_for_a_required_one():
+    said = "<tool_call>[]</tool_call>"
+    assert (play(said, "json-array").calls, play(said, "json-array").text) == ((), "")
+    assert "]" not in play(said, "json-array", choice="required", max_tokens=4).finish.cut_call.text
+
+
+def test_a_trace_leaves_room_for_the_shortest_required_call():
+    script = Script("<think>" + "a" * 99, cut=bytewise)
+    shortest = len(hermes(city=""))
+    played = script.play(choice="required", only=["wx"], reasoning=THINK, max_tokens=shortest + 25)
+    assert played.finish.reasoning_cut and played.reasoning_text == "a" * (25 - len("<think></think>"))
+    barred = script.play(choice="required", only=["wx"], reasoning=THINK, max_tokens=shortest + 5)
+    assert barred.reasoning_text == "" and barred.finish.cut_call.text.startswith("<tool_call>")
+
+
+def test_a_budget_too_small_for_a_required_call_gets_a_warning():
+    [warning] = Script("").begin(choice="required", max_tokens=5).warnings
+    assert "tools.choice requires a call" in warning and "limit is 5" in warning
+
+
+def test_an_end_token_cannot_end_the_trace_before_a_required_call():
+    played = play(f"<think>a<eot>b</think>{OSLO}", choice="required", reasoning=THINK)
+    assert (played.reasoning_text, made(played), played.finish.reasoning_open) == ("a~b", [IN_OSLO], False)
+
+
+def test_a_cut_trace_is_followed_by_the_required_call_and_not_by_an_answers_header():
+    reasoning = Reasoning(open=HARMONY.open, close=HARMONY.close, max_tokens=1)
+    script = Script(f"{HARMONY.open}a b<|start|>assistant{TO_WX}", "gpt-oss", markers=HARMONY.close)
+    played = script.play(choice="required", reasoning=reasoning)
+    assert (played.reasoning_text, made(played), played.finish.reasoning_cut) == ("a", [IN_OSLO], True)
+
+
+def test_a_call_that_is_rehearsed_in_a_trace_is_trace():
+    played = play(f"<think>{ROME} no {ROME}</think>{OSLO}", reasoning=THINK)
+    assert (played.reasoning_text, made(played)) == (f"{ROME} no {ROME}", [IN_OSLO])
+
+
+@pytest.mark.parametrize("cut", [bytewise, whole])
+def test_calls_that_end_an_unclosed_trace_are_made_only_if_the_model_ends_its_turn(cut):
+    script = Script(f"<think>{ROME} so\n{OSLO}\n{ROME}\n", cut=cut)
+    played = script.play(reasoning=THINK)
+    assert (played.reasoning_text, made(played)) == (f"{ROME} so\n", [IN_OSLO, IN_ROME])
+    assert not played.finish.reasoning_open
+    truncated = script.play(reasoning=THINK, max_tokens=len(script.pieces))
+    assert (truncated.calls, truncated.reasoning_text) == ((), f"{ROME} so\n{OSLO}\n{ROME}\n")
+    first = script.play(reasoning=THINK, max_tokens=len(script.pieces), resumable=True)
+    rest = drive(script.begin(first.finish.snapshot, reasoning=THINK), lambda *_: 0)
+    assert (first.reasoning_text + rest.reasoning_text, rest.calls) == (played.reasoning_text, played.calls)
+    for said in (f"<think>{OSLO} or not", f"<think>{OSLO}\n<tool_call>"):
+        assert play(said, cut=cut, reasoning=THINK).calls == ()
+
+
+@pytest.mark.parametrize("reasoning", [None, THINK])
+@pytest.mark.parametrize(
+    ("syntax", "said", "text", "calls"),
+    [
+        ("hermes", OSLO + " And so", "", [IN_OSLO]),
+        ("hermes", '{"a": "<tool_call>"}', '{"a": "<tool_call>"}', []),
+        ("llama3", LLAMA, "", [IN_OSLO]),
+        ("llama3", '{"name": "wx", "age": 3}', '{"name": "wx", "age": 3}', []),
+    ],
+)
+def test_with_a_format_the_answer_is_calls_or_a_document(reasoning, syntax, said, text, calls):
+    played = play(said, syntax, format=OBJECT, reasoning=reasoning)
+    assert (played.text, made(played), played.finish.truncated) == (text, calls, False)
+
+
+def test_under_a_format_a_document_lands_and_a_call_does_not():
+    document = play('{"a": "long long long long"}', format=OBJECT, max_tokens=10)
+    assert document.finish.landed and json.loads(document.text)
+    call = play(LLAMA, "llama3", format=OBJECT, max_tokens=22)
+    assert (call.text, call.calls, call.finish.landed, call.finish.cut_call.name) == ("", (), False, "wx")
+
+
+def test_json_that_calls_no_declared_tool_is_text_where_calls_have_no_marker():
+    for said in ('{"name": "Ann", "parameters": {}}', '{"name": "wx"}', f"Like so: {LLAMA}"):
+        assert (play(said, "llama3").text, play(said, "llama3").calls) == (said, ())
+
+
+def test_a_message_to_a_function_is_a_call_and_commentary_is_the_answer():
+    said = f"{HARMONY.open}Hm.<|end|><|start|>assistant<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant"
+    played = play(said + TO_WX, "gpt-oss", reasoning=HARMONY)
+    assert (played.reasoning_text, played.text, made(played)) == ("Hm.", "Wait.", [IN_OSLO])
+
+
+def test_a_special_marker_spelled_in_ordinary_tokens_is_text():
+    played = play("[TOOL_¦CALLS]wx[AR¦GS]{}", "mistral", markers="[TOOL_CALLS][ARGS]")
+    assert (played.text, played.calls) == ("[TOOL_CALLS]wx[ARGS]{}", ())
+    played = play('<|tool_call>call:wx{city:<|"|>a<|"¦|>b<tool_call|><|"|>}<tool_call|>', "gemma4")
+    assert made(played) == [("wx", {"city": 'a<|"|>b<tool_call|>'})]
+
+
+@pytest.mark.parametrize("enforce", [False, True])
+@pytest.mark.parametrize(
+    ("written", "read"),
+    [
+        ({"city": "007", "days": "7"}, {"city": "007", "days": 7}),
+        ({"city": "true", "wind": "True"}, {"city": "true", "wind": True}),
+        ({"city": '{"a": 1}', "extra": '{"a": 1}'}, {"city": '{"a": 1}', "extra": {"a": 1}}),
+        ({"city": "\n  a \n"}, {"city": "\n  a \n"}),
+        ({"city": "<parameter>1</parameter>\n</parameters>"}, {"city": "<parameter>1</parameter>\n</parameters>"}),
+    ],
+)
+def test_in_markup_a_values_type_comes_from_the_schema(enforce, written, read):
+    assert made(play(xml(**written), "qwen-xml", enforce=enforce)) == [("wx", read)]
+
+
+def test_in_markup_a_value_of_the_wrong_type_stays_as_it_was_written():
+    assert made(play(xml(days="soon", other="[1]"), "qwen-xml")) == [("wx", {"days": "soon", "other": [1]})]
+
+
+def test_in_markup_an_enforced_call_cannot_close_without_a_required_argument():
+    played = play(xml(), "qwen-xml", bytewise, enforce=True, max_tokens=len(xml()))
+    assert played.calls == () and "<parameter=city" in played.finish.cut_call.text
