@@ -103,8 +103,9 @@ class Segments(Guide):
         self._output, self._vocabulary = output, model.vocabulary
         self._detokenizer = detokenizer = detokenizer_after(model.vocabulary, prompt)
         reasoning, tools, self._rules = rules.reasoning, rules.tools, rules
-        family = reasoning and (family_of if reads_layout else Family)(reasoning.open, reasoning.close)
-        self.calls = calls = tools and Calls(output, model, rules, tools, compiled.tools, prompt, detokenizer, family)
+        family = (family_of if reads_layout else Family)(reasoning.open, reasoning.close) if reasoning else None
+        calls = Calls(output, model, rules, tools, compiled.tools, prompt, detokenizer, family) if tools else None
+        self.calls = calls
         wanted = None if calls and calls.is_due else compiled.format
         self._format = format = Formatted(output, model, wanted, not rules.resumable) if wanted else None
         # Whether any segment has a format, and whether any has a say in the next token.

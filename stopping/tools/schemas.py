@@ -208,11 +208,11 @@ def _build_what_can_be(source: str) -> tuple[ArgumentRules | None, tuple[str, ..
     return None, ("it cannot be enforced, so the arguments may be any object: simplify it",)
 
 
-def _at_fault(schema: Keywords, cause: str, is_root: bool) -> str | None:
+def _at_fault(schema: Keywords, cause: str, is_root: bool) -> str:
     """The keyword that a refusal names, or else the one whose loss matters least."""
     present = [k for k in schema if k in EFFECTIVE and not (is_root and k in ("type", "nullable"))]
     present.sort(key=lambda keyword: _STRUCTURE.index(keyword) if keyword in _STRUCTURE else -1)
-    return next((k for k in present if k not in _STRUCTURE and k in cause.split()), present[0] if present else None)
+    return next((k for k in present if k not in _STRUCTURE and k in cause.split()), present[0] if present else "")
 
 
 def _drop(schema: Keywords, keyword: str) -> None:

@@ -62,7 +62,8 @@ def test_a_cut_call_is_in_the_finish_alone(said, cut):
     said = f"Hi {ROME}\n{said}"
     played = play(said + "x", cut=bytewise, max_tokens=len(said))
     assert (played.text, made(played), played.finish.cut_call) == ("Hi ", [IN_ROME], cut)
-    assert played.finish.reason is Reason.MAX_TOKENS and not played.finish.landed
+    assert played.finish.reason is Reason.MAX_TOKENS
+    assert not played.finish.landed
 
 
 def test_half_of_a_sections_close_is_no_cut_call():
@@ -157,7 +158,9 @@ def test_wrapping_up_lets_the_open_call_finish_and_begins_no_other():
 )
 def test_with_no_choice_no_call_opens(syntax, said):
     played = play(said, syntax, choice="none")
-    assert played.calls == () and played.finish.overruled_tokens == 1 and "~" in played.text
+    assert played.calls == ()
+    assert played.finish.overruled_tokens == 1
+    assert "~" in played.text
 
 
 def test_a_required_call_allows_no_text_before_it_and_only_the_tools_named():
@@ -177,14 +180,17 @@ def test_a_trace_leaves_room_for_the_shortest_required_call():
     script = Script("<think>" + "a" * 99, cut=bytewise)
     shortest = len(hermes(city=""))
     played = script.play(choice="required", only=["wx"], reasoning=THINK, max_tokens=shortest + 25)
-    assert played.finish.reasoning_cut and played.reasoning_text == "a" * (25 - len("<think></think>"))
+    assert played.finish.reasoning_cut
+    assert played.reasoning_text == "a" * (25 - len("<think></think>"))
     barred = script.play(choice="required", only=["wx"], reasoning=THINK, max_tokens=shortest + 5)
-    assert barred.reasoning_text == "" and barred.finish.cut_call.text.startswith("<tool_call>")
+    assert barred.reasoning_text == ""
+    assert barred.finish.cut_call.text.startswith("<tool_call>")
 
 
 def test_a_budget_too_small_for_a_required_call_gets_a_warning():
     [warning] = Script("").begin(choice="required", max_tokens=5).warnings
-    assert "tools.choice requires a call" in warning and "limit is 5" in warning
+    assert "tools.choice requires a call" in warning
+    assert "limit is 5" in warning
 
 
 def test_an_end_token_cannot_end_the_trace_before_a_required_call():
@@ -236,7 +242,8 @@ def test_with_a_format_the_answer_is_calls_or_a_document(reasoning, syntax, said
 
 def test_under_a_format_a_document_lands_and_a_call_does_not():
     document = play('{"a": "long long long long"}', format=OBJECT, max_tokens=10)
-    assert document.finish.landed and json.loads(document.text)
+    assert document.finish.landed
+    assert json.loads(document.text)
     call = play(LLAMA, "llama3", format=OBJECT, max_tokens=22)
     assert (call.text, call.calls, call.finish.landed, call.finish.cut_call.name) == ("", (), False, "wx")
 
@@ -280,4 +287,5 @@ def test_in_markup_a_value_of_the_wrong_type_stays_as_it_was_written():
 
 def test_in_markup_an_enforced_call_cannot_close_without_a_required_argument():
     played = play(xml(), "qwen-xml", bytewise, enforce=True, max_tokens=len(xml()))
-    assert played.calls == () and "<parameter=city" in played.finish.cut_call.text
+    assert played.calls == ()
+    assert "<parameter=city" in played.finish.cut_call.text

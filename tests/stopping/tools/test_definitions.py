@@ -34,7 +34,8 @@ def refusal(tools, **options):
 )
 def test_a_mistake_is_refused_by_its_field(tools, options, field, words):
     error = refusal(tools, **options)
-    assert error.field == field and words in str(error)
+    assert error.field == field
+    assert words in str(error)
 
 
 @pytest.mark.parametrize(
@@ -49,7 +50,8 @@ def test_a_mistake_is_refused_by_its_field(tools, options, field, words):
 )
 def test_a_broken_schema_is_refused_even_if_it_would_not_be_enforced(schema, words):
     error = refusal([A, Tool("b", schema)], choice="none")
-    assert error.field == "tools.definitions[1].parameters" and words in str(error)
+    assert error.field == "tools.definitions[1].parameters"
+    assert words in str(error)
 
 
 def test_a_model_with_no_syntax_refuses_tools():

@@ -41,11 +41,13 @@ def test_a_budget_delivers_a_prefix_of_the_calls_and_a_resume_the_rest(syntax, s
     script, rules, calls, text = output(syntax, rng)
     whole = script.play(**rules)
     assert (made(whole), whole.text, whole.reasoning_text, whole.finish.reason) == (calls, text, "Hm.", Reason.EOS)
-    assert whole.finish.tool_calls == whole.calls and len({call.id for call in whole.calls}) == len(calls)
+    assert whole.finish.tool_calls == whole.calls
+    assert len({call.id for call in whole.calls}) == len(calls)
     budgets = range(len(script.pieces) + 1)
     for budget in budgets if seed else rng.sample(budgets, min(5, len(budgets))):
         cut = script.play(max_tokens=budget, **rules)
-        assert cut.calls == whole.calls[: len(cut.calls)] and cut.finish.reason is Reason.MAX_TOKENS
+        assert cut.calls == whole.calls[: len(cut.calls)]
+        assert cut.finish.reason is Reason.MAX_TOKENS
         assert text.startswith(cut.text) or "<think>".startswith(cut.text)
         first = script.play(max_tokens=budget, resumable=True, **rules)
         assert (first.calls, first.text + first.finish.held_text) == (cut.calls, cut.text) or not first.reasoning_text
@@ -80,7 +82,8 @@ def test_whatever_the_model_wants_a_required_call_fits_its_schema(syntax, seed):
 
     for _ in range(6 if seed else 1):
         played = drive(script.begin(choice="required", only=["wx"], parallel=False, max_tokens=400), choose)
-        assert played.text == "" and played.finish.reason in (Reason.TOOL_CALL, Reason.MAX_TOKENS, Reason.EOS)
+        assert played.text == ""
+        assert played.finish.reason in (Reason.TOOL_CALL, Reason.MAX_TOKENS, Reason.EOS)
         assert played.calls or played.finish.cut_call
         for call in played.calls:
             jsonschema.validate(json.loads(call.arguments), WEATHER)
