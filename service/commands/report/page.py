@@ -11,7 +11,7 @@ from typing import Any
 import jinja2
 
 from service.commands.report import charts, findings
-from service.commands.report.rows import AnswerRecord, tool_name
+from service.commands.report.rows import UNNAMED, AnswerRecord, tool_name
 from service.commands.report.tally import Tally
 
 # Of a long output the end is kept, since that is what the page is about.
@@ -70,6 +70,7 @@ def render(tally: Tally, names: Sequence[str], gate: findings.GateResult | None)
         findings=findings,
         charts=charts,
         decades=DECADES,
+        unnamed=UNNAMED,
         samples=[_sample(row) for row in tally.samples()],
     )
 
