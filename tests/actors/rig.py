@@ -22,7 +22,7 @@ from engine.core import Engine
 from engine.scheduler import Scheduler
 from stopping import Generation, InvalidRequest
 from stopping.request import compile_rules
-from tests.actors.toy import CONTEXT, MODEL, Answer, Ask, ToyBackend
+from tests.actors.toy import CONTEXT, Answer, Ask, ToyBackend
 
 STEP = 0.01
 STEP_TIMEOUT = 5.0
@@ -49,7 +49,8 @@ class _Watched(Generation):
     """Notes where each steer, end or news of time took effect, so that the same can be done to a solo run."""
 
     def __init__(self, ask: Ask) -> None:
-        super().__init__(MODEL, ask.rules, ask.prompt, compiled=_compiled(ask.rules.stop_patterns, ask.rules.format))
+        compiled = _compiled(ask.rules.stop_patterns, ask.rules.format, ask.rules.tools)
+        super().__init__(ask.model, ask.rules, ask.prompt, compiled=compiled)
         self.position, self.events, self.ended_from_outside = -1, [], False
 
     def advance(self, tokens, overruled=()):

@@ -12,7 +12,7 @@ import numpy as np
 from engine import sampler
 from engine.backend import BLOCK
 from engine.interface import Sampling, Scoring
-from stopping import Finish, Generation, Model, Progress, Reason, Rules, Steer, Vocabulary
+from stopping import Finish, Generation, Model, Progress, Reason, Rules, Steer, ToolCall, Vocabulary
 
 CONTEXT = 64
 SPECIAL = (b"<eos>", b"<nan>")
@@ -70,6 +70,8 @@ class Ask:
     sampling: Sampling = GREEDY
     scoring: Scoring = field(default_factory=Scoring)
     salt: bytes = b""
+    # Another may give the same tokens other spellings.
+    model: Model = MODEL
 
 
 @dataclass
@@ -77,6 +79,7 @@ class Answer:
     tokens: tuple[int, ...] = ()
     text: str = ""
     reasoning_text: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
     logprobs: tuple[float, ...] = ()
     finish: Finish | None = None
 
@@ -85,6 +88,7 @@ class Answer:
         self.tokens += progress.tokens
         self.text += progress.text
         self.reasoning_text += progress.reasoning_text
+        self.tool_calls += progress.tool_calls
         # A solo run does not say where the mask forbade the first choice.
         self.finish = progress.finish and replace(progress.finish, overruled_tokens=0)
 
@@ -103,7 +107,7 @@ def alone(ask: Ask, events: Iterable[tuple[int, Steer | Reason | int | None]] = 
     Each steer, end or number of tokens that time allows comes after that many tokens, or at -1 before anything. None
     marks where a rule refused the model's token, which matters only for its order among the steers at that place.
     """
-    generation, answer, events = Generation(MODEL, ask.rules, ask.prompt), Answer(), list(events)
+    generation, answer, events = Generation(ask.model, ask.rules, ask.prompt), Answer(), list(events)
     sampling, entries = ask.sampling, []
 
     def apply_events(position):
