@@ -53,6 +53,9 @@ class CompletionWriter:
         choices = [self._choice(index, delta, "message") for index, delta in enumerate(deltas)]
         for index, (choice, delta) in enumerate(zip(choices, deltas, strict=True)):
             choice |= self._end(index, finishes[index])
+            if self._options.chat:
+                # OpenAI's schema requires it.
+                choice["message"]["refusal"] = None
             if delta.tool_calls:
                 choice.get("message", choice)["tool_calls"] = list(map(_call, delta.tool_calls))
         return self._head | {"choices": choices, "usage": self._usage()}

@@ -37,7 +37,7 @@ def test_a_whole_chat_says_which_choice_was_cut_and_counts_its_prompt_once(loade
     reply = writer(loaded, **CHAT, n=2).whole(deltas, [finish(**usage), finish("TIME", True, **usage)])
     openai.types.chat.ChatCompletion.model_validate(reply)
     first, second = reply["choices"]
-    assert first["message"] == {"role": "assistant", "content": "a", "reasoning_content": "hm"}
+    assert first["message"] == {"role": "assistant", "content": "a", "reasoning_content": "hm", "refusal": None}
     assert (first["started"]["seed"], first["started"]["warnings"]) == (2**60, ["careful"])
     assert (first["finish_reason"], second["finish_reason"]) == ("stop", "length")
     assert second["finish"]["reason"] == "FINISH_REASON_TIME"

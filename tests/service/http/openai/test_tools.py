@@ -154,9 +154,9 @@ def test_a_message_of_only_calls_has_no_content_and_each_choice_its_own_ending(l
     ChatCompletion.model_validate(reply)
     first, second = called("a", "wx", '{"city": "Ås"}'), called("b", "now")
     assert [(choice["finish_reason"], choice["message"]) for choice in reply["choices"]] == [
-        ("tool_calls", {"role": "assistant", "content": None, "tool_calls": [first, second]}),
-        ("length", {"role": "assistant", "content": "So", "tool_calls": [first]}),
-        ("stop", {"role": "assistant", "content": "No"}),
+        ("tool_calls", {"role": "assistant", "refusal": None, "content": None, "tool_calls": [first, second]}),
+        ("length", {"role": "assistant", "refusal": None, "content": "So", "tool_calls": [first]}),
+        ("stop", {"role": "assistant", "refusal": None, "content": "No"}),
     ]
     assert reply["choices"][1]["finish"]["cut_call"] == {"name": "now", "text": '{"name": "now"'}
 
