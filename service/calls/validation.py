@@ -11,7 +11,6 @@ from google.protobuf.message import Message
 import stopping.request
 from engine.interface import Sampling, Scoring
 from service.calls.chats import ReadChat
-from service.calls.inputs import MAX_CHAT_MESSAGES as MAX_CHAT_MESSAGES
 from service.calls.inputs import input_field, read_input
 from service.calls.replay import Replay, TimeAllowed, digest_prompt
 from service.calls.resume import read_resume_token
