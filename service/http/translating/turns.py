@@ -40,10 +40,13 @@ class Turns:
         into.names |= {"chat": key, "chat.messages": key}
 
     def add_text(self, role: str, text: str, where: str) -> None:
-        if role in _INSTRUCTIONS and self._past_instructions and not self._takes_late_instructions:
-            role = "user"
-            self._moved.append(where)
-        self._turn(role, where).texts.append(text)
+        if role not in _INSTRUCTIONS or not self._past_instructions or self._takes_late_instructions:
+            self._turn(role, where).texts.append(text)
+            return
+        self._moved.append(where)
+        # After a result, a user's message would end the assistant's turn, which some templates refuse.
+        last = self._turns[-1]
+        (last if last.message.role == "tool" else self._turn("user", where)).texts.append(text)
 
     def add_field(self, role: str, text: str, key: str) -> None:
         """A message that is the whole of a top-level field."""
@@ -80,7 +83,9 @@ class Turns:
         if self._moved:
             others = f", with {len(self._moved) - 1} more," if len(self._moved) > 1 else ""
             cause = "this model's chat template takes instructions only at the start"
-            self._into.warnings.append(f"{self._moved[0]}{others} is shown as the user's text, since {cause}")
+            self._into.warnings.append(
+                f"{self._moved[0]}{others} is shown as text of the user or of a tool, since {cause}"
+            )
 
     def _turn(self, role: str, where: str) -> _Turn:
         self._past_instructions |= role not in _INSTRUCTIONS
@@ -97,7 +102,7 @@ class Turns:
     @cached_property
     def _takes_late_instructions(self) -> bool:
         """Coding agents send them at every turn, and their users cannot move them."""
-        roles = ("system", "user", "assistant", "user", "system")
+        roles = ("system", "user", "system", "assistant", "system", "user", "system")
         probe = pb.Chat(messages=[pb.ChatMessage(role=role, content=f"probe-{at}") for at, role in enumerate(roles)])
         try:
             read_chat(probe, self._loaded, lambda _: None)

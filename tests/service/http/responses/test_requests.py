@@ -64,12 +64,13 @@ def test_a_summary_stands_in_for_a_trace_and_a_cipher_gets_a_warning(caller):
     assert warning.startswith("input[4].encrypted_content is not shown")
 
 
-def test_late_instructions_are_the_users_text_only_for_a_template_that_has_no_place_for_them(caller, tmp_path):
+def test_late_instructions_are_moved_only_for_a_template_that_has_no_place_for_them(caller, tmp_path):
     given = [USER, {"role": "developer", "content": "Be brief."}]
     assert (turns(caller.start(input=given))[1], caller.warnings(input=given)) == (("developer", "Be brief."), [])
     strict = Caller(Responses, with_template(tmp_path, ONE_SYSTEM_TEMPLATE), input=given)
     assert turns(strict.start()) == [("user", "Hi\n\nBe brief.")]
-    assert strict.warnings()[0].startswith("input[1] is shown as the user's text")
+    assert strict.warnings()[0].startswith("input[1] is shown as text of the user or of a tool")
+    assert turns(strict.start(input=[USER, CALL, RESULT, given[1]]))[2:] == [("tool", "rain\n\nBe brief.", "c1")]
 
 
 @pytest.mark.parametrize(
