@@ -31,6 +31,7 @@ _QUOTE = Say('"')
 _FIRST_CHARACTERS = {"integer": "-" + string.digits, "boolean": "tf", "null": "n", "array": "[", "object": "{"}
 # Templates that write a value with Jinja's `string` filter have taught their models these.
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+_ENTITIES = either((Say("&"), "&amp;"), (Say('\\"'), "&quot;"))
 
 
 def as_json(value: Any) -> str:
@@ -56,6 +57,8 @@ class Markup:
     own_line: bool = False
     # What is usual before each argument.
     gap: Part = SPACE
+    # Whether a name is escaped, as an attribute's value is in XML.
+    escapes_keys: bool = False
 
     def up_to(self, end: Part) -> Part:
         """The arguments, and the `end` of their call."""
@@ -64,9 +67,13 @@ class Markup:
         until = [close + gap + "<" for gap in ("", "\n")]
         until += [self.close + gap + follow for gap in ("", "\n") for follow in follows]
         text = (_QUOTE, Text(tuple(until), close), _QUOTE)
+        key = (Text(), Repeat((_ENTITIES, Mark.DECIDED, Text())) if self.escapes_keys else ())
         ending = (Say("}"), end)
+        # Models forget the close marker. A line that opens another of the tool's own arguments is no value's text.
+        next_line = (Do.UNENFORCED, Do.MEMBER, "\n" + self.key_open, Text((">", "\n")), Say('": '), Do.AWAITED)
         argument = (
-            (SPACE, Do.MEMBER, self.key_open, Mark.DECIDED, Text(), Say('": '), self._value(text)),
+            (SPACE, Do.MEMBER, self.key_open, Mark.DECIDED, key, Say('": '), self._value(text)),
+            Repeat((next_line, self._value(text))) if self.own_line else (),
             # A model that closes its call and ends its turn has finished, even if it has left the last value open.
             either(close, self.close, (maybe("\n"), ending, Read.END_TOKEN, Mark.CLOSED, Mark.OVER)),
         )

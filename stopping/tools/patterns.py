@@ -35,6 +35,9 @@ class Do(enum.Enum):
     AT_KEY = enum.auto()
     AFTER_VALUE = enum.auto()
     AFTER_ARGUMENTS = enum.auto()
+    # The arguments are the model's own, and the one that has just been named is declared and has not come yet.
+    UNENFORCED = enum.auto()
+    AWAITED = enum.auto()
     # No call is owed.
     MAY_SKIP = enum.auto()
 
@@ -53,9 +56,10 @@ class Mark(enum.Enum):
 
 @dataclass(frozen=True)
 class Space:
-    """Any white space, or none."""
+    """Any run of white space, or none."""
 
     usual: str = ""
+    characters: str = " \n"
 
 
 @dataclass(frozen=True)
@@ -148,7 +152,7 @@ def spell(part: Part, name: str = "", arguments: Mapping[str, Any] | None = None
             return "".join(spell(inner, name, arguments) for inner in part)
         case Either(options):
             return spell(options[0], name, arguments)
-        case Space(usual) | Word(_, usual):
+        case Space(usual, _) | Word(_, usual):
             return usual
         case Arguments(_, write):
             return write(arguments or {})

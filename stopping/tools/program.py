@@ -39,7 +39,7 @@ LONGEST_SPACE, LONGEST_WORD = 32, 64
 ESCAPED = tuple(json.dumps(chr(b))[1:-1].encode() if b < 0x7F else bytes((b,)) for b in range(256))
 
 Step = Do | Say | IfType
-_WHITE_SPACE = frozenset(b" \t\r\n")
+_BLANK = Space(characters=" \t\r\n")
 
 
 class FreeText(NamedTuple):
@@ -102,11 +102,11 @@ class Program:
         unmarked = [syntax.unmarked.section] if syntax.unmarked else []
         self.in_text = self._build(either(*marked), Node())
         # Where no text has come yet. White space there belongs to the call.
-        self.before_text = self._build((SPACE, either(*marked, *unmarked)), Node())
-        self.trace = self._build((SPACE, maybe(turn, SPACE), trace_open.lstrip(), Mark.TRACE_OPENED), Node())
-        self.first_symbols = frozenset().union(*(way.node.symbols or () for way in self.in_text.readings))
+        self.before_text = self._build((_BLANK, either(*marked, *unmarked)), Node())
+        self.trace = self._build((_BLANK, maybe(turn, SPACE), trace_open.lstrip(), Mark.TRACE_OPENED), Node())
+        self.first_symbols = _first_symbols(self.in_text)
         # The same for calls that have no marker too.
-        self.starts = frozenset().union(*(way.node.symbols or () for way in self.before_text.readings)) - _WHITE_SPACE
+        self.starts = _first_symbols(self.before_text) - frozenset(_BLANK.characters.encode())
 
     def _build(self, part: Part, then: Node) -> Node:
         match part:
@@ -124,8 +124,8 @@ class Program:
             case Repeat(inner):
                 then = Node(next=[then])
                 then.next.append(self._build(inner, then))
-            case Space():
-                then = _up_to(LONGEST_SPACE, _WHITE_SPACE, then)
+            case Space(_, characters):
+                then = _up_to(LONGEST_SPACE, frozenset(characters.encode()), then)
             case Word(characters):
                 letters = frozenset(characters.encode())
                 then = Node(None, letters, [_up_to(LONGEST_WORD - 1, letters, then)])
@@ -169,6 +169,10 @@ def symbols_of(text: str, vocabulary: Vocabulary) -> list[int]:
 
 def escape(data: bytes) -> bytes:
     return b"".join(map(ESCAPED.__getitem__, data))
+
+
+def _first_symbols(node: Node) -> frozenset[int]:
+    return frozenset(symbol for way in node.readings for symbol in way.node.symbols or ())
 
 
 def _up_to(most: int, symbols: frozenset[int], then: Node) -> Node:

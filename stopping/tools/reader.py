@@ -183,6 +183,11 @@ class Reader:
             return _say(thread, step.json.encode())
         elif step is Do.MEMBER:
             return _say(thread, b', "' if place.contents.written else b'"')
+        elif step is Do.UNENFORCED:
+            holds = not (arguments and arguments.tool.enforced)
+        elif step is Do.AWAITED:
+            name = place.slot.name
+            holds = arguments is not None and name in arguments.tool.types and name not in place.slot.before.seen
         elif step is Do.AT_KEY:
             holds = isinstance(place, InKey)
         elif step is Do.AFTER_ARGUMENTS:

@@ -61,17 +61,17 @@ _NUMBER = Word(string.digits, "0")
 _COMMA, _COLON = (SPACE, ",", Space(" ")), (SPACE, ":", Space(" "))
 
 
-def _object(key: str = "arguments", name_key: str = "name", marked: bool = True) -> Part:
+def _object(key: str = "arguments", name_key: str = "name", id_key: str = "", marked: bool = True) -> Part:
     """`{"name": "wx", "arguments": {...}}`. With no marker before it, it is a call once it has both keys."""
     name = (f'"{name_key}"', _COLON, '"', NAME, '"')
     keys = either(*dict.fromkeys(f'"{each}"' for each in (key, "arguments", "parameters")))
-    kind = maybe('"type"', _COLON, '"function"', _COMMA)
+    kind = maybe('"type"', _COLON, '"function"', _COMMA) if key == "parameters" else ()
     if not marked:
         return "{", SPACE, kind, name, _COMMA, keys, _OPENED, _COLON, JSON_ARGUMENTS, SPACE, "}"
     arguments = (keys, _COLON, JSON_ARGUMENTS)
-    id = (either('"id"', '"tool_call_id"'), _COLON, '"', _ID, '"')
     members = either((name, _COMMA, arguments), (name, NO_ARGUMENTS), (Do.BEGIN, arguments, _COMMA, name))
-    return "{", SPACE, kind, maybe(id, _COMMA), members, maybe(_COMMA, id), SPACE, "}"
+    id = (f'"{id_key}"', _COLON, '"', _ID, '"')
+    return "{", SPACE, kind, (maybe(id, _COMMA), members, maybe(_COMMA, id)) if id_key else members, SPACE, "}"
 
 
 def _list(open: str, close: str, call: Part) -> Syntax:
@@ -123,7 +123,8 @@ def _kimi_k2() -> Syntax:
 def _kimi_k3() -> Syntax:
     """The answer's own markers come first, even where there is no answer."""
     key_close = {name: f'" type="{name.replace("integer", "number")}"<|sep|>' for name in TYPES}
-    arguments = Markup('<|open|>argument key="', key_close, "<|close|>argument<|sep|>").up_to("<|close|>call<|sep|>")
+    markup = Markup('<|open|>argument key="', key_close, "<|close|>argument<|sep|>", escapes_keys=True)
+    arguments = markup.up_to("<|close|>call<|sep|>")
     call = ('<|open|>call tool="', NAME, '" index="', replace(_NUMBER, usual="1"), '"<|sep|>', arguments)
     open = (usually("<|close|>response<|sep|>"), "<|open|>tools<|sep|>", _OPENED)
     close = ("<|close|>tools<|sep|>", either("<|close|>message<|sep|>", Read.END_TOKEN))
@@ -162,7 +163,7 @@ SYNTAXES = {
     ),
     "llama4": _llama4(),
     "mistral": Syntax(("[TOOL_CALLS]", _OPENED, SPACE, NAME, _MISTRAL_ID, "[ARGS]", SPACE, JSON_ARGUMENTS)),
-    "mistral-array": _list("[TOOL_CALLS]", "", _object()),
+    "mistral-array": _list("[TOOL_CALLS]", "", _object(id_key="id")),
     "deepseek-v3": _deepseek("function<｜tool▁sep｜>", NAME, "\n```json", NEW_LINE, JSON_ARGUMENTS, NEW_LINE, "```"),
     "deepseek-v3.1": _deepseek(NAME, "<｜tool▁sep｜>", SPACE, JSON_ARGUMENTS),
     "deepseek-v3.2": _dsml("function_calls"),
@@ -181,10 +182,10 @@ SYNTAXES = {
     "hunyuan": _lines(
         "<tool_calls:opensource>", "</tool_calls:opensource>", _pairs(":opensource", "<tool_sep:opensource>")
     ),
-    "apriel": _list("<tool_calls>", "</tool_calls>", _object()),
+    "apriel": _list("<tool_calls>", "</tool_calls>", _object(id_key="id")),
     "nemotron": _list("<TOOLCALL>", "</TOOLCALL>", _object()),
     "granite3": _list("<|tool_call|>", "", _object()),
-    "cohere": _list("<|START_ACTION|>", "<|END_ACTION|>", _object("parameters", "tool_name")),
+    "cohere": _list("<|START_ACTION|>", "<|END_ACTION|>", _object("parameters", "tool_name", "tool_call_id")),
     "apertus": _list("<|tools_prefix|>", "<|tools_suffix|>", ('{"', NAME, '"', _COLON, JSON_ARGUMENTS, SPACE, "}")),
     "gigachat": Syntax(("<|function_call|>", _OPENED, SPACE, _object())),
     "functionary": Syntax(("<function=", _OPENED, NAME, ">", JSON_ARGUMENTS, "</function>")),

@@ -281,6 +281,12 @@ def test_in_markup_a_values_type_comes_from_the_schema(enforce, written, read):
     assert made(play(xml(**written), "qwen-xml", enforce=enforce)) == [("wx", read)]
 
 
+def test_a_line_that_opens_an_awaited_argument_closes_the_one_before():
+    assert made(play(xml(city="Oslo\n<parameter=days>\n2"), "qwen-xml")) == [("wx", {"city": "Oslo", "days": 2})]
+    for text in ("Oslo\n<parameter=city>\n2", "Oslo\n<parameter=other>\n2", "Oslo <parameter=days>\n2"):
+        assert made(play(xml(city=text), "qwen-xml")) == [("wx", {"city": text})]
+
+
 def test_in_markup_a_value_of_the_wrong_type_stays_as_it_was_written():
     assert made(play(xml(days="soon", other="[1]"), "qwen-xml")) == [("wx", {"days": "soon", "other": [1]})]
 

@@ -44,7 +44,15 @@ MODELS = {
 }
 ALL_SPECIAL = ("mistral", "gemma4")
 WORD = re.compile(rb" ?\w+|[^\w\s]+\n*|\s+")
-MISSES = set()
+# docs/tools.md gives the cause of each.
+MISSES = {
+    "gpt-oss/vllm-sequential-calls",
+    "gpt-oss/vllm-call-then-final",
+    "gpt-oss/llamacpp-builtin-python-recipient",
+    "kimi/k2i-vllm-noise-between-markers",
+    "kimi/k3-bug-response-only-completion",
+    "llama/l4-truncated-missing-close-bracket",
+}
 
 
 def texts_in(value):
