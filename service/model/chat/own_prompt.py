@@ -15,9 +15,10 @@ from stopping.tools.syntaxes import write_calls
 
 MARKERS = ("<tools>", "</tools>", "<tool_call>", "</tool_call>")
 _MARKER = re.compile(r"<(?=/?tool(?:s|_call)\b)", re.IGNORECASE)
-# Without the examples of plain answers, SmolLM2 calls a tool even to return a greeting.
-_RULES = """\
-Call a tool only if its description matches the request. Answer anything else yourself, in plain words. For example:
+# SmolLM2 is swayed by every word here and in `instructions`. Without these examples it calls a tool even to return a
+# greeting, and with a firmer demand for the format, to answer most questions.
+_PLAIN_ANSWERS = """\
+Answer the user in plain words, from what you know. For example:
 
 User: Good morning!
 Assistant: Good morning! How can I help?
@@ -25,21 +26,19 @@ Assistant: Good morning! How can I help?
 User: Who painted the Mona Lisa?
 Assistant: Leonardo da Vinci painted it.
 
-User: (a request that a tool is made for)
-Assistant: {call}
-
-User: How many legs has a spider?
-Assistant: A spider has eight legs."""
+User: What is the longest river in Africa?
+Assistant: The Nile is the longest river in Africa."""
+_WHEN_TO_CALL = "Only if a tool's description matches the request, call it instead, like this:"
 _GO_ON = "Now answer me in plain words, unless another tool is needed."
 _STAND_IN = {"\0": 0}
 
 
 def instructions(listed: str, syntax: str, may_call: bool) -> str:
     """`listed` is the tools, as JSON."""
-    tools = f"You have access to these tools:\n<tools>{listed}</tools>\n\n"
-    if not may_call:
-        return f"{tools}You cannot call them now. Answer in plain words."
-    return tools + _RULES.format(call=write_calls(syntax, [("tool_name", {"parameter": "value"})]))
+    tools = f"You have access to these tools:\n<tools>{listed}</tools>"
+    example = write_calls(syntax, [("tool_name", {"parameter": "value"})])
+    rule = f"{_WHEN_TO_CALL}\n{example}" if may_call else "You cannot call them now, so answer in plain words."
+    return f"{_PLAIN_ANSWERS}\n\n{tools}\n\n{rule}"
 
 
 def calls_text(calls: Sequence[Call], syntax: str) -> str:
