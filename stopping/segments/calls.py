@@ -54,6 +54,8 @@ class Calls(Rule):
         self._detokenizer, self._include_stop = detokenizer, rules.include_stop
         self._compiled, self._has_format = compiled, rules.format is not None
         self.allowed, self.is_due = tools.choice != "none", tools.choice == "required"
+        # Whether no text may come beside them.
+        self.are_the_answer = self.is_due or self._has_format
         # With no choice, the names still tell a call that has no marker from prose.
         self._callable = tuple(each for each in compiled if not tools.only or each.name in tools.only)
         markers = (family.open, family.turn) if family else ("", "")

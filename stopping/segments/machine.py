@@ -375,7 +375,7 @@ class Segments(Guide):
             room = 0 if self._rules.resumable else calls.shortest
             calls.watch(Mode.BOUND, may_trace=bool(maker and lead and maker.may_trace_before(room)))
             return self._cross(Boundary(Event.CALLS_OPENED))
-        elif calls and calls.count and self._rules.format:
+        elif calls and calls.count and calls.are_the_answer:
             watch = AfterCalls(output, calls)
             self._present = _Segment(watch.add, output.answer, Guide(), watch=watch)
             return None

@@ -70,7 +70,10 @@ class Watch:
 
 
 class AfterCalls(Watch):
-    """Under a format, calls are the whole answer. The model may make another, and whatever else it wants ends it."""
+    """Where calls are the whole answer. The model may make another, and whatever else it wants ends the output.
+
+    A mask would not do: it could make a model that wanted prose choose a call.
+    """
 
     def __init__(self, output: Output, calls: Calls) -> None:
         super().__init__(output, calls, lambda *_: None, Mode.AT_START)

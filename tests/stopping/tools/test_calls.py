@@ -164,10 +164,15 @@ def test_with_no_choice_no_call_opens(syntax, said):
 
 
 def test_a_required_call_allows_no_text_before_it_and_only_the_tools_named():
-    played = play("I would rather not." + " " * 200, cut=bytewise, choice="required", only=["wx_time"], parallel=False)
-    assert (played.text, played.finish.reason.name in ("TOOL_CALL", "MAX_TOKENS")) == ("", True)
+    played = play("I would rather not.", cut=bytewise, choice="required", max_tokens=60)
+    assert (played.text, played.finish.cut_call.text[:11]) == ("", "<tool_call>")
     played = play(hermes("wx") + " " * 99, cut=bytewise, choice="required", only=["wx_time"], max_tokens=40)
     assert '"wx_time"' in played.finish.cut_call.text
+
+
+def test_prose_after_required_calls_ends_the_output_and_is_not_kept():
+    played = play(f"{OSLO}\n{ROME} Now, let me explain.", choice="required")
+    assert (played.text, made(played), played.finish.reason) == ("", [IN_OSLO, IN_ROME], Reason.TOOL_CALL)
 
 
 def test_an_empty_list_is_no_call_and_will_not_do_for_a_required_one():
