@@ -88,7 +88,9 @@ def test_the_deltas_join_to_the_unary_answer(server, client):
     assert client.describe().fingerprint == stream.started.fingerprint
 
 
-@pytest.mark.parametrize("name", REQUESTS)
+@pytest.mark.parametrize(
+    "name", [name if name in ("schema", "held") else pytest.param(name, marks=pytest.mark.slow) for name in REQUESTS]
+)
 def test_a_replay_from_any_delta_gives_the_rest_of_the_answer(server, client, name):
     with client.generate(REQUESTS[name]) as stream:
         deltas = list(stream)
@@ -265,9 +267,10 @@ def test_a_shutdown_that_nobody_takes_over_is_the_finish(model):
     assert stream.finish.resume_token
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "tokens", "turns"),
-    [("tiny", 400, 2), pytest.param(SMOL, 96, 4, marks=pytest.mark.slow)],
+    [("tiny", 400, 2), (SMOL, 96, 4)],
     ids=["tiny", "SmolLM2"],
 )
 def test_answers_do_not_change_while_replicas_are_restarted_and_killed(model, name, tokens, turns):

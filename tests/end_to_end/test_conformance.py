@@ -53,7 +53,7 @@ def prepare(folder, cases, family):
     scope="module",
     params=[
         pytest.param(("byte-level", 0, 20, ()), id="byte-level"),
-        pytest.param(("sentencepiece", 1, 20, AHEAD), id="sentencepiece-ahead"),
+        pytest.param(("sentencepiece", 1, 20, AHEAD), id="sentencepiece-ahead", marks=pytest.mark.slow),
         pytest.param(("byte-level", 2, 150, AHEAD), id="byte-level-ahead", marks=pytest.mark.slow),
         pytest.param(("sentencepiece", 3, 150, ()), id="sentencepiece", marks=pytest.mark.slow),
     ],

@@ -117,6 +117,7 @@ def test_idle_stalled_and_chattering_streams_are_ended_by_name(model):
         assert error_of(lambda: server.stub.Complete(huge)).code() == grpc.StatusCode.RESOURCE_EXHAUSTED
 
 
+@pytest.mark.slow
 def test_a_thousand_streams_can_be_open_at_once(model):
     with serving(model, "--max-running", 1) as server, contextlib.ExitStack() as stack:
         blocker = opened(server.stub, ENDLESS)
@@ -182,6 +183,7 @@ def test_a_killed_front_end_leaves_no_orphan(model):
         assert eventually(lambda: all(map(is_gone, processes)))
 
 
+@pytest.mark.slow
 def test_a_call_outlives_its_connections_age(model):
     with serving(model, "--max-connection-age", 0.2) as server:
         states = []

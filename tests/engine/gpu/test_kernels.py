@@ -70,7 +70,8 @@ def test_attention_reads_its_own_keys_and_no_others(start, count, window):
     assert not got[count].any()
 
 
-@pytest.mark.parametrize("name", [name if name == "Llama-3.1-8B" else slow(name) for name in REAL])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", REAL)
 def test_each_kernel_compiles_once_for_hopper_and_fits(name, tmp_path, monkeypatch):
     monkeypatch.delenv("TRITON_F32_DEFAULT", raising=False)
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}

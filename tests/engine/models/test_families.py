@@ -94,6 +94,7 @@ def test_sharded_weights_give_transformers_logits(tiny_llama, tmp_path, backend)
 
 
 @on_each_backend
+@pytest.mark.slow
 def test_weights_of_mixed_types_give_transformers_logits(tmp_path, backend):
     file = build(tmp_path, dtype="float32") / "model.safetensors"
     types = [torch.bfloat16, torch.float16, torch.float32]

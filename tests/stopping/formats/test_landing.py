@@ -36,7 +36,7 @@ ITEMS = {
 }
 
 
-@sweep(range(100), range(100, 1500))
+@sweep(range(40), range(40, 1500))
 def test_every_walk_ends_in_a_valid_document_and_first_plans_are_short(seeds):
     short = 0
     for seed in seeds:
