@@ -73,7 +73,8 @@ class Generation:
         self._matcher = Matcher(output.answer, model.vocabulary, rules.stop_strings, compiled.patterns)
         self._stops = stops = Stops(output, self._matcher, rules.include_stop)
         self.lands_on_time = bool(rules.land_on_time) and not checks.obstacle_to_landing(rules)
-        self._on_time = on_time = OnTime(output, rules) if self.lands_on_time else None
+        in_force = rules if segments.has_format or not rules.format else replace(rules, format=None)
+        self._on_time = on_time = OnTime(output, in_force) if self.lands_on_time else None
         self._held_from: Callable[[], int] = stops.held_from
         if on_time:
             self._held_from = lambda: min(stops.held_from(), on_time.held_from())

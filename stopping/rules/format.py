@@ -7,6 +7,7 @@ otherwise the plan's next token takes its place, and the result is truncated how
 from __future__ import annotations
 
 from collections.abc import Collection
+from functools import partial
 
 from stopping.errors import Field, Phrase, invalid
 from stopping.events import Constraint, Reason
@@ -21,13 +22,17 @@ class Formatted(Guide):
 
     def __init__(self, output: Output, model: Model, compiled: CompiledFormat, lands: bool) -> None:
         self._output = output
-        self._document = document = Document(compiled, model.format_vocabulary, model.end_tokens | output.final_tokens)
-        # For segments to look at, and to fork. Only `push` may change it.
-        self.document = document
-        self.push, self.allows, self.look_ahead = document.push, document.allows, document.look_ahead
-        self.takes = document.allows
+        self._begin = partial(Document, compiled, model.format_vocabulary, model.end_tokens | output.final_tokens)
+        self.restart()
         self.field = f"format.{compiled.format.kind}"
         self._lands = lands and not compiled.format.no_landing and compiled.format.kind != "grammar"
+
+    def restart(self) -> None:
+        """Forget what has been pushed."""
+        # For segments to look at, and to fork. Only `push` may change it.
+        self.document = self._document = document = self._begin()
+        self.push, self.look_ahead = document.push, document.look_ahead
+        self.allows = self.takes = document.allows
 
     def room_to_close(self) -> int | None:
         """How many tokens close the format from here, or None if a limit is allowed to cut it open."""

@@ -37,7 +37,12 @@ class CallText:
     @property
     def is_begun(self) -> bool:
         """Whether this is a call, or more than white space has come that could be the start of one."""
-        return self.is_bound or any(piece.text.strip() and self._is_markup(piece) for piece in self._held.pieces)
+        return self.is_bound or any(piece.text.strip() and self.is_markup(piece) for piece in self._held.pieces)
+
+    @property
+    def is_in_call(self) -> bool:
+        """Whether a call has got as far as its name."""
+        return self.is_bound and any(thread.name or thread.arguments for thread in self.state.threads)
 
     @property
     def visible(self) -> str:
@@ -53,7 +58,7 @@ class CallText:
             special = reader.vocabulary.special_by_spelling.get(part) if hidden else None
             following = reader.advance(state, part.encode() if special is None else (FIRST_SPECIAL + special,))
             if following is None:
-                return Reading(rest=(Piece(text, hidden, early),), refused=True)
+                return Reading(rest=(Piece(text[used:], hidden, early),), refused=True)
             state, used = following, used + len(part)
             if marks := tuple(mark for mark in state.marks if mark is not Mark.DECIDED):
                 break
@@ -90,6 +95,6 @@ class CallText:
         name = next((thread.name for thread in threads if thread.name and thread.arguments), b"")
         return CutCall(name=name.decode() if name in self._reader.tools else "", text=text.lstrip(", \t\r\n"))
 
-    def _is_markup(self, piece: Piece) -> bool:
+    def is_markup(self, piece: Piece) -> bool:
         reader = self._reader
         return not piece.hidden or reader.vocabulary.special_by_spelling.get(piece.text) in reader.program.specials

@@ -59,6 +59,7 @@ class Calls(Rule):
         # With no choice, the names still tell a call that has no marker from prose.
         self._callable = tuple(each for each in compiled if not tools.only or each.name in tools.only)
         markers = (family.open, family.turn) if family else ("", "")
+        self._trace_open = markers[0].strip().encode()
         program = program_for(syntax_named(tools.syntax), vocabulary, *markers)
         self.reader = reader_for(program, vocabulary, self._callable)
         self.text = self.watch(Mode.AT_START)
@@ -148,8 +149,9 @@ class Calls(Rule):
         output = self._output
         if self.is_over:
             return Verdict(Reason.TOOL_CALL)
-        if output.wrapping_up and self.count and self.offset == output.answer.length and not self.cut_call():
-            return Verdict(Reason.TIME if output.out_of_time else Reason.CANCELLED, landed=True)
+        if output.wrapping_up and self.count and self.offset == output.answer.length:
+            is_clean = not (self.text.is_in_call or self.cut_call())
+            return Verdict(Reason.TIME if output.out_of_time else Reason.CANCELLED, landed=True) if is_clean else None
         return None
 
     def amend(self, verdict: Verdict) -> Verdict:
@@ -204,6 +206,13 @@ class Calls(Rule):
         """Whether text beyond the trace's close marker breaks no call. If it is `bound`, it must begin one."""
         state = self.reader.before_text(Mode.BOUND if bound else Mode.ANYWHERE, self.is_due)
         return not said or self.after_symbols(state, said) is not None
+
+    def may_be_prose(self, said: bytes, token: int) -> bool:
+        """Whether `token` breaks no call if `said`, which comes before it, turns out to be the start of the answer."""
+        if self._trace_open and self._trace_open in said + self._model.vocabulary.pieces[token]:
+            return True
+        state = self.reader.advance(self.reader.before_text(Mode.ANYWHERE), said + self._detokenizer.pending)
+        return self.after(state, token) is not None
 
     def may_begin_call(self, token: int) -> bool:
         """Whether this token could be the first of a call, or hold the first of one."""

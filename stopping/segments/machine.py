@@ -206,10 +206,11 @@ class Segments(Guide):
             self._cross(boundary)
         if calls:
             calls.note_token()
-            if is_final and isinstance(guide, Section) and (boundary or calls.is_over):
+            is_closed = boundary or calls.is_over
+            if is_final and isinstance(guide, Section) and is_closed and len(output.tokens) > output.min_tokens:
                 self._ended_in_markup = True
                 return self._end_by(token)
-        if format := self._present.format:
+        if (format := self._present.format) and not isinstance(guide, Section):
             if calls and self._present.watch and calls.text.is_begun and not format.takes(token):
                 calls.text.bind()
                 self._cross(Boundary(Event.CALLS_OPENED))
@@ -362,6 +363,10 @@ class Segments(Guide):
             self._open_calls()
         else:
             self._enter(self._maker.later_lead() if self._maker and self.phase is Phase.LEAD else None)
+        if boundary.event is Event.CALLS_CLOSED and self._present.format and self._format:
+            # The section held no call, so the document is still to come. It begins with the next token.
+            self._format.restart()
+            return
         for piece in boundary.rest:
             if piece.text and (further := self._present.add(*piece)):
                 self._cross(further)

@@ -40,6 +40,7 @@ class SegmentMaker:
         self.gap = Gap(output, model.vocabulary, format) if format else None
         admits_after = self._admits_after_trace if format or call_is_due else None
         self.trace = Trace(output, markers, detokenizer, reasoning, admits_after)
+        self.trace.may_call = bool(calls and calls.allowed)
         self.trace.reserve = None if rules.resumable else reasoning.answer_reserve or None
         # Whether a format left no room for a header, so that an open marker is plain text.
         self.barred = False

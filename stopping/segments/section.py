@@ -39,7 +39,9 @@ class Section(Guide):
 
     def constrain(self, constraint: Constraint) -> Constraint:
         state = self._calls.here() or self._text.state
-        return self._calls.narrow(constraint._replace(mask=self._calls.mask(state).tobytes()))
+        # Within min_tokens, a stop token that is part of the call stops nothing.
+        banned = tuple(token for token in constraint.banned if not self.takes(token))
+        return self._calls.narrow(constraint._replace(mask=self._calls.mask(state).tobytes(), banned=banned))
 
     def vet(self, token: int) -> tuple[int, ...]:
         calls = self._calls

@@ -42,6 +42,8 @@ class Trace(Guide):
         self.reserve: int | None = None
         # Whether the close marker was fed in place of the model's choice.
         self.cut = False
+        # Whether a tool call may come in place of the answer.
+        self.may_call = False
         # How many of its last characters must not be released yet, since they could be calls.
         self.held = 0
         # End tokens that are part of the close marker, and so end only the trace.
@@ -49,7 +51,7 @@ class Trace(Guide):
         self._matcher = Matcher(self.transcript, self._vocabulary, [markers.end])
         # The length of the trace before each token of the open message, if there is one, and earlier messages' tokens.
         self._token_starts: list[int] = []
-        self._is_open, self._earlier_tokens = False, 0
+        self._is_open, self._earlier_tokens, self._messages = False, 0, 0
 
     @property
     def token_count(self) -> int:
@@ -65,6 +67,7 @@ class Trace(Guide):
     def open(self) -> None:
         """Begin a message, on a new line if it is not the first."""
         self._is_open = self.is_awaiting_answer = True
+        self._messages += 1
         self.transcript.start_line()
         self._matcher.restart(len(self.transcript.pieces))
 
@@ -152,7 +155,10 @@ class Trace(Guide):
         if spill := self.beyond_end(*closing):
             data = b"".join(self._vocabulary.pieces[token] for token in closing)
             closing = self._vocabulary.spell(data[: -len(spill)], self._output.final_tokens) or closing
-        return closing + self._markers.header_tokens
+        # The answer's header would rule out a call. It is fed only to a model that goes straight back to its trace.
+        is_stubborn = self._messages > 1 and not self._token_starts
+        is_free = self.may_call and not (is_stubborn or self._output.wrapping_up or self._output.answer_is_due)
+        return closing if is_free else closing + self._markers.header_tokens
 
     def _close_at(self, end: int) -> None:
         self.transcript.cut(end)

@@ -78,6 +78,12 @@ class AfterCalls(Watch):
     def __init__(self, output: Output, calls: Calls) -> None:
         super().__init__(output, calls, lambda *_: None, Mode.AT_START)
 
+    def add(self, text: str, hidden: bool, early: bool = False) -> Boundary | None:
+        if hidden and not self._text.is_markup(Piece(text, hidden)):
+            # A stop string may spell it.
+            self._output.answer.add(text, hidden)
+        return super().add(text, hidden, early)
+
     def vet(self, token: int) -> Verdict | tuple[int, ...] | None:
         state = self._calls.after(self._calls.here(), token)
         if token not in self._output.final_tokens and state and state.mode is Mode.AT_START and not state.threads:
@@ -91,6 +97,8 @@ class Beside(Watch):
     def __init__(self, output: Output, calls: Calls, add: Add, format: Formatted | None) -> None:
         super().__init__(output, calls, add, Mode.AT_START)
         self._format = format
+        # With no format, all this may yet be read again as prose, where a call can begin anywhere.
+        self._said = b""
 
     @property
     def held_text(self) -> str:
@@ -101,6 +109,7 @@ class Beside(Watch):
         return self._format is not None and bool(self._text.state.threads)
 
     def add(self, text: str, hidden: bool, early: bool = False) -> Boundary | None:
+        self._said += b"" if hidden or self._format else text.encode()
         reading = self._text.read(text, hidden, early) if self._text.state.threads else None
         if reading and Mark.OPENED in reading.marks:
             return Boundary(Event.CALLS_OPENED, reading.rest)
@@ -117,12 +126,16 @@ class Beside(Watch):
         return super().constrain(constraint)
 
     def vet(self, token: int) -> Verdict | tuple[int, ...] | None:
-        if not self._text.state.threads:
+        calls, format, is_alive = self._calls, self._format, bool(self._text.state.threads)
+        if token in self._output.final_tokens:
             return None
-        if self._format and token not in self._output.final_tokens and self._calls.goes_on(token):
+        if not format and not calls.may_be_prose(self._said, token):
+            calls.refuse(token)
+            return ()
+        if is_alive and calls.allowed and calls.goes_on(token):
             # Once a document has begun, its format must go on keeping the room to close it.
-            return None if self._output.answer.length and self._format.allows(token) else ()
-        return super().vet(token)
+            return None if format and self._output.answer.length and format.allows(token) else ()
+        return super().vet(token) if is_alive else None
 
 
 class Rehearsal(Watch):
@@ -152,8 +165,7 @@ class Rehearsal(Watch):
                 freed, _, call, pieces, refused = self._text.read(*pieces[0])
                 if refused:
                     self._give_up()
-                    break
-                if any(piece.text for piece in freed):
+                if refused or any(piece.text for piece in freed):
                     rest = sum(len(piece.text) for piece in pieces if not piece.hidden)
                     self._whole, self._width = [], len(self._text.visible) + rest
                 self._whole += [call] if call else []

@@ -69,13 +69,14 @@ class Markup:
         text = (_QUOTE, Text(tuple(until), close), _QUOTE)
         key = (Text(), Repeat((_ENTITIES, Mark.DECIDED, Text())) if self.escapes_keys else ())
         ending = (Say("}"), end)
+        # A model that closes its call on lines of its own, or as its turn ends, has finished the last value too.
+        left_open = either((maybe("\n"), ending, Read.END_TOKEN), *[(Say("}"), "\n" + spell(end))] * self.own_line)
         # Models forget the close marker. A line that opens another of the tool's own arguments is no value's text.
         next_line = (Do.UNENFORCED, Do.MEMBER, "\n" + self.key_open, Text((">", "\n")), Say('": '), Do.AWAITED)
         argument = (
             (SPACE, Do.MEMBER, self.key_open, Mark.DECIDED, key, Say('": '), self._value(text)),
             Repeat((next_line, self._value(text))) if self.own_line else (),
-            # A model that closes its call and ends its turn has finished, even if it has left the last value open.
-            either(close, self.close, (maybe("\n"), ending, Read.END_TOKEN, Mark.CLOSED, Mark.OVER)),
+            either(close, self.close, (left_open, Mark.CLOSED, Mark.OVER)),
         )
         return Arguments((Do.BEGIN, Say("{"), Repeat(argument)), self._write), self.gap, ending
 
@@ -128,8 +129,11 @@ def gemma_arguments(quote: str) -> Arguments:
 
 
 def _python_string(quote: str) -> Part:
-    escapes: list[Part] = [(Say("'"), "\\'"), (Copy("\\"), Copy('"\\/bfnrt'))]
+    escapes: list[Part] = [(Say("'"), "\\'"), (Copy("\\"), Copy('"\\bfnrt'))]
     escapes.append((Copy("\\"), Copy("u"), *[Copy(string.hexdigits)] * 4))
+    escapes.append((Say("\\u00"), "\\x", *[Copy(string.hexdigits)] * 2))
+    # Python leaves the backslash of an escape that it does not know.
+    escapes.append((Say("\\\\"), "\\", Text(tuple("'\"\\bfnrtux"), once=True)))
     text = Text((quote, "\\"))
     return _QUOTE, quote, text, Repeat((either(*escapes), text)), _QUOTE, quote
 

@@ -7,6 +7,7 @@ allows everything, and so may allow a token that the reader refuses. A model sel
 
 from __future__ import annotations
 
+import re
 from bisect import bisect_left
 from collections.abc import Hashable, Iterator
 from functools import lru_cache
@@ -26,6 +27,7 @@ Bits = NDArray[np.uint8]
 
 # Where the JSON allows no more tokens than this, the reader can be asked about them all.
 _FEW_TOKENS = 1500
+_DOUBTFUL = re.compile(rb"""[\x00-\x1f"\\<>']""")
 # Markup is the same in every call, so its masks are kept, up to this many bytes.
 _KNOWN: Memo[Bits] = Memo(len, 32 << 20)
 
@@ -37,8 +39,8 @@ class _Tokens:
         ordered = sorted((piece, token) for token, piece in enumerate(vocabulary.pieces) if piece)
         self.pieces, self.ids = [piece for piece, _ in ordered], [token for _, token in ordered]
         self._size = len(vocabulary.usable) * 8
-        # Those that are not the same in a JSON string as in free text.
-        self.escaped = self.bits([token for piece, token in ordered if min(piece) < 0x20 or set(piece) & set(b'"\\')])
+        # Those of which JSON's mask says nothing in markup: JSON would escape them, or they may run into a marker.
+        self.doubtful = self.bits([token for piece, token in ordered if _DOUBTFUL.search(piece)])
         self.blank = self.bits([token for piece, token in ordered if piece.isspace()])
         self.everything = self.bits(list(range(vocabulary.end)))
 
@@ -99,11 +101,13 @@ class Masks:
             return bits | vocabulary.usable | self._specials_as_text
         allowed, is_free = self._json_mask(thread), is_in_string(thread)
         if is_free:
-            # A token with a quote in it may go on past the value's end, into markup.
-            return bits | allowed | self._specials_as_text | (allowed if part is Read.JSON else self._tokens.escaped)
-        if part is not Read.JSON and int.from_bytes(allowed.tobytes()).bit_count() <= _FEW_TOKENS:
+            bits |= self._specials_as_text
+        if part is Read.JSON:
+            return bits | allowed
+        if not is_free and int.from_bytes(allowed.tobytes()).bit_count() <= _FEW_TOKENS:
             return bits | self._walk(state, exact=True)
-        return bits | (allowed & ~self._tokens.escaped if is_text else allowed) | self._walk(state, exact=False)
+        bits |= allowed | self._tokens.doubtful
+        return bits if is_free and is_text else bits | self._walk(state, exact=False)
 
     def _wide(self, state: State) -> Iterator[tuple[Thread, Read | FreeText]]:
         """The ways on in which most tokens may be allowed."""

@@ -86,9 +86,10 @@ class Reader:
         self.identity = object()
         self.tools = {tool.name.encode(): Arguments(tool) for tool in tools}
         self._unnamed = Arguments(CompiledTool(""))
-        # For each start of a name, the bytes that may follow. Arguments that come before the name have had no schema.
+        # For each start of a name, the bytes that may follow.
         self._names = _continuations(self.tools)
-        self._late_names = _continuations(name for name, each in self.tools.items() if not each.tool.enforced)
+        # Arguments that come before their name have had no schema, and must leave every name open.
+        self._name_may_follow = not any(tool.enforced for tool in tools)
 
     def before_text(self, mode: Mode, owes_call: bool = False, may_trace: bool = False) -> State:
         nodes = [self.program.before_text, *[self.program.trace] * may_trace]
@@ -118,8 +119,10 @@ class Reader:
             return self._settle(mode, tuple(moved.values()))
         if mode is Mode.BOUND:
             return None
-        # A special token that is no markup is shown nowhere, so it leaves a call's place as it was.
-        is_unseen = symbol >= FIRST_SPECIAL and symbol - FIRST_SPECIAL not in self.program.specials
+        # A special token that is no markup is shown nowhere, so it is no text before a call.
+        is_unseen = (
+            mode is Mode.AT_START and symbol >= FIRST_SPECIAL and symbol - FIRST_SPECIAL not in self.program.specials
+        )
         return State(mode, tuple(t._replace(age=t.age + width) for t in state.threads) if is_unseen else ())
 
     def take(self, steps: Sequence[Step], thread: Thread) -> Thread | None:
@@ -131,7 +134,7 @@ class Reader:
 
     def name_bytes(self, thread: Thread) -> frozenset[int]:
         """What the name may go on with."""
-        return (self._late_names if thread.arguments else self._names).get(thread.name, frozenset())
+        return self._names.get(thread.name, frozenset())
 
     def can_close(self, state: State) -> bool:
         """Under a few keywords, such as `uniqueItems`, arguments can keep every rule so far and yet have no ending."""
@@ -163,21 +166,24 @@ class Reader:
         return State(mode, threads, marks, call)
 
     def _first_mark(self, threads: tuple[Thread, ...]) -> tuple[Mark, Thread] | None:
-        for thread in threads:
+        for index, thread in enumerate(threads):
             for steps, node in thread.node.marks:
                 if isinstance(node.part, Mark) and (ready := self.take(steps, thread)):
+                    # Within the quotes of a value that is JSON so far, a marker is text.
+                    if any(map(_is_quoting, threads[:index])):
+                        return None
                     return node.part, ready._replace(node=node.next[0])
         return None
 
     def _take(self, step: Step, thread: Thread) -> Thread | None:
         arguments, place = thread.arguments, thread.place
         if step is Do.END_NAME:
-            holds = thread.name in self.tools and not (arguments and self.tools[thread.name].tool.enforced)
+            holds = thread.name in self.tools
         elif step is Do.MAY_SKIP:
             holds = not thread.owes_call
         elif step is Do.BEGIN:
             arguments = self.tools[thread.name] if thread.name else self._unnamed
-            holds = bool(thread.name or self._late_names)
+            holds = bool(thread.name or self._name_may_follow)
             thread = thread._replace(arguments=arguments, place=arguments.walker.start)
         elif isinstance(step, Say):
             return _say(thread, step.json.encode())
@@ -238,6 +244,12 @@ def _say(thread: Thread, data: bytes) -> Thread | None:
     if len(recent) > _RECENT_BYTES:
         earlier, recent = earlier + recent[:-_KEPT_BYTES], recent[-_KEPT_BYTES:]
     return _new(Thread, (*thread[:5], place, earlier, recent))
+
+
+def _is_quoting(thread: Thread) -> bool:
+    return any(way.node.part is Read.JSON_VALUE for way in thread.node.readings if not way.steps) and is_in_string(
+        thread
+    )
 
 
 def _has_left_value(place: Any) -> bool:

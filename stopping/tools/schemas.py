@@ -87,7 +87,8 @@ def compile_tool(tools: Tools, index: int) -> CompiledTool:
         if not tools.enforces(tool):
             return CompiledTool(tool.name, *_types(reader))
         is_sorted = tools.syntax in SYNTAXES and SYNTAXES[tools.syntax].sorts_keys
-        source = json.dumps(_as_object(reader.root), sort_keys=is_sorted)
+        source = json.dumps(_as_object(reader.root))
+        source = json.dumps(json.loads(source, object_pairs_hook=_in_order)) if is_sorted else source
         rules, warnings = _build(source) if tool.strict else _build_what_can_be(source)
     return CompiledTool(tool.name, *_types(reader), rules, warnings)
 
@@ -133,6 +134,11 @@ def _read(tool: Tool) -> SchemaReader:
     if "object" not in keywords.types((reader.root,)):
         raise FormatError("its type must be object, since arguments have names: make the value one of its properties")
     return reader
+
+
+def _in_order(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """As Jinja's dictsort has them."""
+    return dict(sorted(pairs, key=lambda pair: pair[0].lower()))
 
 
 def _as_object(root: Any) -> Keywords:

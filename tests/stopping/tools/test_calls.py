@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -300,3 +301,83 @@ def test_in_markup_an_enforced_call_cannot_close_without_a_required_argument():
     played = play(xml(), "qwen-xml", bytewise, enforce=True, max_tokens=len(xml()))
     assert played.calls == ()
     assert "<parameter=city" in played.finish.cut_call.text
+
+
+def test_a_call_to_a_function_is_not_taken_for_a_trace_that_would_eat_the_reserve():
+    reasoning = replace(HARMONY, answer_reserve=30)
+    played = play(f"{HARMONY.open}Hm.<|end|><|start|>assistant{TO_WX}", "gpt-oss", reasoning=reasoning, max_tokens=50)
+    assert (made(played), played.text) == ([IN_OSLO], "")
+
+
+def test_a_model_whose_trace_was_cut_may_call_but_cannot_go_on_thinking():
+    start, reasoning = f"{HARMONY.open}a b<|start|>assistant", replace(HARMONY, max_tokens=1)
+    assert made(play(start + TO_WX, "gpt-oss", markers=HARMONY.close, reasoning=reasoning)) == [IN_OSLO]
+    script = Script(start + HARMONY.open + "x " * 20, "gpt-oss", markers=HARMONY.close)
+    played = script.play(reasoning=reasoning)
+    assert (played.reasoning_text.strip(), played.text.split()[-1]) == ("a", "x")
+
+
+def test_arguments_may_come_before_the_name_only_if_that_leaves_every_name_open():
+    said = '<tool_call>{"arguments": {"path": "/a"}, "name": "read"}</tool_call>'
+    assert made(play(said, tools=[Tool("rm"), Tool("read")])) == [("read", {"path": "/a"})]
+    played = play(said, cut=bytewise, tools=[Tool("rm"), Tool("read", strict=True)], max_tokens=20)
+    assert played.finish.cut_call.text.startswith('<tool_call>{"name"')
+
+
+@pytest.mark.parametrize("format", [OBJECT, Format("regex", ".{12,13}")])
+def test_a_document_follows_an_empty_list_of_calls(format):
+    played = play('<tool_call>[]</tool_call>{"a": "hello"}', "json-array", bytewise, format=format)
+    assert played.text == '{"a": "hello"}'[: 14 if format is OBJECT else 13]
+
+
+def test_time_ends_a_trace_before_a_required_call_even_beside_a_format():
+    script = Script("<think>a b")
+    generation = script.begin(choice="required", format=OBJECT, reasoning=THINK, land_on_time=True)
+    generation.advance(ids(script.model, script.pieces))
+    assert generation.time_allows(0).finish.reason is Reason.TIME
+
+
+def test_text_that_was_held_for_a_trace_cannot_carry_a_call_past_its_checks():
+    assert play("<" + OSLO, reasoning=THINK, choice="none").calls == ()
+    assert play("Hi <tool_call>oops", cut=whole, reasoning=THINK).text == "~"
+
+
+def test_a_call_that_closes_with_its_last_value_open_does_not_swallow_the_next():
+    said = xml(city="Oslo").replace("</parameter>\n", "") + "\n" + xml(city="Rome")
+    assert made(play(said, "qwen-xml")) == [IN_OSLO, IN_ROME]
+
+
+def test_a_marker_within_the_quotes_of_a_json_value_is_text():
+    value = {"a": "x</arg_value></tool_call>y"}
+    played = play(f"<tool_call>wx<arg_key>extra</arg_key><arg_value>{json.dumps(value)}</arg_value></tool_call>", "glm")
+    assert (made(played), played.text) == ([("wx", {"extra": value})], "")
+
+
+def test_min_tokens_cannot_keep_a_call_from_closing():
+    script = Script("<|tool_call>call:wx_time{}<tool_call|> a b c", "gemma4")
+    played = script.play(stop_token_ids=ids(script.model, [b"<tool_call|>"]), min_tokens=8)
+    assert (made(played), played.text) == ([("wx_time", {})], " a b c")
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_a_stop_that_spells_a_special_token_works_right_after_a_call(choice):
+    played = play(f"{OSLO}<|result|>\n{ROME}", stop_strings=["<|result|>"], choice=choice)
+    assert (made(played), played.finish.reason) == ([IN_OSLO], Reason.STOP_STRING)
+
+
+def test_a_marker_that_a_trace_only_mentions_hides_no_call_in_the_same_token():
+    script = Script("I use the <tool_call> tag.\n" + OSLO, cut=lambda data: [data[:21], data[21:]], prompt="<think>")
+    assert made(script.play(reasoning=THINK)) == [IN_OSLO]
+
+
+def test_pythons_escapes_keep_their_meaning():
+    assert made(play(r"""[wx(city='\d\x41\'\n\/')]""", "llama4")) == [("wx", {"city": "\\dA'\n\\/"})]
+
+
+def test_a_valid_token_that_json_would_escape_is_allowed_in_a_patterned_string():
+    words = [f"w{number}".encode() for number in range(1600)]
+    tool = Tool("wx", '{"properties": {"city": {"type": "string", "pattern": "^[^/]+$"}}}')
+    script = Script(
+        xml(city='a "b" c') + " ".join(map(bytes.decode, words)), "qwen-xml", re.compile(rb' "|\s|[^\s"]+|"').findall
+    )
+    assert made(script.play(tools=[tool], choice="required")) == [("wx", {"city": 'a "b" c'})]

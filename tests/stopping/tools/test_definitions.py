@@ -84,6 +84,6 @@ def test_an_enforced_tool_with_an_empty_list_of_properties_takes_nothing():
 
 
 def test_gemmas_required_arguments_come_in_the_alphabetical_order_that_it_was_taught():
-    schema = json.dumps({"properties": {"z": {}, "a": {}}, "required": ["z", "a"]})
+    schema = json.dumps({"properties": {"Z": {}, "a": {}}, "required": ["Z", "a"]})
     tools = Tools([Tool("f", schema)], choice="required", syntax="gemma4")
-    assert read_calls("gemma4", "<|tool_call>call:f{a:1,z:2}<tool_call|>", tools) == [("f", '{"a":1,"z":2}')]
+    assert read_calls("gemma4", "<|tool_call>call:f{a:1,Z:2}<tool_call|>", tools) == [("f", '{"a":1,"Z":2}')]
