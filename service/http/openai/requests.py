@@ -17,6 +17,7 @@ from service.http.translating.formats import read_format, read_typed_format
 from service.http.translating.models import read_model
 from service.http.translating.prompts import read_resume_token
 from service.http.translating.rules import read_options, read_stop, read_thinking_budget
+from service.http.translating.thinking import read_reasoning
 from service.http.translating.translation import Translation
 from service.model.loaded import LoadedModel
 from stopline.v1 import generation_pb2 as pb
@@ -82,7 +83,8 @@ def read_request(
     rules = into.rules
     model = read_model(body, models)
     into.names["stopping.max_tokens"] = _read_budget(body, rules)
-    read_options(body, into)
+    read_options(body, into, but=("reasoning",))
+    _read_reasoning(body, into)
     read_stop(body, into)
     read_thinking_budget(body, into, thinks=loaded.markers is not None)
     read_format(body, into, read_typed_format(body, "response_format", within="json_schema"), lands=not strict)
@@ -119,6 +121,15 @@ def _multiply(rules: pb.Start, inputs: list[pb.Start], n: int, most: int) -> tup
         if rules.sampling.HasField("seed"):
             start.sampling.seed = (rules.sampling.seed + index % n) % 2**64
     return tuple(starts)
+
+
+def _read_reasoning(body: Fields, into: Translation) -> None:
+    """Even an empty object turns on the reading of a trace. One that only asks for a summary does not."""
+    if "reasoning" in body:
+        given = body.take_object("reasoning")
+        if read_reasoning(given, into) is None:
+            into.rules.reasoning.SetInParent()
+        given.refuse_the_rest()
 
 
 def _read_budget(body: Fields, start: pb.Start) -> str:

@@ -17,10 +17,9 @@ from service.http.translating.models import read_model
 from service.http.translating.prompts import read_resume_token, read_template_options, verbosity_variables
 from service.http.translating.rules import read_options, read_stop, read_thinking_budget
 from service.http.translating.single import SingleRequest
-from service.http.translating.thinking import set_effort
+from service.http.translating.thinking import read_reasoning, set_effort
 from service.http.translating.translation import Translation
 from service.model.loaded import LoadedModel
-from stopline.v1 import generation_pb2 as pb
 
 _HARMLESS = {
     **dict.fromkeys(("user", "client_metadata", "service_tier", "stream_options"), ANY),
@@ -78,15 +77,10 @@ def read_request(body: Fields, loaded: LoadedModel, models: Collection[str]) -> 
 
 
 def _read_reasoning(given: Fields, into: Translation) -> Json:
-    """One object holds OpenAI's fields and stopline's. Only the second kind turns on the reading of a trace."""
-    for key in pb.Reasoning.DESCRIPTOR.fields_by_name:
-        given.take_into(key, into.rules, f"reasoning.{key}")
-    for key in ("summary", "generate_summary"):
-        if given.take(key, str):
-            into.warnings.append(f"{given.name(key)} does nothing: a reasoning item has the whole trace as its content")
-    effort = given.take("effort", str)
+    """Only stopline's own fields turn on the reading of a trace."""
+    summary, effort = read_reasoning(given, into), given.take("effort", str)
     given.refuse_the_rest({"context": ("auto", "all_turns"), "mode": ("standard",)})
-    return {"effort": effort, "summary": None}
+    return {"effort": effort, "summary": summary}
 
 
 def _read_format(text: Fields, body: Fields, into: Translation) -> Json:

@@ -3,8 +3,25 @@
 from __future__ import annotations
 
 from service.http.errors import refuse
-from service.http.fields import shown
+from service.http.fields import Fields, shown
 from service.http.translating.translation import Translation
+from stopline.v1 import generation_pb2 as pb
+
+_SUMMARIES = ("auto", "concise", "detailed")
+
+
+def read_reasoning(given: Fields, into: Translation) -> str | None:
+    """OpenAI's `reasoning` object also holds stopline's fields. Returns the kind of summary that it asks for."""
+    for key in pb.Reasoning.DESCRIPTOR.fields_by_name:
+        given.take_into(key, into.rules, f"reasoning.{key}")
+    wanted = None
+    for key in ("generate_summary", "summary"):
+        if summary := given.take(key, str):
+            if summary not in _SUMMARIES:
+                raise refuse(given.name(key), f"is {shown(summary)} but must be auto, concise or detailed")
+            into.warnings.append(f"{given.name(key)} does nothing, since the reply has the whole trace")
+            wanted = summary
+    return wanted
 
 
 def set_thinking_option(into: Translation, path: str, value: bool | int | str, name: str) -> None:

@@ -172,3 +172,9 @@ def test_a_resume_may_repeat_a_thinking_budget_that_did_nothing(loaded):
     request = read(replace(loaded, markers=None), resume_token="AA==", thinking_token_budget=5)
     assert request.starts == (pb.Start(resume_token=b"\0"),)
     assert "resume_token carries" in request.translation.warnings[0]
+
+
+def test_a_summary_of_the_trace_gets_a_warning_and_turns_nothing_on(loaded):
+    request = read(loaded, prompt="a", reasoning={"summary": "auto"})
+    assert request.starts == (pb.Start(prompt="a"),)
+    assert request.translation.warnings == ["reasoning.summary does nothing, since the reply has the whole trace"]

@@ -6,7 +6,7 @@ import pytest
 
 from service.http.responses import Responses
 from stopline.v1 import generation_pb2 as pb
-from tests.service.http.single import ONE_SYSTEM_TEMPLATE, SCHEMA, Caller, turns, with_template
+from tests.service.http.single import ONE_SYSTEM_TEMPLATE, SCHEMA, Caller, finish, turns, with_template
 
 WX = {"type": "function", "name": "wx", "parameters": SCHEMA}
 SPACE = {"type": "namespace", "name": "geo", "description": "Maps.", "tools": [WX, WX | {"name": "sun"}]}
@@ -118,6 +118,12 @@ def test_stoplines_rules_are_extra_fields_and_share_the_reasoning_object(caller)
 def test_what_does_nothing_gets_a_warning(caller):
     warnings = caller.warnings(store=True, reasoning={"summary": "auto"}, text={"verbosity": "low"})
     assert sorted(warning.split()[0] for warning in warnings) == ["reasoning.summary", "store", "text.verbosity"]
+
+
+def test_a_response_repeats_the_summary_that_was_asked_for(caller):
+    reply = caller.whole(pb.Delta(text="a"), finish(), reasoning={"generate_summary": "concise"})
+    assert reply["reasoning"] == {"effort": None, "summary": "concise"}
+    assert caller.error(reasoning={"summary": "brief"}).field == "reasoning.summary"
 
 
 @pytest.mark.parametrize(
