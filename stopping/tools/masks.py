@@ -1,16 +1,19 @@
 """Which tokens a reader would take next.
 
 Markup leaves few choices, and those are found exactly, by walking the vocabulary in byte order with the reader itself.
-Within JSON or free text that would take far longer than a step. There the mask is llguidance's for the JSON so far, or
-allows everything, and so may allow a token that the reader refuses. A model seldom wants one: see `Masks.narrowed`.
+Among values that would take far longer than a step. There the walk is cut short, or the mask is llguidance's for the
+JSON so far, or allows everything. So it may allow a token that the reader refuses, though a model seldom wants one: see
+`Masks.narrowed`.
 """
 
 from __future__ import annotations
 
 import re
 from bisect import bisect_left
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Set
 from functools import lru_cache
+from heapq import heappop, heappush
+from math import inf
 
 import numpy as np
 from llguidance import LLMatcher
@@ -18,7 +21,7 @@ from numpy.typing import NDArray
 
 from stopping.formats import FormatVocabulary
 from stopping.formats.memo import Memo
-from stopping.formats.states import Done
+from stopping.formats.states import Done, InKey, InScalar
 from stopping.tools.patterns import Read
 from stopping.tools.program import FIRST_SPECIAL, FreeText
 from stopping.tools.reader import Arguments, Mode, Reader, State, Thread, is_in_string
@@ -27,6 +30,9 @@ Bits = NDArray[np.uint8]
 
 # Where the JSON allows no more tokens than this, the reader can be asked about them all.
 _FEW_TOKENS = 1500
+# How many starts of tokens are gone on from, for a mask that serves only once. Plain markup needs fewer.
+_EFFORT = 24
+_EVERY_BYTE, _BETWEEN_VALUES = frozenset(range(256)), frozenset(b'{}[],:" \t\n\r-0123456789tfn')
 _DOUBTFUL = re.compile(rb"""[\x00-\x1f"\\<>']""")
 # Markup is the same in every call, so its masks are kept, up to this many bytes.
 _KNOWN: Memo[Bits] = Memo(len, 32 << 20)
@@ -43,6 +49,7 @@ class _Tokens:
         self.doubtful = self.bits([token for piece, token in ordered if _DOUBTFUL.search(piece)])
         self.blank = self.bits([token for piece, token in ordered if piece.isspace()])
         self.everything = self.bits(list(range(vocabulary.end)))
+        self.branches = lru_cache(maxsize=4096)(self._branches)
 
     def bits(self, tokens: list[int]) -> Bits:
         flags = np.zeros(self._size, np.bool_)
@@ -52,6 +59,15 @@ class _Tokens:
     def end_of(self, start: bytes, low: int, high: int) -> int:
         """Where the tokens that begin with `start` end. No token holds the byte 0xFF."""
         return bisect_left(self.pieces, start + b"\xff", low, high)
+
+    def _branches(self, start: bytes, low: int, high: int) -> dict[int, tuple[int, int]]:
+        """By the byte after `start`, where its tokens lie. All in the range are longer than `start`."""
+        found = {}
+        while low < high:
+            longer = self.pieces[low][: len(start) + 1]
+            end = self.end_of(longer, low, high)
+            found[longer[-1]], low = (low, end), end
+        return found
 
 
 _tokens_of = lru_cache(maxsize=4)(_Tokens)
@@ -73,14 +89,14 @@ class Masks:
         state = State(Mode.BOUND, state.threads)
         keys = tuple(map(_key, state.threads))
         if None in keys or any(self._wide(state)):
-            return self._find(state)
-        return _KNOWN.get((self._reader.identity, keys), lambda: self._find(state))
+            return self._find(state, _EFFORT)
+        return _KNOWN.get((self._reader.identity, keys), lambda: self._find(state, inf))
 
     def narrowed(self, mask: Bits, state: State, token: int, thorough: bool) -> Bits:
         """`mask` without a token that was refused and those that begin with the same fault, or without all faults."""
         reader, tokens, piece = self._reader, self._tokens, self._vocabulary.pieces[token]
         if thorough and state.mode is Mode.BOUND:
-            mask = mask & (self._walk(state, exact=True) | ~self._vocabulary.usable)
+            mask = mask & (self._walk(state) | ~self._vocabulary.usable)
         refused, place = [token], state
         for length, byte in enumerate(piece, 1):
             if (following := reader.step(place, byte)) is None or not reader.can_close(place := following):
@@ -89,12 +105,12 @@ class Masks:
                 break
         return mask & ~tokens.bits(refused)
 
-    def _find(self, state: State) -> Bits:
+    def _find(self, state: State, effort: float) -> Bits:
         reader, vocabulary, wide = self._reader, self._vocabulary, list(self._wide(state))
         markup = [t for t in reader.program.specials if reader.step(state, FIRST_SPECIAL + t)]
         bits = self._tokens.bits(markup)
         if not wide:
-            return bits | self._walk(state, exact=True)
+            return bits | self._walk(state, effort)
         (thread, part), *others = wide
         is_text = isinstance(part, FreeText)
         if (is_text and not (thread.arguments and thread.arguments.tool.enforced)) or others:
@@ -105,9 +121,9 @@ class Masks:
         if part is Read.JSON:
             return bits | allowed
         if not is_free and int.from_bytes(allowed.tobytes()).bit_count() <= _FEW_TOKENS:
-            return bits | self._walk(state, exact=True)
+            return bits | self._walk(state, effort)
         bits |= allowed | self._tokens.doubtful
-        return bits if is_free and is_text else bits | self._walk(state, exact=False)
+        return bits if is_free and is_text else bits | self._walk(state, effort, only_markup=True)
 
     def _wide(self, state: State) -> Iterator[tuple[Thread, Read | FreeText]]:
         """The ways on in which most tokens may be allowed."""
@@ -118,41 +134,51 @@ class Masks:
                     assert isinstance(part, Read | FreeText)
                     yield ready, part
 
-    def _walk(self, state: State, exact: bool) -> Bits:
-        """The tokens that the reader takes. Unless this is `exact`, only those that begin with markup."""
+    def _walk(self, state: State, effort: float = inf, only_markup: bool = False) -> Bits:
+        """The tokens that the reader takes, or with `only_markup` those of them that begin with markup.
+
+        The start that most tokens share is judged first. Once `effort` is spent, each start that has passed so far
+        lets all its tokens in.
+        """
         reader, tokens, found = self._reader, self._tokens, list[int]()
-        todo = [(state, b"", 0, len(tokens.pieces))]
+        todo = [(0, b"", state, 0, len(tokens.pieces))]
         while todo:
-            state, start, low, high = todo.pop()
-            if state.mode is not Mode.BOUND:
+            _, start, state, low, high = heappop(todo)
+            if state.mode is not Mode.BOUND or effort <= 0:
                 found += tokens.ids[low:high]
                 continue
             while low < high and tokens.pieces[low] == start:
                 found.append(tokens.ids[low])
                 low += 1
-            hopeful = self._next_bytes(state, or_any=exact or bool(start)) if low < high else set()
-            while low < high and hopeful != set():
-                longer = tokens.pieces[low][: len(start) + 1]
-                end = tokens.end_of(longer, low, high)
-                if (hopeful is None or longer[-1] in hopeful) and (following := reader.step(state, longer[-1])):
-                    todo.append((following, longer, low, end))
-                low = end
-            # A space begins half of all tokens, and the wide part of the mask has them already.
-            if not exact and not start:
-                todo = [item for item in todo if item[1] != b" "]
+            if low == high:
+                continue
+            if only_markup and not start:
+                # A space begins half of all tokens, and the wide part of the mask has them already.
+                hopeful = self._next_bytes(state, only_markup=True) - {ord(" ")}
+            else:
+                hopeful = self._next_bytes(state)
+            effort -= 1
+            branches = tokens.branches(start, low, high)
+            for byte in branches.keys() & hopeful:
+                if following := reader.step(state, byte):
+                    low, high = branches[byte]
+                    heappush(todo, (low - high, start + bytes((byte,)), following, low, high))
         return tokens.bits(found)
 
-    def _next_bytes(self, state: State, or_any: bool) -> set[int] | None:
-        """The bytes that markup could go on with. With `or_any`, None if something else could take others."""
+    def _next_bytes(self, state: State, only_markup: bool = False) -> Set[int]:
+        """At least the bytes that the reader takes next."""
         found: set[int] = set()
         for thread in state.threads:
             for steps, node in thread.node.readings:
                 if node.part is Read.NAME:
                     found |= self._reader.name_bytes(thread)
-                elif node.symbols is None and or_any:
-                    return None
-                elif node.symbols and not node.symbols <= found and self._reader.take(steps, thread):
-                    found |= node.symbols
+                elif node.symbols is not None:
+                    if not node.symbols <= found and self._reader.take(steps, thread):
+                        found |= node.symbols
+                elif not only_markup and (ready := self._reader.take(steps, thread)):
+                    if isinstance(node.part, FreeText) or isinstance(ready.place, InScalar | InKey):
+                        return _EVERY_BYTE
+                    found |= _BETWEEN_VALUES
         return found
 
     def _json_mask(self, thread: Thread) -> Bits:

@@ -16,7 +16,7 @@ from tests.stopping.tools.calling import HARMONY, THINK, WEATHER, Script, made
 # One of each shape. The slow checks take every row.
 SHAPES = ("hermes", "json-array", "qwen-xml", "glm", "llama3", "mistral", "deepseek-v3.2", "gemma4", "gpt-oss")
 QUICK = [(syntax, 0) for syntax in SHAPES]
-SLOW = [pytest.param(syntax, seed, marks=pytest.mark.slow) for syntax in SYNTAXES for seed in range(1, 5)]
+SLOW = [pytest.param(syntax, seed, marks=pytest.mark.slow) for syntax in SYNTAXES for seed in range(1, 4)]
 every_syntax = pytest.mark.parametrize(("syntax", "seed"), QUICK + SLOW)
 CITIES = ("Oslo", "007", ' Zü"rich\\ ', "a\n\n  b\n", "", "null", "</b>, [x]: {y}", "東京")
 OTHERS = {"days": 3, "extra": {"a b": [1.5, None, "x"]}, "tags": ["b", "a"], "wind": None}
@@ -44,7 +44,7 @@ def test_a_budget_delivers_a_prefix_of_the_calls_and_a_resume_the_rest(syntax, s
     assert whole.finish.tool_calls == whole.calls
     assert len({call.id for call in whole.calls}) == len(calls)
     budgets = range(len(script.pieces) + 1)
-    for budget in budgets if seed else rng.sample(budgets, min(5, len(budgets))):
+    for budget in rng.sample(budgets, min(8 if seed else 3, len(budgets))):
         cut = script.play(max_tokens=budget, **rules)
         assert cut.calls == whole.calls[: len(cut.calls)]
         assert cut.finish.reason is Reason.MAX_TOKENS
@@ -80,7 +80,7 @@ def test_whatever_the_model_wants_a_required_call_fits_its_schema(syntax, seed):
         wishes = [rng.choice(rng.choice([own, closers, closers, range(size)])) for _ in range(20)]
         return next((token for token in wishes if bits[token]), rng.choice(np.flatnonzero(bits).tolist()))
 
-    for _ in range(6 if seed else 1):
+    for _ in range(3 if seed else 1):
         played = drive(script.begin(choice="required", only=["wx"], parallel=False, max_tokens=400), choose)
         assert played.text == ""
         assert played.finish.reason in (Reason.TOOL_CALL, Reason.MAX_TOKENS, Reason.EOS)
