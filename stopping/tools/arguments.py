@@ -68,9 +68,8 @@ class Markup:
         until += [self.close + gap + follow for gap in ("", "\n") for follow in follows]
         text = (_QUOTE, Text(tuple(until), close), _QUOTE)
         key = (Text(), Repeat((_ENTITIES, Mark.DECIDED, Text())) if self.escapes_keys else ())
-        ending = (Say("}"), end)
         # A model that closes its call on lines of its own, or as its turn ends, has finished the last value too.
-        left_open = either((maybe("\n"), ending, Read.END_TOKEN), *[(Say("}"), "\n" + spell(end))] * self.own_line)
+        left_open = (Say("}"), either((maybe("\n"), end, Read.END_TOKEN), *["\n" + spell(end)] * self.own_line))
         # Models forget the close marker. A line that opens another of the tool's own arguments is no value's text.
         next_line = (Do.UNENFORCED, Do.MEMBER, "\n" + self.key_open, Text((">", "\n")), Say('": '), Do.AWAITED)
         argument = (
@@ -78,7 +77,7 @@ class Markup:
             Repeat((next_line, self._value(text))) if self.own_line else (),
             either(close, self.close, (left_open, Mark.CLOSED, Mark.OVER)),
         )
-        return Arguments((Do.BEGIN, Say("{"), Repeat(argument)), self._write), self.gap, ending
+        return Arguments((Do.BEGIN, Say("{"), Repeat(argument)), self._write), self.gap, Say("}"), end
 
     def _value(self, text: Part) -> Part:
         others = [(IfType(name), SPACE, Copy(first), Read.JSON_VALUE) for name, first in _FIRST_CHARACTERS.items()]

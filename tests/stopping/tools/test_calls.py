@@ -381,3 +381,8 @@ def test_a_valid_token_that_json_would_escape_is_allowed_in_a_patterned_string()
         xml(city='a "b" c') + " ".join(map(bytes.decode, words)), "qwen-xml", re.compile(rb' "|\s|[^\s"]+|"').findall
     )
     assert made(script.play(tools=[tool], choice="required")) == [("wx", {"city": 'a "b" c'})]
+
+
+def test_a_call_that_lacks_a_required_argument_cannot_begin_to_close_after_a_word_of_pythons():
+    played = play("<function=wx><parameter=wind>True\n</function>", "seed", choice="required", max_tokens=12)
+    assert played.finish.cut_call.text.startswith("<function=wx><parameter=wind>True<")
