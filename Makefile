@@ -6,6 +6,7 @@ TOOLS := .tools
 GHZ := $(TOOLS)/bin/ghz
 GRPCURL := $(TOOLS)/bin/grpcurl
 LM_EVAL := $(TOOLS)/lm-eval/bin/lm_eval
+CLIENTS := $(TOOLS)/clients/bin/llm-comply
 BASELINE := protos/baseline.binpb
 # The newest Python for which every dependency has wheels.
 NEWEST_PYTHON ?= 3.15
@@ -77,7 +78,7 @@ $(GHZ):
 	$(call need,go,ghz)
 	GOBIN="$(abspath $(@D))" go install github.com/bojand/ghz/cmd/ghz@v0.121.0
 
-ecosystem-tools: $(GRPCURL) $(LM_EVAL)
+ecosystem-tools: $(GRPCURL) $(LM_EVAL) $(CLIENTS)
 
 $(GRPCURL):
 	$(call need,go,grpcurl)
@@ -87,6 +88,12 @@ $(GRPCURL):
 $(LM_EVAL):
 	$(PYTHON) -m venv --clear $(TOOLS)/lm-eval
 	$(@D)/python -m pip install --quiet 'lm-eval[api]==0.4.13' transformers
+
+# The libraries that agents are written with. A changed pin installs them again.
+$(CLIENTS): tests/ecosystem/outside_clients.txt
+	test -x $(@D)/python || $(PYTHON) -m venv $(TOOLS)/clients
+	$(@D)/python -m pip install --quiet --requirement $<
+	touch $@
 
 deployment-tools: $(TOOLS)/kubernetes/bin/kube-apiserver $(TOOLS)/bin/promtool $(TOOLS)/crds
 

@@ -174,6 +174,14 @@ def test_the_manuals_agent_loop_runs_each_call_and_raises_at_a_cut(server, capsy
         run_python(loop.replace("200", str(INSIDE_THE_SECOND)), server)
 
 
+def test_the_manuals_loop_for_openais_sdk_runs_no_call_of_a_cut_turn(server, capsys):
+    loop = examples("docs/tools.md", "python")["An agent's loop"]
+    for budget, results, printed in [(200, 2, "stop It rains.\n"), (INSIDE_THE_SECOND, 0, "length Let 😀 look.\n")]:
+        names = run_python(loop.replace("200", str(budget)), server)
+        names["client"].close()
+        assert (len(names["messages"][2:]), capsys.readouterr().out) == (results, printed)
+
+
 def test_the_manuals_command_writes_a_line_for_each_call(server, tmp_path):
     status, notes = run_shell(examples("docs/command-line.md", "sh")["Tools"], server, tmp_path)
     calls = lines(Path("calls.jsonl").read_text())
