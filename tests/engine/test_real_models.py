@@ -28,7 +28,8 @@ COUNT = 24
 
 
 @pytest.mark.parametrize(
-    ("name", "backend"), [(SMOL, "kernels"), (GPT2, "torch"), pytest.param(SMOL, "torch", marks=pytest.mark.slow)]
+    ("name", "backend"),
+    [(SMOL, "kernels"), *(pytest.param(name, "torch", marks=pytest.mark.slow) for name in (GPT2, SMOL))],
 )
 def test_greedy_tokens_are_transformers_alone_and_in_a_busy_batch(name, backend):
     folder = folder_of(name, *WEIGHTS)
