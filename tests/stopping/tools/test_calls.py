@@ -386,3 +386,11 @@ def test_a_valid_token_that_json_would_escape_is_allowed_in_a_patterned_string()
 def test_a_call_that_lacks_a_required_argument_cannot_begin_to_close_after_a_word_of_pythons():
     played = play("<function=wx><parameter=wind>True\n</function>", "seed", choice="required", max_tokens=12)
     assert played.finish.cut_call.text.startswith("<function=wx><parameter=wind>True<")
+
+
+def test_a_draft_stops_before_the_token_that_closes_a_call_so_that_no_row_follows_the_last():
+    script = Script('<tool_call>[{"name": "wx", "arguments": {}}, {"name": "wx"', "json-array", bytewise)
+    tokens, opened = ids(script.model, script.pieces), len('<tool_call>[{"name": "wx", "arguments": ')
+    generation = script.begin(parallel=False)
+    generation.advance(tokens[:opened])
+    assert generation.look_ahead(tokens[opened:], 8)[0] == tokens[opened : opened + len("{}")]
