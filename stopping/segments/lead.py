@@ -103,6 +103,10 @@ class Lead(Guide):
         needed = self.tokens_to_answer(b"")
         return self._gap is not None and needed is not None and self._gap.has_room(self._output.left - needed)
 
+    def is_crowded_out(self) -> bool:
+        """Whether white space has taken the room of a header. A replay cannot tell, as it has no budget."""
+        return bool(self.space) and not (self.said or self._output.wrapping_up or self._waits(self._output.left))
+
     def admits(self, said: bytes, hidden: bool = False) -> bool:
         """Whether the next token may bring the lead to `said`, given the format and the room that it needs."""
         gap, left, text = self._gap, self._output.left - 1, said.lstrip()

@@ -167,6 +167,8 @@ class Segments(Guide):
             maker.keep_room(needed)
             if isinstance(guide, Lead) and not (output.tokens or output.forced or guide.has_room()):
                 self._bar_headers()
+            elif isinstance(guide, Lead) and not output.forced and guide.is_crowded_out():
+                self._cross(guide.give_up())
         if (needed := self.room_to_close()) > output.left:
             raise invalid(
                 format.field,

@@ -98,7 +98,7 @@ def whole(played):
     return played.tokens, played.text, played.reasoning_text, finish
 
 
-@pytest.mark.parametrize("seeds", SWEEPS)
+@pytest.mark.parametrize("seeds", [*SWEEPS, pytest.param([2233], id="white space has taken a header's room")])
 def test_resuming_after_every_shutdown_gives_the_undisturbed_answer(seeds):
     for case in cases(seeds):
         rng, expected = random.Random(case.seed), drive(case.begin(), case.choose, dict(case.steers))
