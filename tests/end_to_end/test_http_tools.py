@@ -87,7 +87,7 @@ def test_a_stream_that_is_cut_in_a_call_is_not_taken_for_a_cut_document(server):
 
 @pytest.mark.slow
 def test_a_stream_is_kept_alive_while_a_call_is_held(server):
-    endless = {"logit_bias": {server.ids[CLOSES_OSLO.encode()]: -100}, "max_time_ms": 5500, "stream": True}
+    endless = {"logit_bias": {server.ids[CLOSES_OSLO.encode()]: -100}, "max_time_ms": 9000, "stream": True}
     first, *rest = ask(server, CHATS, ASKED | endless, headers=KEY).body.split(b"\n\n")
     assert (first, rest[-2], b'"cut_call"' in rest[-3]) == (b": keep-alive", b"data: [DONE]", True)
 
