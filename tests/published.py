@@ -14,5 +14,5 @@ def folder_of(name, *files):
     return folder
 
 
-def smol_folder():
-    return folder_of(SMOL, *WEIGHTS, "generation_config.json", "tokenizer_config.json", "special_tokens_map.json")
+def smol_folder(name=SMOL):
+    return folder_of(name, *WEIGHTS, "generation_config.json", "tokenizer_config.json", "special_tokens_map.json")

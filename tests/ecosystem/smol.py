@@ -2,12 +2,11 @@
 
 import json
 
-from tests.published import WEIGHTS, folder_of
+from tests.published import smol_folder
 
 
 def published_smol(size):
-    files = (*WEIGHTS, "generation_config.json", "tokenizer_config.json", "special_tokens_map.json")
-    return folder_of(f"HuggingFaceTB/SmolLM2-{size}-Instruct", *files)
+    return smol_folder(f"HuggingFaceTB/SmolLM2-{size}-Instruct")
 
 
 def greedy_smol(size, folder):
