@@ -13,7 +13,7 @@ import trio
 from actors.messages import Admit, Extend, FromBatcher, Grant, Load, Pause, Release, ToBatcher
 from actors.runtime import Closed, Handle
 from actors.wire import BadFrame
-from engine.interface import Failed, Sampled, Sampling, Scoring
+from engine.interface import Failed, Sampled, Sampling, Scoring, Standing
 from stopping import Constraint
 
 
@@ -42,11 +42,12 @@ class Link:
         sampling: Sampling,
         scoring: Scoring,
         salt: bytes = b"",
+        standing: Standing = Standing(),  # noqa: B008
     ) -> Lease:
         """Give a request a place in the engine. The replies go to `owner`, which must always have room for two."""
         lease = Lease(self, next(self._ids), owner, len(tokens))
         self._leases[lease.request] = lease
-        self._send(Admit(lease.request, tokens, prompt_length, sampling, scoring, salt))
+        self._send(Admit(lease.request, tokens, prompt_length, sampling, scoring, salt, standing))
         return lease
 
     async def run(

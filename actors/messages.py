@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from engine.interface import Capabilities, Constraint, Failed, Sampled, Sampling, Scoring
+from engine.interface import Capabilities, Constraint, Failed, Sampled, Sampling, Scoring, Standing
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +26,7 @@ class Admit:
     scoring: Scoring
     # Only requests with the same salt share a cached prefix.
     salt: bytes
+    standing: Standing
 
 
 @dataclass(frozen=True, slots=True)

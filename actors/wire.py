@@ -11,7 +11,7 @@ import msgpack
 import trio
 
 from actors.messages import Admit, Grant, Message, Ready
-from engine.interface import Capabilities, Constraint, Sampled, Sampling, Score, Scoring
+from engine.interface import Capabilities, Constraint, Sampled, Sampling, Score, Scoring, Standing
 
 MAX_FRAME_BYTES = 1 << 30
 READ_BYTES = 1 << 16
@@ -25,8 +25,10 @@ class BadFrame(Exception):
     pass
 
 
-def _admit(request: int, tokens: Any, prompt_length: int, sampling: Any, scoring: Any, salt: bytes) -> Admit:
-    return Admit(request, tokens, prompt_length, Sampling(*sampling), Scoring(*scoring), salt)
+def _admit(
+    request: int, tokens: Any, prompt_length: int, sampling: Any, scoring: Any, salt: bytes, standing: Any
+) -> Admit:
+    return Admit(request, tokens, prompt_length, Sampling(*sampling), Scoring(*scoring), salt, Standing(*standing))
 
 
 def _grant(request: int, position: int, forced: Any, draft: Any, constraints: Any) -> Grant:

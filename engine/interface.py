@@ -52,6 +52,17 @@ class Scoring(NamedTuple):
     watched: tuple[int, ...] = ()
 
 
+class Standing(NamedTuple):
+    """What decides a request's turn."""
+
+    # Callers share the queue and the batch equally, by tokens.
+    caller: str = ""
+    # Among one caller's requests, the lower goes first.
+    priority: int = 0
+    # The choices of one HTTP request have the same number, and queue as one. 0 is a request on its own.
+    group: int = 0
+
+
 class Score(NamedTuple):
     """The model's own view of one position, before any penalty, bias, mask or temperature."""
 

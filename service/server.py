@@ -74,7 +74,7 @@ class _Server:
     def __init__(self, settings: Settings, nursery: trio.Nursery) -> None:
         self._settings, self._nursery = settings, nursery
         self._link, self._compiler = Link(), Compiler()
-        admission = Admission(settings.max_requests, settings.max_waiting_tokens)
+        admission = Admission(settings, self._link)
         self._metrics = Metrics(self._link, lambda: admission.waiting_tokens)
         self._records = Records(settings, self._metrics)
         self._dispatcher = Dispatcher(

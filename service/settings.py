@@ -148,6 +148,9 @@ class Settings:
 
     max_requests: int = _setting(2048, _count, "N", "calls that may be open at once")
     max_waiting_tokens: int = _setting(32_768, _count, "TOKENS", "prompt tokens that may wait for their first token")
+    max_wait: float | None = _setting(
+        None, some_seconds, "SECONDS", "refuse a call whose first token is expected to take longer"
+    )
     idle_timeout: float = _setting(
         30, some_seconds, "SECONDS", "the wait for a request, also on a kept HTTP connection"
     )

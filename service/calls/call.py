@@ -12,7 +12,7 @@ import trio
 
 from actors.request import INBOX_CAPACITY, Drained, End, RequestMessage, Steering
 from actors.runtime import Closed, Died, Handle, Inbox, mailbox
-from engine.interface import Sampled, Score
+from engine.interface import Sampled, Score, Standing
 from service.calls.replies import write_finish, write_logprobs, write_steer, write_tool_call
 from service.calls.validation import Request
 from service.errors import CallError, Status
@@ -34,9 +34,16 @@ class Call:
     """
 
     def __init__(
-        self, caller: Caller, operation: str, wake: Callable[[], None], stall_timeout: float | None, metrics: Metrics
+        self,
+        caller: Caller,
+        standing: Standing,
+        operation: str,
+        wake: Callable[[], None],
+        stall_timeout: float | None,
+        metrics: Metrics,
     ) -> None:
         self.id, self.caller, self.operation = secrets.token_hex(16), caller, operation
+        self.standing = standing
         self.arrived = time.monotonic()
         self.first_token_at: float | None = None
         self.started: pb.Started | None = None

@@ -15,6 +15,7 @@ from actors.closings import Closings
 from actors.drafter import Drafter
 from actors.link import Link
 from actors.request import ModelFault, RequestConfig, run_request
+from engine.interface import Standing
 from service.calls.admission import Admission
 from service.calls.call import Call
 from service.calls.counting import Counted, Counter
@@ -74,13 +75,11 @@ class Dispatcher:
     def serve(self, loaded: LoadedModel) -> None:
         self._loaded, self._refusal = loaded, None
 
-    def check_room(self, admitted: bool = False, calls: int = 1) -> None:
+    def check_room(self, caller: Caller, calls: int = 1) -> None:
         """Raises `CallError` if so many calls would be refused now, whatever they asked for."""
         if self._refusal:
             raise CallError(Status.UNAVAILABLE, self._refusal)
-        self._admission.check_calls(len(self._calls), calls)
-        if not admitted:
-            self._admission.check_tokens()
+        self._admission.check(caller.name, calls)
 
     def open(
         self,
@@ -90,6 +89,7 @@ class Dispatcher:
         streamed: bool,
         time_left: float | None = None,
         admitted: bool = False,
+        group: int = 0,
     ) -> Call:
         """Start a call, which the transport must `drop` in the end. May be used from asyncio code on this thread.
 
@@ -97,9 +97,18 @@ class Dispatcher:
         request whose first call has passed the limit on waiting tokens.
         """
         operation = "chat" if start.HasField("chat") else "text_completion"
-        call = Call(caller, operation, wake, self._stall_timeout if streamed else None, self._records.metrics)
+        call = Call(
+            caller,
+            Standing(caller.name, start.priority, group),
+            operation,
+            wake,
+            self._stall_timeout if streamed else None,
+            self._records.metrics,
+        )
         try:
-            self.check_room(admitted)
+            if self._refusal or not admitted:
+                self.check_room(caller)
+            self._admission.enter(call)
         except CallError as error:
             call.error = error
             self._record(call)
@@ -146,7 +155,7 @@ class Dispatcher:
         except Exception:
             call.fail(log_fault(call.id))
         finally:
-            self._admission.dequeue(call)
+            self._admission.leave(call)
             self._calls.remove(call)
             self._idle.set()
             self._record(call)
@@ -166,9 +175,7 @@ class Dispatcher:
         if request.rules.land_on_time and request.max_time is None and time_left is None:
             request = replace(request, warnings=(*request.warnings, _NO_TIME_LIMIT))
         tokens = request.tokens + request.replay.tokens if request.replay else request.tokens
-        if not admitted:
-            self._admission.check_tokens()
-        self._admission.enqueue(call, len(tokens))
+        self._admission.enqueue(call, len(tokens), request.rules.max_tokens, admitted)
         compiled = await self._compiler.compile(request.rules)
         begin = partial(_begin, request, tokens, loaded, compiled)
         generation, replayed, drafter = await here_or_in_thread(is_light, begin)
@@ -176,7 +183,9 @@ class Dispatcher:
         if call.over:
             return
         salt = f"{call.caller.name if call.caller.proven else ''}\0{request.cache_salt}".encode()
-        lease = self._link.lease(call.handle, tokens, len(request.prompt), request.sampling, request.scoring, salt)
+        lease = self._link.lease(
+            call.handle, tokens, len(request.prompt), request.sampling, request.scoring, salt, call.standing
+        )
         end_from, end_at = time_limits(request.max_time, time_left, generation.lands_on_time)
         config = RequestConfig(
             request.scoring,

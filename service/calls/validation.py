@@ -26,6 +26,7 @@ from stopping.errors import Field, Phrase, invalid
 MAX_MESSAGE_BYTES = 16 << 20
 MAX_TOP_LOGPROBS = 20
 MAX_SALT_LENGTH = 256
+MAX_PRIORITY = 100
 MAX_STEERS = 1000
 MAX_STEERS_A_SECOND = 100
 # The fields of Stopping that need a clock or a transport, and so are not among the library's Rules.
@@ -74,6 +75,7 @@ def read_request(start: pb.Start, loaded: LoadedModel) -> Request:
     rules, limits = _read_rules(start, reasoning, tools), start.stopping
     check_range("logprobs.top", start.logprobs.top, 0, MAX_TOP_LOGPROBS)
     check_range(Phrase("the length of ", Field("cache_salt")), len(start.cache_salt), 0, MAX_SALT_LENGTH)
+    check_range("priority", start.priority, -MAX_PRIORITY, MAX_PRIORITY)
     logprobs = start.HasField("logprobs")
     watched = tuple(loaded.model.end_tokens) if start.trace_eos else ()
     fails = limits.fail_on_truncation if limits.HasField("fail_on_truncation") else loaded.fail_on_truncation
@@ -82,6 +84,7 @@ def read_request(start: pb.Start, loaded: LoadedModel) -> Request:
     carried = pb.Start()
     carried.CopyFrom(start)
     carried.ClearField("replay")
+    carried.ClearField("priority")
     carried.tokens.ids[:] = prompt
     carried.sampling.CopyFrom(write_sampling(sampling))
     carried.stopping.fail_on_truncation = fails

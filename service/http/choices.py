@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -20,6 +21,7 @@ from stopping.errors import rename_fields
 
 # Well within the time after which proxies and clients give up on a silent stream.
 KEEP_ALIVE_SECONDS = 5
+_GROUPS = itertools.count(1)
 
 
 class Choices:
@@ -43,10 +45,13 @@ class Choices:
     async def answer(self, exchange: Exchange, id_header: str) -> None:
         """Raises `CallError`, also after the response has begun."""
         request, calls = self._request, self._calls
+        group = next(_GROUPS) if len(request.starts) > 1 else 0
         # The first choice is checked and admitted for all of them, so that no request is too large for an idle server.
         for starts in (request.starts[:1], request.starts[1:]):
             for start in starts:
-                call = self._dispatcher.open(start, self._caller, self._wake, request.stream, admitted=bool(calls))
+                call = self._dispatcher.open(
+                    start, self._caller, self._wake, request.stream, admitted=bool(calls), group=group
+                )
                 calls.append(call)
                 if call.error:
                     break

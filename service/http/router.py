@@ -132,7 +132,7 @@ class Router:
     async def _generate(self, exchange: Exchange, route: GenerateRoute) -> None:
         caller, request = await self._admit(exchange, route.read)
         with self._metrics.counting_refusals():
-            self._dispatcher.check_room(calls=len(request.starts))
+            self._dispatcher.check_room(caller, calls=len(request.starts))
         with Choices(request, caller, self._dispatcher, self._writers, self._is_strict(route)) as choices:
             await choices.answer(exchange, route.id_header)
 
@@ -153,7 +153,7 @@ class Router:
             # The dispatcher counts a call from its start to its Finish, and a request is open for longer at both ends.
             if self._open > 2 * self._max_requests:
                 raise CallError(Status.RESOURCE_EXHAUSTED, f"the server is full: {self._open} requests are open", 1)
-            self._dispatcher.check_room()
+            self._dispatcher.check_room(caller)
             body, loaded = await exchange.read_body(), self._dispatcher.loaded
             is_light = len(body) <= LIGHT_BODY_BYTES
             return caller, await here_or_in_thread(is_light, lambda: read(parse_body(body), loaded))

@@ -10,11 +10,19 @@ import trio.testing
 from actors import messages as m
 from actors.link import BatcherLost, Link
 from actors.wire import BadFrame, Decoder, Wire, encode
-from engine.interface import Capabilities, Constraint, Failed, Sampled, Sampling, Score, Scoring
+from engine.interface import Capabilities, Constraint, Failed, Sampled, Sampling, Score, Scoring, Standing
 
 SCORE = Score(-0.1, ((4, -0.1), (5, float("-inf"))), 0.25)
 FRAME = [
-    m.Admit(1, (1, 70_000), 1, Sampling(0.7, 5, 0.9, 0, 1, 0, 0, ((3, -2.5),), 2**64 - 1), Scoring(top=2), b"\0"),
+    m.Admit(
+        1,
+        (1, 70_000),
+        1,
+        Sampling(0.7, 5, 0.9, 0, 1, 0, 0, ((3, -2.5),), 2**64 - 1),
+        Scoring(top=2),
+        b"\0",
+        Standing("a", -1, 2),
+    ),
     m.Grant(1, 2, (3,), (4,), (Constraint(b"\xff\x01", (1,), ((2, 0.5),)), Constraint(), 7)),
     m.Extend(1),
     m.Pause(1),

@@ -84,7 +84,7 @@ class CompleteResponse(_message.Message):
     def __init__(self, started: _Optional[_Union[Started, _Mapping]] = ..., output: _Optional[_Union[Delta, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("prompt", "tokens", "chat", "resume_token", "sampling", "stopping", "reasoning", "format", "resumable", "trace_eos", "logprobs", "cache_salt", "replay", "tools")
+    __slots__ = ("prompt", "tokens", "chat", "resume_token", "sampling", "stopping", "reasoning", "format", "resumable", "trace_eos", "logprobs", "cache_salt", "replay", "tools", "priority")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     CHAT_FIELD_NUMBER: _ClassVar[int]
@@ -99,6 +99,7 @@ class Start(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     REPLAY_FIELD_NUMBER: _ClassVar[int]
     TOOLS_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
     prompt: str
     tokens: TokenIds
     chat: Chat
@@ -113,7 +114,8 @@ class Start(_message.Message):
     cache_salt: str
     replay: Replay
     tools: Tools
-    def __init__(self, prompt: _Optional[str] = ..., tokens: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., resume_token: _Optional[bytes] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., reasoning: _Optional[_Union[Reasoning, _Mapping]] = ..., format: _Optional[_Union[Format, _Mapping]] = ..., resumable: _Optional[bool] = ..., trace_eos: _Optional[bool] = ..., logprobs: _Optional[_Union[Logprobs, _Mapping]] = ..., cache_salt: _Optional[str] = ..., replay: _Optional[_Union[Replay, _Mapping]] = ..., tools: _Optional[_Union[Tools, _Mapping]] = ...) -> None: ...
+    priority: int
+    def __init__(self, prompt: _Optional[str] = ..., tokens: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., resume_token: _Optional[bytes] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., reasoning: _Optional[_Union[Reasoning, _Mapping]] = ..., format: _Optional[_Union[Format, _Mapping]] = ..., resumable: _Optional[bool] = ..., trace_eos: _Optional[bool] = ..., logprobs: _Optional[_Union[Logprobs, _Mapping]] = ..., cache_salt: _Optional[str] = ..., replay: _Optional[_Union[Replay, _Mapping]] = ..., tools: _Optional[_Union[Tools, _Mapping]] = ..., priority: _Optional[int] = ...) -> None: ...
 
 class Tools(_message.Message):
     __slots__ = ("definitions", "choice", "only", "parallel", "enforce", "syntax", "id_seed")

@@ -32,7 +32,6 @@ _HARMLESS = {
     **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
     **dict.fromkeys(("skip_special_tokens", "add_generation_prompt"), (True,)),
     **dict.fromkeys(("typical_p", "length_penalty"), (1,)),
-    "priority": (0,),
     "spaces_between_special_tokens": ANY,
     "modalities": (["text"],),
     "suffix": ("",),

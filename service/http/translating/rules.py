@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Container
 
+from service.calls.validation import MAX_PRIORITY
 from service.http.errors import refuse
 from service.http.fields import Fields, checked, checked_list, shown
 from service.http.options import OPTIONS
@@ -23,6 +24,7 @@ def read_options(body: Fields, into: Translation, but: Container[str] = ()) -> N
         if key not in but:
             body.take_into(key, into.rules, path)
     _read_sampling(body, into.rules)
+    into.rules.priority = body.take_count("priority", -MAX_PRIORITY, MAX_PRIORITY) or 0
 
 
 def read_stop(body: Fields, into: Translation, key: str = "stop") -> None:
