@@ -1,8 +1,12 @@
-"""A limit that callers share, so that one of them cannot use it up for the others."""
+"""Limits that callers share, so that one of them cannot use a limit up for the others."""
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, OrderedDict
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import trio
 
 # A name can be claimed, so newcomers must not be let in without end.
 MOST_OVERSHOOT = 2
@@ -30,3 +34,39 @@ class Shares:
         self._held[caller] += amount
         if not self._held[caller]:
             del self._held[caller]
+
+
+class Turns:
+    """So many slots. A free one goes to the waiting caller that has fewest, and among equals they take turns."""
+
+    def __init__(self, slots: int) -> None:
+        self._slots = Shares(slots)
+        # The caller that has waited longest for a turn comes first.
+        self._waiting: dict[str, OrderedDict[trio.Event, None]] = {}
+
+    @asynccontextmanager
+    async def taken(self, caller: str) -> AsyncIterator[None]:
+        """If the wait is cancelled, the slot goes to the next."""
+        turn = trio.Event()
+        self._waiting.setdefault(caller, OrderedDict())[turn] = None
+        self._give_out()
+        try:
+            await turn.wait()
+            yield
+        finally:
+            if turn.is_set():
+                self._slots.add(caller, -1)
+                self._give_out()
+            else:
+                del self._waiting[caller][turn]
+                if not self._waiting[caller]:
+                    del self._waiting[caller]
+
+    def _give_out(self) -> None:
+        if self._waiting and self._slots.total < self._slots.limit:
+            caller = min(self._waiting, key=self._slots.held_by)
+            queue = self._waiting.pop(caller)
+            queue.popitem(last=False)[0].set()
+            self._slots.add(caller, 1)
+            if queue:
+                self._waiting[caller] = queue

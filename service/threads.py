@@ -2,9 +2,38 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from contextlib import suppress
+from typing import TypeVar
 
 import trio
+
+from service.shares import Turns
+
+Result = TypeVar("Result")
+
+# For work on up to this many bytes, a trip to a thread would cost more than it saves.
+LIGHT_BYTES = 1024
+# The most bytes that a job of each lane reads, and the lane's threads. A job needs many times its input in memory, so
+# large ones go one at a time, and hold up no small ones.
+LANES = ((32 << 10, 8), (512 << 10, 2), (math.inf, 1))
+
+
+class Threads:
+    def __init__(self) -> None:
+        self._lanes = [(most, Turns(threads)) for most, threads in LANES]
+
+    async def run(self, caller: str, size: int, work: Callable[[], Result]) -> Result:
+        """Do `work`, which reads about `size` bytes.
+
+        A cancel waits for the work's next `stop_if_abandoned`, so that it is counted for as long as it runs.
+        """
+        if size <= LIGHT_BYTES:
+            await trio.lowlevel.checkpoint_if_cancelled()
+            return work()
+        async with next(turns for most, turns in self._lanes if size <= most).taken(caller):
+            return await trio.to_thread.run_sync(work)
 
 
 def stop_if_abandoned() -> None:

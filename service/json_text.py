@@ -1,0 +1,49 @@
+"""Parsing a caller's JSON. Three bytes of `[],` become seventy in memory, so the values are counted first."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from service.threads import stop_if_abandoned
+
+# Strings, lists and objects; and values of any kind, most of which are then token ids.
+MAX_PARTS, MAX_VALUES = 500_000, 2_500_000
+_SLICE = 1 << 17
+
+
+class TooManyValues(ValueError):
+    """The message goes on from the text's name: "has more than..."."""
+
+
+def parse_json(text: str, parse_constant: Callable[[str], Any] | None = None) -> Any:
+    """Raises `TooManyValues`, or as `json.loads` does."""
+    if len(text) <= _SLICE:
+        return json.loads(text, parse_constant=parse_constant)
+    _count_values(text)
+    # The parser lets go of the GIL only where it calls a Python function.
+    return json.loads(
+        text,
+        parse_constant=parse_constant,
+        parse_int=lambda digits: int(digits),
+        parse_float=lambda digits: float(digits),
+        object_hook=lambda fields: fields,
+    )
+
+
+def _count_values(text: str) -> None:
+    at = quotes = brackets = commas = 0
+    while at < len(text):
+        stop_if_abandoned()
+        unescaped = text[at : at + _SLICE].replace("\\\\", "").replace('\\"', "")
+        at += _SLICE + unescaped.endswith("\\")
+        runs = unescaped.split('"')
+        outside_strings = "".join(runs[quotes % 2 :: 2])
+        quotes += len(runs) - 1
+        brackets += outside_strings.count("[") + outside_strings.count("{")
+        commas += outside_strings.count(",")
+        if quotes // 2 + brackets > MAX_PARTS:
+            raise TooManyValues(f"has more than {MAX_PARTS} strings, lists and objects: send fewer")
+        if commas >= MAX_VALUES:
+            raise TooManyValues(f"has more than {MAX_VALUES} values: send fewer")
