@@ -60,7 +60,12 @@ class Choices:
         if request.stream:
             writer = self._writer()
             await exchange.begin_stream(headers, writer.error_event)
-            await self._stream(exchange, writer)
+            try:
+                await self._stream(exchange, writer)
+            finally:
+                if stall := exchange.stall:
+                    for call in calls:
+                        call.fail(stall)
         else:
             await self._until(lambda call: call.over)
             deltas = [call.take_delta() or pb.Delta() for call in calls]

@@ -18,10 +18,12 @@ from service.settings import Settings
 UNWANTED_BODY_SECONDS = 5
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Connection:
     opened: float
-    tls: trio.SSLStream[Any] | None
+    tls: trio.SSLStream[Any] | None = None
+    # Whether it was closed because the caller had stopped reading from it.
+    stalled: bool = False
 
     def certificate_name(self) -> str | None:
         """As gRPC has it: the first alternative name, or else the common name."""
@@ -46,6 +48,15 @@ class Exchange:
         self._send, self._idle_timeout = send, settings.idle_timeout
         self._body: bytearray | None = bytearray()
         self._has_body, self._received = trio.Event(), trio.Event()
+        self._stall_timeout, self._stalled = settings.stall_timeout, False
+        self._while_connected = trio.CancelScope()
+
+    @property
+    def stall(self) -> CallError | None:
+        """Why the exchange was cancelled, if its caller did not leave but stopped reading."""
+        if self._stalled or self.connection.stalled:
+            return CallError(Status.DEADLINE_EXCEEDED, f"the stream was not read for {self._stall_timeout:g} s")
+        return None
 
     async def read_body(self) -> bytes:
         if self.headers.get("content-encoding", "identity").lower() != "identity":
@@ -77,12 +88,20 @@ class Exchange:
             {"connection": "close"} if self.last else {}
         )
         encoded = [(name.encode(), value.encode()) for name, value in fields.items()]
-        await self._send({"type": "http.response.start", "status": status, "headers": encoded})
+        await self._deliver({"type": "http.response.start", "status": status, "headers": encoded})
 
     async def write(self, data: bytes) -> None:
         # In pieces, so that only a reader that has stopped runs into the stall timeout.
         for at in range(0, len(data), 1 << 16):
-            await self._send({"type": "http.response.body", "body": data[at : at + (1 << 16)], "more_body": True})
+            await self._deliver({"type": "http.response.body", "body": data[at : at + (1 << 16)], "more_body": True})
+
+    async def _deliver(self, message: Mapping[str, object]) -> None:
+        with trio.move_on_after(self._stall_timeout):
+            await self._send(message)
+            return
+        self._stalled = True
+        self._while_connected.cancel()
+        await trio.lowlevel.checkpoint()
 
     def _drop_body(self) -> None:
         self._body = None
@@ -105,10 +124,10 @@ class Exchange:
 async def open_exchange(
     scope: Any, receive: Any, send: Any, connection: Connection, settings: Settings
 ) -> AsyncIterator[Exchange]:
-    """The block is cancelled as soon as the caller goes away. The response ends when the block does."""
+    """The block is cancelled as soon as the caller goes away or stalls. The response ends when the block does."""
     exchange = Exchange(scope, send, connection, settings)
     async with trio.open_nursery() as nursery:
-        with trio.CancelScope() as while_connected:
+        with exchange._while_connected as while_connected:
             nursery.start_soon(exchange._listen, receive, while_connected)
             yield exchange
             with trio.move_on_after(UNWANTED_BODY_SECONDS):

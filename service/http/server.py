@@ -33,10 +33,10 @@ async def serve_http(handler: Handler, listener: socket.socket, tls: ssl.SSLCont
     config.keep_alive_timeout, config.keep_alive_max_requests = settings.idle_timeout, 2**62
 
     async def serve_connection(plain: trio.SocketStream) -> None:
-        stream: Any = _Impatient(plain, settings.stall_timeout)
+        connection = Connection(trio.current_time())
+        stream: Any = _Impatient(plain, connection, settings.stall_timeout)
         if tls:
-            stream = trio.SSLStream(stream, tls, server_side=True, https_compatible=True)
-        connection = Connection(trio.current_time(), stream if tls else None)
+            stream = connection.tls = trio.SSLStream(stream, tls, server_side=True, https_compatible=True)
         application = ASGIWrapper(partial(_application, handler, connection, settings))
         try:
             async with trio.open_nursery() as nursery:
@@ -63,13 +63,14 @@ async def _application(
 class _Impatient(trio.abc.Stream):
     """Closes when a write stalls. Hypercorn shields its writes, so nothing else would end one."""
 
-    def __init__(self, stream: trio.SocketStream, patience: float) -> None:
-        self._stream, self._patience = stream, patience
+    def __init__(self, stream: trio.SocketStream, connection: Connection, patience: float) -> None:
+        self._stream, self._connection, self._patience = stream, connection, patience
         self.socket, self.send_eof = stream.socket, stream.send_eof
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
         with trio.move_on_after(self._patience):
             return await self._stream.send_all(data)
+        self._connection.stalled = True
         self.socket.close()
         raise trio.BrokenResourceError
 

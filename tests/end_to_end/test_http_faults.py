@@ -66,12 +66,14 @@ def test_the_probe_port_does_not_generate(strict):
 def test_a_stream_that_is_not_read_loses_its_place_and_its_connection(strict):
     body = json.dumps({"prompt": ENDLESS, "logprobs": 20, "stream": True}).encode()
     before, received = strict.metric("stopline_failed_total"), b""
+    timed_out = strict.metric("stopline_failed_total", status="deadline_exceeded")
     with raw(strict, f"Content-Length: {len(body)}", body) as connection:
         eventually(lambda: strict.metric("stopline_failed_total") > before)
         strict.wait_until_idle()
         while data := connection.recv(1 << 20):
             received = received[-100:] + data
     assert b"[DONE]" not in received
+    assert strict.metric("stopline_failed_total", status="deadline_exceeded") == timed_out + 1
 
 
 def test_a_body_that_never_comes_times_out(strict):
