@@ -62,9 +62,8 @@ class _Credit:
                 if self._left[request] == 1:
                     engine.renew(request)
             case Admit():
-                engine.admit(
-                    request, message.tokens, message.prompt_length, message.sampling, message.scoring, message.salt
-                )
+                options = message.sampling, message.scoring, message.salt, message.standing
+                engine.admit(request, message.tokens, message.prompt_length, *options)
             case Pause():
                 engine.pause(request)
             case Release():

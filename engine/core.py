@@ -8,8 +8,9 @@ from typing import Any
 
 from engine.backend import Backend, Chunk
 from engine.choosing import Chooser, SamplingResult, SamplingTask, choose_on_host
-from engine.interface import Constraint, Failed, Sampled, Sampling, Score, Scoring
-from engine.scheduler import Scheduler, Sequence
+from engine.interface import Constraint, Failed, Sampled, Sampling, Score, Scoring, Standing
+from engine.scheduler import Scheduler
+from engine.sequence import Sequence
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -41,6 +42,7 @@ class Engine:
         sampling: Sampling,
         scoring: Scoring,
         salt: bytes = b"",
+        standing: Standing = Standing(),  # noqa: B008
     ) -> None:
         """Take in a request, which does nothing until it has a grant. Tokens past `prompt_length` are its output."""
         self._requests[request] = state = _Request(
@@ -50,6 +52,7 @@ class Engine:
             sampling=sampling,
             scoring=scoring,
             salt=salt,
+            standing=standing,
             scored_from=0 if scoring.prompt else None,
         )
         self.scheduler.add(state)

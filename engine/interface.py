@@ -62,6 +62,10 @@ class Standing(NamedTuple):
     # The choices of one HTTP request have the same number, and queue as one. 0 is a request on its own.
     group: int = 0
 
+    def place(self, arrived: float) -> float:
+        """One caller's requests go in this order. A level is worth ten seconds of waiting, so that none starves."""
+        return arrived + 10 * self.priority
+
 
 class Score(NamedTuple):
     """The model's own view of one position, before any penalty, bias, mask or temperature."""

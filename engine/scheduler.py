@@ -1,19 +1,31 @@
 """Who runs in the next step, on how many tokens, in which blocks. Plain Python, no tensors.
 
-Sequences are served in order of arrival. One starts only when all its tokens so far fit in the cache, beside the room
-that the running ones are likely to need. When one of those needs a block and none is free, blocks are taken from a
-paused sequence, or else from the youngest, which is computed again later. The cache holds a full context, so the
-oldest always gets on.
+- Sequences that are decoding go first. Prompts fill the rest of the step, in the order that `engine.turns` gives.
+- A sequence starts only when all its tokens so far fit in the cache, beside the room that the running ones are likely
+  to need. While the one whose turn it is cannot start, no other does, so whatever comes free is kept for it.
+- When a running sequence needs a block and none is free, blocks are taken from a paused sequence, or else from the last
+  sequence of the caller who holds most, which is computed again later.
+- A caller who is kept waiting takes a seat or blocks in the same way, from one who has been served a step's worth more
+  and would still hold no less afterwards. So the two never take them back and forth.
+- The oldest running sequence is never the one to give way. The cache holds a full context, so it always gets on.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import heapq
+import time
+from bisect import insort
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import islice
-from typing import Generic, TypeVar
+from operator import attrgetter
+from typing import Generic
 
 from engine.backend import BLOCK, blocks_for
-from engine.blocks import BlockPool, block_name
+from engine.blocks import BlockPool
+from engine.sequence import Scheduled
+from engine.turns import BY_PLACE, Account, Turns
 
 # An answer's length until some have been seen, and how many of the latest set it from then on.
 USUAL_LENGTH, ANSWERS_REMEMBERED = 128, 16
@@ -21,49 +33,33 @@ USUAL_LENGTH, ANSWERS_REMEMBERED = 128, 16
 SHARE_SET_ASIDE = 0.75
 
 
-@dataclass(eq=False, slots=True)
-class Sequence:
-    tokens: list[int]
-    # Only sequences with the same salt share a cached prefix.
-    salt: bytes = b""
-    # How many tokens have their keys and values in the cache, and how many can no longer be taken back.
-    computed: int = 0
-    settled: int = 0
-    blocks: list[int] = field(default_factory=list)
-    # With credit: the last this-many tokens run in one step, since each is sampled from. Without: 0.
-    credit: int = 0
-    # Logits are needed from this token on too, so the cache cannot stand in for it.
-    scored_from: int | None = None
-    paused: bool = False
-    # How many tokens were found in the cache when it first started.
-    cached: int | None = None
-    # The names of its first blocks, and how many of those the pool has been told.
-    names: list[bytes] = field(default_factory=list)
-    named: int = 0
+@dataclass(slots=True)
+class _Step(Generic[Scheduled]):
+    """A plan in the making."""
 
-    @property
-    def first_wanted(self) -> int:
-        sampled_from = len(self.tokens) - self.credit
-        return sampled_from if self.scored_from is None else min(sampled_from, self.scored_from)
-
-    def name_of(self, index: int) -> bytes:
-        while (known := len(self.names)) <= index:
-            tokens = self.tokens[known * BLOCK : (known + 1) * BLOCK]
-            self.names.append(block_name(self.names[-1] if known else block_name(self.salt, ()), tokens))
-        return self.names[index]
-
-
-Scheduled = TypeVar("Scheduled", bound=Sequence)
+    # Every sequence that has credit, blocks and a seat, with how many of its tokens run so far.
+    counts: dict[Scheduled, int]
+    free_seats: int
 
 
 class Scheduler(Generic[Scheduled]):
-    def __init__(self, blocks: int, step_tokens: int, max_running: int, prefix_caching: bool = True) -> None:
-        self.total_blocks = blocks
+    def __init__(
+        self,
+        blocks: int,
+        step_tokens: int,
+        max_running: int,
+        prefix_caching: bool = True,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.total_blocks, self.step_tokens, self.max_running = blocks, step_tokens, max_running
         self.preemptions = 0
-        self._pool = BlockPool(blocks)
-        self._step_tokens, self._max_running, self._prefix_caching = step_tokens, max_running, prefix_caching
-        # Oldest first, each with the length that it came with.
+        self._pool, self._prefix_caching = BlockPool(blocks), prefix_caching
+        self._turns: Turns[Scheduled] = Turns(clock)
+        # Each sequence, with the length that it came with.
         self._sequences: dict[Scheduled, int] = {}
+        # Those that hold blocks, oldest first. A step looks at these and at the head of each queue, and no further.
+        self._running: list[Scheduled] = []
+        # Of all callers' answers. A caller's own starts from it.
         self._usual_length: float = USUAL_LENGTH
 
     @property
@@ -72,16 +68,21 @@ class Scheduler(Generic[Scheduled]):
 
     @property
     def running(self) -> int:
-        return sum(1 for sequence in self._sequences if sequence.blocks)
+        return len(self._running)
 
     def add(self, sequence: Scheduled) -> None:
         self._sequences[sequence] = len(sequence.tokens)
+        self._turns.add(sequence, self._usual_length)
 
     def remove(self, sequence: Scheduled) -> None:
         sequence.settled = sequence.computed
-        self._evict(sequence)
+        if sequence.blocks:
+            self._evict(sequence)
         if (length := len(sequence.tokens) - self._sequences.pop(sequence)) > 0:
+            account = self._turns.account_of(sequence)
+            account.usual_length += (length - account.usual_length) / ANSWERS_REMEMBERED
             self._usual_length += (length - self._usual_length) / ANSWERS_REMEMBERED
+        self._turns.remove(sequence)
 
     def spoil(self, sequence: Scheduled) -> None:
         """Let nobody find this sequence's blocks: a value that is not finite spreads to all computed with it."""
@@ -91,58 +92,134 @@ class Scheduler(Generic[Scheduled]):
 
     def plan(self) -> list[tuple[Scheduled, int]]:
         """The sequences to run, and how many tokens of each. They all have the blocks for it."""
+        for sequence in self._running:
+            self._name_blocks(sequence)
         # A paused sequence's seat is given away, so more than there are seats for may have both blocks and credit.
-        ready = list(islice((s for s in self._sequences if s.credit and s.blocks and self._grow(s)), self._max_running))
+        grown = list(islice((s for s in self._running[:] if s.credit and s.blocks and self._grow(s)), self.max_running))
+        ready = [s for s in grown if s.blocks]
         # Whoever is only decoding goes first, so a long prompt slows the others but never stops them.
-        plan = [(s, left) for s in ready if (left := len(s.tokens) - s.computed) <= s.credit]
-        room = max(self._step_tokens - sum(count for _, count in plan), self._step_tokens // 4, 1)
-        seats = self._max_running - sum(1 for s in self._sequences if s.blocks and (s.credit or not s.paused))
-        prefilling = [s for s in ready if len(s.tokens) - s.computed > s.credit]
-        newcomers = [s for s in self._sequences if s.credit and not s.blocks][: max(0, seats)]
-        for sequence in prefilling + newcomers:
-            if room <= 0 or not (sequence.blocks or self._start(sequence, self._spare(plan))):
-                break
-            left = len(sequence.tokens) - sequence.computed
-            count = left if room > left - sequence.credit else room
-            plan.append((sequence, count))
-            room -= count
-        return plan
+        decoding = {s: left for s in ready if (left := len(s.tokens) - s.computed) <= s.credit}
+        prefilling: dict[Account[Scheduled], list[Scheduled]] = {}
+        for sequence in sorted((s for s in ready if s not in decoding), key=BY_PLACE):
+            prefilling.setdefault(self._turns.account_of(sequence), []).append(sequence)
+        asking = self._turns.begin_step(prefilling)
+        for sequence, count in decoding.items():
+            self._turns.account_of(sequence).served += count
+        step = _Step(decoding | {s: 0 for s in ready if s not in decoding}, self.max_running - len(self._seated()))
+        self._add_prompts(step, asking, prefilling)
+        return [(sequence, count) for sequence, count in step.counts.items() if count]
 
-    def _spare(self, plan: list[tuple[Scheduled, int]]) -> int:
-        """Blocks for those that run to grow into, so that starting one more does not force another out later."""
-        to_come = sum(max(0, self._usual_length - len(s.tokens) + self._sequences[s]) for s, _ in plan)
-        return max(len(plan), min(int(SHARE_SET_ASIDE * to_come) // BLOCK, self.total_blocks // 2))
+    def _add_prompts(
+        self, step: _Step[Scheduled], asking: list[Account[Scheduled]], begun: dict[Account[Scheduled], list[Scheduled]]
+    ) -> None:
+        room = max(self.step_tokens - sum(step.counts.values()), self.step_tokens // 4, 1)
+        turns = [(account.served, index, account) for index, account in enumerate(asking)]
+        heapq.heapify(turns)
+        may_start = True
+        while turns and room > 0:
+            _, index, account = heapq.heappop(turns)
+            sequence = next((s for s in begun.get(account, ()) if step.counts.get(s) == 0), None)
+            newcomer = account.next_in_queue() if may_start else None
+            if newcomer and (sequence is None or _outranks(newcomer, sequence)):
+                found = self._find_prefix(newcomer)
+                if not self._is_being_computed(newcomer, len(found), step):
+                    may_start = self._start(newcomer, found, step)
+                if newcomer.blocks:
+                    sequence = newcomer
+                elif not may_start:
+                    turns = [turn for turn in turns if turn[2] in begun]
+                    heapq.heapify(turns)
+            if sequence is not None:
+                left = len(sequence.tokens) - sequence.computed
+                step.counts[sequence] = count = left if room > left - sequence.credit else room
+                room -= count
+                account.served += count
+                heapq.heappush(turns, (account.served, index, account))
 
-    def _start(self, sequence: Scheduled, spare: int) -> bool:
+    def _seated(self) -> list[Scheduled]:
+        return [s for s in self._running if s.credit or not s.paused]
+
+    def _findable_blocks(self, sequence: Scheduled) -> int:
+        return min(sequence.first_wanted, sequence.settled) // BLOCK if self._prefix_caching else 0
+
+    def _find_prefix(self, sequence: Scheduled) -> list[int]:
         found: list[int] = []
-        for index in range(min(sequence.first_wanted, sequence.settled) // BLOCK if self._prefix_caching else 0):
+        for index in range(self._findable_blocks(sequence)):
             if (block := self._pool.find(sequence.name_of(index))) is None:
                 break
             found.append(block)
-        missing = blocks_for(len(sequence.tokens)) - len(found) + spare
-        if not self._make_room(missing, found):
+        return found
+
+    def _is_being_computed(self, sequence: Scheduled, index: int, step: _Step[Scheduled]) -> bool:
+        """Whether another of its group is about to compute that block, which a step later it can have for nothing."""
+        if not sequence.standing.group or index >= self._findable_blocks(sequence):
             return False
+        return any(
+            s.computed < (index + 1) * BLOCK <= s.settled and s.name_of(index) == sequence.name_of(index)
+            for s in step.counts
+            if s.standing == sequence.standing
+        )
+
+    def _spare(self, step: _Step[Scheduled]) -> int:
+        """Blocks for those that run to grow into, so that starting one more does not force another out later."""
+        account_of = self._turns.account_of
+        to_come = sum(max(0, account_of(s).usual_length - len(s.tokens) + self._sequences[s]) for s in step.counts)
+        return max(len(step.counts), min(int(SHARE_SET_ASIDE * to_come) // BLOCK, self.total_blocks // 2))
+
+    def _start(self, sequence: Scheduled, found: list[int], step: _Step[Scheduled]) -> bool:
+        missing = blocks_for(len(sequence.tokens)) - len(found)
+        while step.free_seats <= 0 or not self._make_room(missing + self._spare(step), found):
+            if (victim := self._yields_to(sequence, _one_seat if step.free_seats <= 0 else _blocks)) is None:
+                return False
+            self._preempt(victim)
+            step.counts.pop(victim, None)
+            step.free_seats += 1
         for block in found:
             self._pool.share(block)
         sequence.blocks, sequence.named, sequence.computed = found, len(found), len(found) * BLOCK
         sequence.cached = sequence.computed if sequence.cached is None else sequence.cached
         self._take_blocks(sequence)
+        self._turns.take(sequence)
+        insort(self._running, sequence, key=attrgetter("number"))
+        step.free_seats -= 1
         return True
 
     def _grow(self, sequence: Scheduled) -> bool:
-        self._name_blocks(sequence)
         while not self._make_room(blocks_for(len(sequence.tokens)) - len(sequence.blocks), []):
-            youngest = next(s for s in reversed(self._sequences) if s.blocks)
-            self._preempt(youngest)
-            if youngest is sequence:
+            victim = self._last_of_richest(self._running[1:], self._holdings(_blocks)) or sequence
+            self._preempt(victim)
+            if victim is sequence:
                 return False
         self._take_blocks(sequence)
         return True
 
+    def _yields_to(self, newcomer: Scheduled, size: Callable[[Scheduled], int]) -> Scheduled | None:
+        """The running sequence, if any, that must give way to one whose turn it is."""
+        account_of = self._turns.account_of
+        far_ahead = account_of(newcomer).served + self.step_tokens
+        if not (candidates := [s for s in self._seated()[1:] if account_of(s).served >= far_ahead]):
+            return None
+        held = self._holdings(size)
+        victim = self._last_of_richest(candidates, held)
+        if victim and held[victim.standing.caller] - size(victim) >= held[newcomer.standing.caller] + size(newcomer):
+            return victim
+        return None
+
+    def _holdings(self, size: Callable[[Scheduled], int]) -> Counter[str]:
+        held: Counter[str] = Counter()
+        for sequence in self._seated():
+            held[sequence.standing.caller] += size(sequence)
+        return held
+
+    def _last_of_richest(self, candidates: list[Scheduled], held: Counter[str]) -> Scheduled | None:
+        # Places are compared only within a caller, or a priority would be a way to keep blocks from the others.
+        richest = max((s.standing.caller for s in reversed(candidates)), key=held.__getitem__, default=None)
+        return max((s for s in candidates if s.standing.caller == richest), key=BY_PLACE, default=None)
+
     def _make_room(self, blocks: int, besides: list[int]) -> bool:
         """Free that many blocks, at the cost of paused sequences if need be."""
         while blocks > self._pool.free - self._pool.count_unheld(besides):
-            paused = next((s for s in reversed(self._sequences) if s.paused and s.blocks and not s.credit), None)
+            paused = next((s for s in reversed(self._running) if s.paused and not s.credit), None)
             if paused is None:
                 return False
             self._preempt(paused)
@@ -160,8 +237,23 @@ class Scheduler(Generic[Scheduled]):
     def _preempt(self, sequence: Scheduled) -> None:
         self.preemptions += 1
         self._evict(sequence)
+        self._turns.put_back(sequence)
 
     def _evict(self, sequence: Scheduled) -> None:
         self._name_blocks(sequence)
         self._pool.give_back(sequence.blocks)
+        self._running.remove(sequence)
         sequence.blocks, sequence.computed, sequence.named = [], 0, 0
+
+
+def _outranks(newcomer: Scheduled, begun: Scheduled) -> bool:
+    """A caller's prompt that has begun is finished before its next begins, unless that one is more urgent."""
+    return newcomer.standing.priority < begun.standing.priority and newcomer.place < begun.place
+
+
+def _one_seat(sequence: Scheduled) -> int:
+    return 1
+
+
+def _blocks(sequence: Scheduled) -> int:
+    return blocks_for(len(sequence.tokens))

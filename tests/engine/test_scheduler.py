@@ -2,7 +2,8 @@ import pytest
 
 from engine.backend import BLOCK
 from engine.blocks import BlockPool
-from engine.scheduler import Scheduler, Sequence
+from engine.scheduler import Scheduler
+from engine.sequence import Sequence
 
 
 def add(scheduler, length, first=0, **fields):

@@ -1,0 +1,103 @@
+"""Whose turn it is: a queue for each caller, and a count of the tokens that each has been served.
+
+- The caller who has been served least goes next, as in the Virtual Token Counter (Sheng et al., 2024). One who asks for
+  nothing is kept level with the least served of those who do, so no credit can be saved up.
+- A caller's own sequences go in order of `Standing.place`.
+- Of a group, one sequence is in the queue at a time. The next joins the back when that one starts.
+- Nothing is kept of a caller or a group that has no sequence left.
+"""
+
+from __future__ import annotations
+
+import itertools
+from bisect import bisect_left, insort
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Generic
+
+from engine.sequence import Scheduled
+
+BY_PLACE = attrgetter("place")
+
+
+@dataclass(eq=False, slots=True)
+class Account(Generic[Scheduled]):
+    """One caller's."""
+
+    # The length of its recent answers.
+    usual_length: float
+    served: int = 0
+    sequences: int = 0
+    # Those that hold no blocks, by place.
+    queue: list[Scheduled] = field(default_factory=list)
+    # Each group's sequences that have never started. Only the first is in the queue.
+    groups: dict[int, dict[Scheduled, None]] = field(default_factory=dict)
+
+    def next_in_queue(self) -> Scheduled | None:
+        for sequence in self.queue:
+            if sequence.credit:
+                return sequence
+        return None
+
+
+class Turns(Generic[Scheduled]):
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock, self._numbers = clock, itertools.count()
+        self._accounts: dict[str, Account[Scheduled]] = {}
+        # Those who had a prompt to compute in the last step, from the one who has had one for longest.
+        self._asking: list[Account[Scheduled]] = []
+
+    def account_of(self, sequence: Scheduled) -> Account[Scheduled]:
+        return self._accounts[sequence.standing.caller]
+
+    def add(self, sequence: Scheduled, usual_length: float) -> None:
+        caller, _, group = sequence.standing
+        account = self._accounts.setdefault(caller, Account(usual_length))
+        account.sequences += 1
+        if group:
+            account.groups.setdefault(group, {})[sequence] = None
+        if not group or len(account.groups[group]) == 1:
+            self._join(sequence)
+
+    def remove(self, sequence: Scheduled) -> None:
+        self.take(sequence)
+        account = self.account_of(sequence)
+        account.sequences -= 1
+        if not account.sequences:
+            del self._accounts[sequence.standing.caller]
+
+    def take(self, sequence: Scheduled) -> None:
+        """Take a sequence out of its queue, if it is there, and let the next of its group in."""
+        account, group = self.account_of(sequence), sequence.standing.group
+        index = bisect_left(account.queue, sequence.place, key=BY_PLACE)
+        if queued := account.queue[index : index + 1] == [sequence]:
+            del account.queue[index]
+        if sequence in (unstarted := account.groups.get(group, {})):
+            del unstarted[sequence]
+            if not unstarted:
+                del account.groups[group]
+            elif queued:
+                self._join(next(iter(unstarted)))
+
+    def put_back(self, sequence: Scheduled) -> None:
+        """It has lost its blocks, and keeps its place."""
+        insort(self.account_of(sequence).queue, sequence, key=BY_PLACE)
+
+    def begin_step(self, prefilling: Iterable[Account[Scheduled]]) -> list[Account[Scheduled]]:
+        """The callers with a prompt to compute. Of two that have been served alike, the earlier here goes first."""
+        accounts = self._accounts.values()
+        asking = dict.fromkeys([*prefilling, *(account for account in accounts if account.next_in_queue())])
+        still = dict.fromkeys(account for account in self._asking if account in asking)
+        # What was served while nobody else asked is no debt.
+        level = min(a.served for a in still) if still else max((a.served for a in accounts), default=0)
+        for account in accounts:
+            if account.served < level:
+                account.served = level
+        self._asking = list(still | asking)
+        return self._asking
+
+    def _join(self, sequence: Scheduled) -> None:
+        sequence.number = next(self._numbers)
+        sequence.place = (sequence.standing.place(self._clock()), sequence.number)
+        self.put_back(sequence)
