@@ -186,7 +186,7 @@ class _RequestState:
             self._give_credit(self._withheld)
 
     async def steer(self, steer: Steer) -> None:
-        # Added stops rebuild an automaton, which can take milliseconds.
+        # Now and then added stops are joined with the others in one automaton, which can take milliseconds.
         progress = await trio.to_thread.run_sync(self._generation.steer, steer)
         self._out.steered(steer)
         self._out.put(progress)

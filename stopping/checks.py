@@ -5,13 +5,13 @@ Where a function takes a `field`, that is a path, or a `Phrase` that holds one: 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from stopping.errors import Field, Phrase, excerpt, invalid
 from stopping.output import Output
 from stopping.regex import Patterns, PatternScanner
 from stopping.request import Compiled, EosRamp, Model, Reasoning, Repetition, Rules
-from stopping.values import check_count, check_number, check_switch, check_texts, check_type
+from stopping.values import are_ints, check_count, check_number, check_switch, check_texts, check_type
 
 MAX_STOP_STRINGS = 10_000
 MAX_STOP_LENGTH = 4096
@@ -45,21 +45,26 @@ def check_room(field: str, length: int, model: Model) -> None:
         raise invalid(field, f"{sizes}: shorten it to leave room for an answer", code="context_length_exceeded")
 
 
-def check_stop_strings(field: str, added: Sequence[str], rules: Rules, present: Sequence[str] = ()) -> None:
+def check_stop_strings(field: str, added: Sequence[str], rules: Rules, present: int = 0, characters: int = 0) -> None:
+    """So many strings are `present` already, with so many `characters`."""
     if added and rules.format:
         raise invalid(field, " cannot be combined with a format, which a stop would cut open: drop one")
-    if (count := len(added) + len(present)) > MAX_STOP_STRINGS:
+    if (count := len(added) + present) > MAX_STOP_STRINGS:
         raise invalid(field, f" makes {count} stop strings but the limit is {MAX_STOP_STRINGS}")
-    for index, string in enumerate(added):
+    lengths = list(map(len, added))
+    are_in_range = min(lengths, default=1) > 0 and max(lengths, default=1) <= MAX_STOP_LENGTH
+    for index, string in enumerate(() if are_in_range else added):
         if not string:
             raise invalid(f"{field}[{index}]", " is empty, and would match at once: remove it")
         if len(string) > MAX_STOP_LENGTH:
             raise invalid(f"{field}[{index}]", f" has {len(string)} characters but the limit is {MAX_STOP_LENGTH}")
-    if (total := sum(map(len, added)) + sum(map(len, present))) > MAX_STOP_CHARACTERS:
+    if (total := sum(lengths) + characters) > MAX_STOP_CHARACTERS:
         raise invalid(field, f" makes {total} characters of stop strings but the limit is {MAX_STOP_CHARACTERS}")
 
 
 def check_rules(rules: Rules, model: Model, resumed: bool) -> None:
+    if (count := len(rules.stop_token_ids)) > MAX_STOP_TOKENS:
+        raise invalid("stopping.stop_token_ids", f" has {count} tokens but the limit is {MAX_STOP_TOKENS}")
     _check_values(rules)
     if rules.max_tokens is not None and rules.min_tokens > rules.max_tokens and not resumed:
         raise invalid(
@@ -69,8 +74,6 @@ def check_rules(rules: Rules, model: Model, resumed: bool) -> None:
             f" is {rules.max_tokens}: lower the first or raise the second",
         )
     check_stop_strings("stopping.stop_strings", rules.stop_strings, rules)
-    if (count := len(rules.stop_token_ids)) > MAX_STOP_TOKENS:
-        raise invalid("stopping.stop_token_ids", f" has {count} tokens but the limit is {MAX_STOP_TOKENS}")
     check_tokens("stopping.stop_token_ids", rules.stop_token_ids, model)
     check_range("stopping.eos_bias", rules.eos_bias, -MAX_BIAS, MAX_BIAS)
     if ramp := rules.eos_ramp:
@@ -98,7 +101,8 @@ def check_rules(rules: Rules, model: Model, resumed: bool) -> None:
 def _check_values(rules: Rules) -> None:
     """Each value is of its kind, so that the checks of ranges and clashes can compare them."""
     counts: dict[str, object] = {"stopping.min_tokens": rules.min_tokens}
-    counts |= {f"stopping.stop_token_ids[{index}]": token for index, token in enumerate(rules.stop_token_ids)}
+    if not are_ints(rules.stop_token_ids) or min(rules.stop_token_ids, default=0) < 0:
+        counts |= {f"stopping.stop_token_ids[{index}]": token for index, token in enumerate(rules.stop_token_ids)}
     optional_counts = {"stopping.max_tokens": rules.max_tokens, "stopping.land_within": rules.land_within}
     check_number("stopping.eos_bias", rules.eos_bias)
     check_texts("stopping.stop_strings", rules.stop_strings)
@@ -134,7 +138,7 @@ def check_range(field: str, value: float, least: float, most: float, above: bool
 
 
 def find_warnings(rules: Rules, model: Model, output: Output, compiled: Compiled) -> tuple[str, ...]:
-    warnings = _risky_stops(rules, model, compiled.patterns)[:MAX_RISKY_STOP_WARNINGS]
+    warnings = _risky_stops(rules, model, compiled.patterns)
     if format := compiled.format:
         warnings += [Phrase(Field(f"format.{format.format.kind}"), ": ", warning) for warning in format.warnings]
     for name, asked in (("max_tokens", rules.max_tokens), ("min_tokens", rules.min_tokens - output.earlier)):
@@ -165,9 +169,20 @@ def obstacle_to_landing(rules: Rules) -> Field | None:
 
 
 def _risky_stops(rules: Rules, model: Model, patterns: Patterns | None) -> list[str]:
-    texts = (model.vocabulary.texts[int(token)] for token in rules.stop_token_ids)
-    risky = [f"the stop string {excerpt(string)}" for string in rules.stop_strings if string in ORDINARY_PROSE]
-    risky += [f"the stop token {excerpt(text)}" for text in texts if text and text in ORDINARY_PROSE]
+    texts = filter(None, map(model.vocabulary.texts.__getitem__, map(int, rules.stop_token_ids)))
+    risky = [f"the stop string {shown}" for shown in _in_prose(rules.stop_strings)]
+    risky += [f"the stop token {shown}" for shown in _in_prose(texts)]
     if patterns and (span := PatternScanner(patterns).feed(ORDINARY_PROSE, True)):
         risky.append(f"a stop pattern matches {excerpt(ORDINARY_PROSE[span[0] : span[1]])}, which")
-    return [f"{stop} is common in ordinary prose and may end the answer early" for stop in dict.fromkeys(risky)]
+    cause = "is common in ordinary prose and may end the answer early"
+    return [f"{stop} {cause}" for stop in risky[:MAX_RISKY_STOP_WARNINGS]]
+
+
+def _in_prose(stops: Iterable[str]) -> list[str]:
+    """Different excerpts of the first stops that ordinary prose holds."""
+    found: dict[str, None] = {}
+    for stop in dict.fromkeys(filter(ORDINARY_PROSE.__contains__, stops)):
+        found[excerpt(stop)] = None
+        if len(found) == MAX_RISKY_STOP_WARNINGS:
+            break
+    return list(found)

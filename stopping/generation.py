@@ -26,7 +26,7 @@ from stopping.rules.sentence import SentenceEnd
 from stopping.rules.stops import Stops
 from stopping.segments.machine import Segments
 from stopping.text.matcher import Matcher
-from stopping.values import check_count
+from stopping.values import are_ints, check_count
 
 _FREE = Constraint()
 
@@ -52,7 +52,9 @@ class Generation:
     ) -> None:
         if not isinstance(resume, Snapshot | None):
             raise InvalidRequest(f"resume is a {type(resume).__name__}: give an earlier Finish's snapshot")
-        prompt, earlier = tuple(map(index, prompt)), resume.tokens if resume else ()
+        # A tuple of plain numbers is not copied, so the choices of one request hold one prompt between them.
+        prompt = prompt if isinstance(prompt, tuple) and are_ints(prompt) else tuple(map(index, prompt))
+        earlier = resume.tokens if resume else ()
         if resume:
             # Steering only ever adds them, at the end.
             if resume.stop_strings[: len(rules.stop_strings)] != rules.stop_strings:
@@ -71,6 +73,8 @@ class Generation:
         reads_layout = resume.has_layout if resume else True
         self._segments = segments = Segments(output, model, rules, prompt, compiled, reads_layout)
         self._matcher = Matcher(output.answer, model.vocabulary, rules.stop_strings, compiled.patterns)
+        self._added_stops: list[str] = []
+        self._stop_characters = sum(map(len, rules.stop_strings))
         self._stops = stops = Stops(output, self._matcher, rules.include_stop)
         self.lands_on_time = bool(rules.land_on_time) and not checks.obstacle_to_landing(rules)
         in_force = rules if segments.has_format or not rules.format else replace(rules, format=None)
@@ -180,9 +184,11 @@ class Generation:
         """
         self._require_unfinished()
         if added := steer.add_stop_strings:
-            checks.check_stop_strings("steer.add_stop_strings", added, self._rules, self._rules.stop_strings)
-            self._rules = replace(self._rules, stop_strings=self._rules.stop_strings + added)
-            self._matcher.set_strings(self._rules.stop_strings)
+            present = len(self._rules.stop_strings) + len(self._added_stops)
+            checks.check_stop_strings("steer.add_stop_strings", added, self._rules, present, self._stop_characters)
+            self._added_stops += added
+            self._stop_characters += sum(map(len, added))
+            self._matcher.add_strings(added)
         if steer.max_tokens is not None:
             self._output.set_budget(steer.max_tokens)
         self._output.wrapping_up |= steer.wrap_up
@@ -288,7 +294,7 @@ class Generation:
         output = self._output
         return Snapshot(
             tokens=tuple(output.tokens),
-            stop_strings=self._rules.stop_strings,
+            stop_strings=self._rules.stop_strings + tuple(self._added_stops),
             forced=tuple(output.forced),
             wrapping_up=output.wrapping_up and verdict.reason is not Reason.CANCELLED,
             lost_choice=output.lost_choice,

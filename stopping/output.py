@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 from stopping.events import Reason
 from stopping.request import Model, Rules
 from stopping.text.transcript import Transcript
@@ -14,7 +16,10 @@ class Output:
         self.earlier = earlier
         self.answer = Transcript()
         self.end_tokens = frozenset() if rules.ignore_eos else model.end_tokens
-        self.final_tokens = self.end_tokens | frozenset(map(int, rules.stop_token_ids))
+        stop_tokens = tuple(map(int, rules.stop_token_ids))
+        self.final_tokens = _joined(self.end_tokens, stop_tokens)
+        # No document or call holds one of these as text, even if it ends nothing.
+        self.reserved_tokens = _joined(model.end_tokens, stop_tokens)
         self.min_tokens = rules.min_tokens
         # Tokens that go to the model in place of its own choice, the next one first.
         self.forced: list[int] = []
@@ -49,3 +54,9 @@ class Output:
     def may_stop(self) -> bool:
         """Whether a stop that the latest token completes counts."""
         return len(self.tokens) > self.min_tokens and not self.replaying
+
+
+@lru_cache(maxsize=8)
+def _joined(end_tokens: frozenset[int], stop_tokens: tuple[int, ...]) -> frozenset[int]:
+    """The choices of one request share the set, which may have thousands of tokens."""
+    return end_tokens.union(stop_tokens)

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from numbers import Real
 from operator import index
 from typing import Any
 
 from stopping.errors import invalid
+
+
+def are_ints(values: Iterable[object]) -> bool:
+    """Whether all are Python's own integers. It is many times as fast as a check of each."""
+    return set(map(type, values)) <= {int}
 
 
 def check_count(field: str, value: Any) -> None:
@@ -37,7 +42,9 @@ def check_type(field: str, value: object, kind: type) -> None:
         raise invalid(field, f" is {_shown(value)} but must be of type {kind.__name__}")
 
 
-def check_texts(field: str, values: Iterable[object]) -> None:
+def check_texts(field: str, values: Collection[object]) -> None:
+    if set(map(type, values)) <= {str}:
+        return
     for position, value in enumerate(values):
         if not isinstance(value, str):
             check_type(f"{field}[{position}]", value, str)

@@ -9,11 +9,14 @@ from __future__ import annotations
 import hashlib
 import struct
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
+from service.threads import stop_if_abandoned
 from stopping import Generation, Progress, Reason, Steer
 from stopping.errors import invalid
+from stopping.interruption import CHECKPOINT
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,35 +40,51 @@ def digest_prompt(prompt: Sequence[int]) -> str:
     return hashlib.sha256(struct.pack(f"<{len(prompt)}I", *prompt)).hexdigest()[:32]
 
 
+@contextmanager
+def stoppable() -> Iterator[None]:
+    """In this block, a `Generation` that replays a snapshot stops if the thread that builds it is abandoned."""
+    before = CHECKPOINT.set(stop_if_abandoned)
+    try:
+        yield
+    finally:
+        CHECKPOINT.reset(before)
+
+
 def catch_up(generation: Generation, replay: Replay) -> Progress:
     """All the text of the replayed tokens, and the `Finish` if they end the generation.
 
     It has no tool calls, since the caller got each one with the token that closed it.
     """
     due = deque(replay.interventions)
-    steps = [generation.advance(())]
-    position = 0
-    while steps[-1].finish is None and (due or position < len(replay.tokens)):
+    step, is_first, position = generation.advance(()), True, 0
+    texts, reasoning_texts = [step.text], [step.reasoning_text]
+    while step.finish is None and (due or position < len(replay.tokens)):
+        stop_if_abandoned()
         # As in the first call, where this came before any steer could.
-        if steps[-1].tokens or len(steps) == 1:
+        if step.tokens or is_first:
             generation.forced()
         if due and due[0][0] == position:
-            steps.append(_intervene(generation, due.popleft()[1]))
-            if steps[-1].tokens:
+            step = _intervene(generation, due.popleft()[1])
+            if step.tokens:
                 raise invalid("replay.interventions", f": these rules refuse no token at position {position}")
         elif position < len(replay.tokens):
-            steps.append(generation.advance(replay.tokens[position : position + 1]))
-            if not steps[-1].tokens:
+            step = generation.advance(replay.tokens[position : position + 1])
+            if not step.tokens:
                 raise invalid(f"replay.token_ids[{position}]", " cannot have come from these rules")
             position += 1
         else:
             break
+        is_first = False
+        texts.append(step.text)
+        reasoning_texts.append(step.reasoning_text)
     if due or position < len(replay.tokens):
         raise invalid("replay", " goes on past the generation's end, or is out of order: send it as it was received")
+    whole = Progress((), "".join(texts), "".join(reasoning_texts), step.finish)
     # Held text is released only at an end. So the call was lost between its last Delta and its Finish.
-    if steps[-1].finish is None and _lacks_text(_join(steps), replay):
-        steps.append(generation.end(replay.ending))
-    if _lacks_text(whole := _join(steps), replay):
+    if whole.finish is None and _lacks_text(whole, replay):
+        step = generation.end(replay.ending)
+        whole = Progress((), whole.text + step.text, whole.reasoning_text + step.reasoning_text, step.finish)
+    if _lacks_text(whole, replay):
         raise invalid("replay.text_length", " or reasoning_length is more than replay.token_ids gave")
     return whole
 
@@ -74,11 +93,6 @@ def _intervene(generation: Generation, what: Steer | TimeAllowed | int) -> Progr
     if isinstance(what, TimeAllowed):
         return generation.time_allows(what.tokens)
     return generation.steer(what) if isinstance(what, Steer) else generation.advance((what,))
-
-
-def _join(steps: list[Progress]) -> Progress:
-    text, reasoning_text = "".join(step.text for step in steps), "".join(step.reasoning_text for step in steps)
-    return Progress((), text, reasoning_text, steps[-1].finish)
 
 
 def _lacks_text(whole: Progress, replay: Replay) -> bool:

@@ -8,6 +8,7 @@ from typing import Literal
 from stopping.errors import invalid
 from stopping.formats.automaton import determinize
 from stopping.formats.builder import build_layout
+from stopping.formats.footprint import footprint
 from stopping.formats.grammars import check_depth, read_grammar
 from stopping.formats.lark import json_grammar, regex_grammar
 from stopping.formats.layout import Layout
@@ -42,6 +43,10 @@ class CompiledFormat:
     outline: Layout | Text | None = field(repr=False, compare=False)
     # What the caller should know about how the format was read.
     warnings: tuple[str, ...] = field(default=(), compare=False)
+    # The bytes of the first closing, or 0 if there is none.
+    shortest: int = field(default=0, compare=False)
+    # The memory that all this takes.
+    held_bytes: int = field(default=0, compare=False)
 
 
 def compile_format(format: Format) -> CompiledFormat:
@@ -50,14 +55,14 @@ def compile_format(format: Format) -> CompiledFormat:
     try:
         lark, outline, warnings = _read(format)
         check_depth(lark)
-        rehearse(lark, outline)
+        shortest = rehearse(lark, outline)
     except FormatError as refusal:
         raise invalid(path, f": {_place(format, refusal.place)}{refusal}") from None
     except RecursionError:
         raise invalid(path, f": {_place(format)}nested too deeply: flatten it") from None
     except OverflowError:
         raise invalid(path, f": {_place(format)}a number is too large to compute with: use a smaller one") from None
-    return CompiledFormat(format, lark, outline, warnings)
+    return CompiledFormat(format, lark, outline, warnings, shortest, footprint(format.source, lark, outline, warnings))
 
 
 def _place(format: Format, place: str | None = None) -> str:

@@ -24,8 +24,8 @@ def _single_bytes() -> FormatVocabulary:
     return FormatVocabulary(Vocabulary(bytes((value,)) for value in range(256)))
 
 
-def rehearse(lark: str, outline: Layout | Text | None) -> None:
-    """Verify the first plan, then take a seeded walk under the masks."""
+def rehearse(lark: str, outline: Layout | Text | None) -> int:
+    """Verify the first plan, then take a seeded walk under the masks. Returns the plan's bytes, or 0 if it has none."""
     vocabulary = _single_bytes()
     matcher = vocabulary.matcher(lark)
     _check(matcher)
@@ -42,8 +42,9 @@ def rehearse(lark: str, outline: Layout | Text | None) -> None:
         if not allowed:
             if step == 0 and not matcher.is_accepting():
                 raise FormatError("no text satisfies it: correct it")
-            return
+            break
         matcher.consume_token(rng.choice(allowed))
+    return len(closing or b"")
 
 
 def _check(matcher: LLMatcher) -> None:

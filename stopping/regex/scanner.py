@@ -11,11 +11,17 @@ from stopping.regex.program import Patterns, Threads
 
 CACHE_WORDS = 100_000
 """Roughly how many machine words one scanner's cache may fill."""
+_CACHE_WORDS_PER_NODE = 1000
 _WORDS_PER_MOVE = 64
 _WORDS_PER_THREAD = 6
 
 _Move = tuple[int, list[int] | None, int | None]
 """The next state, the sources of its threads (None if the offsets stay as they are), and the source of a match."""
+
+
+def cache_words(patterns: Patterns) -> int:
+    """Small patterns get a small cache, as they have few moves and a miss costs them little."""
+    return min(CACHE_WORDS, _CACHE_WORDS_PER_NODE * len(patterns.onward))
 
 
 class PatternScanner:
@@ -29,7 +35,7 @@ class PatternScanner:
         self._threads: list[Threads] = []
         self._moves: list[dict[int, _Move]] = []
         self._states: dict[Threads, int] = {}
-        self._words = 0
+        self._words, self._most_words = 0, cache_words(patterns)
         self._state = self._state_of(())
 
     @property
@@ -58,7 +64,7 @@ class PatternScanner:
 
     def _learn(self, state: int, band: int) -> _Move:
         before = self._threads[state]
-        if self._words > CACHE_WORDS:
+        if self._words > self._most_words:
             self._forget()
             state = self._state_of(before)
         after, sources, matched = self._patterns.step(before, band)

@@ -28,6 +28,7 @@ from typing import Any
 
 from stopping.errors import Field, invalid
 from stopping.events import Constraint, Progress, Reason, Snapshot, with_calls
+from stopping.interruption import CHECKPOINT
 from stopping.output import Output
 from stopping.request import Compiled, Model, Rules
 from stopping.rules import Guide, Verdict
@@ -325,7 +326,9 @@ class Segments(Guide):
             self._bar_headers()
         if gap:
             gap.replayed = snapshot.passed_over
+        checkpoint = CHECKPOINT.get()
         for token in snapshot.tokens:
+            checkpoint()
             if self.take(token):
                 raise invalid("resume_token", ": its output has already ended")
             catch_up()

@@ -1,26 +1,102 @@
-"""All stop strings in one Aho-Corasick automaton: one look-up a character, however many there are.
+"""Many stop strings in one Aho-Corasick automaton: one look-up a character, however many there are.
 
-A state is the longest tail of the text that is a prefix of some stop string.
+A state is the longest tail of the text that is a prefix of some stop string. States are numbered along the sorted
+strings, so a state's first way on leads to the next number, and only the other ways need a table. For `he`, `hers` and
+`his`:
+
+    state   0   1   2   3   4   5   6
+    prefix      h   he  her hers hi his
+    spine   -   e   r   s   -   s   -       starts: h -> 1      forks: i -> {1: 5}
+
+That is about 14 bytes a state. Where a state falls back to is worked out when a text first reaches it, as few ever are.
 """
 
 from __future__ import annotations
 
-from collections import deque
+from array import array
 from collections.abc import Iterable
+
+# In the spine, where no string goes on. Decoded text never holds a surrogate.
+_NO_WAY = "\ud800"
+_UNKNOWN = -1
+_NO_FORKS: dict[int, int] = {}
+
+
+class Automaton:
+    """Any number of scanners and threads may share it: whichever links a state writes the same values, `match` last."""
+
+    def __init__(self, strings: Iterable[str]) -> None:
+        self.strings = sorted(set(strings))
+        self.longest, self.characters = max(map(len, self.strings), default=0), sum(map(len, self.strings))
+        self.held_bytes = automaton_bytes(len(self.strings), self.characters)
+        self.starts: dict[str, int] = {}
+        # By character, and then by the state that it leaves.
+        self.forks: dict[str, dict[int, int]] = {}
+        spine, ends, leaves = self._lay_out()
+        self.spine, size = spine, len(spine)
+        self.fallback, self._depth = array("i", [0]) * size, array("h", [0]) * size
+        # By state: the length of the longest string that ends there, and of the longest tail that could go on.
+        self.match, self.open = array("h", [_UNKNOWN]) * size, array("h", [0]) * size
+        self.match[0] = 0
+        # 1 where a string ends, and 2 if no other goes on from there.
+        self._ends = bytearray(size)
+        for state in ends:
+            self._ends[state] = 1
+        for state in leaves:
+            self._ends[state] = 2
+
+    def link(self, parent: int, character: str, state: int) -> None:
+        """Fill in a state that `character` led to from a linked `parent`, and all that it falls back to."""
+        spine, fallback, forks = self.spine, self.fallback, self.forks.get(character, _NO_FORKS)
+        unlinked = []
+        while self.match[state] == _UNKNOWN:
+            unlinked.append((state, self._depth[parent] + 1))
+            state = 0
+            while parent and not state:
+                if parent := fallback[parent]:
+                    state = parent + 1 if spine[parent] == character else forks.get(parent, 0)
+                else:
+                    state = self.starts.get(character, 0)
+        for longer, depth in reversed(unlinked):
+            fallback[longer], self._depth[longer] = state, depth
+            self.open[longer] = self.open[state] if self._ends[longer] == 2 else depth
+            self.match[longer] = depth if self._ends[longer] else self.match[state]
+            state = longer
+
+    def _lay_out(self) -> tuple[str, list[int], list[int]]:
+        """The spine, the states at which strings end, and those of them from which none goes on."""
+        parts: list[str] = []
+        ends, leaves, last, previous = [], [], 0, ""
+        # The runs of states that spell the previous string: the depth at which each begins, and its first state.
+        runs: list[tuple[int, int]] = []
+        for string in self.strings:
+            shared = _shared_length(previous, string)
+            while runs and runs[-1][0] > shared:
+                runs.pop()
+            if shared and shared == len(previous):
+                parts.append(string[shared:])
+            else:
+                if shared:
+                    depth, first = runs[-1]
+                    self.forks.setdefault(string[shared], {})[first + shared - depth] = last + 1
+                else:
+                    self.starts[string[0]] = last + 1
+                parts += _NO_WAY, string[shared + 1 :]
+                leaves.append(last)
+                runs.append((shared + 1, last + 1))
+            last, previous = last + len(string) - shared, string
+            ends.append(last)
+        return "".join(parts) + _NO_WAY, ends, [*leaves, last]
 
 
 class StringScanner:
     """Finds the match that ends first, and of those that end together the longest."""
 
-    def __init__(self, strings: Iterable[str]) -> None:
-        self._next: list[dict[str, int]] = [{}]
-        # By state: the length of the longest string that ends there, and of the longest tail that could go on.
-        self._match = [0]
-        for string in strings:
-            self._insert(string)
-        self._fallback = [0] * len(self._next)
-        self._open = [0] * len(self._next)
-        self._link()
+    __slots__ = ("_fed", "_state", "_tables", "automaton", "held")
+
+    def __init__(self, automaton: Automaton) -> None:
+        self.automaton = automaton
+        self._tables = automaton.spine, automaton.starts, automaton.forks, automaton.fallback, automaton.match
         self.reset()
 
     def reset(self) -> None:
@@ -29,36 +105,42 @@ class StringScanner:
 
     def feed(self, text: str, may_stop: bool) -> tuple[int, int] | None:
         """The start and end of a match that ends in `text`, counted from the first character ever fed."""
-        edges, match, state, end = self._next, self._match, self._state, self._fed
+        spine, starts, forks, fallback, match = self._tables
+        state, end = self._state, self._fed
         for character in text:
             end += 1
-            while state and character not in edges[state]:
-                state = self._fallback[state]
-            state = edges[state].get(character, 0)
-            if match[state] and may_stop:
-                return end - match[state], end
-        self._state, self._fed, self.held = state, end, self._open[state]
+            parent = state
+            while parent:
+                if spine[parent] == character:
+                    state = parent + 1
+                    break
+                if character in forks and parent in forks[character]:
+                    state = forks[character][parent]
+                    break
+                parent = fallback[parent]
+            else:
+                if character not in starts:
+                    state = 0
+                    continue
+                state = starts[character]
+            if match[state]:
+                if match[state] == _UNKNOWN:
+                    self.automaton.link(parent, character, state)
+                if match[state] and may_stop:
+                    return end - match[state], end
+        self._state, self._fed, self.held = state, end, state and self.automaton.open[state]
         return None
 
-    def _insert(self, string: str) -> None:
-        state = 0
-        for character in string:
-            state = self._next[state].setdefault(character, len(self._next))
-            if state == len(self._next):
-                self._next.append({})
-                self._match.append(0)
-        self._match[state] = len(string)
 
-    def _link(self) -> None:
-        queue = deque((state, 1) for state in self._next[0].values())
-        while queue:
-            state, depth = queue.popleft()
-            fallback = self._fallback[state]
-            self._match[state] = self._match[state] or self._match[fallback]
-            self._open[state] = depth if self._next[state] else self._open[fallback]
-            for character, child in self._next[state].items():
-                shorter = fallback
-                while shorter and character not in self._next[shorter]:
-                    shorter = self._fallback[shorter]
-                self._fallback[child] = self._next[shorter].get(character, 0)
-                queue.append((child, depth + 1))
+def automaton_bytes(strings: int, characters: int) -> int:
+    """The most that an automaton holds, with its strings. That is when each forks on a character of its own."""
+    return 1500 + 450 * strings + 17 * characters
+
+
+def _shared_length(one: str, other: str) -> int:
+    length = 0
+    for mine, theirs in zip(one, other, strict=False):
+        if mine != theirs:
+            break
+        length += 1
+    return length

@@ -1,4 +1,9 @@
-"""Stop strings and patterns over one transcript: where the first match is, and what must be held back meanwhile."""
+"""Stop strings and patterns over one transcript: where the first match is, and what must be held back meanwhile.
+
+The first strings' automata are shared by all who have the same. Strings that are added later get an automaton of their
+own, so that adding costs what is added. Automata of like size are joined, which keeps them few, and all are joined once
+running them side by side has cost as much as joining them will.
+"""
 
 from __future__ import annotations
 
@@ -7,9 +12,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from stopping.regex import Patterns, PatternScanner
-from stopping.text.automaton import StringScanner
+from stopping.sharing import Shared
+from stopping.text.automaton import Automaton, StringScanner
 from stopping.text.transcript import Transcript
 from stopping.text.vocabulary import Vocabulary
+
+# Building an automaton takes about as long, for so many of its bytes, as running one over a token does.
+_BYTES_A_TOKEN = 200
 
 
 class Match(NamedTuple):
@@ -26,6 +35,18 @@ class _View:
     scanner: StringScanner | PatternScanner
     spelled: bool
     fed: int = 0
+    # If `spelled`: a piece that is no later than the held text, and how much had been fed before it.
+    piece: int = 0
+    fed_before: int = 0
+
+
+class _Automata:
+    def __init__(self, vocabulary: Vocabulary, strings: Sequence[str]) -> None:
+        self.by_spelled = {spelled: Automaton(group) for spelled, group in _grouped(vocabulary, strings).items()}
+        self.held_bytes = sum(automaton.held_bytes for automaton in self.by_spelled.values())
+
+
+_AUTOMATA: Shared[_Automata] = Shared(lambda automata: automata.held_bytes, 8 << 20)
 
 
 class Matcher:
@@ -34,26 +55,26 @@ class Matcher:
     ) -> None:
         self._transcript, self._vocabulary = transcript, vocabulary
         self._patterns = patterns
-        self._pattern_views = [_View(PatternScanner(patterns), False)] if patterns else []
+        self._views = [_View(PatternScanner(patterns), False)] if patterns else []
         # How many pieces have been read, and the first in which a match may begin.
         self._read = self._first = 0
-        self.set_strings(strings)
+        # How many more automata there are than need be, and how many pieces those have read.
+        self._spare = self._wasted = 0
+        self._joining_cost = 0
+        if strings:
+            self._shared = _AUTOMATA.get((vocabulary, tuple(strings)), lambda: _Automata(vocabulary, strings))
+            self._views += [_View(StringScanner(each), spelled) for spelled, each in self._shared.by_spelled.items()]
 
-    def set_strings(self, strings: Sequence[str]) -> None:
-        """Replace the stop strings. A match may begin in text already read, but not end there."""
-        by_view: dict[bool, list[str]] = {}
-        for string in strings:
-            by_view.setdefault(bool(self._vocabulary.special_spelling.search(string)), []).append(string)
-        views = [_View(StringScanner(group), spelled) for spelled, group in by_view.items()]
-        transcript = self._transcript
-        first = max(self._first, transcript.piece_at(transcript.length - max(map(len, strings), default=0)))
-        for view in views:
-            recent = "".join(
-                text for text, hidden, _ in transcript.pieces[first : self._read] if view.spelled or not hidden
-            )
-            view.scanner.feed(recent, False)
-            view.fed = len(recent)
-        self._views = views + self._pattern_views
+    def add_strings(self, strings: Sequence[str]) -> None:
+        """A match of one of these may begin in text already read, but not end there."""
+        for spelled, group in _grouped(self._vocabulary, strings).items():
+            size, joined = sum(map(len, group)), []
+            for view, automaton in reversed(self._string_views(spelled)):
+                if automaton.characters > 2 * size:
+                    break
+                size += automaton.characters
+                joined.append((view, automaton))
+            self._replace(joined, group, spelled)
 
     def restart(self, piece: int) -> None:
         """Read on from this piece, as if there were none before it."""
@@ -63,7 +84,7 @@ class Matcher:
                 view.scanner.reset()
             elif self._patterns and view.fed:
                 view.scanner = PatternScanner(self._patterns)
-            view.fed = 0
+            view.fed, view.piece, view.fed_before = 0, piece, 0
 
     def scan(self, may_stop: bool, after_pieces: int = 0) -> Match | None:
         """Read what the transcript has gained. A match counts if `may_stop`, and it ends past `after_pieces` pieces."""
@@ -72,6 +93,8 @@ class Matcher:
             if unmatched and self._read in unmatched:
                 self.restart(self._read + 1)
                 continue
+            if self._spare:
+                self._join_if_due()
             text, hidden, _ = pieces[self._read]
             self._read += 1
             found = []
@@ -89,10 +112,56 @@ class Matcher:
         length = offset = self._transcript.length
         for view in self._views:
             if held := view.scanner.held:
-                start = self._transcript.look_back(self._read, held, True)[0] if view.spelled else length - held
+                start = self._spelled_offset(view, view.fed - held) if view.spelled else length - held
                 if start < offset:
                     offset = start
         return offset
+
+    def _string_views(self, spelled: bool) -> list[tuple[_View, Automaton]]:
+        """The largest first."""
+        views = (view for view in self._views if view.spelled == spelled)
+        return [(view, view.scanner.automaton) for view in views if isinstance(view.scanner, StringScanner)]
+
+    def _join_if_due(self) -> None:
+        self._wasted += self._spare
+        if self._wasted > self._joining_cost:
+            self._wasted = 0
+            for spelled in (False, True):
+                if len(views := self._string_views(spelled)) > 1:
+                    self._replace(views, [], spelled)
+
+    def _replace(self, old: list[tuple[_View, Automaton]], added: list[str], spelled: bool) -> None:
+        """Put one view in place of the `old`, with their strings and the `added`."""
+        automaton = Automaton([*added, *(string for _, each in old for string in each.strings)])
+        new = _View(StringScanner(automaton), spelled)
+        new.piece, recent = self._recent(automaton.longest, spelled)
+        new.scanner.feed(recent, False)
+        new.fed = len(recent)
+        self._views = [view for view in self._views if not any(view is gone for gone, _ in old)] + [new]
+        kinds = [views for kind in (False, True) if len(views := self._string_views(kind)) > 1]
+        self._spare = sum(len(views) - 1 for views in kinds)
+        self._joining_cost = sum(each.held_bytes for views in kinds for _, each in views) // _BYTES_A_TOKEN
+
+    def _recent(self, characters: int, spelled: bool) -> tuple[int, str]:
+        """So much of what has been read, if a match may begin that early. If `spelled`, it starts the given piece."""
+        transcript, piece = self._transcript, self._read
+        if not spelled:
+            end = transcript.offset_of(piece)
+            start = max(transcript.offset_of(self._first), end - characters)
+            return piece, transcript.since(start)[: end - start]
+        while piece > self._first and characters > 0:
+            piece -= 1
+            characters -= len(transcript.pieces[piece][0])
+        return piece, "".join(text for text, _, _ in transcript.pieces[piece : self._read])
+
+    def _spelled_offset(self, view: _View, fed: int) -> int:
+        """The offset at which the view had been fed so much. Held text never begins earlier than it did."""
+        pieces = self._transcript.pieces
+        text, hidden, start = pieces[view.piece]
+        while view.fed_before + len(text) <= fed:
+            view.piece, view.fed_before = view.piece + 1, view.fed_before + len(text)
+            text, hidden, start = pieces[view.piece]
+        return start if hidden else start + fed - view.fed_before
 
     def _locate(self, view: _View, start: int, end: int) -> tuple[object, object, str, bool, Match]:
         """A match, behind what ranks it: the earlier end, the earlier start, and then anything but list order."""
@@ -103,3 +172,11 @@ class Matcher:
         text = "".join(text for text, hidden, _ in pieces if view.spelled or not hidden)[first[2] :][: end - start]
         by_pattern = isinstance(view.scanner, PatternScanner)
         return last, first, text, by_pattern, Match(first[0], last[0], text, by_pattern)
+
+
+def _grouped(vocabulary: Vocabulary, strings: Sequence[str]) -> dict[bool, list[str]]:
+    """By whether they spell a special token."""
+    groups: dict[bool, list[str]] = {}
+    for string in strings:
+        groups.setdefault(bool(vocabulary.special_spelling.search(string)), []).append(string)
+    return groups

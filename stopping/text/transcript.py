@@ -5,13 +5,20 @@ Offsets count visible characters. A special token is a hidden piece: it has a sp
 
 from __future__ import annotations
 
+from bisect import bisect_right
+from operator import itemgetter
+
+_TEXT, _START = itemgetter(0), itemgetter(2)
+
 
 class Transcript:
-    __slots__ = ("_unsent", "length", "pieces", "sent", "unmatched")
+    __slots__ = ("_unsent", "_visible", "length", "pieces", "sent", "unmatched")
 
     def __init__(self) -> None:
         # (text, hidden, offset of its start)
         self.pieces: list[tuple[str, bool, int]] = []
+        # Those that have width, since any number of others may lie between two.
+        self._visible: list[tuple[str, bool, int]] = []
         # The indices of the pieces that are no part of any match.
         self.unmatched: set[int] = set()
         self.length = 0
@@ -21,8 +28,9 @@ class Transcript:
     def add(self, text: str, hidden: bool = False, early: bool = False) -> None:
         """It takes the fields of a segment's `Piece`, of which `early` means nothing here."""
         if text:
-            self.pieces.append((text, hidden, self.length))
+            self.pieces.append(piece := (text, hidden, self.length))
             if not hidden:
+                self._visible.append(piece)
                 self.length += len(text)
                 self._unsent.append(text)
 
@@ -44,12 +52,12 @@ class Transcript:
 
     def cut(self, end: int) -> None:
         """Take back the text from `end` on, none of which has been released."""
-        pieces = self.pieces
-        while pieces and pieces[-1][2] >= end:
-            pieces.pop()
-        if pieces and not pieces[-1][1]:
-            text, _, start = pieces[-1]
-            pieces[-1] = (text[: end - start], False, start)
+        for pieces in (self.pieces, self._visible):
+            while pieces and pieces[-1][2] >= end:
+                pieces.pop()
+            if pieces and not pieces[-1][1]:
+                text, _, start = pieces[-1]
+                pieces[-1] = (text[: end - start], False, start)
         self._unsent, self.length = ["".join(self._unsent)[: end - self.sent]], end
 
     def release(self, end: int) -> str:
@@ -67,16 +75,12 @@ class Transcript:
 
     def since(self, start: int) -> str:
         """The visible text from `start` on."""
-        pieces = self.pieces[self.piece_at(start) :]
-        text = "".join(text for text, hidden, _ in pieces if not hidden)
-        return text[max(0, start - pieces[0][2]) :] if pieces else ""
+        pieces = self._visible[max(0, bisect_right(self._visible, start, key=_START) - 1) :]
+        return "".join(map(_TEXT, pieces))[max(0, start - pieces[0][2]) :] if pieces else ""
 
-    def piece_at(self, offset: int) -> int:
-        """The index of a piece that starts before `offset`, as late as can be, or else 0."""
-        index = len(self.pieces) - 1
-        while index > 0 and self.pieces[index][2] >= offset:
-            index -= 1
-        return max(index, 0)
+    def offset_of(self, piece: int) -> int:
+        """Where a piece starts, or will."""
+        return self.pieces[piece][2] if piece < len(self.pieces) else self.length
 
     def look_back(self, pieces: int, characters: int, spelled: bool) -> tuple[int, int, int]:
         """Go back some characters from the end of the first `pieces` pieces, hidden ones counting only if `spelled`.

@@ -10,13 +10,14 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
 from stopping.errors import invalid
 from stopping.formats import keywords
 from stopping.formats.builder import build_layout
+from stopping.formats.footprint import footprint
 from stopping.formats.grammars import check_depth
 from stopping.formats.keywords import EFFECTIVE, TYPES, Keywords
 from stopping.formats.lark import json_grammar
@@ -58,6 +59,8 @@ class CompiledTool:
     enforced: ArgumentRules | None = None
     # What the caller should know about how the schema was read.
     warnings: tuple[str, ...] = ()
+    # The memory that all this takes.
+    held_bytes: int = 0
 
     def types_of(self, argument: str) -> frozenset[str]:
         return self.types.get(argument, self.other_types)
@@ -85,12 +88,16 @@ def compile_tool(tools: Tools, index: int) -> CompiledTool:
     with _refusing(index):
         reader = _read(tool)
         if not tools.enforces(tool):
-            return CompiledTool(tool.name, *_types(reader))
+            return _measured(CompiledTool(tool.name, *_types(reader)))
         is_sorted = tools.syntax in SYNTAXES and SYNTAXES[tools.syntax].sorts_keys
         source = json.dumps(_as_object(reader.root))
         source = json.dumps(json.loads(source, object_pairs_hook=_in_order)) if is_sorted else source
         rules, warnings = _build(source) if tool.strict else _build_what_can_be(source)
-    return CompiledTool(tool.name, *_types(reader), rules, warnings)
+    return _measured(CompiledTool(tool.name, *_types(reader), rules, warnings))
+
+
+def _measured(tool: CompiledTool) -> CompiledTool:
+    return replace(tool, held_bytes=footprint(tool))
 
 
 def loosely(tools: Tools, index: int) -> CompiledTool:
@@ -155,13 +162,17 @@ def _types(reader: SchemaReader) -> tuple[dict[str, frozenset[str]], frozenset[s
         for keyword in keywords.unenforceable(schema):
             del schema[keyword]
 
+    # A set takes far more memory than a name, and most arguments have the same few.
+    distinct: dict[frozenset[str], frozenset[str]] = {}
+
     def of(name: str | None) -> frozenset[str]:
         found: set[str] = set()
         for plain in objects if name is None else declaring[name]:
             for value in reader.alternatives(keywords.member(plain, name, lambda _: False)):
                 listed = keywords.listed(value)
                 found |= keywords.types(value) if listed is None else set(map(keywords.type_of, listed))
-        return frozenset(found | ({"integer"} if "number" in found else set())) or _ANY_TYPE
+        types = frozenset(found | ({"integer"} if "number" in found else set())) or _ANY_TYPE
+        return distinct.setdefault(types, types)
 
     with suppress(FormatError):
         objects = reader.alternatives((reader.root,))

@@ -1,0 +1,45 @@
+"""What is costly to build and the same for many generations, such as the choices of one request, is built once."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+from weakref import WeakValueDictionary
+
+Value = TypeVar("Value")
+
+
+class Shared(Generic[Value]):
+    """A value lasts while anyone holds it. So do the latest up to `capacity`, and the very latest whatever its size."""
+
+    def __init__(self, size_of: Callable[[Value], int], capacity: int) -> None:
+        self._size_of, self._room = size_of, capacity
+        self._alive: WeakValueDictionary[Hashable, Value] = WeakValueDictionary()
+        # By id, in order of last use.
+        self._latest: dict[int, Value] = {}
+        self._turns: WeakValueDictionary[Hashable, threading.Lock] = WeakValueDictionary()
+        self._lock = threading.Lock()
+
+    def get(
+        self, key: Hashable, make: Callable[[], Value], still_serves: Callable[[Value], bool] = lambda _: True
+    ) -> Value:
+        """Threads that want one key take turns, so only the first calls `make`."""
+        with self._lock:
+            turn = self._turns.setdefault(key, threading.Lock())
+        with turn:
+            with self._lock:
+                value = self._alive.get(key)
+            if value is None or not still_serves(value):
+                value = make()
+            with self._lock:
+                self._alive[key] = value
+                self._keep(value)
+        return value
+
+    def _keep(self, value: Value) -> None:
+        if self._latest.pop(id(value), None) is None:
+            self._room -= self._size_of(value)
+        self._latest[id(value)] = value
+        while self._room < 0 and len(self._latest) > 1:
+            self._room += self._size_of(self._latest.pop(next(iter(self._latest))))
