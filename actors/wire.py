@@ -37,8 +37,8 @@ def _grant(request: int, position: int, forced: Any, draft: Any, constraints: An
 
 
 def _sampled(request: int, tokens: Any, overruled: Any, scores: Any, prompt_scores: Any, cached: int) -> Sampled:
-    if scores or prompt_scores:
-        scores, prompt_scores = tuple(map(Score._make, scores)), tuple(map(Score._make, prompt_scores))
+    if scores:
+        scores = tuple(map(Score._make, scores))
     return Sampled(request, tokens, overruled, scores, prompt_scores, cached)
 
 

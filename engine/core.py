@@ -20,7 +20,7 @@ class _Request(Sequence):
     sampling: Sampling
     scoring: Scoring
     constraints: tuple[Constraint | int, ...] = ()
-    prompt_scores: list[Score] = field(default_factory=list)
+    prompt_scores: list[bytes] = field(default_factory=list)
 
 
 class Engine:
@@ -30,6 +30,8 @@ class Engine:
         self.context = context
         self._chooser = backend if isinstance(backend, Chooser) else None
         self._requests: dict[int, _Request] = {}
+        # With one object for each id, a prompt takes a fifth of the memory.
+        self._token_ids = tuple(range(backend.vocabulary_size))
 
     def __len__(self) -> int:
         return len(self._requests)
@@ -46,7 +48,7 @@ class Engine:
     ) -> None:
         """Take in a request, which does nothing until it has a grant. Tokens past `prompt_length` are its output."""
         self._requests[request] = state = _Request(
-            list(tokens),
+            [self._token_ids[token] for token in tokens],
             id=request,
             prompt_length=prompt_length,
             sampling=sampling,
@@ -134,7 +136,7 @@ def _task(state: _Request, chunk: Chunk) -> SamplingTask:
 def _accept(state: _Request, result: SamplingResult) -> Sampled | None:
     """Take in the result for a request's last computed tokens. Returns its output, if that is due."""
     if state.scored_from is not None:
-        state.prompt_scores += result.prompt_scores
+        state.prompt_scores += map(Score.pack, result.prompt_scores)
         state.scored_from = len(state.prompt_scores)
     if state.computed < len(state.tokens):
         return None

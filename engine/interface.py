@@ -6,7 +6,9 @@ named tuples cross the socket between the two processes as they are.
 
 from __future__ import annotations
 
+import struct
 from dataclasses import dataclass
+from itertools import chain
 from typing import Annotated, NamedTuple
 
 from stopping import Constraint as Constraint
@@ -74,6 +76,14 @@ class Score(NamedTuple):
     top: tuple[tuple[int, float], ...]
     watched_probability: float
 
+    def pack(self) -> bytes:
+        """A tenth of the size, for a prompt's many scores. They watch no tokens, and the API's floats have 32 bits."""
+        return struct.pack("<f" + "If" * len(self.top), self.logprob, *chain.from_iterable(self.top))
+
+    @classmethod
+    def unpack(cls, row: bytes) -> Score:
+        return cls(struct.unpack_from("<f", row)[0], tuple(struct.iter_unpack("<If", row[4:])), 0.0)
+
 
 @dataclass(frozen=True, slots=True)
 class Sampled:
@@ -84,8 +94,8 @@ class Sampled:
     # For each token, whether the mask forbade the one that would have been likeliest.
     overruled: tuple[bool, ...]
     scores: tuple[Score, ...]
-    # For every prompt token but the first. Sent once, with the first tokens.
-    prompt_scores: tuple[Score, ...]
+    # Packed, for every prompt token but the first. Sent once, with the first tokens.
+    prompt_scores: tuple[bytes, ...]
     # How many of the tokens that the request was admitted with were found in the cache.
     cached: int
 

@@ -33,7 +33,7 @@ def parse_json(text: str, parse_constant: Callable[[str], Any] | None = None) ->
 
 
 def _count_values(text: str) -> None:
-    at = quotes = brackets = commas = 0
+    at = quotes = brackets = closed = commas = 0
     while at < len(text):
         stop_if_abandoned()
         unescaped = text[at : at + _SLICE].replace("\\\\", "").replace('\\"', "")
@@ -42,7 +42,10 @@ def _count_values(text: str) -> None:
         outside_strings = "".join(runs[quotes % 2 :: 2])
         quotes += len(runs) - 1
         brackets += outside_strings.count("[") + outside_strings.count("{")
+        closed += outside_strings.count("]") + outside_strings.count("}")
         commas += outside_strings.count(",")
+        if brackets - closed > _SLICE // 2:
+            raise RecursionError
         if quotes // 2 + brackets > MAX_PARTS:
             raise TooManyValues(f"has more than {MAX_PARTS} strings, lists and objects: send fewer")
         if commas >= MAX_VALUES:

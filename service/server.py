@@ -14,8 +14,10 @@ from typing import TypeVar
 import trio
 
 from actors.link import BatcherLost, Link
+from service import heap
 from service.calls.admission import Admission
 from service.calls.dispatcher import Dispatcher
+from service.calls.memory import Memory
 from service.calls.writers import Writers
 from service.errors import CannotStart
 from service.grpc.methods import GenerationService
@@ -49,6 +51,7 @@ def serve(settings: Settings) -> int:
     sys.setswitchinterval(0.0005)
     # llguidance recurses through 6 MiB of stack, which is more than some platforms give a thread.
     threading.stack_size(16 << 20)
+    heap.return_large_blocks_at_once()
     return bridge.run(partial(_main, settings))
 
 
@@ -75,10 +78,12 @@ class _Server:
         self._settings, self._nursery = settings, nursery
         self._link, self._compiler = Link(), Compiler()
         admission = Admission(settings, self._link)
+        memory = Memory(settings.request_memory)
         self._metrics = Metrics(self._link, lambda: admission.waiting_tokens)
+        self._metrics.request_memory.set_function(lambda: memory.held)
         self._records = Records(settings, self._metrics)
         self._dispatcher = Dispatcher(
-            nursery, self._link, self._compiler, admission, self._records, settings.stall_timeout
+            nursery, self._link, self._compiler, admission, memory, self._records, settings.stall_timeout
         )
         callers, tls, writers = Callers(settings.token_file), read_tls(settings), Writers()
         # The ports come first: a taken one is known at once, and probes are answered while the model loads.

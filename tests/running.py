@@ -61,7 +61,7 @@ class Server:
 
     def wait_until_idle(self):
         names = ("stopline_requests_running", "stopline_requests_waiting", "stopline_kv_cache_usage_ratio")
-        eventually(lambda: not any(map(self.metric, names)), "idleness")
+        eventually(lambda: not any(map(self.metric, (*names, "stopline_request_memory_bytes"))), "idleness")
 
     def processes(self):
         front = psutil.Process(self.process.pid)

@@ -5,18 +5,19 @@ from __future__ import annotations
 import math
 import secrets
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 import trio
 
 from actors.request import INBOX_CAPACITY, Drained, End, RequestMessage, Steering
 from actors.runtime import Closed, Died, Handle, Inbox, mailbox
-from engine.interface import Sampled, Score, Standing
-from service.calls.replies import write_finish, write_logprobs, write_steer, write_tool_call
+from engine.interface import Sampled, Standing
+from service.calls import footprint
+from service.calls.group import CallGroup, Prompt
+from service.calls.replies import add_logprobs, write_finish, write_steer, write_tool_call
 from service.calls.validation import Request
 from service.errors import CallError, Status
-from service.network.callers import Caller
 from service.telemetry.ended import Accepted, EndedCall
 from service.telemetry.metrics import Metrics
 from stopline.v1 import generation_pb2 as pb
@@ -24,26 +25,23 @@ from stopping import Finish, Generation, Progress, Reason, Steer, ToolCall
 
 # A reader that is this many tokens behind gets no more until it catches up.
 MOST_UNREAD_TOKENS = 256
+# The output's memory is counted for this many tokens at a time.
+TOKENS_COUNTED = 64
 
 
 class Call:
     """The transport waits for `wake`, and then takes `started`, `take_delta()`, `finish` and `error`, in that order.
 
+    The prompt's scores, if it asked for them, are in `prompt.scores` before its first token is.
     With no `stall_timeout` the call is not streamed: it wakes the transport only at its start and its end.
     Only `steer` is async. The rest may also be used from asyncio code on the same thread.
     """
 
     def __init__(
-        self,
-        caller: Caller,
-        standing: Standing,
-        operation: str,
-        wake: Callable[[], None],
-        stall_timeout: float | None,
-        metrics: Metrics,
+        self, group: CallGroup, prompt: Prompt, wake: Callable[[], None], stall_timeout: float | None, metrics: Metrics
     ) -> None:
-        self.id, self.caller, self.operation = secrets.token_hex(16), caller, operation
-        self.standing = standing
+        self.id, self.group, self.prompt = secrets.token_hex(16), group, prompt
+        self.standing = Standing(group.caller.name, prompt.start.priority, group.number)
         self.arrived = time.monotonic()
         self.first_token_at: float | None = None
         self.started: pb.Started | None = None
@@ -60,10 +58,12 @@ class Call:
         self._text: list[str] = []
         self._reasoning_text: list[str] = []
         self._tool_calls: list[ToolCall] = []
-        self._scores: list[Score] = []
-        self._prompt_scores: Sequence[Score] = ()
+        # The next Delta, if it has scores. They take far less room there than as objects.
+        self._scored: pb.Delta | None = None
         self._interventions: list[pb.Intervention] = []
         self._position = self._cached = 0
+        # Bytes of the group's hold that are free when this call ends, and tokens of output that are not counted yet.
+        self._held = self._uncounted = 0
         # In a replay, characters that the caller already has.
         self._known_text = self._known_reasoning = 0
         self._last_token_at = 0.0
@@ -77,25 +77,22 @@ class Call:
 
     def take_delta(self) -> pb.Delta | None:
         has_output = self._tokens or self._text or self._reasoning_text or self._tool_calls
-        if not (has_output or self._prompt_scores or self._interventions):
+        if not (has_output or self._interventions):
             return None
         delta = pb.Delta(text="".join(self._text), token_ids=self._tokens)
+        if self._scored is not None:
+            self._scored.MergeFrom(delta)
+            delta, self._scored = self._scored, None
         self._text = []
         if self._reasoning_text:
             delta.reasoning_text, self._reasoning_text = "".join(self._reasoning_text), []
         if self._tool_calls:
             delta.tool_calls.extend(map(write_tool_call, self._tool_calls))
             self._tool_calls = []
-        if self._scores and self.request.trace_eos:
-            delta.eos_probabilities.extend(score.watched_probability for score in self._scores)
-        if self._scores and self.request.logprobs:
-            delta.logprobs.extend(write_logprobs(self._tokens, self._scores))
-        if self._prompt_scores:
-            delta.prompt_logprobs.extend(write_logprobs(self.request.prompt[1:], self._prompt_scores))
         if self._interventions:
             delta.interventions.extend(self._interventions)
             self._interventions = []
-        self._tokens, self._scores, self._prompt_scores = [], [], ()
+        self._tokens = []
         if self._paused:
             self._paused, self._scope.deadline = False, math.inf
             self._tell(Drained())
@@ -127,10 +124,18 @@ class Call:
     @contextmanager
     def running(self) -> Iterator[None]:
         """The block is cancelled when the call is dropped, or when its reader has stalled for too long."""
-        with self._scope, self.inbox:
-            yield
+        try:
+            with self._scope, self.inbox:
+                yield
+        finally:
+            self.group.hold.shrink(self._held)
         if trio.current_time() >= self._scope.deadline:
             raise CallError(Status.DEADLINE_EXCEEDED, f"the stream was not read for {self._stall_timeout:g} s")
+
+    def hold(self, size: int, what: str, running: bool = False) -> None:
+        """Count memory that is free again when the `running` block ends. Raises `CallError`."""
+        self.group.hold.grow(size, what, running)
+        self._held += size
 
     def begin(
         self,
@@ -178,7 +183,9 @@ class Call:
             self._tool_calls += calls
             self._metrics.tool_calls.inc(len(calls))
         if sampled is not None:
-            self._note(sampled, len(tokens), finished=finish is not None)
+            self._note(sampled, tokens, finished=finish is not None)
+        if self._uncounted >= TOKENS_COUNTED and not finish:
+            self._hold_output()
         if finish:
             assert self.started is not None
             cached = min(self._cached, self.started.prompt_tokens)
@@ -189,6 +196,7 @@ class Call:
             self._wake()
 
     def steered(self, steer: Steer) -> None:
+        self.hold(footprint.steer_bytes(steer), "the steer", running=True)
         self._interventions.append(pb.Intervention(position=self._position, steer=write_steer(steer)))
 
     def hurried(self, tokens: int) -> None:
@@ -207,9 +215,9 @@ class Call:
             accepted = Accepted(request.prompt, request.sampling, request.rules.max_tokens, limit, tools)
         return EndedCall(
             id=self.id,
-            caller=self.caller.name,
-            traceparent=self.caller.traceparent,
-            operation=self.operation,
+            caller=self.group.caller.name,
+            traceparent=self.group.caller.traceparent,
+            operation="chat" if self.prompt.start.HasField("chat") else "text_completion",
             seconds=time.monotonic() - self.arrived,
             first_token_seconds=None if self.first_token_at is None else self.first_token_at - self.arrived,
             accepted=accepted,
@@ -217,17 +225,31 @@ class Call:
             error=self.error,
         )
 
-    def _note(self, sampled: Sampled, kept: int, finished: bool) -> None:
-        self._cached = sampled.cached
-        if sampled.scores or sampled.prompt_scores:
-            self._scores += sampled.scores[:kept]
-            self._prompt_scores = self._prompt_scores or sampled.prompt_scores
+    def _hold_output(self) -> None:
+        tokens, self._uncounted = self._uncounted, 0
+        self.hold(tokens * footprint.A_GENERATED_TOKEN, "the output", running=True)
+        if self.group.keeps_output:
+            self.group.hold.grow(tokens * footprint.kept_token_bytes(self.request), "the reply", running=True)
+
+    def _note(self, sampled: Sampled, tokens: tuple[int, ...], finished: bool) -> None:
+        self._cached, kept = sampled.cached, len(tokens)
+        if sampled.prompt_scores:
+            self.prompt.scores.rows = sampled.prompt_scores
+        if self.request.scoring.prompt:
+            self.prompt.scores.settled.set()
+        if scores := sampled.scores[:kept]:
+            self._scored = delta = self._scored or pb.Delta()
+            if self.request.trace_eos:
+                delta.eos_probabilities.extend(score.watched_probability for score in scores)
+            if self.request.logprobs:
+                add_logprobs(delta.logprobs, tokens, scores)
         if kept < len(sampled.tokens) and not finished:
             self._interventions.append(pb.Intervention(position=self._position, refused_token_id=sampled.tokens[kept]))
 
     def _count(self, tokens: int) -> None:
         now, metrics = time.monotonic(), self._metrics
         self._position += tokens
+        self._uncounted += tokens
         metrics.output_tokens += tokens
         if self.first_token_at is None:
             self.first_token_at = now

@@ -15,17 +15,21 @@ from actors.closings import Closings
 from actors.drafter import Drafter
 from actors.link import Link
 from actors.request import ModelFault, RequestConfig, run_request
-from engine.interface import Standing
+from service.calls import footprint
 from service.calls.admission import Admission
 from service.calls.call import Call
-from service.calls.counting import Counted, Counter
+from service.calls.counting import Counted, count_tokens
+from service.calls.group import CallGroup, Prompt, work_for
+from service.calls.memory import Memory
 from service.calls.replay import catch_up
-from service.calls.validation import Request, read_request
+from service.calls.validation import Request, later_choice, read_request
+from service.calls.weights import rule_bytes
 from service.errors import CallError, Status, log_fault
 from service.model.loaded import LoadedModel
 from service.network.callers import Caller
 from service.processes.compiler import Compiler
 from service.telemetry.records import Records
+from service.threads import Threads
 from stopline.v1 import generation_pb2 as pb
 from stopping import Generation, InvalidRequest, Progress, Reason
 from stopping.errors import Field, Phrase
@@ -39,8 +43,6 @@ STEP_GRACE = 0.1
 # A Finish goes out ahead of a deadline by this share of the time allowed, within these bounds in seconds. One that
 # lands on time goes out as far ahead of max_time_ms.
 DEADLINE_SHARE, LEAST_MARGIN, MOST_MARGIN = 0.1, 0.03, 0.25
-LIGHT_BYTES = 1024
-_HEAVY_FIELDS = ("format", "resume_token", "replay", "tools")
 _LOADING = "the model is still loading"
 _NO_TIME_LIMIT = Phrase(
     Field("stopping.land_on_time"), " has no time to keep: set ", Field("stopping.max_time_ms"), " or a gRPC deadline"
@@ -54,6 +56,7 @@ class Dispatcher:
         link: Link,
         compiler: Compiler,
         admission: Admission,
+        memory: Memory,
         records: Records,
         stall_timeout: float,
     ) -> None:
@@ -63,7 +66,8 @@ class Dispatcher:
         self._refusal: str | None = _LOADING
         self._calls: set[Call] = set()
         self._closings = Closings()
-        self._counter = Counter()
+        # The transports use these too, for what they do before and after a call.
+        self.memory, self.threads = memory, Threads()
         self._idle = trio.Event()
 
     @property
@@ -74,6 +78,7 @@ class Dispatcher:
 
     def serve(self, loaded: LoadedModel) -> None:
         self._loaded, self._refusal = loaded, None
+        self.memory.suit_cache(loaded.engine.cache_tokens)
 
     def check_room(self, caller: Caller, calls: int = 1) -> None:
         """Raises `CallError` if so many calls would be refused now, whatever they asked for."""
@@ -81,47 +86,36 @@ class Dispatcher:
             raise CallError(Status.UNAVAILABLE, self._refusal)
         self._admission.check(caller.name, calls)
 
-    def open(
-        self,
-        start: pb.Start,
-        caller: Caller,
-        wake: Callable[[], None],
-        streamed: bool,
-        time_left: float | None = None,
-        admitted: bool = False,
-        group: int = 0,
-    ) -> Call:
+    def open(self, start: pb.Start, group: CallGroup, wake: Callable[[], None], time_left: float | None = None) -> Call:
         """Start a call, which the transport must `drop` in the end. May be used from asyncio code on this thread.
 
-        A call that is refused at once is returned already over, with no `wake`. One that is `admitted` belongs to a
-        request whose first call has passed the limit on waiting tokens.
+        A call that is refused at once is returned already over, with no `wake`. A group's first call is admitted for
+        all of them, and must have started before another is opened.
         """
-        operation = "chat" if start.HasField("chat") else "text_completion"
-        call = Call(
-            caller,
-            Standing(caller.name, start.priority, group),
-            operation,
-            wake,
-            self._stall_timeout if streamed else None,
-            self._records.metrics,
-        )
+        prompt, stall_timeout = group.prompt_of(start), self._stall_timeout if group.streamed else None
+        call = Call(group, prompt, wake, stall_timeout, self._records.metrics)
         try:
-            if self._refusal or not admitted:
-                self.check_room(caller)
+            if self._refusal or not group.request:
+                self.check_room(group.caller)
             self._admission.enter(call)
         except CallError as error:
             call.error = error
             self._record(call)
         else:
             self._calls.add(call)
-            self._nursery.start_soon(self._run, call, start, time_left, admitted, streamed)
+            self._nursery.start_soon(self._run, call, prompt.choices, time_left)
+            prompt.choices += 1
         return call
 
-    async def tokenize(self, start: pb.Start) -> Counted:
-        """The tokens of a start's input, which may be past the context, and its warnings. Raises `CallError`."""
+    async def tokenize(self, start: pb.Start, caller: Caller, reply: Callable[[Counted], Result]) -> Result:
+        """What `reply`, in a thread, makes of the tokens of a start's input. Raises `CallError`."""
         if self._refusal:
             raise CallError(Status.UNAVAILABLE, self._refusal)
-        return await self._counter.count(start, self.loaded)
+        loaded = self.loaded
+        try:
+            return await self.threads.run(caller.name, work_for(start), lambda: reply(count_tokens(start, loaded)))
+        except InvalidRequest as error:
+            raise CallError.from_invalid(error) from None
 
     def refuse_new_calls(self, cause: str) -> None:
         self._refusal = cause
@@ -140,11 +134,11 @@ class Dispatcher:
             self._idle = trio.Event()
             await self._idle.wait()
 
-    async def _run(self, call: Call, start: pb.Start, time_left: float | None, admitted: bool, streamed: bool) -> None:
+    async def _run(self, call: Call, choice: int, time_left: float | None) -> None:
         """A call's failure is that call's alone."""
         try:
             with call.running():
-                await self._generate(call, start, time_left, admitted, streamed)
+                await self._generate(call, choice, time_left)
         except CallError as error:
             call.fail(error)
         except InvalidRequest as error:
@@ -163,49 +157,58 @@ class Dispatcher:
     def _record(self, call: Call) -> None:
         self._records.write(call.ended(), self._loaded.tokenizer if self._loaded else None)
 
-    async def _generate(
-        self, call: Call, start: pb.Start, time_left: float | None, admitted: bool, streamed: bool
-    ) -> None:
-        arrived, loaded = trio.current_time(), self.loaded
-        # For a small, plain request the work is less than a trip to a thread would be.
-        is_light = start.ByteSize() <= LIGHT_BYTES and not any(map(start.HasField, _HEAVY_FIELDS))
-        is_light &= not start.stopping.stop_patterns
-        request = await here_or_in_thread(is_light, partial(read_request, start, loaded))
-        # No refusal, since a caller may well set the option on every call and a deadline on some.
-        if request.rules.land_on_time and request.max_time is None and time_left is None:
-            request = replace(request, warnings=(*request.warnings, _NO_TIME_LIMIT))
-        tokens = request.tokens + request.replay.tokens if request.replay else request.tokens
-        self._admission.enqueue(call, len(tokens), request.rules.max_tokens, admitted)
-        compiled = await self._compiler.compile(request.rules)
-        begin = partial(_begin, request, tokens, loaded, compiled)
-        generation, replayed, drafter = await here_or_in_thread(is_light, begin)
+    async def _generate(self, call: Call, choice: int, time_left: float | None) -> None:
+        arrived, loaded, group = trio.current_time(), self.loaded, call.group
+        async with group.setting_up:
+            request = await self._read(call.prompt, choice, group)
+            # No refusal, since a caller may well set the option on every call and a deadline on some.
+            if request.rules.land_on_time and request.max_time is None and time_left is None:
+                request = replace(request, warnings=(*request.warnings, _NO_TIME_LIMIT))
+            tokens = request.tokens + request.replay.tokens if request.replay else request.tokens
+            self._admission.enqueue(call, len(tokens), request.rules.max_tokens, admitted=bool(group.request))
+            group.request = group.request or request
+            compiled = await self._compile(call, request)
+            call.hold(footprint.choice_bytes(request), "the prompt of each choice")
+            begin = partial(_begin, request, tokens, loaded, compiled)
+            generation, replayed, drafter = await self.threads.run(group.caller.name, call.prompt.work, begin)
         call.begin(request, generation, loaded.fingerprint, replayed, lambda: self._admission.dequeue(call))
         if call.over:
             return
-        salt = f"{call.caller.name if call.caller.proven else ''}\0{request.cache_salt}".encode()
-        lease = self._link.lease(
-            call.handle, tokens, len(request.prompt), request.sampling, request.scoring, salt, call.standing
-        )
         end_from, end_at = time_limits(request.max_time, time_left, generation.lands_on_time)
-        config = RequestConfig(
-            request.scoring,
-            slow=bool(request.rules.format or request.rules.tools),
-            end_from=arrived + end_from,
-            end_at=arrived + end_at,
-            cheap_rows=loaded.engine.capabilities.cheap_rows if loaded.speculates else 0,
-            runs_ahead=loaded.runs_ahead,
-            streamed=streamed,
-            closings=self._closings,
-        )
-        await run_request(call.inbox, generation, lease, call, config, drafter)
+        async with call.prompt.scores.needed(request.scoring) as scoring:
+            config = RequestConfig(
+                scoring,
+                slow=bool(request.rules.format or request.rules.tools),
+                end_from=arrived + end_from,
+                end_at=arrived + end_at,
+                cheap_rows=loaded.engine.capabilities.cheap_rows if loaded.speculates else 0,
+                runs_ahead=loaded.runs_ahead,
+                streamed=group.streamed,
+                closings=self._closings,
+            )
+            salt = f"{group.caller.name if group.caller.proven else ''}\0{request.cache_salt}".encode()
+            prompt_length, sampling = len(request.prompt), request.sampling
+            lease = self._link.lease(call.handle, tokens, prompt_length, sampling, scoring, salt, call.standing)
+            await run_request(call.inbox, generation, lease, call, config, drafter)
 
+    async def _read(self, prompt: Prompt, choice: int, group: CallGroup) -> Request:
+        if prompt.request is None:
+            read = partial(read_request, prompt.start, self.loaded, like=group.request)
+            request = await self.threads.run(group.caller.name, prompt.work, read)
+            scored = " and its log probabilities" if request.scoring.prompt else ""
+            group.hold.grow(footprint.prompt_bytes(request), f"the prompt{scored}")
+            prompt.request = request
+        return later_choice(prompt.request, prompt.start, choice) if choice else prompt.request
 
-async def here_or_in_thread(is_light: bool, work: Callable[[], Result]) -> Result:
-    """If this is cancelled, the thread runs on and its result is dropped."""
-    if not is_light:
-        return await trio.to_thread.run_sync(work, abandon_on_cancel=True)
-    await trio.lowlevel.checkpoint_if_cancelled()
-    return work()
+    async def _compile(self, call: Call, request: Request) -> Compiled:
+        group = call.group
+        if group.compiled is None:
+            compiled = await self._compiler.compile(request.rules)
+            shared, group.rule_bytes = rule_bytes(request.rules, compiled)
+            group.hold.grow(shared, "the stops, format and tools")
+            group.compiled = compiled
+        call.hold(group.rule_bytes, "the stops, format and tools of each choice")
+        return group.compiled
 
 
 def _begin(

@@ -2,31 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
+
+from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 
 import stopline
 from engine.interface import Score
+from service.calls.counting import Counted
 from service.calls.resume import write_resume_token
 from service.calls.validation import MAX_MESSAGE_BYTES, MAX_TOP_LOGPROBS, Request
 from service.model.loaded import LoadedModel
 from service.model.sampling import drop_unused_options, write_sampling
+from service.threads import stop_if_abandoned
 from stopline.v1 import generation_pb2 as pb
 from stopping import Finish, Steer, ToolCall
 from stopping.checks import MAX_STOP_LENGTH, MAX_STOP_STRINGS
 from stopping.regex.limits import MAX_PATTERNS
 from stopping.tools.definitions import MAX_TOOLS
 
+_ROWS_AT_ONCE, _TOKENS_AT_ONCE = 256, 1 << 15
 
-def write_logprobs(tokens: Iterable[int], scores: Iterable[Score]) -> list[pb.TokenLogprob]:
-    return [
-        pb.TokenLogprob(
-            token_id=token,
-            logprob=score.logprob,
-            top=[pb.TokenLogprob(token_id=other, logprob=logprob) for other, logprob in score.top],
-        )
-        for token, score in zip(tokens, scores, strict=True)
-    ]
+
+def add_logprobs(
+    into: RepeatedCompositeFieldContainer[pb.TokenLogprob], tokens: Iterable[int], scores: Iterable[Score]
+) -> None:
+    for token, score in zip(tokens, scores, strict=True):
+        add = into.add(token_id=token, logprob=score.logprob).top.add
+        for other, logprob in score.top:
+            add(token_id=other, logprob=logprob)
+
+
+def add_prompt_logprobs(delta: pb.Delta, prompt: Sequence[int], rows: Sequence[bytes]) -> None:
+    for at in range(0, len(rows), _ROWS_AT_ONCE):
+        stop_if_abandoned()
+        end = at + _ROWS_AT_ONCE
+        add_logprobs(delta.prompt_logprobs, prompt[at + 1 : end + 1], map(Score.unpack, rows[at:end]))
 
 
 def write_steer(steer: Steer) -> pb.Steer:
@@ -38,6 +49,7 @@ def write_tool_call(call: ToolCall) -> pb.ToolCall:
 
 
 def write_finish(finish: Finish, request: Request, cached: int, fingerprint: str) -> pb.Finish:
+    token = write_resume_token(request.carried + request.own, finish.snapshot, fingerprint) if finish.snapshot else b""
     return pb.Finish(
         reason=f"FINISH_REASON_{finish.reason.name}",
         truncated=finish.reason.truncated,
@@ -51,7 +63,7 @@ def write_finish(finish: Finish, request: Request, cached: int, fingerprint: str
             cached_prompt_tokens=cached,
             overruled_tokens=finish.overruled_tokens,
         ),
-        resume_token=write_resume_token(request.carried, finish.snapshot, fingerprint) if finish.snapshot else b"",
+        resume_token=token,
         held_text=finish.held_text,
         reasoning_cut=finish.reasoning_cut,
         reasoning_open=finish.reasoning_open,
@@ -59,6 +71,14 @@ def write_finish(finish: Finish, request: Request, cached: int, fingerprint: str
         cut_call=pb.CutCall(**asdict(finish.cut_call)) if finish.cut_call else None,
         tool_calls=len(finish.tool_calls),
     )
+
+
+def write_tokens(loaded: LoadedModel, counted: Counted) -> bytes:
+    reply = pb.TokenizeResponse(context_tokens=loaded.model.context, warnings=map(str, counted.warnings))
+    # Protobuf holds the GIL for as long as one list takes, and a million tokens would stall every stream.
+    for at in range(0, len(counted.tokens), _TOKENS_AT_ONCE):
+        reply.token_ids.extend(counted.tokens[at : at + _TOKENS_AT_ONCE])
+    return reply.SerializeToString()
 
 
 def describe(loaded: LoadedModel) -> pb.DescribeResponse:

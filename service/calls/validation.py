@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, Literal, cast
 
 from google.protobuf.message import Message
@@ -16,19 +16,29 @@ from service.calls.replay import Replay, TimeAllowed, digest_prompt
 from service.calls.resume import read_resume_token
 from service.calls.tools import carry_tools, read_tools, seed_ids
 from service.model.loaded import LoadedModel
-from service.model.sampling import read_sampling, write_sampling
+from service.model.sampling import MAX_BIASED_TOKENS, random_seed, read_sampling, write_sampling
 from stopline._stops import find_split_stops
 from stopline.v1 import generation_pb2 as pb
 from stopping import Format, Reason, Reasoning, Rules, Snapshot, Steer, Tools
-from stopping.checks import check_range, check_room, check_tokens
+from stopping.checks import MAX_STOP_STRINGS, MAX_STOP_TOKENS, check_range, check_room, check_tokens
 from stopping.errors import Field, Phrase, invalid
+from stopping.regex.limits import MAX_PATTERNS
 
 MAX_MESSAGE_BYTES = 16 << 20
 MAX_TOP_LOGPROBS = 20
 MAX_SALT_LENGTH = 256
 MAX_PRIORITY = 100
 MAX_STEERS = 1000
+# Room for all the stop strings that a call may have.
+MAX_STEER_BYTES = 1 << 20
 MAX_STEERS_A_SECOND = 100
+LONGEST_LISTS = {
+    "stop_strings": (MAX_STOP_STRINGS, "stop strings"),
+    "add_stop_strings": (MAX_STOP_STRINGS, "stop strings"),
+    "stop_token_ids": (MAX_STOP_TOKENS, "tokens"),
+    "stop_patterns": (MAX_PATTERNS, "patterns"),
+    "logit_bias": (MAX_BIASED_TOKENS, "tokens"),
+}
 # The fields of Stopping that need a clock or a transport, and so are not among the library's Rules.
 _SERVERS_OWN = ("fail_on_truncation", "max_time_ms")
 
@@ -36,6 +46,8 @@ _SERVERS_OWN = ("fail_on_truncation", "max_time_ms")
 @dataclass(frozen=True, slots=True)
 class Request:
     prompt: tuple[int, ...]
+    # The prompt, then any output from before a resume.
+    tokens: tuple[int, ...]
     sampling: Sampling
     scoring: Scoring
     rules: Rules
@@ -51,35 +63,41 @@ class Request:
     prompt_digest: str
     # For `Started`, before the generation's own. They know their fields: see `stopping.errors`.
     warnings: tuple[str, ...]
+    # Those of them that are about the stops.
+    split_stops: tuple[str, ...]
+    # A serialized Start with what this choice has in place of the first's. Appended to `carried`, it overrides.
+    own: bytes = b""
 
-    @property
-    def tokens(self) -> tuple[int, ...]:
-        return self.prompt + self.resume.tokens if self.resume else self.prompt
 
+def read_request(start: pb.Start, loaded: LoadedModel, like: Request | None = None) -> Request:
+    """Raises `InvalidRequest`. It may tokenize a long prompt, so call it in a thread.
 
-def read_request(start: pb.Start, loaded: LoadedModel) -> Request:
-    """Raises `InvalidRequest`. It may tokenize a long prompt, so call it in a thread."""
+    `like` is a request whose `Start` differed only in its input. Its stops are shared, and not read again.
+    """
     resume = None
     if start.WhichOneof("input") == "resume_token":
         start, resume = read_resume_token(start, loaded.fingerprint)
+    _check_lengths(start.sampling, "sampling")
+    _check_lengths(start.stopping, "stopping")
     refuse_unknown_fields(start, "start")
     tools = read_tools(start.tools, loaded) if start.HasField("tools") else None
     read = _read_prompt(start, loaded, tools, resumed=bool(resume))
-    prompt = tuple(read.tokens)
+    prompt = tuple(map(_token_ids(len(loaded.model.vocabulary)).__getitem__, read.tokens))
     prompt_digest = digest_prompt(prompt)
     sampling = read_sampling(start.sampling, loaded.default_sampling, loaded.model)
     reasoning = _read_reasoning(start, loaded, resumed=bool(resume))
     if reasoning and read.continued and read.continued.is_in_trace(reasoning):
         reasoning = replace(reasoning, already_open=True)
     tools = tools and seed_ids(tools, sampling.seed, start.chat)
-    rules, limits = _read_rules(start, reasoning, tools), start.stopping
+    rules = replace(like.rules, reasoning=reasoning, tools=tools) if like else _read_rules(start, reasoning, tools)
+    limits = start.stopping
     check_range("logprobs.top", start.logprobs.top, 0, MAX_TOP_LOGPROBS)
     check_range(Phrase("the length of ", Field("cache_salt")), len(start.cache_salt), 0, MAX_SALT_LENGTH)
     check_range("priority", start.priority, -MAX_PRIORITY, MAX_PRIORITY)
     logprobs = start.HasField("logprobs")
     watched = tuple(loaded.model.end_tokens) if start.trace_eos else ()
     fails = limits.fail_on_truncation if limits.HasField("fail_on_truncation") else loaded.fail_on_truncation
-    split_stops = [Phrase(Field(path), rest) for path, rest in find_split_stops(limits)]
+    split_stops = like.split_stops if like else tuple(Phrase(Field(at), rest) for at, rest in find_split_stops(limits))
 
     carried = pb.Start()
     carried.CopyFrom(start)
@@ -95,6 +113,7 @@ def read_request(start: pb.Start, loaded: LoadedModel) -> Request:
         carry_tools(carried.tools, tools)
     return Request(
         prompt=prompt,
+        tokens=prompt + resume.tokens if resume else prompt,
         sampling=sampling,
         scoring=Scoring(logprobs or start.trace_eos, start.logprobs.prompt, start.logprobs.top, watched),
         rules=rules,
@@ -108,10 +127,22 @@ def read_request(start: pb.Start, loaded: LoadedModel) -> Request:
         carried=carried.SerializeToString(),
         prompt_digest=prompt_digest,
         warnings=(*read.warnings, *split_stops),
+        split_stops=split_stops,
     )
 
 
+def later_choice(first: Request, start: pb.Start, index: int) -> Request:
+    """The same request with the seed of choice `index`. All else is shared with the first."""
+    seed = (first.sampling.seed + index) % 2**64 if start.sampling.HasField("seed") else random_seed()
+    own, rules = pb.Start(sampling=pb.Sampling(seed=seed)), first.rules
+    if rules.tools and not start.tools.id_seed:
+        tools = seed_ids(replace(rules.tools, id_seed=""), seed, start.chat)
+        own.tools.id_seed, rules = tools.id_seed, replace(rules, tools=tools)
+    return replace(first, sampling=first.sampling._replace(seed=seed), rules=rules, own=own.SerializeToString())
+
+
 def read_steer(steer: pb.Steer) -> Steer:
+    _check_lengths(steer, "steer")
     refuse_unknown_fields(steer, "steer")
     if not steer.ListFields():
         raise invalid("steer", " is empty: set max_tokens, add_stop_strings or wrap_up")
@@ -124,6 +155,24 @@ def refuse_unknown_fields(message: Message, name: str) -> None:
     message.DiscardUnknownFields()
     if message.ByteSize() != size:
         raise invalid(name, " has a field that this server does not know: upgrade the server, or leave it out")
+
+
+def length_fault(key: str, count: int) -> str | None:
+    """To be asked before any work on the items of the list that the proto calls `key`."""
+    most, items = LONGEST_LISTS.get(key, (count, ""))
+    return f"has {count} {items} but the limit is {most}: send fewer" if count > most else None
+
+
+def _check_lengths(message: Message, name: str) -> None:
+    for field, value in message.ListFields():
+        if field.is_repeated and (fault := length_fault(field.name, len(value))):
+            raise invalid(f"{name}.{field.name}", f" {fault}")
+
+
+@cache
+def _token_ids(vocabulary_size: int) -> tuple[int, ...]:
+    """With one object for each id, a prompt takes a fifth of the memory."""
+    return tuple(range(vocabulary_size))
 
 
 def _read_replay(start: pb.Start, loaded: LoadedModel, prompt_digest: str) -> Replay:

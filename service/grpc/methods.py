@@ -4,36 +4,43 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, TypeVar
 
 import grpc
 import trio
-from google.protobuf.message import DecodeError, Message
 
 from service.calls.call import Call
 from service.calls.dispatcher import Dispatcher
-from service.calls.replies import describe
-from service.calls.validation import MAX_STEERS, MAX_STEERS_A_SECOND, read_steer
+from service.calls.group import CallGroup
+from service.calls.memory import HELD_A_MESSAGE_BYTE, Hold
+from service.calls.replies import add_prompt_logprobs, describe, write_tokens
+from service.calls.validation import MAX_STEER_BYTES, MAX_STEERS, MAX_STEERS_A_SECOND, read_steer
 from service.calls.writers import Writers
 from service.errors import CallError, Status, log_fault
+from service.grpc.parsing import Parsed, parse
+from service.grpc.receiving import Receiver
 from service.network.callers import Caller, Callers
 from service.processes.bridge import in_trio
 from service.settings import Settings
+from service.shares import Shares
 from service.telemetry.metrics import Metrics
 from stopline.v1 import generation_pb2 as pb
 from stopping import InvalidRequest, Reason
+from stopping.errors import invalid
 
 SERVICE = pb.DESCRIPTOR.services_by_name["GenerationService"].full_name
 
 # Seconds that a finished stream may stay unread, on top of the stall timeout.
 LINGER = 30
-TOKENS_AT_ONCE = 1 << 15
+# A message of this size parses sooner than a thread starts on it.
+QUICK_BYTES = 32 << 10
 
 Context = grpc.aio.ServicerContext[Any, Any]
-Method = Callable[[Any, Context, Caller], Awaitable[bytes | None]]
-Parsed = TypeVar("Parsed", bound=Message)
+Method = Callable[[Context, Caller], Awaitable[bytes | None]]
+Result = TypeVar("Result")
 
 
 class GenerationService:
@@ -49,22 +56,23 @@ class GenerationService:
         settings: Settings,
     ) -> None:
         self._dispatcher, self._nursery, self._callers, self._metrics = dispatcher, nursery, callers, metrics
-        self._settings = settings
-        self._streams, self._writers = 0, writers
+        self._settings, self._writers, self._receiver = settings, writers, Receiver(settings.idle_timeout)
+        self._streams: dict[type, Shares] = defaultdict(lambda: Shares(2 * settings.max_requests))
 
     def handler(self) -> grpc.GenericRpcHandler:
+        # On the wire a unary call is a stream of one message. Taken as that, it leaves the reading to us.
         methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
             "Generate": grpc.stream_stream_rpc_method_handler(partial(self._handle, self._generate)),
-            "Complete": grpc.unary_unary_rpc_method_handler(partial(self._handle, self._complete)),
-            "Describe": grpc.unary_unary_rpc_method_handler(partial(self._handle, self._describe)),
-            "Tokenize": grpc.unary_unary_rpc_method_handler(partial(self._handle, self._tokenize)),
+            "Complete": grpc.stream_unary_rpc_method_handler(partial(self._handle, self._complete)),
+            "Describe": grpc.stream_unary_rpc_method_handler(partial(self._handle, self._describe)),
+            "Tokenize": grpc.stream_unary_rpc_method_handler(partial(self._handle, self._tokenize)),
         }
         return grpc.method_handlers_generic_handler(SERVICE, methods)
 
-    async def _handle(self, method: Method, request: Any, context: Context) -> bytes | None:
+    async def _handle(self, method: Method, _: object, context: Context) -> bytes | None:
         """Every method's way in and out: the caller is known first, and only our own words go back."""
         try:
-            return await method(request, context, self._identify(context))
+            return await method(context, self._identify(context))
         except CallError as failure:
             error = failure
         except grpc.aio.BaseError:
@@ -87,55 +95,63 @@ class GenerationService:
         with self._metrics.counting_refusals():
             return self._callers.identify(headers, next((name.decode(errors="replace") for name in names), None))
 
-    async def _generate(self, _: object, context: Context, caller: Caller) -> None:
-        # The dispatcher counts a call from its start to its Finish, and a stream is open for longer at both ends.
-        self._streams += 1
-        try:
-            with self._metrics.counting_refusals():
-                if (others := self._streams - 1) >= 2 * self._settings.max_requests:
-                    raise CallError(Status.RESOURCE_EXHAUSTED, f"the server is full: {others} streams are open", 1)
-                start = await self._read_start(context)
-            await self._stream(start, context, caller)
-        finally:
-            self._streams -= 1
+    async def _receive(self, kind: type[Parsed], context: Context, caller: Caller) -> tuple[Parsed, Hold]:
+        """A call's first message, or an empty one. It is counted, as is the call, until the last reply has gone."""
+        with self._metrics.counting_refusals():
+            # The dispatcher counts a call from its start to its Finish, and a stream is open for longer at both ends.
+            streams = self._streams[kind]
+            if not streams.has_room(caller.name):
+                raise CallError(Status.RESOURCE_EXHAUSTED, f"the server is full: {streams.total} streams are open", 1)
+            streams.add(caller.name, 1)
+            hold = self._dispatcher.memory.hold(caller.name)
 
-    async def _read_start(self, context: Context) -> pb.Start:
-        try:
-            async with asyncio.timeout(self._settings.idle_timeout):
-                first = await _read(context)
-        except TimeoutError:
-            raise CallError(
-                Status.DEADLINE_EXCEEDED, f"no start came within {self._settings.idle_timeout:g} s"
-            ) from None
-        if first is None or first.WhichOneof("kind") != "start":
-            raise CallError(Status.INVALID_ARGUMENT, "the first message must be start")
-        return first.start
+            def release() -> None:
+                streams.add(caller.name, -1)
+                hold.close()
 
-    async def _stream(self, start: pb.Start, context: Context, caller: Caller) -> None:
-        news, handler = asyncio.Event(), asyncio.current_task()
-        cut_offs: list[asyncio.TimerHandle] = []
+            _when_done(context, release)
+            data = await self._receiver.read(context, caller.name) or b""
+            hold.grow(HELD_A_MESSAGE_BYTE * len(data), "this message")
+            return await self._parse(kind, data, caller), hold
+
+    async def _parse(self, kind: type[Parsed], data: bytes, caller: Caller) -> Parsed:
+        if len(data) <= QUICK_BYTES:
+            return parse(kind, data)
+        return await self._in_thread(
+            caller, len(data), partial(parse, kind, data, self._dispatcher.loaded.model.context)
+        )
+
+    async def _in_thread(self, caller: Caller, size: int, work: Callable[[], Result]) -> Result:
+        return await in_trio(self._nursery, partial(self._dispatcher.threads.run, caller.name, size, work))
+
+    async def _generate(self, context: Context, caller: Caller) -> None:
+        first, hold = await self._receive(pb.GenerateRequest, context, caller)
+        with self._metrics.counting_refusals():
+            if first.WhichOneof("kind") != "start":
+                raise CallError(Status.INVALID_ARGUMENT, "the first message must be start")
+        news, handler, timed = asyncio.Event(), asyncio.current_task(), False
 
         def wake() -> None:
+            nonlocal timed
             self._writers.wake(news.set)
-            # No status can pass a write that is never read, so in the end such a stream is reset.
-            if handler and call.over and not cut_offs:
-                cut_offs.append(handler.get_loop().call_later(self._settings.stall_timeout + LINGER, handler.cancel))
+            if call.over and not timed and not context.done():
+                timed = True
+                self._cut_off_if_unread(context, handler)
 
-        call = self._dispatcher.open(start, caller, wake, streamed=True, time_left=context.time_remaining())
+        group = CallGroup(caller, hold, streamed=True, keeps_output=False)
+        call = self._dispatcher.open(first.start, group, wake, context.time_remaining())
         listener = asyncio.create_task(self._listen(call, context))
         try:
-            await _send_replies(call, news, context)
+            await self._send_replies(call, news, context)
         finally:
             # A cancel, a deadline and a lost connection all come this way.
             call.drop()
             listener.cancel()
-            for cut_off in cut_offs:
-                cut_off.cancel()
 
-    async def _complete(self, data: bytes, context: Context, caller: Caller) -> bytes:
-        with self._metrics.counting_refusals():
-            start, news = _parse(pb.CompleteRequest, data).start, asyncio.Event()
-        call = self._dispatcher.open(start, caller, news.set, streamed=False, time_left=context.time_remaining())
+    async def _complete(self, context: Context, caller: Caller) -> bytes:
+        (request, hold), news = await self._receive(pb.CompleteRequest, context, caller), asyncio.Event()
+        group = CallGroup(caller, hold, streamed=False, keeps_output=True)
+        call = self._dispatcher.open(request.start, group, news.set, context.time_remaining())
         try:
             while not call.over:
                 news.clear()
@@ -144,32 +160,67 @@ class GenerationService:
             call.drop()
         if call.error:
             raise call.error
-        output = call.take_delta() or pb.Delta()
-        return pb.CompleteResponse(started=call.started, output=output, finish=call.finish).SerializeToString()
+        output = await self._take_delta(call) or pb.Delta()
+        reply = pb.CompleteResponse(started=call.started, output=output, finish=call.finish).SerializeToString()
+        self._cut_off_if_unread(context)
+        return reply
 
-    async def _describe(self, data: bytes, context: Context, caller: Caller) -> bytes:
+    async def _describe(self, context: Context, caller: Caller) -> bytes:
         return describe(self._dispatcher.loaded).SerializeToString()
 
-    async def _tokenize(self, data: bytes, context: Context, caller: Caller) -> bytes:
+    async def _tokenize(self, context: Context, caller: Caller) -> bytes:
+        request, hold = await self._receive(pb.TokenizeRequest, context, caller)
         with self._metrics.counting_refusals():
-            start = _parse(pb.TokenizeRequest, data).start
-            return await in_trio(self._nursery, partial(self._write_tokens, start))
+            write = partial(write_tokens, self._dispatcher.loaded)
+            reply = await in_trio(self._nursery, partial(self._dispatcher.tokenize, request.start, caller, write))
+            hold.grow(2 * len(reply), "the reply")
+        self._cut_off_if_unread(context)
+        return reply
 
-    async def _write_tokens(self, start: pb.Start) -> bytes:
-        tokens, warnings = await self._dispatcher.tokenize(start)
-        reply = pb.TokenizeResponse(context_tokens=self._dispatcher.loaded.model.context, warnings=map(str, warnings))
-        # Protobuf holds the GIL for as long as one list takes, and a million tokens would stall every stream.
-        for at in range(0, len(tokens), TOKENS_AT_ONCE):
-            reply.token_ids.extend(tokens[at : at + TOKENS_AT_ONCE])
-            await trio.lowlevel.checkpoint()
-        return reply.SerializeToString()
+    def _cut_off_if_unread(self, context: Context, handler: asyncio.Task[Any] | None = None) -> None:
+        """No status can pass a write that is never read, so in the end such a call is reset."""
+        if handler := handler or asyncio.current_task():
+            timer = handler.get_loop().call_later(self._settings.stall_timeout + LINGER, handler.cancel)
+            _when_done(context, timer.cancel)
+
+    async def _take_delta(self, call: Call) -> pb.Delta | None:
+        delta, scores = call.take_delta(), call.prompt.scores
+        if rows := scores.rows:
+            delta, scores.rows = delta or pb.Delta(), ()
+            add = partial(add_prompt_logprobs, delta, call.request.prompt, rows)
+            await self._in_thread(call.group.caller, len(rows) * len(rows[0]), add)
+        return delta
+
+    async def _send_replies(self, call: Call, news: asyncio.Event, context: Context) -> None:
+        announced = False
+        while True:
+            news.clear()
+            # Read before the last Delta is taken, since more may come in while a write is pending.
+            over = call.over
+            if call.started is not None and not announced:
+                announced = True
+                await context.write(pb.GenerateResponse(started=call.started).SerializeToString())
+            if announced and (delta := await self._take_delta(call)) is not None:
+                await context.write(pb.GenerateResponse(delta=delta).SerializeToString())
+            if over:
+                break
+            await news.wait()
+        if call.finish is not None:
+            await context.write(pb.GenerateResponse(finish=call.finish).SerializeToString())
+        if call.error:
+            raise call.error
 
     async def _listen(self, call: Call, context: Context) -> None:
         """Pass on what the caller sends after its start. A half-close only means that there is no more."""
         times: list[float] = []
         try:
-            while (message := await _read(context)) is not None:
+            while isinstance(data := await context.read(), bytes):
                 _count_message(times)
+                if len(data) > MAX_STEER_BYTES:
+                    raise invalid(
+                        "steer", f" has {len(data)} bytes but the limit is {MAX_STEER_BYTES}: add fewer stops"
+                    )
+                message = await self._parse(pb.GenerateRequest, data, call.group.caller)
                 match message.WhichOneof("kind"):
                     case "steer":
                         await in_trio(self._nursery, partial(call.steer, read_steer(message.steer)))
@@ -185,42 +236,14 @@ class GenerationService:
             pass  # The call is over.
 
 
+def _when_done(context: Any, callback: Callable[[], None]) -> None:
+    """However the call ends, and only once its last reply has been written."""
+    context.add_done_callback(lambda _: callback())
+
+
 def _count_message(times: list[float]) -> None:
     times.append(now := time.monotonic())
     if len(times) > MAX_STEERS:
         raise CallError(Status.RESOURCE_EXHAUSTED, f"a call may send at most {MAX_STEERS} steers")
     if len(times) > MAX_STEERS_A_SECOND and now - times[-1 - MAX_STEERS_A_SECOND] < 1:
         raise CallError(Status.RESOURCE_EXHAUSTED, f"a call may send at most {MAX_STEERS_A_SECOND} steers a second")
-
-
-async def _send_replies(call: Call, news: asyncio.Event, context: Context) -> None:
-    announced = False
-    while True:
-        news.clear()
-        # Read before the last Delta is taken, since more may come in while a write is pending.
-        over = call.over
-        if call.started is not None and not announced:
-            announced = True
-            await context.write(pb.GenerateResponse(started=call.started).SerializeToString())
-        if announced and (delta := call.take_delta()) is not None:
-            await context.write(pb.GenerateResponse(delta=delta).SerializeToString())
-        if over:
-            break
-        await news.wait()
-    if call.finish is not None:
-        await context.write(pb.GenerateResponse(finish=call.finish).SerializeToString())
-    if call.error:
-        raise call.error
-
-
-async def _read(context: Context) -> pb.GenerateRequest | None:
-    data = await context.read()
-    return _parse(pb.GenerateRequest, data) if isinstance(data, bytes) else None
-
-
-def _parse(kind: type[Parsed], data: bytes) -> Parsed:
-    try:
-        return kind.FromString(data)
-    except DecodeError:
-        cause = f"the message is not a valid {kind.__name__}: is each string UTF-8?"
-        raise CallError(Status.INVALID_ARGUMENT, cause) from None

@@ -9,11 +9,14 @@ from functools import partial
 import trio
 
 from service.calls.call import Call
-from service.calls.dispatcher import Dispatcher, here_or_in_thread
+from service.calls.dispatcher import Dispatcher, Result
+from service.calls.group import CallGroup
+from service.calls.memory import Hold
 from service.calls.writers import Writers
 from service.http.errors import renamed
 from service.http.exchange import Exchange
-from service.http.protocol import JSON, AcceptedChoice, HttpRequest, Json, ReplyWriter, encode
+from service.http.long_json import encode_in_pieces
+from service.http.protocol import JSON, AcceptedChoice, HttpRequest, Json, ReplyWriter
 from service.http.strict import SentOutput, find_unfinished, is_shut_down
 from service.network.callers import Caller
 from stopline.v1 import generation_pb2 as pb
@@ -28,9 +31,11 @@ class Choices:
     """Leaving the `with` block frees every call, however it is left."""
 
     def __init__(
-        self, request: HttpRequest, caller: Caller, dispatcher: Dispatcher, writers: Writers, strict: bool
+        self, request: HttpRequest, caller: Caller, hold: Hold, dispatcher: Dispatcher, writers: Writers, strict: bool
     ) -> None:
-        self._request, self._caller, self._dispatcher, self._strict = request, caller, dispatcher, strict
+        self._request, self._dispatcher, self._strict = request, dispatcher, strict
+        number = next(_GROUPS) if len(request.starts) > 1 else 0
+        self._group = CallGroup(caller, hold, request.stream, keeps_output=strict or not request.stream, number=number)
         self._calls: list[Call] = []
         self._news = trio.Event()
         self._wake = partial(writers.wake, self._announce) if request.stream else self._announce
@@ -45,13 +50,10 @@ class Choices:
     async def answer(self, exchange: Exchange, id_header: str) -> None:
         """Raises `CallError`, also after the response has begun."""
         request, calls = self._request, self._calls
-        group = next(_GROUPS) if len(request.starts) > 1 else 0
         # The first choice is checked and admitted for all of them, so that no request is too large for an idle server.
         for starts in (request.starts[:1], request.starts[1:]):
             for start in starts:
-                call = self._dispatcher.open(
-                    start, self._caller, self._wake, request.stream, admitted=bool(calls), group=group
-                )
+                call = self._dispatcher.open(start, self._group, self._wake)
                 calls.append(call)
                 if call.error:
                     break
@@ -71,7 +73,7 @@ class Choices:
             deltas = [call.take_delta() or pb.Delta() for call in calls]
             if self._strict:
                 await self._refuse_unfinished(deltas)
-            body = await here_or_in_thread(not calls[0].request.logprobs, lambda: encode(self._whole(deltas)))
+            body = await self._write_whole(deltas, lambda: encode_in_pieces(self._whole(deltas)))
             await exchange.respond(200, JSON, body, headers)
 
     def _writer(self) -> ReplyWriter:
@@ -80,16 +82,23 @@ class Choices:
     def _whole(self, deltas: Sequence[pb.Delta]) -> Json:
         return self._writer().whole(deltas, [call.finish for call in self._calls if call.finish is not None])
 
+    async def _write_whole(self, deltas: Sequence[pb.Delta], write: Callable[[], Result]) -> Result:
+        size = sum(_work_for(call, delta, is_first=True) for call, delta in zip(self._calls, deltas, strict=True))
+        return await self._dispatcher.threads.run(self._group.caller.name, size, write)
+
     def _choice(self, index: int) -> AcceptedChoice:
         call, name_of = self._calls[index], partial(self._request.name_of, index)
         assert call.started is not None
         return AcceptedChoice(
-            call.request, call.started, [rename_fields(warning, name_of) for warning in call.warnings]
+            call.request,
+            call.started,
+            [rename_fields(warning, name_of) for warning in call.warnings],
+            call.prompt.scores,
         )
 
     async def _stream(self, exchange: Exchange, writer: ReplyWriter) -> None:
         running, written_at = dict(enumerate(self._calls)), trio.current_time()
-        sent = [SentOutput() for _ in self._calls]
+        sent, silent = [SentOutput() for _ in self._calls], set(running)
         while running:
             self._news = news = trio.Event()
             for index, call in list(running.items()):
@@ -98,7 +107,9 @@ class Choices:
                     sent[index].add(delta)
                 # Some clients read no further than a finish_reason, and would never see the error.
                 chunk = partial(writer.chunk, index, delta, None if interrupted else call.finish)
-                if events := await here_or_in_thread(not delta.prompt_logprobs, chunk):
+                size = _work_for(call, delta, is_first=index in silent)
+                if events := await self._dispatcher.threads.run(self._group.caller.name, size, chunk):
+                    silent.discard(index)
                     await exchange.write(events)
                     written_at = trio.current_time()
                 if over and call.error and not interrupted:
@@ -118,7 +129,7 @@ class Choices:
     async def _refuse_unfinished(self, deltas: Sequence[pb.Delta]) -> None:
         """Once every call has its `Finish`, raise `Unfinished` if the reply could pass as whole and is not."""
         if error := find_unfinished(self._request, self._calls, deltas):
-            error.reply = await here_or_in_thread(not self._calls[0].request.logprobs, partial(self._whole, deltas))
+            error.reply = await self._write_whole(deltas, partial(self._whole, deltas))
             raise error
 
     def _is_interrupted(self, call: Call) -> bool:
@@ -139,3 +150,12 @@ class Choices:
 
     def _announce(self) -> None:
         self._news.set()
+
+
+def _work_for(call: Call, delta: pb.Delta, is_first: bool) -> int:
+    """The size of writing a delta, for `Threads.run`. It counts the numbers and tokens that are written one by one."""
+    if not (is_first or delta.logprobs):
+        return 0
+    # A choice's first part may echo its prompt.
+    echoed = len(call.request.prompt) if is_first and not call.prompt.start.HasField("chat") else 0
+    return (echoed + len(delta.logprobs)) * (call.request.scoring.top + 1)

@@ -9,6 +9,7 @@ from typing import Any
 
 import trio
 
+from service.calls.memory import Hold
 from service.calls.validation import MAX_MESSAGE_BYTES
 from service.errors import CallError, Status
 from service.http.errors import Refusal
@@ -16,6 +17,9 @@ from service.settings import Settings
 
 # A socket that is closed with unread data resets the connection, and the caller would never see why it was refused.
 UNWANTED_BODY_SECONDS = 5
+# A buffer that grows is moved now and then.
+HELD_A_BODY_BYTE = 2
+WRITE_BYTES = 1 << 16
 
 
 @dataclass(slots=True)
@@ -47,6 +51,8 @@ class Exchange:
         self.last = trio.current_time() - connection.opened > (settings.max_connection_age or float("inf"))
         self._send, self._idle_timeout = send, settings.idle_timeout
         self._body: bytearray | None = bytearray()
+        self._hold: Hold | None = None
+        self._refusal: CallError | None = None
         self._has_body, self._received = trio.Event(), trio.Event()
         self._stall_timeout, self._stalled = settings.stall_timeout, False
         self._while_connected = trio.CancelScope()
@@ -58,23 +64,27 @@ class Exchange:
             return CallError(Status.DEADLINE_EXCEEDED, f"the stream was not read for {self._stall_timeout:g} s")
         return None
 
-    async def read_body(self) -> bytes:
+    async def read_body(self, hold: Hold) -> bytearray:
+        """Each part is counted in `hold` as it comes, so that a caller cannot reserve what it does not send."""
+        self._hold = hold
         if self.headers.get("content-encoding", "identity").lower() != "identity":
             raise Refusal("the body has a content-encoding: send it uncompressed", 415, "unsupported_media_type")
-        if int(self.headers.get("content-length", 0)) > MAX_MESSAGE_BYTES:
-            self._drop_body()
+        _check_size(int(self.headers.get("content-length", 0)))
         with trio.move_on_after(self._idle_timeout):
             await self._has_body.wait()
-        if self._body is None:
-            raise Refusal(f"the body has more than {MAX_MESSAGE_BYTES} bytes", 413, "request_too_large")
-        if not self._received.is_set():
+        if self._refusal:
+            raise self._refusal
+        if self._body is None or not self._received.is_set():
             raise CallError(Status.DEADLINE_EXCEEDED, f"the body did not come within {self._idle_timeout:g} s")
-        body, self._body = bytes(self._body), None
+        body, self._body = self._body, None
         return body
 
-    async def respond(self, status: int, kind: str, body: bytes, headers: Mapping[str, str] | None = None) -> None:
-        await self.begin(status, kind, {"content-length": str(len(body)), **(headers or {})})
-        await self.write(body)
+    async def respond(
+        self, status: int, kind: str, body: bytes | list[bytes], headers: Mapping[str, str] | None = None
+    ) -> None:
+        pieces = [body] if isinstance(body, bytes) else body
+        await self.begin(status, kind, {"content-length": str(sum(map(len, pieces))), **(headers or {})})
+        await self.write(*pieces)
 
     async def begin_stream(self, headers: Mapping[str, str], error_event: Callable[[CallError], bytes]) -> None:
         self.error_event = error_event
@@ -90,10 +100,17 @@ class Exchange:
         encoded = [(name.encode(), value.encode()) for name, value in fields.items()]
         await self._deliver({"type": "http.response.start", "status": status, "headers": encoded})
 
-    async def write(self, data: bytes) -> None:
-        # In pieces, so that only a reader that has stopped runs into the stall timeout.
-        for at in range(0, len(data), 1 << 16):
-            await self._deliver({"type": "http.response.body", "body": data[at : at + (1 << 16)], "more_body": True})
+    async def write(self, *pieces: bytes) -> None:
+        # In parts of a modest size, so that only a reader that has stopped runs into the stall timeout.
+        part = b""
+        for piece in pieces:
+            for at in range(0, len(piece), WRITE_BYTES):
+                if len(part) >= WRITE_BYTES:
+                    await self._deliver({"type": "http.response.body", "body": part, "more_body": True})
+                    part = b""
+                part += piece[at : at + WRITE_BYTES]
+        if part:
+            await self._deliver({"type": "http.response.body", "body": part, "more_body": True})
 
     async def _deliver(self, message: Mapping[str, object]) -> None:
         with trio.move_on_after(self._stall_timeout):
@@ -103,6 +120,18 @@ class Exchange:
         self._while_connected.cancel()
         await trio.lowlevel.checkpoint()
 
+    def _keep(self, part: bytes) -> None:
+        if self._body is None:
+            return
+        try:
+            _check_size(len(self._body) + len(part))
+            if self._hold:
+                self._hold.grow(HELD_A_BODY_BYTE * len(part), "this body")
+            self._body += part
+        except CallError as error:
+            self._refusal = error
+            self._drop_body()
+
     def _drop_body(self) -> None:
         self._body = None
         self._has_body.set()
@@ -110,14 +139,16 @@ class Exchange:
     async def _listen(self, receive: Any, scope: trio.CancelScope) -> None:
         """Hypercorn's queue must be read to its end, or the connection would hang on it for good."""
         while (message := await receive())["type"] == "http.request":
-            if self._body is not None:
-                self._body += message["body"]
-                if len(self._body) > MAX_MESSAGE_BYTES:
-                    self._drop_body()
+            self._keep(message["body"])
             if not message["more_body"]:
                 self._has_body.set()
                 self._received.set()
         scope.cancel()
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_MESSAGE_BYTES:
+        raise Refusal(f"the body has more than {MAX_MESSAGE_BYTES} bytes", 413, "request_too_large")
 
 
 @asynccontextmanager

@@ -9,7 +9,9 @@ from typing import Any, NoReturn, TypeVar
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
+from service.calls.validation import length_fault
 from service.http.errors import Refusal, refuse
+from service.json_text import TooManyValues, parse_json
 from stopping.errors import excerpt
 
 Value = TypeVar("Value")
@@ -90,6 +92,7 @@ class Fields:
                 inner.take_into(inner_key, part, inner_key)
             inner.refuse_the_rest()
         elif field.is_repeated:
+            check_length(name, last, self._left[key])
             getattr(message, last).extend(checked_list(name, self._left.pop(key), _SCALARS[field.type]))
         else:
             setattr(message, last, _fitting(name, self._left.pop(key), _SCALARS[field.type]))
@@ -107,10 +110,14 @@ class Fields:
                 raise Refusal(f"{name} is not supported: {way_out}", code="unsupported_parameter", field=name)
 
 
-def parse_body(body: bytes) -> Fields:
+def parse_body(body: bytearray) -> Fields:
+    """Empties `body`, so that it is not held twice."""
     try:
-        # A Python function for each number lets the event loop have the GIL during a long list of tokens.
-        return Fields(json.loads(body, parse_int=lambda digits: int(digits), parse_constant=_refuse_constant))
+        text = body.decode(json.detect_encoding(body), "surrogatepass")
+        body.clear()
+        return Fields(parse_json(text, _refuse_constant))
+    except TooManyValues as error:
+        raise Refusal(f"the body {error}", code="request_too_large") from None
     except json.JSONDecodeError as error:
         raise Refusal(f"the body is not JSON: {error}") from None
     except UnicodeDecodeError as error:
@@ -137,7 +144,17 @@ def checked(name: str, value: Any, kind: type[Value]) -> Value:
 
 
 def checked_list(name: str, values: object, kind: type[Value]) -> list[Value]:
-    return [_fitting(f"{name}[{index}]", value, kind) for index, value in enumerate(checked(name, values, list))]
+    items = checked(name, values, list)
+    # A name for each of a million token ids would take longer than all else.
+    if kind is int and all(type(item) is int and 0 <= item < 2**32 for item in items):
+        return items
+    return [_fitting(f"{name}[{index}]", value, kind) for index, value in enumerate(items)]
+
+
+def check_length(name: str, key: str, values: object) -> None:
+    """`key` is the name in the proto of the list or map that the caller calls `name`."""
+    if isinstance(values, list | dict) and (fault := length_fault(key, len(values))):
+        raise refuse(name, fault)
 
 
 def json_text(name: str, value: object) -> str:

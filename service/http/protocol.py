@@ -5,14 +5,15 @@ A protocol only translates. The router does authentication, limits and all I/O, 
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from service.calls.group import PromptScores
 from service.calls.validation import Request
 from service.errors import CallError
 from service.http.fields import Fields
+from service.http.long_json import encode_in_pieces
 from service.model.loaded import LoadedModel
 from stopline.v1 import generation_pb2 as pb
 
@@ -21,18 +22,15 @@ JSON = "application/json"
 # A comment, which readers of server-sent events skip.
 KEEP_ALIVE = b": keep-alive\n\n"
 
-# All ASCII: some readers of an event stream would take U+2028 for the end of a line.
-_encode = json.JSONEncoder(separators=(",", ":")).encode
-
 
 def encode(value: Json) -> bytes:
-    return _encode(value).encode()
+    return b"".join(encode_in_pieces(value))
 
 
 def event(value: Json, name: str = "") -> bytes:
     """A server-sent event."""
     heading = f"event: {name}\n" if name else ""
-    return f"{heading}data: {_encode(value)}\n\n".encode()
+    return b"".join((f"{heading}data: ".encode(), *encode_in_pieces(value), b"\n\n"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +41,8 @@ class AcceptedChoice:
     started: pb.Started
     # Those of `started`, with the caller's names for the fields.
     warnings: Sequence[str]
+    # If it asked for them, they are here before its first token is. The choices of one prompt share them.
+    prompt_scores: PromptScores = field(default_factory=PromptScores)
 
 
 class ReplyWriter(Protocol):
@@ -72,7 +72,7 @@ class HttpRequest(Protocol):
 
     @property
     def starts(self) -> Sequence[pb.Start]:
-        """One for each choice."""
+        """One for each choice, alike but for the input. A prompt's choices share an object, and get a seed each."""
 
     @property
     def stream(self) -> bool: ...

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import trio
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from service.calls.dispatcher import Dispatcher, here_or_in_thread
+from service.calls.counting import Counted
+from service.calls.dispatcher import Dispatcher
+from service.calls.memory import HELD_A_MESSAGE_BYTE, Hold
 from service.calls.writers import Writers
 from service.errors import CallError, Status, log_fault
 from service.http.anthropic import Anthropic
@@ -18,12 +20,14 @@ from service.http.cors import Cors
 from service.http.errors import Refusal, error_headers, error_status, renamed
 from service.http.exchange import Exchange
 from service.http.fields import Fields, parse_body
+from service.http.long_json import encode_in_pieces
 from service.http.openai import OpenAI
 from service.http.protocol import (
     JSON,
     AnswerRoute,
     GenerateRoute,
     HttpProtocol,
+    HttpRequest,
     LookupRoute,
     Route,
     TokenizeRoute,
@@ -33,6 +37,7 @@ from service.http.responses import Responses
 from service.model.loaded import LoadedModel
 from service.network.callers import Caller, Callers
 from service.settings import Settings
+from service.shares import Shares
 from service.telemetry.metrics import Metrics
 from stopping.errors import excerpt, rename_fields
 
@@ -41,7 +46,7 @@ Read = TypeVar("Read")
 # The first also words the error for a path that has no route.
 PROTOCOLS: tuple[Callable[[Settings], HttpProtocol], ...] = (OpenAI, Responses, Anthropic)
 PROBES = ("/health", "/live", "/metrics")
-LIGHT_BODY_BYTES, LIGHT_TOKENS = 4096, 1024
+LIGHT_BODY_BYTES = 4096
 RETRY_SECONDS = 1
 
 
@@ -53,7 +58,7 @@ class Router:
         self._dispatcher, self._callers, self._writers, self._metrics = dispatcher, callers, writers, metrics
         protocols = [make(settings) for make in PROTOCOLS]
         self._routes = [(protocol, route) for protocol in protocols for route in protocol.routes]
-        self._max_requests, self._strict = settings.max_requests, settings.strict_http
+        self._posts, self._strict = Shares(2 * settings.max_requests), settings.strict_http
         self._cors = Cors(settings.cors_origins)
         self._open, self._idle = 0, trio.Event()
 
@@ -121,42 +126,72 @@ class Router:
                 self._identify(exchange)
             name = path[len(route.path) + 1 :]
             await exchange.respond(200, JSON, encode(route.describe(name, self._dispatcher.loaded)))
-        elif isinstance(route, AnswerRoute):
-            _, reply = await self._admit(exchange, lambda body, loaded: encode(route.answer(body, loaded)))
-            await exchange.respond(200, JSON, reply)
-        elif isinstance(route, TokenizeRoute):
-            await self._tokenize(exchange, route)
         else:
-            await self._generate(exchange, route)
+            with self._counted(exchange) as (caller, hold):
+                if isinstance(route, AnswerRoute):
+                    reply = await self._read(exchange, caller, hold, lambda *given: encode(route.answer(*given)))
+                    await self._reply(exchange, hold, reply)
+                elif isinstance(route, TokenizeRoute):
+                    await self._tokenize(exchange, route, caller, hold)
+                else:
+                    await self._generate(exchange, route, caller, hold)
 
-    async def _generate(self, exchange: Exchange, route: GenerateRoute) -> None:
-        caller, request = await self._admit(exchange, route.read)
-        with self._metrics.counting_refusals():
-            self._dispatcher.check_room(caller, calls=len(request.starts))
-        with Choices(request, caller, self._dispatcher, self._writers, self._is_strict(route)) as choices:
-            await choices.answer(exchange, route.id_header)
-
-    async def _tokenize(self, exchange: Exchange, route: TokenizeRoute) -> None:
-        _, request = await self._admit(exchange, route.read)
-        try:
-            with self._metrics.counting_refusals():
-                tokens, warnings = await self._dispatcher.tokenize(request.start)
-        except CallError as error:
-            raise renamed(error, request.name_of) from None
-        reply = partial(request.reply, tokens, [rename_fields(warning, request.name_of) for warning in warnings])
-        await exchange.respond(200, JSON, await here_or_in_thread(len(tokens) <= LIGHT_TOKENS, lambda: encode(reply())))
-
-    async def _admit(self, exchange: Exchange, read: Callable[[Fields, LoadedModel], Read]) -> tuple[Caller, Read]:
-        """Who sent a POST, and what `read` makes of its body."""
+    @contextmanager
+    def _counted(self, exchange: Exchange) -> Iterator[tuple[Caller, Hold]]:
+        """Who sent a POST, and the memory that it holds."""
         with self._metrics.counting_refusals():
             caller = self._identify(exchange)
             # The dispatcher counts a call from its start to its Finish, and a request is open for longer at both ends.
-            if self._open > 2 * self._max_requests:
-                raise CallError(Status.RESOURCE_EXHAUSTED, f"the server is full: {self._open} requests are open", 1)
+            if not self._posts.has_room(caller.name):
+                cause = f"the server is full: {self._posts.total} requests are open"
+                raise CallError(Status.RESOURCE_EXHAUSTED, cause, RETRY_SECONDS)
             self._dispatcher.check_room(caller)
-            body, loaded = await exchange.read_body(), self._dispatcher.loaded
-            is_light = len(body) <= LIGHT_BODY_BYTES
-            return caller, await here_or_in_thread(is_light, lambda: read(parse_body(body), loaded))
+        self._posts.add(caller.name, 1)
+        try:
+            with self._dispatcher.memory.hold(caller.name) as hold:
+                yield caller, hold
+        finally:
+            self._posts.add(caller.name, -1)
+
+    async def _generate(self, exchange: Exchange, route: GenerateRoute, caller: Caller, hold: Hold) -> None:
+        request, size = await self._read(exchange, caller, hold, lambda *given: _weighed(route.read(*given)))
+        with self._metrics.counting_refusals():
+            hold.grow(HELD_A_MESSAGE_BYTE * size, "the prompts and rules")
+            self._dispatcher.check_room(caller, calls=len(request.starts))
+        with Choices(request, caller, hold, self._dispatcher, self._writers, self._is_strict(route)) as choices:
+            await choices.answer(exchange, route.id_header)
+
+    async def _tokenize(self, exchange: Exchange, route: TokenizeRoute, caller: Caller, hold: Hold) -> None:
+        request = await self._read(exchange, caller, hold, route.read)
+
+        def write(counted: Counted) -> bytes:
+            warnings = [rename_fields(warning, request.name_of) for warning in counted.warnings]
+            return encode(request.reply(counted.tokens, warnings))
+
+        try:
+            with self._metrics.counting_refusals():
+                hold.grow(HELD_A_MESSAGE_BYTE * request.start.ByteSize(), "the prompt")
+                reply = await self._dispatcher.tokenize(request.start, caller, write)
+        except CallError as error:
+            raise renamed(error, request.name_of) from None
+        await self._reply(exchange, hold, reply)
+
+    async def _read(
+        self, exchange: Exchange, caller: Caller, hold: Hold, read: Callable[[Fields, LoadedModel], Read]
+    ) -> Read:
+        """What `read` makes of the body, which is then held no more."""
+        with self._metrics.counting_refusals():
+            body, loaded = await exchange.read_body(hold), self._dispatcher.loaded
+            # A byte of JSON is less work than a byte of prompt.
+            size = 0 if len(body) <= LIGHT_BODY_BYTES else len(body)
+            result = await self._dispatcher.threads.run(caller.name, size, lambda: read(parse_body(body), loaded))
+        hold.shrink(hold.size)
+        return result
+
+    async def _reply(self, exchange: Exchange, hold: Hold, reply: bytes) -> None:
+        with self._metrics.counting_refusals():
+            hold.grow(len(reply), "the reply")
+        await exchange.respond(200, JSON, reply)
 
     def _is_strict(self, route: Route | None) -> bool:
         return self._strict or (isinstance(route, GenerateRoute) and route.strict)
@@ -166,8 +201,15 @@ class Router:
         return self._callers.identify(headers, exchange.connection.certificate_name(), headers.get("x-api-key"))
 
 
+def _weighed(request: HttpRequest) -> tuple[HttpRequest, int]:
+    """With the size of its messages. One that serves many choices counts once."""
+    return request, sum(start.ByteSize() for start in {id(start): start for start in request.starts}.values())
+
+
 async def _fail(exchange: Exchange, protocol: HttpProtocol, error: CallError) -> None:
     if exchange.error_event:
         await exchange.write(exchange.error_event(error))
     elif not exchange.begun:
-        await exchange.respond(error_status(error), JSON, encode(protocol.error_body(error)), error_headers(error))
+        await exchange.respond(
+            error_status(error), JSON, encode_in_pieces(protocol.error_body(error)), error_headers(error)
+        )

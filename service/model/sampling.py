@@ -46,14 +46,18 @@ def default_sampling(config: dict[str, Any], model: Model) -> Sampling:
 
 
 def read_sampling(given: pb.Sampling, defaults: Sampling, model: Model) -> Sampling:
-    # Through the message, so that a default is rounded to float32 just as it will be in a resume token. The seed is
-    # short enough to survive a JSON reader that takes numbers for doubles.
-    merged = write_sampling(defaults._replace(seed=secrets.randbits(53)))
+    # Through the message, so that a default is rounded to float32 just as it will be in a resume token.
+    merged = write_sampling(defaults._replace(seed=random_seed()))
     merged.MergeFrom(given)
     values = {name: getattr(merged, name) for name in Sampling._fields}
     sampling = Sampling(**values)._replace(logit_bias=tuple(sorted(merged.logit_bias.items())))
     _check(sampling, model)
     return sampling._replace(temperature=0.0) if sampling.temperature < LEAST_TEMPERATURE else sampling
+
+
+def random_seed() -> int:
+    """Short enough to survive a JSON reader that takes numbers for doubles."""
+    return secrets.randbits(53)
 
 
 def write_sampling(sampling: Sampling) -> pb.Sampling:
@@ -89,8 +93,6 @@ def _later_options() -> list[tuple[str, Any]]:
 def _check(sampling: Sampling, model: Model, prefix: str = "sampling.") -> None:
     for name, (_, bounds) in _NUMBERS.items():
         check_range(prefix + name, getattr(sampling, name), *bounds)
-    if (count := len(sampling.logit_bias)) > MAX_BIASED_TOKENS:
-        raise invalid("sampling.logit_bias", f" has {count} tokens but the limit is {MAX_BIASED_TOKENS}")
     for token, bias in sampling.logit_bias:
         if token >= (size := len(model.vocabulary)):
             raise invalid("sampling.logit_bias", f" names token {token} but the model's tokens are 0 to {size - 1}")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import accumulate
 
-from prometheus_client import CollectorRegistry, Counter, ProcessCollector, disable_created_metrics
+from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector, disable_created_metrics
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -55,6 +55,7 @@ class Metrics(Collector):
         self.tool_calls = Counter("stopline_tool_calls", "Whole tool calls given to callers.", registry=registry)
         self.cut_calls = Counter("stopline_cut_calls", "Generations that ended inside a tool call.", registry=registry)
         self.failed = Counter("stopline_failed", "Calls that ended without a Finish.", ["status"], registry=registry)
+        self.request_memory = Gauge("stopline_request_memory_bytes", "What open requests hold.", registry=registry)
         # These change with every token, where the library's locks would be a tenth of the front end's work.
         self.prompt_tokens = self.output_tokens = 0
         self.first_token, self.inter_token = _Histogram(), _Histogram()

@@ -32,6 +32,7 @@ class Records:
         self.metrics, self._model, self._with_prompts = metrics, settings.model, settings.log_prompts
         self._request_log = _RequestLog(settings.request_log) if settings.request_log else None
         self._tracing: Tracing | None = None
+        self._last_prompt: tuple[tuple[int, ...], str] = (), ""
         if settings.otlp_endpoint:
             from service.telemetry import tracing
 
@@ -47,7 +48,13 @@ class Records:
     def _write(self, call: EndedCall, tokenizer: Tokenizer | None) -> None:
         fields = _fields(call)
         if self._with_prompts and tokenizer and call.accepted:
-            fields["prompt"] = tokenizer.decode(call.accepted.prompt, skip_special_tokens=False)
+            # The choices of one prompt tend to end together.
+            if call.accepted.prompt is not self._last_prompt[0]:
+                self._last_prompt = (
+                    call.accepted.prompt,
+                    tokenizer.decode(call.accepted.prompt, skip_special_tokens=False),
+                )
+            fields["prompt"] = self._last_prompt[1]
         if call.finish is None:
             self.metrics.failed.labels(fields["status"].lower()).inc()
             # Under overload, a line for each refusal would be more load. The cause may quote the caller's text.

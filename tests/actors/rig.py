@@ -19,6 +19,7 @@ from actors.request import INBOX_CAPACITY, Drained, End, ModelFault, RequestConf
 from actors.runtime import Closed, Died, mailbox
 from actors.wire import Decoder, encode
 from engine.core import Engine
+from engine.interface import Score
 from engine.scheduler import Scheduler
 from stopping import Generation, InvalidRequest
 from stopping.request import compile_rules
@@ -96,7 +97,7 @@ class Caller:
         self.answer.add(progress)
         if sampled:
             self.answer.logprobs += tuple(score.logprob for score in sampled.scores[: len(progress.tokens)])
-            self.prompt_logprobs += [score.logprob for score in sampled.prompt_scores]
+            self.prompt_logprobs += [Score.unpack(row).logprob for row in sampled.prompt_scores]
             self.cached = sampled.cached
 
     def steered(self, steer):

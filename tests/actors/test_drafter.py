@@ -16,3 +16,8 @@ def test_a_longer_match_earns_a_longer_guess():
 
 def test_a_guess_goes_round_a_short_loop():
     assert Drafter([1, 2] * 6).draft(5) == (1, 2, 1, 2, 1)
+
+
+def test_a_match_is_found_far_back_in_a_long_prompt_and_never_across_tokens():
+    assert Drafter([7, 8, 9, 70_000, *range(100, 5000), 7, 8, 9]).draft(5) == (70_000,)
+    assert Drafter([256, 512, 768, 0, 5, 1, 2, 3]).draft(5) == ()

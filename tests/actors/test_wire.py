@@ -27,7 +27,7 @@ FRAME = [
     m.Extend(1),
     m.Pause(1),
     m.Release(2**40),
-    Sampled(1, (4,), (True,), (SCORE,), (SCORE, SCORE), 16),
+    Sampled(1, (4,), (True,), (SCORE,), (SCORE.pack(), SCORE.pack()), 16),
     Sampled(1, (4,), (False,), (), (), 0),
     Failed(1, "é"),
     m.Load(1, 2, 3, 4),

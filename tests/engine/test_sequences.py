@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from engine.backend import Chunk
-from engine.interface import Failed, Sampling, Scoring
+from engine.interface import Failed, Sampling, Score, Scoring
 from tests.engine.driving import (
     BACKENDS,
     FREE,
@@ -127,7 +127,7 @@ def test_prompt_scores_survive_chunking_and_preemption(tiny_llama, model, backen
     outputs = generate(overbooked(engine), [random_tokens(15, 1), prompt], 48, scoring=Scoring(prompt=True, top=5))[1]
     assert engine.scheduler.preemptions > 0
     assert [len(output.prompt_scores) for output in outputs[:2]] == [79, 0]
-    assert_scored_right(model, prompt, outputs[0].prompt_scores)
+    assert_scored_right(model, prompt, list(map(Score.unpack, outputs[0].prompt_scores)))
 
 
 def test_nan_left_in_reused_blocks_harms_nobody(poisoned, backend):

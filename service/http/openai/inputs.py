@@ -7,6 +7,7 @@ from service.http.fields import checked, checked_list
 from stopline.v1 import generation_pb2 as pb
 
 MAX_PROMPTS = 128
+IDS_AT_ONCE = 1 << 15
 
 
 def read_prompts(given: object) -> list[pb.Start]:
@@ -21,5 +22,10 @@ def read_prompts(given: object) -> list[pb.Start]:
 
 def _read_prompt(name: str, given: object) -> pb.Start:
     if isinstance(given, list):
-        return pb.Start(tokens=pb.TokenIds(ids=checked_list(name, given, int)))
+        start, ids = pb.Start(), checked_list(name, given, int)
+        start.tokens.SetInParent()
+        # Protobuf holds the GIL for as long as one list takes.
+        for at in range(0, len(ids), IDS_AT_ONCE):
+            start.tokens.ids.extend(ids[at : at + IDS_AT_ONCE])
+        return start
     return pb.Start(prompt=checked(name, given, str))

@@ -5,12 +5,14 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from service.calls.validation import Request
 from service.errors import CallError
 from service.http.errors import Unfinished
+from service.http.long_json import joined, json_list
 from service.http.protocol import KEEP_ALIVE, AcceptedChoice, Json, event
-from service.http.translating.logprobs import TextOffsets, chat_logprobs, completion_logprobs
+from service.http.translating.logprobs import Columns, TextOffsets, chat_logprobs, completion_logprobs, prompt_logprobs
 from service.http.translating.outputs import ended_in_calls, finish_json, openai_error, started_json
 from service.model.loaded import LoadedModel
 from stopline.v1 import generation_pb2 as pb
@@ -30,6 +32,11 @@ class ReplyOptions:
     strict: bool
 
 
+class _Echo(NamedTuple):
+    text: str
+    logprobs: Columns
+
+
 class CompletionWriter:
     def __init__(
         self, options: ReplyOptions, starts: Sequence[pb.Start], choices: Sequence[AcceptedChoice], loaded: LoadedModel
@@ -46,6 +53,7 @@ class CompletionWriter:
         } | ({"usage": None} if options.include_usage else {})
         # For each choice that has had its first part.
         self._offsets: dict[int, TextOffsets] = {}
+        self._echoes: dict[tuple[int, int], _Echo] = {}
         self._written, self._calls_sent = [0] * len(choices), [0] * len(choices)
         self._usages = [pb.Usage()] * len(choices)
 
@@ -63,7 +71,8 @@ class CompletionWriter:
     def chunk(self, index: int, delta: pb.Delta, finish: pb.Finish | None) -> bytes:
         """Nothing, where all that has come is held text."""
         self._written[index] += len(delta.token_ids)
-        news = delta.text or delta.reasoning_text or delta.logprobs or delta.eos_probabilities or delta.prompt_logprobs
+        echoes = index not in self._offsets and self._choices[index].prompt_scores.rows
+        news = delta.text or delta.reasoning_text or delta.logprobs or delta.eos_probabilities or echoes
         if not (news or delta.tool_calls) and finish is None:
             return b""
         head, parts = self._head, []
@@ -100,7 +109,7 @@ class CompletionWriter:
             self._offsets[index] = self._start_offsets(accepted.request)
             choice["started"] = started_json(accepted)
         if delta.eos_probabilities:
-            choice["eos_probabilities"] = list(delta.eos_probabilities)
+            choice["eos_probabilities"] = json_list(delta.eos_probabilities)
         trace = {"reasoning_content": delta.reasoning_text} if delta.reasoning_text else {}
         if not self._options.chat:
             return choice | trace | self._completion(index, delta, echo=first and self._options.echo)
@@ -128,22 +137,28 @@ class CompletionWriter:
         return offsets
 
     def _completion(self, index: int, delta: pb.Delta, echo: bool) -> Json:
-        request = self._choices[index].request
-        prompt, offsets = self._echo(index) if echo else ("", [])
+        request, prompt = self._choices[index].request, self._echo(index) if echo else _Echo("", {})
+        if echo:
+            self._offsets[index] = TextOffsets(self._vocabulary, request.prompt, len(prompt.text))
         if not request.logprobs:
-            return {"text": prompt + delta.text}
-        offsets += self._offsets[index].spell(delta.token_ids)[1]
-        scores, first = [*delta.prompt_logprobs, *delta.logprobs], request.prompt[0] if echo else None
-        return {"text": prompt + delta.text, "logprobs": completion_logprobs(self._vocabulary, scores, offsets, first)}
+            return {"text": prompt.text + delta.text}
+        own = completion_logprobs(self._vocabulary, delta.logprobs, self._offsets[index].spell(delta.token_ids)[1])
+        logprobs = {key: joined(prompt.logprobs[key], column) for key, column in own.items()} if echo else own
+        return {"text": prompt.text + delta.text, "logprobs": logprobs}
 
-    def _echo(self, index: int) -> tuple[str, list[int]]:
-        tokens = self._choices[index].request.prompt
-        spelled, offsets = TextOffsets(self._vocabulary).spell(tokens, with_special=True)
-        text = self._starts[index].prompt or spelled
-        self._offsets[index] = TextOffsets(self._vocabulary, tokens, len(text))
-        # The tokenizer may have put a BOS or a space before the caller's text.
-        added = max(spelled.rfind(text), 0)
-        return text, [min(max(offset - added, 0), len(text)) for offset in offsets]
+    def _echo(self, index: int) -> _Echo:
+        """Made once for the choices of a prompt."""
+        accepted, number = self._choices[index], index // self._options.n
+        tokens, rows = accepted.request.prompt, accepted.prompt_scores.rows
+        if (key := (number, len(rows))) not in self._echoes:
+            spelled, offsets = TextOffsets(self._vocabulary).spell(tokens, with_special=True)
+            text = self._starts[index].prompt or spelled
+            # The tokenizer may have put a BOS or a space before the caller's text.
+            added = max(spelled.rfind(text), 0)
+            offsets = [min(max(offset - added, 0), len(text)) for offset in offsets]
+            logprobs = prompt_logprobs(self._vocabulary, tokens, rows, offsets) if accepted.request.logprobs else {}
+            self._echoes[key] = _Echo(text, logprobs)
+        return self._echoes[key]
 
     def _end(self, index: int, finish: pb.Finish) -> Json:
         self._usages[index] = finish.usage

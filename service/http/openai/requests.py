@@ -113,13 +113,9 @@ def _multiply(rules: pb.Start, inputs: list[pb.Start], n: int, most: int) -> tup
         raise refuse("n", f"times the number of prompts is {count} but the limit is {most}: send fewer at once")
     if count * rules.ByteSize() + n * sum(given.ByteSize() for given in inputs) > MAX_MESSAGE_BYTES and count > 1:
         raise refuse("n", f"times the prompts and rules is more than {MAX_MESSAGE_BYTES} bytes: send fewer at once")
-    starts = [pb.Start() for _ in range(count)]
-    for index, start in enumerate(starts):
+    for start in inputs:
         start.MergeFrom(rules)
-        start.MergeFrom(inputs[index // n])
-        if rules.sampling.HasField("seed"):
-            start.sampling.seed = (rules.sampling.seed + index % n) % 2**64
-    return tuple(starts)
+    return tuple(start for start in inputs for _ in range(n))
 
 
 def _read_reasoning(body: Fields, into: Translation) -> None:

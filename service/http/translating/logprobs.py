@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
+from engine.interface import Score
+from service.http.long_json import JsonList, joined, json_list
 from stopline.v1 import generation_pb2 as pb
 from stopping import Vocabulary
 from stopping.text.detokenizer import detokenizer_after
@@ -13,28 +16,42 @@ from stopping.text.detokenizer import detokenizer_after
 LEAST = -9999.0
 
 
-def chat_logprobs(vocabulary: Vocabulary, scores: Iterable[pb.TokenLogprob]) -> dict[str, Any]:
+Columns = dict[str, JsonList]
+
+
+def chat_logprobs(vocabulary: Vocabulary, scores: Sequence[pb.TokenLogprob]) -> dict[str, Any]:
     def entry(score: pb.TokenLogprob) -> dict[str, Any]:
-        token = score.token_id
-        return {"token": _name(vocabulary, token), "logprob": _value(score), "bytes": list(vocabulary.pieces[token])}
+        token, logprob = score.token_id, max(score.logprob, LEAST)
+        return {"token": _name(vocabulary, token), "logprob": logprob, "bytes": list(vocabulary.pieces[token])}
 
-    return {"content": [entry(score) | {"top_logprobs": list(map(entry, score.top))} for score in scores]}
+    return {"content": json_list(scores, lambda score: entry(score) | {"top_logprobs": list(map(entry, score.top))})}
 
 
-def completion_logprobs(
-    vocabulary: Vocabulary, scores: Sequence[pb.TokenLogprob], offsets: list[int], first: int | None = None
-) -> dict[str, Any]:
-    """`first` is an echoed prompt's first token, which has no score."""
-    unscored = [] if first is None else [first]
-    tops: list[dict[str, float]] = [{} for _ in scores]
-    for top, score in zip(tops, scores, strict=True):
-        for other in (*score.top, score):
-            top.setdefault(_name(vocabulary, other.token_id), _value(other))
+def completion_logprobs(vocabulary: Vocabulary, scores: Sequence[pb.TokenLogprob], offsets: list[int]) -> Columns:
     return {
-        "tokens": [_name(vocabulary, token) for token in (*unscored, *(score.token_id for score in scores))],
-        "token_logprobs": [None] * len(unscored) + list(map(_value, scores)),
-        "top_logprobs": [None] * len(unscored) + tops,
-        "text_offset": offsets,
+        "tokens": json_list(scores, lambda score: _name(vocabulary, score.token_id)),
+        "token_logprobs": json_list(scores, lambda score: max(score.logprob, LEAST)),
+        "top_logprobs": json_list(
+            scores, lambda score: _by_name(vocabulary, [(item.token_id, item.logprob) for item in (*score.top, score)])
+        ),
+        "text_offset": json_list(offsets),
+    }
+
+
+def prompt_logprobs(
+    vocabulary: Vocabulary, prompt: Sequence[int], rows: Sequence[bytes], offsets: list[int]
+) -> Columns:
+    """As `completion_logprobs`. The first token has no score."""
+
+    def top(index: int) -> dict[str, float]:
+        score = Score.unpack(rows[index])
+        return _by_name(vocabulary, (*score.top, (prompt[index + 1], score.logprob)))
+
+    return {
+        "tokens": json_list(prompt[: len(rows) + 1], partial(_name, vocabulary)),
+        "token_logprobs": joined([None], json_list(rows, lambda row: max(Score.unpack(row).logprob, LEAST))),
+        "top_logprobs": joined([None], json_list(range(len(rows)), top)),
+        "text_offset": json_list(offsets),
     }
 
 
@@ -61,5 +78,9 @@ def _name(vocabulary: Vocabulary, token: int) -> str:
     return "bytes:" + "".join(f"\\x{byte:02x}" for byte in vocabulary.pieces[token]) if text is None else text
 
 
-def _value(score: pb.TokenLogprob) -> float:
-    return max(score.logprob, LEAST)
+def _by_name(vocabulary: Vocabulary, scores: Iterable[tuple[int, float]]) -> dict[str, float]:
+    """Of two tokens with one spelling, the likelier."""
+    named: dict[str, float] = {}
+    for token, logprob in scores:
+        named.setdefault(_name(vocabulary, token), max(logprob, LEAST))
+    return named

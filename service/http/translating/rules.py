@@ -7,7 +7,7 @@ from collections.abc import Container
 
 from service.calls.validation import MAX_PRIORITY
 from service.http.errors import refuse
-from service.http.fields import Fields, checked, checked_list, shown
+from service.http.fields import Fields, check_length, checked, checked_list, shown
 from service.http.options import OPTIONS
 from service.http.translating.translation import Translation
 from stopline.v1 import generation_pb2 as pb
@@ -32,6 +32,7 @@ def read_stop(body: Fields, into: Translation, key: str = "stop") -> None:
     if (stop := body.take_any(key)) is not None:
         if not isinstance(stop, str | list):
             raise refuse(key, f"is {shown(stop)} but must be a string or a list")
+        check_length(key, "stop_strings", stop)
         into.rules.stopping.stop_strings.extend(checked_list(key, [stop] if isinstance(stop, str) else stop, str))
 
 
@@ -60,7 +61,9 @@ def _read_sampling(body: Fields, start: pb.Start) -> None:
     # To vLLM's callers, -1 is off.
     if (top_k := body.take_count("top_k", -1, 2**32 - 1)) is not None:
         start.sampling.top_k = max(top_k, 0)
-    for token, bias in (body.take("logit_bias", dict) or {}).items():
+    biases = body.take("logit_bias", dict) or {}
+    check_length("logit_bias", "logit_bias", biases)
+    for token, bias in biases.items():
         if not re.fullmatch("[0-9]{1,9}", token):
             raise refuse("logit_bias", f"has the key {shown(token)} but each must be a token's id")
         start.sampling.logit_bias[int(token)] = checked(f"logit_bias[{token}]", bias, float)

@@ -17,7 +17,7 @@ from engine.core import Engine
 from engine.gpu import attention, backend, graphs, sampling
 from engine.gpu.model import DeviceModel, read_stored
 from engine.gpu.staging import Staging
-from engine.interface import Capabilities, Constraint, Sampled, Sampling, Scoring
+from engine.interface import Capabilities, Constraint, Sampled, Sampling, Score, Scoring
 from engine.loading import Options, load_backend, start_engine
 from engine.models.families import read_spec
 from engine.scheduler import Scheduler
@@ -166,7 +166,8 @@ def test_the_engine_says_what_it_would_with_transformers(folder, replays, monkey
     for request, outputs in want.items():
         for ours, theirs in zip(got[request], outputs, strict=True):
             assert (ours.tokens, ours.overruled) == (theirs.tokens, theirs.overruled)
-            for a, b in zip(ours.scores + ours.prompt_scores, theirs.scores + theirs.prompt_scores, strict=True):
+            both = ([*output.scores, *map(Score.unpack, output.prompt_scores)] for output in (ours, theirs))
+            for a, b in zip(*both, strict=True):
                 assert (a.logprob, a.watched_probability) == pytest.approx((b.logprob, b.watched_probability), abs=1e-3)
                 assert dict(a.top) == pytest.approx(dict(b.top), abs=1e-3)
 

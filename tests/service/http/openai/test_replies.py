@@ -5,6 +5,8 @@ import json
 import openai
 import pytest
 
+from engine.interface import Score
+from service.calls.group import PromptScores
 from service.http.protocol import AcceptedChoice
 from stopline.v1 import generation_pb2 as pb
 from tests.end_to_end.calls import CHAT
@@ -12,11 +14,12 @@ from tests.service.http.openai.test_requests import read
 from tests.service.loading import begin
 
 
-def writer(loaded, **body):
+def writer(loaded, rows=(), **body):
     request = read(loaded, **body)
     started = pb.Started(request_id="id", seed=2**60)
     return request.writer(
-        [AcceptedChoice(begin(loaded, start)[0], started, ["careful"]) for start in request.starts], loaded
+        [AcceptedChoice(begin(loaded, start)[0], started, ["careful"], PromptScores(rows)) for start in request.starts],
+        loaded,
     )
 
 
@@ -69,8 +72,8 @@ def test_a_stream_sends_the_role_alone_nothing_for_held_text_and_its_usage_last(
 def test_an_echo_comes_first_with_an_offset_for_each_token(loaded, as_tokens):
     prompt, answer = loaded.tokenizer.encode("aé").ids, loaded.tokenizer.encode("z").ids
     delta = pb.Delta(text="z", token_ids=answer, logprobs=[{"token_id": answer[0], "logprob": float("-inf")}])
-    delta.prompt_logprobs.extend(pb.TokenLogprob(token_id=token, logprob=-1) for token in prompt[1:])
-    reply = writer(loaded, prompt=prompt if as_tokens else "aé", echo=True, logprobs=0).whole([delta], [finish()])
+    rows = (Score(-1, (), 0).pack(),) * (len(prompt) - 1)
+    reply = writer(loaded, rows, prompt=prompt if as_tokens else "aé", echo=True, logprobs=0).whole([delta], [finish()])
     [choice] = reply["choices"]
     assert (choice["text"], choice["logprobs"]["tokens"]) == ("aéz", ["a", "bytes:\\xc3", "bytes:\\xa9", "z"])
     assert choice["logprobs"]["token_logprobs"] == [None, -1, -1, -9999]

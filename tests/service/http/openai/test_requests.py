@@ -78,10 +78,13 @@ def test_every_option_of_the_protos_is_read_and_its_type_is_checked(loaded, key)
     assert caught.value.field.startswith(key)
 
 
-def test_each_prompt_gets_n_choices_with_seeds_in_a_row(loaded):
-    inputs = ({"prompt": "a"}, {"tokens": {"ids": [1, 2]}})
-    wanted = [pb.Start(**given, sampling={"seed": seed}) for given in inputs for seed in (5, 6)]
-    assert list(read(loaded, prompt=["a", [1, 2]], n=2, seed=5).starts) == wanted
+def test_each_prompt_gets_n_choices_that_share_one_start(loaded):
+    first, second, third, fourth = read(loaded, prompt=["a", [1, 2]], n=2, seed=5).starts
+    assert (first is second, third is fourth) == (True, True)
+    assert (first, third) == (
+        pb.Start(prompt="a", sampling={"seed": 5}),
+        pb.Start(tokens={"ids": [1, 2]}, sampling={"seed": 5}),
+    )
 
 
 def test_a_chat_has_its_parts_joined_and_a_resume_has_no_input(loaded):

@@ -1,0 +1,35 @@
+"""How many bytes a call holds, for `service.calls.memory`. The figures are measured, and rounded up."""
+
+from __future__ import annotations
+
+from service.calls.validation import Request
+from stopping import Steer
+
+# A prompt's token is held once for the request, and by each choice in the batcher and its drafter.
+A_PROMPT_TOKEN, A_CHOICES_TOKEN = 16, 16
+# A token of output is held by its `Generation`, and perhaps for a reply that is sent whole.
+A_GENERATED_TOKEN, A_KEPT_TOKEN = 300, 64
+# Each log probability, as a message and then as JSON.
+A_PROMPT_SCORE, A_KEPT_SCORE = 80, 160
+# A stop string that a steer adds, with its record for a replay.
+A_STEERED_STOP, A_STEERED_CHARACTER = 200, 16
+
+
+def prompt_bytes(request: Request) -> int:
+    """What all choices of one prompt share."""
+    scores = (request.scoring.top + 2) * A_PROMPT_SCORE if request.scoring.prompt else 0
+    return len(request.carried) + len(request.prompt) * (A_PROMPT_TOKEN + scores)
+
+
+def choice_bytes(request: Request) -> int:
+    """What a choice holds when it starts, beside its rules."""
+    earlier = len(request.tokens) - len(request.prompt) + (len(request.replay.tokens) if request.replay else 0)
+    return len(request.prompt) * A_CHOICES_TOKEN + earlier * A_GENERATED_TOKEN
+
+
+def steer_bytes(steer: Steer) -> int:
+    return sum(A_STEERED_STOP + A_STEERED_CHARACTER * len(string) for string in steer.add_stop_strings)
+
+
+def kept_token_bytes(request: Request) -> int:
+    return A_KEPT_TOKEN + ((request.scoring.top + 1) * A_KEPT_SCORE if request.scoring.output else 0)

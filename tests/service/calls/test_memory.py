@@ -1,0 +1,63 @@
+import gc
+import weakref
+
+import pytest
+
+from service.calls.memory import MB, Memory
+from service.errors import CallError, Status
+
+
+def fill(memory, caller, megabytes):
+    """How many requests of this size get in."""
+    for count in range(1000):
+        try:
+            memory.hold(caller).grow(megabytes * MB, "it")
+        except CallError as error:
+            return count, error.status, error.retry_after
+    raise AssertionError("nothing was refused")
+
+
+def test_large_requests_leave_room_for_small_ones_and_a_caller_for_others():
+    memory = Memory(200)
+    assert fill(memory, "a", 20) == (3, Status.RESOURCE_EXHAUSTED, 1)
+    assert fill(memory, "a", 1)[0] == 19
+    assert fill(memory, "b", 1)[0] == 16
+    assert memory.held <= 100 * MB
+
+
+def test_a_running_answer_may_grow_when_new_requests_are_refused():
+    memory = Memory(200)
+    answer = memory.hold("a")
+    fill(memory, "a", 1)
+    answer.grow(40 * MB, "the output", running=True)
+    with pytest.raises(CallError, match="leaves no room for the output"):
+        answer.grow(40 * MB, "the output", running=True)
+
+
+def test_a_request_that_could_never_fit_is_not_told_to_retry():
+    with pytest.raises(CallError, match="with its scores the request needs over 44 MB") as caught:
+        Memory(200).hold("a").grow(45 * MB, "its scores")
+    assert (caught.value.status, caught.value.retry_after) == (Status.INVALID_ARGUMENT, None)
+
+
+def test_a_closed_hold_counts_nothing_whatever_its_calls_still_do():
+    memory = Memory(None)
+    with memory.hold("a") as hold:
+        hold.grow(5, "it")
+    hold.shrink(3)
+    hold.grow(7, "it")
+    assert memory.held == 0
+
+
+def test_the_cycles_that_large_requests_leave_are_freed_before_more_is_taken():
+    class Cycle:
+        pass
+
+    memory, garbage = Memory(None), Cycle()
+    garbage.itself, left = garbage, weakref.ref(garbage)
+    gc.collect()
+    with memory.hold("a") as hold:
+        hold.grow(100 * MB, "it")
+    del garbage
+    memory.hold("a").grow(1, "it")
+    assert left() is None
