@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
 
+from service.calls.lengths import (
+    MAX_CHAT_VALUES,
+    check_characters,
+    check_sample,
+    preferring_the_count,
+    scale,
+    template_allowance,
+)
+from service.json_text import TooManyValues, parse_json
 from service.model.chat import Arguments, Call, ChatOptions, Turn
+from service.model.chat.allowance import check_size, timed
 from service.model.chat.options import EFFORT, KWARGS, THINKING, kwarg_field
 from service.model.loaded import LoadedModel
 from stopline.v1 import generation_pb2 as pb
@@ -21,6 +32,8 @@ from stopping.tools.definitions import check_name
 MAX_KWARGS_DEPTH = 32
 MAX_ARGUMENTS_DEPTH = 128
 MAX_CHAT_CALLS = 10_000
+# Beyond this, a template may take longer than it does to find that a long chat cannot fit.
+_MANY_MESSAGES = 500
 ROLES = ("system", "developer", "user", "assistant", "tool")
 _WORD = re.compile(r"[\w-]{1,32}", re.ASCII)
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -45,60 +58,80 @@ class ReadChat(NamedTuple):
 
 
 def read_chat(
-    chat: pb.Chat, loaded: LoadedModel, check_length: Callable[[int], None], tools: Tools | None = None
+    chat: pb.Chat,
+    loaded: LoadedModel,
+    check_length: Callable[[int], None],
+    tools: Tools | None = None,
+    most_tokens: int | None = None,
 ) -> ReadChat:
-    """`check_length` is given a number of characters, before any work on that many. Raises `InvalidRequest`."""
-    if loaded.chat is None:
+    """`check_length` is given a number of characters, before any work on that many.
+
+    Raises `InvalidRequest` and `TooCostly`, and as `WindowedTokenizer.encode` does.
+    """
+    if (encoder := loaded.chat) is None:
         way_out = "send a prompt or tokens instead, or serve it with --chat-template"
         raise invalid("chat", f": this model has no chat template: {way_out}")
     calls = sum(len(message.tool_calls) for message in chat.messages)
     check_range(Phrase("the number of tool calls in ", Field("chat.messages")), calls, 0, MAX_CHAT_CALLS)
-    check_length(_characters(chat, tools))
-    turns = [_read_message(f"chat.messages[{index}]", message) for index, message in enumerate(chat.messages)]
-    syntax = (tools and tools.syntax) or loaded.model.tool_syntax
-    written = loaded.chat.write(turns, replace(_read_options(chat), tools=tools, tool_syntax=syntax))
+    check_length(characters := sum(map(len, _texts(chat, tools))))
+    if most_tokens and len(chat.messages) > _MANY_MESSAGES and characters > 8 * most_tokens:
+        check_sample(encoder.windows, _shown_texts(chat), most_tokens)
+    with preferring_the_count(encoder.windows, _shown_texts(chat), most_tokens), template_allowance(loaded):
+        check_characters(characters, loaded)
+        schemas = (tool.parameters for tool in tools.definitions) if tools else ()
+        check_size(encoder.sealed_length(itertools.chain(_texts(chat, tools), schemas), bool(tools or calls)))
+        objects = _Objects(round(MAX_CHAT_VALUES * scale(loaded)))
+        turns = [_read_message(f"chat.messages[{at}]", given, objects) for at, given in enumerate(timed(chat.messages))]
+        syntax = (tools and tools.syntax) or loaded.model.tool_syntax
+        written = encoder.write(turns, replace(_read_options(chat, objects), tools=tools, tool_syntax=syntax))
     check_length(len(written.text))
     continued, warnings = None, written.warnings
     if chat.continue_final_message and turns[-1].role == "assistant":
         continued = Continued(written.text.rstrip().removesuffix(turns[-1].content.strip()), turns[-1].content)
-        if special := loaded.model.vocabulary.special_spelling.search(continued.content):
+        if special := encoder.special_spelling.search(continued.content):
             cause = f" spells the special token {special[0]}, which in a message is only text: to have the token, send"
             warnings += (Phrase(Field(f"chat.messages[{len(turns) - 1}].content"), f"{cause} a prompt instead"),)
-    return ReadChat(loaded.chat.tokenize(written), warnings, continued)
+    del turns
+    return ReadChat(encoder.tokenize(written, most_tokens), warnings, continued)
 
 
-def _characters(chat: pb.Chat, tools: Tools | None) -> int:
-    texts = [chat.template_kwargs]
+def _texts(chat: pb.Chat, tools: Tools | None) -> Iterator[str]:
+    yield chat.template_kwargs
     for tool in tools.definitions if tools else ():
-        texts += (tool.name, tool.description)
+        yield from (tool.name, tool.description)
     for message in chat.messages:
-        texts += (message.content, message.name, message.reasoning, *(call.arguments for call in message.tool_calls))
-    return sum(map(len, texts))
+        yield from (message.content, message.name, message.reasoning)
+        yield from (call.arguments for call in message.tool_calls)
 
 
-def _read_message(field: str, message: pb.ChatMessage) -> Turn:
+def _shown_texts(chat: pb.Chat) -> Iterator[str]:
+    """A chat is refused unless its prompt shows these. An assistant's text may lose a trace."""
+    return (message.content for message in chat.messages if message.role != "assistant")
+
+
+def _read_message(field: str, message: pb.ChatMessage, objects: _Objects) -> Turn:
     if (role := message.role) not in ROLES:
         raise invalid(f"{field}.role", f" is {excerpt(role)}: use one of {', '.join(ROLES)}")
     for name in ("tool_calls", "reasoning"):
         if getattr(message, name) and role != "assistant":
             raise invalid(f"{field}.{name}", f" is in a message whose role is {role}: move it to the assistant's")
-    calls = tuple(_read_call(f"{field}.tool_calls[{index}]", call) for index, call in enumerate(message.tool_calls))
-    return Turn(role, message.content, message.name, calls, message.tool_call_id, message.reasoning)
+    calls = (_read_call(f"{field}.tool_calls[{at}]", call, objects) for at, call in enumerate(message.tool_calls))
+    return Turn(role, message.content, message.name, tuple(calls), message.tool_call_id, message.reasoning)
 
 
-def _read_call(field: str, call: pb.ToolCall) -> Call:
+def _read_call(field: str, call: pb.ToolCall, objects: _Objects) -> Call:
     check_name(f"{field}.name", call.name)
     text, way_out = call.arguments.strip() or "{}", "with a key for each argument"
     return Call(
-        call.id, call.name, Arguments(_read_object(f"{field}.arguments", text, MAX_ARGUMENTS_DEPTH, way_out), text)
+        call.id, call.name, Arguments(objects.read(f"{field}.arguments", text, MAX_ARGUMENTS_DEPTH, way_out), text)
     )
 
 
-def _read_options(chat: pb.Chat) -> ChatOptions:
+def _read_options(chat: pb.Chat, objects: _Objects) -> ChatOptions:
     if chat.continue_final_message and chat.add_generation_prompt:
         other = Field("chat.add_generation_prompt")
         raise invalid("chat.continue_final_message", " leaves a turn open but ", other, " opens a new one: drop one")
-    kwargs = _read_kwargs(chat.template_kwargs)
+    kwargs = _read_kwargs(chat.template_kwargs, objects)
     thinks = _either(THINKING, chat.enable_thinking if chat.HasField("enable_thinking") else None, kwargs, bool)
     effort = _either(EFFORT, chat.reasoning_effort or None, kwargs, str) or ""
     if effort and not _WORD.fullmatch(effort):
@@ -124,33 +157,40 @@ def _either(field: Field, value: Any, kwargs: dict[str, Any], kind: type) -> Any
     return other
 
 
-def _read_kwargs(text: str) -> dict[str, Any]:
-    kwargs = _read_object(KWARGS, text or "{}", MAX_KWARGS_DEPTH, "with a key for each variable")
-    if _SURROGATE.search(json.dumps(kwargs, ensure_ascii=False)):
+def _read_kwargs(text: str, objects: _Objects) -> dict[str, Any]:
+    kwargs = objects.read(KWARGS, text or "{}", MAX_KWARGS_DEPTH, "with a key for each variable")
+    # Only an escape can spell one.
+    if "\\u" in text and _SURROGATE.search(json.dumps(kwargs, ensure_ascii=False)):
         raise invalid(KWARGS, " has half of a surrogate pair, which is no character")
     return kwargs
 
 
-def _read_object(field: str, text: str, most_depth: int, way_out: str) -> dict[str, Any]:
-    def refuse(constant: str) -> NoReturn:
-        raise ValueError(f"{constant} is not a number")
+class _Objects:
+    """Reads the JSON objects of one chat, which have a limit on their values between them."""
 
-    try:
-        value = json.loads(text, parse_constant=refuse)
-    except RecursionError:
-        raise invalid(field, f" is nested more than {most_depth} deep") from None
-    except ValueError as error:
-        raise invalid(field, f" is not JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise invalid(field, f" is {excerpt(text)}: give a JSON object, {way_out}")
-    if _is_deeper(value, most_depth):
+    def __init__(self, most_values: int) -> None:
+        self._most_values, self._values = most_values, 0
+
+    def read(self, field: str, text: str, most_depth: int, way_out: str) -> dict[str, Any]:
+        def refuse(constant: str) -> NoReturn:
+            raise ValueError(f"{constant} is not a number")
+
+        try:
+            value = parse_json(text, refuse)
+        except RecursionError:
+            raise invalid(field, f" is nested more than {most_depth} deep") from None
+        except TooManyValues as error:
+            raise invalid(field, f" {error}") from None
+        except ValueError as error:
+            raise invalid(field, f" is not JSON: {error}") from None
+        if not isinstance(value, dict):
+            raise invalid(field, f" is {excerpt(text)}: give a JSON object, {way_out}")
+        level: list[Any] = [value]
+        for _ in range(most_depth):
+            self._values += sum(map(len, level))
+            if self._values > self._most_values:
+                raise invalid(field, f" brings the chat's JSON to more than {self._most_values} values: send fewer")
+            items = (item for outer in timed(level) for item in (outer.values() if isinstance(outer, dict) else outer))
+            if not (level := [item for item in items if isinstance(item, dict | list)]):
+                return value
         raise invalid(field, f" is nested more than {most_depth} deep")
-    return value
-
-
-def _is_deeper(value: Any, depth: int) -> bool:
-    if not isinstance(value, dict | list):
-        return False
-    return not depth or any(
-        _is_deeper(item, depth - 1) for item in (value.values() if isinstance(value, dict) else value)
-    )

@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from service.calls.chats import ReadChat, read_chat
+from service.calls.lengths import check_characters, preferring_the_count
+from service.model.chat.allowance import TooCostly
 from service.model.loaded import LoadedModel
+from service.model.windows import NoJoint, TooManyTokens, WindowedTokenizer
 from stopline.v1 import generation_pb2 as pb
-from stopping import Tools
+from stopping import InvalidRequest, Tools
 from stopping.checks import check_range
 from stopping.errors import Field, Phrase, invalid
 
@@ -21,19 +24,52 @@ def input_field(start: pb.Start, resumed: bool) -> str:
     return {"tokens": "tokens.ids", "chat": "chat.messages"}.get(start.WhichOneof("input") or "", "prompt")
 
 
+def too_long(field: str, least: int, loaded: LoadedModel) -> InvalidRequest:
+    cause = f" has at least {least} tokens and the model's context is {loaded.model.context}: shorten it"
+    return invalid(field, cause, code="context_length_exceeded")
+
+
 def read_input(
-    start: pb.Start, loaded: LoadedModel, tools: Tools | None, check_length: Callable[[int], None]
+    start: pb.Start,
+    loaded: LoadedModel,
+    tools: Tools | None,
+    check_length: Callable[[int], None],
+    must_fit: bool = False,
 ) -> ReadChat:
-    """`check_length` is given a number of characters, before any work on that many. Raises `InvalidRequest`."""
+    """Raises `InvalidRequest`.
+
+    `check_length` is given a number of characters, before any work on that many. With `must_fit`, an input that is far
+    past the context is refused before all of it is tokenized.
+    """
+    field, context = input_field(start, resumed=False), loaded.model.context
+    try:
+        return _read(start, loaded, tools, check_length, context if must_fit else None)
+    except TooManyTokens as found:
+        raise too_long(field, found.least, loaded) from None
+    except NoJoint as found:
+        if must_fit and found.least >= context:
+            raise too_long(field, found.least, loaded) from None
+        cause = f" has a run of over {found.characters} characters that this model's tokenizer cannot read in parts"
+        raise invalid(field, f"{cause}: break it into words, or shorten it") from None
+    except TooCostly as cost:
+        raise invalid(field, str(cost)) from None
+
+
+def _read(
+    start: pb.Start, loaded: LoadedModel, tools: Tools | None, check_length: Callable[[int], None], most: int | None
+) -> ReadChat:
     match start.WhichOneof("input"):
         case "tokens":
             return ReadChat(list(start.tokens.ids))
         case "prompt":
-            check_length(len(start.prompt))
-            return ReadChat(loaded.tokenizer.encode_batch_fast([start.prompt])[0].ids if start.prompt else [])
+            check_length(len(prompt := start.prompt))
+            windows = WindowedTokenizer(loaded.tokenizer, loaded.model.context)
+            with preferring_the_count(windows, (prompt,), most):
+                check_characters(len(prompt), loaded)
+            return ReadChat(windows.encode(prompt, most) if prompt else [])
         case "chat":
             count = len(start.chat.messages)
             check_range(Phrase("the number of ", Field("chat.messages")), count, 1, MAX_CHAT_MESSAGES)
-            return read_chat(start.chat, loaded, check_length, tools)
+            return read_chat(start.chat, loaded, check_length, tools, most)
         case _:
             raise invalid("start", " has no input: set one of prompt, tokens, chat and resume_token")

@@ -11,7 +11,7 @@ from google.protobuf.message import Message
 import stopping.request
 from engine.interface import Sampling, Scoring
 from service.calls.chats import ReadChat
-from service.calls.inputs import input_field, read_input
+from service.calls.inputs import input_field, read_input, too_long
 from service.calls.replay import Replay, TimeAllowed, digest_prompt
 from service.calls.resume import read_resume_token
 from service.calls.tools import carry_tools, read_tools, seed_ids
@@ -213,7 +213,7 @@ def _read_prompt(start: pb.Start, loaded: LoadedModel, tools: Tools | None, resu
     field = input_field(start, resumed)
     if start.HasField("tokens"):
         check_room(field, len(start.tokens.ids), loaded.model)
-    read = read_input(start, loaded, tools, partial(_check_length, field, loaded))
+    read = read_input(start, loaded, tools, partial(_check_length, field, loaded), must_fit=True)
     check_room(field, len(read.tokens), loaded.model)
     check_tokens(field, read.tokens, loaded.model)
     return read
@@ -223,11 +223,7 @@ def _check_length(field: str, loaded: LoadedModel, characters: int) -> None:
     """Spares tokenizing megabytes that could not fit even as the longest tokens."""
     least = characters // loaded.model.vocabulary.longest_piece
     if least >= loaded.model.context:
-        raise invalid(
-            field,
-            f" has at least {least} tokens and the model's context is {loaded.model.context}: shorten it",
-            code="context_length_exceeded",
-        )
+        raise too_long(field, least, loaded)
 
 
 def _read_rules(start: pb.Start, reasoning: Reasoning | None, tools: Tools | None) -> Rules:

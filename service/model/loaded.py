@@ -69,7 +69,7 @@ def assemble(checkpoint: Checkpoint, engine: Ready, settings: Settings) -> Loade
         engine=engine,
         tokenizer=checkpoint.tokenizer,
         template=template,
-        chat=ChatEncoder(template, checkpoint.tokenizer, vocabulary, sources) if template else None,
+        chat=ChatEncoder(template, checkpoint.tokenizer, vocabulary, sources, engine.context) if template else None,
         markers=(template and template.markers) or _markers_in(checkpoint.tokenizer),
         end_token_sources=sources,
         default_sampling=default_sampling(checkpoint.generation_config, model),

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-
 from service.http.anthropic.thinking import omitted_trace
 from service.http.errors import refuse
 from service.http.fields import ANY, Fields, json_text, shown
@@ -23,12 +21,15 @@ _TEXT = {"text": "text"}
 _HARMLESS = dict.fromkeys(("cache_control", "citations", "parsed_output"), ANY) | {"caller": ({"type": "direct"},)}
 # Claude Code opens its system prompt with a line for Anthropic's servers. It differs at every request, so no prefix
 # would ever be found in the cache.
-_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
+_BILLING_LINE = "x-anthropic-billing-header:"
 
 
 def read_messages(body: Fields, into: Translation, loaded: LoadedModel) -> None:
     turns, chat = Turns(into, loaded, "messages"), into.rules.chat
-    if system := _BILLING_LINE.sub("", read_text("system", body.take_any("system"), _TEXT, _HARMLESS)):
+    system = read_text("system", body.take_any("system"), _TEXT, _HARMLESS)
+    if system.startswith(_BILLING_LINE):
+        system = system.partition("\n")[2]
+    if system:
         turns.add_field("system", system, "system")
     if not (messages := body.need("messages", list)):
         raise refuse("messages", "is empty: give at least one message")

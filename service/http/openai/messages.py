@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from service.calls.chats import MAX_CHAT_CALLS
 from service.calls.inputs import MAX_CHAT_MESSAGES
 from service.http.errors import refuse
 from service.http.fields import ANY, Fields, checked, json_text, shown
 from service.http.openai.tools import take_function
 from service.http.translating.prompts import read_template_options
 from service.http.translating.translation import Translation
+from service.http.translating.turns import listed
 from service.model.loaded import LoadedModel
 from stopline.v1 import generation_pb2 as pb
 
@@ -22,17 +24,20 @@ _HARMLESS_IN_A_CALL = dict.fromkeys(("index", "provider_specific_fields", "extra
 
 def read_chat(body: Fields, into: Translation, loaded: LoadedModel) -> pb.Start:
     """`into` already has the tools."""
-    chat, listed = pb.Chat(), body.need("messages", list)
-    if len(listed) > MAX_CHAT_MESSAGES:
-        raise refuse("messages", f"has {len(listed)} messages but the limit is {MAX_CHAT_MESSAGES}")
+    chat, items = pb.Chat(), body.need("messages", list)
+    if len(items) > MAX_CHAT_MESSAGES:
+        raise refuse("messages", f"has {len(items)} messages but the limit is {MAX_CHAT_MESSAGES}")
     into.names |= {"chat": "messages", "chat.messages": "messages"}
-    messages = [Fields(given, f"messages[{index}]") for index, given in enumerate(listed)]
-    uses_tools = into.rules.HasField("tools") or any(given.get("tool_calls") for given in listed)
+    messages = [message for _, message in listed("messages", items)]
+    calls = sum(len(made) for given in items if isinstance(made := given.get("tool_calls"), list))
+    if calls > MAX_CHAT_CALLS:
+        raise refuse("messages", f"has {calls} tool calls but the limit is {MAX_CHAT_CALLS}")
+    uses_tools = into.rules.HasField("tools") or calls > 0
     hides_an_id = False
     for message in messages:
         read = _read_text(message)
-        for at, call in enumerate(message.take("tool_calls", list) or ()):
-            read.tool_calls.append(_read_call(Fields(call, message.name(f"tool_calls[{at}]")), into))
+        for _, call in listed(message.name("tool_calls"), message.take("tool_calls", list) or []):
+            read.tool_calls.append(_read_call(call, into))
         answered = message.take("tool_call_id", str) or ""
         if uses_tools:
             # A template needs the trace that led to a call. Without tools, a trace is no part of a later prompt.
@@ -49,7 +54,7 @@ def read_chat(body: Fields, into: Translation, loaded: LoadedModel) -> pb.Start:
 def _read_text(message: Fields) -> pb.ChatMessage:
     role, content, where = message.need("role", str), message.take_any("content"), message.name("content")
     if isinstance(content, list):
-        content = "\n".join(_read_part(Fields(part, f"{where}[{at}]")) for at, part in enumerate(content))
+        content = "\n".join(_read_part(part) for _, part in listed(where, content))
     # An assistant's refusal is what it said in that turn.
     texts = ("" if content is None else checked(where, content, str), message.take("refusal", str))
     return pb.ChatMessage(role=role, content="\n".join(filter(None, texts)), name=message.take("name", str))

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from tokenizers import Tokenizer
-
 from service.http.errors import refuse
 from service.http.fields import Fields, checked_list
 from service.http.openai.messages import read_chat
@@ -13,11 +11,15 @@ from service.http.openai.tools import read_tools
 from service.http.protocol import Json, TokenizeRequest
 from service.http.translating.models import read_model
 from service.http.translating.translation import Translation
+from service.model.decoding import decode
 from service.model.loaded import LoadedModel
+from service.model.windows import added_around
 from stopline.v1 import generation_pb2 as pb
 
 # Or the model's context, if that is longer.
 MAX_DETOKENIZED = 1 << 20
+# For each id of that limit. Prose has half as many, and some tokens have over a hundred.
+MOST_BYTES_A_TOKEN = 8
 
 
 def read_tokenize(body: Fields, loaded: LoadedModel, models: Collection[str]) -> TokenizeRequest:
@@ -37,13 +39,13 @@ def read_tokenize(body: Fields, loaded: LoadedModel, models: Collection[str]) ->
     def reply(tokens: Sequence[int], warnings: Sequence[str]) -> Json:
         # A prompt has the tokenizer's own special tokens, and a chat has only those that its template writes.
         if adds is chat:
-            before, after = _added_around(loaded.tokenizer)
+            before, after = added_around(loaded.tokenizer)
             tokens = [*before, *tokens, *after] if adds else tokens[len(before) : len(tokens) - len(after)]
         return {
             "count": len(tokens),
             "max_model_len": loaded.model.context,
             "tokens": tokens,
-            "token_strs": list(map(loaded.tokenizer.id_to_token, tokens)) if spells else None,
+            "token_strs": _spellings(tokens, loaded) if spells else None,
             "warnings": [*into.warnings, *warnings],
         }
 
@@ -56,16 +58,19 @@ def detokenize(body: Fields, loaded: LoadedModel, models: Collection[str]) -> Js
     body.refuse_the_rest()
     if len(given) > (most := max(MAX_DETOKENIZED, loaded.model.context)):
         raise refuse("tokens", f"has {len(given)} ids but the limit is {most}: send them in parts")
-    tokens = checked_list("tokens", given, int)
-    for index, token in enumerate(tokens):
-        if token >= size:
-            raise refuse(f"tokens[{index}]", f"is {token} but the model's ids are from 0 to {size - 1}")
-    # Only the batch form lets go of the GIL.
-    return {"prompt": loaded.tokenizer.decode_batch([tokens], skip_special_tokens=False)[0]}
+    # Naming each id, in case it is at fault, takes longer than decoding it.
+    plain = all(type(token) is int and 0 <= token < size for token in given)
+    tokens = given if plain else checked_list("tokens", given, int)
+    if not plain and max(tokens) >= size:
+        index, token = next((index, token) for index, token in enumerate(tokens) if token >= size)
+        raise refuse(f"tokens[{index}]", f"is {token} but the model's ids are from 0 to {size - 1}")
+    vocabulary, most_bytes = loaded.model.vocabulary, most * MOST_BYTES_A_TOKEN
+    if (spelled := sum(len(vocabulary.pieces[token]) for token in tokens)) > most_bytes:
+        raise refuse("tokens", f"spell {spelled} bytes but the limit is {most_bytes}: send them in parts")
+    return {"prompt": decode(loaded.tokenizer, vocabulary, tokens)}
 
 
-def _added_around(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
-    """The tokens that the tokenizer puts before and after any text, such as a BOS."""
-    probe = tokenizer.encode("a")
-    own = [at for at, sequence in enumerate(probe.sequence_ids) if sequence is not None]
-    return (probe.ids[: own[0]], probe.ids[own[-1] + 1 :]) if own else (probe.ids, [])
+def _spellings(tokens: Sequence[int], loaded: LoadedModel) -> list[str]:
+    """One string for each id, however often it comes."""
+    spellings = {token: loaded.tokenizer.id_to_token(token) for token in set(tokens)}
+    return [spellings[token] for token in tokens]

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Collection
 from functools import partial
 
 from service.http.errors import Refusal, refuse
 from service.http.fields import ANY, Fields, checked_list, json_text, shown
 from service.http.protocol import Json
+from service.http.responses.echoes import echoed
 from service.http.responses.items import read_input
 from service.http.responses.replies import ResponseWriter
 from service.http.responses.tools import read_tools
@@ -19,6 +19,7 @@ from service.http.translating.rules import read_options, read_stop, read_thinkin
 from service.http.translating.single import SingleRequest
 from service.http.translating.thinking import read_reasoning, set_effort
 from service.http.translating.translation import Translation
+from service.json_text import parse_json
 from service.model.loaded import LoadedModel
 
 _HARMLESS = {
@@ -78,7 +79,7 @@ def read_request(body: Fields, loaded: LoadedModel, models: Collection[str]) -> 
 
 def _read_reasoning(given: Fields, into: Translation) -> Json:
     """Only stopline's own fields turn on the reading of a trace."""
-    summary, effort = read_reasoning(given, into), given.take("effort", str)
+    summary, effort = read_reasoning(given, into), echoed(given.name("effort"), given.take("effort", str))
     given.refuse_the_rest({"context": ("auto", "all_turns"), "mode": ("standard",)})
     return {"effort": effort, "summary": summary}
 
@@ -89,8 +90,9 @@ def _read_format(text: Fields, body: Fields, into: Translation) -> Json:
     if given is None or given["type"] != "json_schema":
         return {"type": given["type"] if given else "text"}
     described = Fields(given, "text.format")
-    name, description = described.take("name", str) or "", described.take("description", str)
-    return {"type": "json_schema", "name": name, "description": description, "schema": given["schema"], "strict": True}
+    name, description = (echoed(described.name(key), described.take(key, str)) for key in ("name", "description"))
+    head = {"type": "json_schema", "name": name or "", "description": description}
+    return head | {"schema": given["schema"], "strict": True}
 
 
 def _read_verbosity(text: Fields, into: Translation, loaded: LoadedModel) -> Json:
@@ -101,7 +103,7 @@ def _read_verbosity(text: Fields, into: Translation, loaded: LoadedModel) -> Jso
         into.warnings.append(f"{name} does nothing, since resume_token carries the prompt")
         return {}
     if variables := verbosity_variables(name, verbosity, into, loaded):
-        others = json.loads(chat.template_kwargs or "{}")
+        others = parse_json(chat.template_kwargs or "{}")
         if others.get("verbosity", verbosity) != verbosity:
             raise refuse(name, f"is {shown(verbosity)} but verbosity is {shown(others['verbosity'])}: drop one")
         chat.template_kwargs = json_text("chat_template_kwargs", others | variables)
@@ -111,7 +113,8 @@ def _read_verbosity(text: Fields, into: Translation, loaded: LoadedModel) -> Jso
 def _read_labels(body: Fields) -> Json:
     """Fields that only come back in the response, whose metadata has room for strings alone."""
     metadata = {key: value for key, value in (body.take("metadata", dict) or {}).items() if isinstance(value, str)}
-    return {"metadata": metadata} | {key: body.take(key, str) for key in ("safety_identifier", "prompt_cache_key")}
+    labels = {"metadata": metadata} | {key: body.take(key, str) for key in ("safety_identifier", "prompt_cache_key")}
+    return {key: echoed(key, value) for key, value in labels.items()}
 
 
 def _read_storage(body: Fields, into: Translation) -> None:

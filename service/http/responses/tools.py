@@ -7,11 +7,14 @@ from typing import NamedTuple
 from service.http.errors import refuse
 from service.http.fields import ANY, Fields, shown
 from service.http.protocol import Json
+from service.http.responses.echoes import MAX_ECHOED_TOOL_CHARACTERS, echoed
 from service.http.translating.tools import CHOICES, choose_tools, listed_tools, read_function
 from service.http.translating.translation import Translation
 from stopping.tools.definitions import MAX_NAME_LENGTH, MAX_TOOLS
 
 _HARMLESS = {"defer_loading": (False,), "async": (False,), "allowed_callers": (["direct"],), "output_schema": ANY}
+# A choice may name every tool.
+_MOST_IN_A_CHOICE = 2 * MAX_NAME_LENGTH * MAX_TOOLS
 
 
 class ReadTools(NamedTuple):
@@ -29,13 +32,16 @@ def qualified_name(namespace: str | None, name: str) -> str:
 def read_tools(body: Fields, into: Translation) -> ReadTools:
     given = body.take("tools", list) or []
     namespaced: dict[str, Json] = {}
-    for tool in listed_tools(Fields({"tools": given})):
+    listed = listed_tools(Fields({"tools": given}))
+    echoed("tools", given, MAX_ECHOED_TOOL_CHARACTERS)
+    for tool in listed:
         if (kind := tool.need("type", str)) == "namespace":
             namespaced |= _read_namespace(tool, into)
         else:
             _read_function(kind, tool, into)
     parallel = body.take("parallel_tool_calls", bool)
     choice = _read_choice(body.take_any("tool_choice"), into, parallel)
+    echoed("tool_choice", choice, _MOST_IN_A_CHOICE)
     defaults = {"description": None, "parameters": None, "strict": False}
     tools = [defaults | tool if tool["type"] == "function" else tool for tool in given]
     rules = into.rules.tools

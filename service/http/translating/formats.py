@@ -11,9 +11,11 @@ from service.http.errors import refuse
 from service.http.fields import ANY, Fields, checked, checked_list, json_text, shown
 from service.http.options import read_landing
 from service.http.translating.translation import Translation
-from stopping.formats.limits import MAX_PATTERN_CHARACTERS
+from stopping.formats.limits import MAX_PATTERN_CHARACTERS, MAX_SOURCE_CHARACTERS
 
 _ANY_OBJECT = '{"type": "object"}'
+# No more would fit in a grammar.
+_MOST_LABELS = MAX_SOURCE_CHARACTERS // 4
 _FREE_SPACE = "the model chooses the white space in its JSON"
 # Where a schema has further schemas for its own value or its parts: by name, or else alone or in a list. Closing an
 # object under `not` or `if` would change what is tested for, and not what may be written.
@@ -96,6 +98,8 @@ def _read_vllm_formats(given: Fields, prefix: str, into: Translation) -> Iterato
             yield GivenFormat(given.name(prefix + kind), kind, text)
     if (listed := given.take_any(f"{prefix}choice")) is not None:
         name = given.name(f"{prefix}choice")
+        if len(checked(name, listed, list)) > _MOST_LABELS:
+            raise refuse(name, f"has {len(listed)} texts but the limit is {_MOST_LABELS}: give fewer")
         into.labels = tuple(dict.fromkeys(checked_list(name, listed, str)))
         yield _one_of(name, into.labels)
 
@@ -103,7 +107,9 @@ def _read_vllm_formats(given: Fields, prefix: str, into: Translation) -> Iterato
 def _one_of(name: str, labels: tuple[str, ...]) -> GivenFormat:
     if not any(labels):
         raise refuse(name, "has no text to choose from: give at least one string that is not empty")
-    if len(regex := "|".join(map(re.escape, labels))) <= MAX_PATTERN_CHARACTERS:
+    if (size := sum(map(len, labels))) > MAX_SOURCE_CHARACTERS:
+        raise refuse(name, f"has {size} characters but the limit is {MAX_SOURCE_CHARACTERS}: give fewer texts")
+    if size <= MAX_PATTERN_CHARACTERS and len(regex := "|".join(map(re.escape, labels))) <= MAX_PATTERN_CHARACTERS:
         return GivenFormat(name, "regex", regex)
     # A grammar cannot land, but it may be far longer. Its strings are JSON's, except that DEL must be escaped too.
     texts = " | ".join(json.dumps(label, ensure_ascii=False) for label in labels if label).replace("\x7f", "\\u007f")
@@ -126,10 +132,13 @@ def _warn_of_idle_options(body: Fields, structured: Fields, into: Translation) -
 
 def _closed(name: str, source: str) -> str:
     """The schema, where each object that lists its properties and is silent on others allows no others."""
+    # The validator says what is wrong with one that is returned as it came.
+    if len(source) > MAX_SOURCE_CHARACTERS:
+        return source
     try:
         root = json.loads(source)
     except (ValueError, RecursionError):
-        return source  # The validator says what is wrong with it.
+        return source
     schemas: list[Any] = [root]
     while schemas:
         schema = schemas.pop()

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from service.http.errors import refuse
 from service.http.fields import Fields, json_text
 from service.http.translating.translation import Translation
+from service.threads import stop_if_abandoned
 from stopline.v1 import generation_pb2 as pb
 from stopping.tools.definitions import MAX_TOOLS
 
@@ -22,6 +23,7 @@ def listed_tools(given: Fields, key: str = "tools") -> Iterator[Fields]:
 
 def read_function(given: Fields, into: Translation, schema_key: str = "parameters") -> None:
     """Declare the tool whose `name`, `description`, `strict` and schema are in `given`. Other fields are left there."""
+    stop_if_abandoned()
     definitions = into.rules.tools.definitions
     path, schema_name = f"tools.definitions[{len(definitions)}]", given.name(schema_key)
     into.names |= {path: given.name("").removesuffix("."), f"{path}.parameters": schema_name}

@@ -6,16 +6,18 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from service.calls.chats import read_chat
+from service.calls.chats import MAX_CHAT_CALLS, read_chat
 from service.calls.inputs import MAX_CHAT_MESSAGES
 from service.http.errors import refuse
 from service.http.fields import Fields, checked, shown
 from service.http.translating.translation import Translation
 from service.model.loaded import LoadedModel
+from service.threads import stop_if_abandoned
 from stopline.v1 import generation_pb2 as pb
 from stopping import InvalidRequest
 
 _INSTRUCTIONS = ("system", "developer")
+_ITEMS_BETWEEN_CHECKS = 256
 
 
 @dataclass(slots=True)
@@ -32,9 +34,9 @@ class Turns:
     """
 
     def __init__(self, into: Translation, loaded: LoadedModel, key: str) -> None:
-        self._into, self._loaded = into, loaded
+        self._into, self._loaded, self._key = into, loaded, key
         self._turns: list[_Turn] = []
-        self._past_instructions = self._has_calls = False
+        self._past_instructions, self._calls = False, 0
         self._moved: list[str] = []
         into.rules.chat.SetInParent()
         into.names |= {"chat": key, "chat.messages": key}
@@ -59,16 +61,18 @@ class Turns:
             self._name({".reasoning": where})
 
     def add_call(self, call: pb.ToolCall, where: str, id_key: str, arguments_key: str) -> None:
+        if self._calls == MAX_CHAT_CALLS:
+            raise refuse(self._key, f"has more than {MAX_CHAT_CALLS} tool calls, which is the limit: send fewer")
         calls = self._turn("assistant", where).message.tool_calls
         path = f".tool_calls[{len(calls)}]"
         self._name({".tool_calls": where, path: where})
         self._name({f"{path}.id": f"{where}.{id_key}", f"{path}.arguments": f"{where}.{arguments_key}"})
         calls.append(call)
-        self._has_calls = True
+        self._calls += 1
 
     def add_result(self, call_id: str, text: str, where: str, id_key: str, text_key: str) -> None:
         # The validator matches results to calls, but lets a tool's message pass in a chat that has no call at all.
-        if not self._has_calls:
+        if not self._calls:
             way_out = "send the call before its result"
             raise refuse(f"{where}.{id_key}", f"is {shown(call_id)}, which no earlier call has as its id: {way_out}")
         turn = self._turn("tool", where)
@@ -90,6 +94,10 @@ class Turns:
     def _turn(self, role: str, where: str) -> _Turn:
         self._past_instructions |= role not in _INSTRUCTIONS
         if role == "tool" or not self._turns or self._turns[-1].message.role != role:
+            # An empty last message may yet be dropped. The validator has the exact limit.
+            if len(self._turns) > MAX_CHAT_MESSAGES:
+                cause = f"comes to more than {MAX_CHAT_MESSAGES} messages and results, which is the limit"
+                raise refuse(self._key, f"{cause}: send fewer")
             self._turns.append(_Turn(self._into.rules.chat.messages.add(role=role)))
             self._name({"": where})
         return self._turns[-1]
@@ -122,6 +130,8 @@ def listed(name: str, given: object) -> Iterator[tuple[str, Fields]]:
     if not isinstance(given, list):
         raise refuse(name, f"is {shown(given)} but must be a list")
     for index, item in enumerate(given):
+        if (index + 1) % _ITEMS_BETWEEN_CHECKS == 0:
+            stop_if_abandoned()
         yield f"{name}[{index}]", Fields(item, f"{name}[{index}]")
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from service.model.chat import own_prompt
+from service.model.chat.allowance import check_time, timed
 from service.model.chat.listing import Listing
 from service.model.chat.marks import Marks, Place
 from service.model.chat.options import Setting
@@ -77,14 +78,14 @@ class Draft:
 
     def _marked_turns(self) -> list[Turn]:
         marks, turns, numbers = self.marks, [], itertools.count()
-        for index, (role, content, name, calls, call_id, reasoning) in enumerate(self.turns):
+        for index, (role, content, name, calls, call_id, reasoning) in enumerate(timed(self.turns)):
             if self.seals_contents:
                 content = marks.seal(content, marks.tag(index, Place.START), marks.tag(index, Place.END))
                 reasoning = marks.seal(reasoning)
             else:
                 content, reasoning = marks.wedge(content), marks.wedge(reasoning)
             name = marks.seal(name, marks.tag(index, Place.NAME)) if self.seals_names else marks.wedge(name)
-            calls = tuple(self._marked_call(call, next(numbers)) for call in calls)
+            calls = tuple(self._marked_call(call, next(numbers)) for call in timed(calls))
             turns.append(Turn(role, content, name, calls, call_id, reasoning))
         if self.joined:
             count = self.opening_instructions
@@ -115,14 +116,15 @@ class Draft:
             listing, syntax, may_call = self.tooling
             listed, instructions = listing and (listing.sealed if self.seals_contents else listing.plain), ""
             if listed and learned.lists_tools:
-                variables["tools"] = json.loads(listed)
+                variables["tools"] = [json.loads(function) for function in timed(listed)]
             elif listed:
-                instructions = own_prompt.instructions(listed, syntax, may_call)
+                instructions = own_prompt.instructions(f"[{', '.join(listed)}]", syntax, may_call)
             turns = learned.layout.arrange(turns, syntax, instructions)
         messages = self.template.habits.messages(turns, learned.layout if learned else None)
         return self.template.program.run(messages, **variables)
 
     def _marked(self, value: Any, mark: Callable[[str], str], mark_key: Callable[[str], str]) -> Any:
+        check_time()
         if isinstance(value, dict):
             return {mark_key(key): self._marked(item, mark, mark_key) for key, item in value.items()}
         if isinstance(value, list):

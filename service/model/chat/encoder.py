@@ -5,18 +5,19 @@ from __future__ import annotations
 import json
 import re
 import secrets
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from tokenizers import AddedToken, Tokenizer
 
-from service.model.chat.marks import Marks
+from service.model.chat.marks import Marks, any_of
 from service.model.chat.options import ChatOptions
 from service.model.chat.program import Turn
 from service.model.chat.prompt import write_prompt
 from service.model.chat.template import ChatTemplate, Turns
 from service.model.chat.tool_chats import ToolChats
 from service.model.chat.turn_tokens import find_tool_tokens, find_turn_tokens, is_ordinary
+from service.model.windows import WindowedTokenizer, check_count
 from stopping import Vocabulary
 from stopping.errors import Field, Phrase
 
@@ -33,15 +34,20 @@ class WrittenChat(NamedTuple):
 class ChatEncoder:
     """Encodes with a copy of the tokenizer that knows no reserved token by its spelling, only by a secret alias.
 
-    The reserved tokens are the special ones, the turn tokens and the end tokens. The whole prompt is still encoded in
-    one piece, so white space and merges around them are as in training.
+    The reserved tokens are the special ones, the turn tokens and the end tokens. The whole prompt is still encoded as
+    one text, so white space and merges around them are as in training.
 
     In a chat with tools or calls, the tokens that lay those out are reserved too. The copy still knows them, since in
     any other chat they stay tokens, so where it finds one in a caller's text, that token is spelled out afterwards.
     """
 
     def __init__(
-        self, template: ChatTemplate, tokenizer: Tokenizer, vocabulary: Vocabulary, end_tokens: Collection[int] = ()
+        self,
+        template: ChatTemplate,
+        tokenizer: Tokenizer,
+        vocabulary: Vocabulary,
+        end_tokens: Collection[int] = (),
+        context: int = 0,
     ) -> None:
         self._template, self._vocabulary = template, vocabulary
         added = {t: entry for t, entry in tokenizer.get_added_tokens_decoder().items() if t < len(vocabulary)}
@@ -62,6 +68,8 @@ class ChatEncoder:
         self._tokenizer = Tokenizer.from_str(json.dumps(saved))
         self._tokenizer.encode_special_tokens = True
         secret = secrets.randbits(96)
+        self._alias_opening = f"\ue000{secret}."
+        self._longest_alias = len(f"\ue000{secret}.{len(vocabulary)}\ue001".encode())
         self._alias = re.compile(f"\ue000{secret}\\.(\\d+)\ue001")
         self._aliases = {entry.content: f"\ue000{secret}.{token}\ue001" for token, entry in entries.items()}
         self._tokenizer.add_tokens(
@@ -70,11 +78,16 @@ class ChatEncoder:
                 for e in entries.values()
             ]
         )
+        self.windows = WindowedTokenizer(self._tokenizer, context)
+        self.special_spelling = any_of(vocabulary.special_by_spelling)
         self._real = {self._tokenizer.token_to_id(self._aliases[e.content]): token for token, e in entries.items()}
         self._unknown = tokenizer.token_to_id(getattr(tokenizer.model, "unk_token", None) or "<unk>")
 
     def encode(self, turns: Turns) -> list[int]:
         return self.tokenize(self.write(turns, ChatOptions()))
+
+    def sealed_length(self, texts: Iterable[str], has_tools: bool) -> int:
+        return sum(map((self._tool_marks if has_tools else self._marks).sealed_length, texts))
 
     def write(self, turns: Turns, options: ChatOptions) -> WrittenChat:
         """Raises `InvalidRequest`."""
@@ -93,26 +106,45 @@ class ChatEncoder:
         aliased = marks.spelling.sub(lambda found: self._aliases[found[0]], marked)
         return WrittenChat(marks.remove(marked), warnings, marks.remove(aliased), reserved)
 
-    def tokenize(self, chat: WrittenChat) -> list[int]:
+    def tokenize(self, chat: WrittenChat, most: int | None = None) -> list[int]:
+        """Raises as `WindowedTokenizer.encode` does."""
         tokens: list[int] = []
-        reserved = chat.reserved
-        for token in self._split(chat):
+        reserved, spelled = chat.reserved, dict[int, tuple[int, ...]]()
+        for token in self._split(chat, most):
             if token in reserved and token != self._unknown:
                 # Also a Unigram model has its added tokens among its pieces, and finds them without being asked.
-                tokens += self._vocabulary.spell(reserved[token].encode(), reserved) or ()
+                if token not in spelled:
+                    spelled[token] = self._vocabulary.spell(reserved[token].encode(), reserved) or ()
+                tokens += spelled[token]
             else:
                 tokens.append(self._real.get(token, token))
         return tokens
 
-    def _split(self, chat: WrittenChat) -> list[int]:
-        aliased = chat.aliased
-        ids: list[int] = self._tokenizer.encode_batch_fast([aliased], add_special_tokens=False)[0].ids
-        if sum(token in self._real for token in ids) == len(self._alias.findall(aliased)):
+    def _split(self, chat: WrittenChat, most: int | None) -> list[int]:
+        aliased, ids = chat.aliased, list[int]()
+        aliases = aliased.count(self._alias_opening)
+        if self.windows.is_short(aliased):
+            ids = self.windows.encode(aliased, add_special_tokens=False)
+            if sum(token in self._real for token in ids) == aliases:
+                return ids
+        ids.clear()
+        if len(found := set(self._find_aliases(aliased, most, ids))) == aliases:
             return ids
+        ids.clear()
         # Under a normalizer that puts a space in front, some tokens are found only after a space. Elsewhere the
         # tokenizer takes their spelling for text, so it gets the spelling.
-        encoded = self._tokenizer.encode(aliased, add_special_tokens=False)
-        starts = (start for token, (start, _) in zip(encoded.ids, encoded.offsets, strict=True) if token in self._real)
-        found = {aliased.find("\ue000", start) for start in starts}
         text = self._alias.sub(lambda at: at[0] if at.start() in found else chat.reserved[int(at[1])], aliased)
-        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+        return self.windows.encode(text, most, add_special_tokens=False)
+
+    def _find_aliases(self, aliased: str, most: int | None, ids: list[int]) -> Iterator[int]:
+        """The place of each alias that the tokenizer finds. All of the text's tokens are added to `ids`."""
+        shared, missed, read = dict[int, int](), 0, 0
+        for stretch in self.windows.stretches(aliased):
+            window, new = stretch.window, stretch.ids
+            ids += map(shared.setdefault, new, new)
+            starts = [window.start_of(index) for index in stretch.indices if window.ids[index] in self._real]
+            yield from (aliased.find("\ue000", start) for start in starts)
+            missed += aliased.count(self._alias_opening, read, stretch.end + len(self._alias_opening) - 1) - len(starts)
+            read = stretch.end
+            # An alias that is taken for text makes tokens that the prompt will not have.
+            check_count(len(ids) - max(0, missed) * self._longest_alias, most, read / len(aliased))

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import json
+import sys
+import threading
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from typing import Any, NamedTuple
 
+from service.model.chat.allowance import check_size, check_time, timed
 from service.model.chat.marks import Marks, Place
 from service.model.chat.own_prompt import escape_json
 from service.model.chat.program import TemplateFault, Turn
@@ -15,7 +17,7 @@ from stopping import Tool
 from stopping.errors import invalid
 from stopping.tools.definitions import as_function
 
-_LISTINGS_KEPT, _MOST_CHARACTERS_KEPT = 32, 1 << 18
+_LISTINGS_KEPT, _BYTES_KEPT = 32, 16 << 20
 # The words by which a template finds its way in a schema. A seal would hide them.
 _TYPES = ("string", "number", "integer", "boolean", "array", "object")
 _KEYWORDS = frozenset(
@@ -30,35 +32,51 @@ _KEYWORDS = frozenset(
 
 
 class Listing(NamedTuple):
-    """The tools as JSON, with `Marks.wedge`, and with `Marks.seal` and a tag in each name."""
+    """Each tool as JSON, with `Marks.wedge`, and with `Marks.seal` and a tag in its name."""
 
     names: list[str]
-    plain: str
-    sealed: str
+    plain: list[str]
+    sealed: list[str]
 
 
 class Listings:
     def __init__(self, template: ChatTemplate, marks: Marks) -> None:
         self._template, self._marks = template, marks
-        self._kept = lru_cache(_LISTINGS_KEPT)(self._make)
+        # Each with its bytes. The one that was used last comes last.
+        self._kept: dict[tuple[Tool, ...], tuple[Listing, int]] = {}
+        self._lock = threading.Lock()
 
     def of(self, tools: tuple[Tool, ...]) -> Listing:
         """Raises `InvalidRequest`."""
-        size = sum(len(tool.name) + len(tool.description) + len(tool.parameters) for tool in tools)
-        return self._kept(tools) if size <= _MOST_CHARACTERS_KEPT else self._make(tools)
+        if (kept := self._kept.get(tools)) is None:
+            listing = self._make(tools)
+            given = (text for tool in tools for text in (tool.name, tool.description, tool.parameters))
+            kept = listing, sum(map(sys.getsizeof, (*given, *listing.plain, *listing.sealed)))
+        if kept[1] <= _BYTES_KEPT // 4:
+            with self._lock:
+                self._kept.pop(tools, None)
+                self._kept[tools] = kept
+                while len(self._kept) > _LISTINGS_KEPT or sum(size for _, size in self._kept.values()) > _BYTES_KEPT:
+                    del self._kept[next(iter(self._kept))]
+        return kept[0]
 
     def _make(self, tools: tuple[Tool, ...]) -> Listing:
-        marks, functions = self._marks, [as_function(tool) for tool in tools]
-        names = [tool.name for tool in tools]
-        if not self._template.tool_habits.lists_tools:
-            texts = [escape_json(_dump(function)) for function in functions]
-            sealed = (marks.seal(text, marks.tag(index, Place.TOOL)) for index, text in enumerate(texts))
-            return Listing(names, marks.wedge(f"[{', '.join(texts)}]"), f"[{', '.join(sealed)}]")
-        if self._fault(functions):
+        marks, functions = self._marks, [as_function(tool) for tool in timed(tools)]
+        lists_tools = self._template.tool_habits.lists_tools
+        if lists_tools and self._fault(functions):
             functions = [self._fit(index, function) for index, function in enumerate(functions)]
-        plain = [self._marked(function, marks.wedge) for function in functions]
-        tagged = [self._marked(f, marks.seal, marks.tag(index, Place.TOOL)) for index, f in enumerate(functions)]
-        return Listing(names, _dump(plain), _dump(tagged))
+        listing, size = Listing([tool.name for tool in tools], [], []), 0
+        for index, function in enumerate(timed(functions)):
+            tag = marks.tag(index, Place.TOOL)
+            if lists_tools:
+                listing.plain.append(_dump(self._marked(function, marks.wedge)))
+                listing.sealed.append(_dump(self._marked(function, marks.seal, tag)))
+            else:
+                text = escape_json(_dump(function))
+                listing.plain.append(marks.wedge(text))
+                listing.sealed.append(marks.seal(text, tag))
+            check_size(size := size + len(listing.sealed[-1]))
+        return listing
 
     def _fault(self, functions: Sequence[dict[str, Any]]) -> TemplateFault | None:
         messages = self._template.habits.messages([Turn("user", "probe")])
@@ -82,6 +100,7 @@ class Listings:
             return self._marks.disguise(text) if text.lower() in _KEYWORDS else mark(text)
 
         def schema(value: Any, key: str = "") -> Any:
+            check_time()
             if isinstance(value, dict):
                 if key == "properties":
                     return {name(inner): schema(item) for inner, item in value.items()}

@@ -6,6 +6,7 @@ message went. Both are random digits, which no filter changes: not `trim`, `lowe
 
 from __future__ import annotations
 
+import itertools
 import re
 import secrets
 from collections import Counter
@@ -23,6 +24,23 @@ class Place(IntEnum):
     ARGUMENTS = 5
 
 
+def any_of(spellings: Collection[str], after_single: str = "") -> re.Pattern[str]:
+    """Finds the longest that is at a place. `after_single` is a pattern to follow a spelling of one character.
+
+    The pattern is a tree, since a list of a thousand spellings would be tried one by one at each `<` of a text.
+    """
+
+    def tree(group: list[str], depth: int) -> str:
+        shared = next((at for at in range(depth, len(group[0])) if group[0][at] != group[-1][at]), len(group[0]))
+        longer = [spelling for spelling in group if len(spelling) > shared]
+        branches = [tree(list(rest), shared) for _, rest in itertools.groupby(longer, lambda s: s[shared])]
+        if len(longer) < len(group):
+            branches.append(after_single if shared == 1 else "")
+        return f"{re.escape(group[0][depth:shared])}(?:{'|'.join(branches)})"
+
+    return re.compile(tree(sorted(set(spellings)), 0) if spellings else "(?!)")
+
+
 class Marks:
     """`spellings` are those of the tokens that only the template may write.
 
@@ -31,14 +49,17 @@ class Marks:
 
     def __init__(self, spellings: Collection[str], markers: Iterable[str] = ()) -> None:
         self._wedge, self._tag, self.cut = (str(10**18 + secrets.randbelow(9 * 10**18)) for _ in range(3))
-        longest_first = sorted(spellings, key=len, reverse=True)
         # One character cannot be split, so the wedge after it says that it is text.
-        patterns = (re.escape(s) + (f"(?!{self._wedge})" if len(s) == 1 else "") for s in longest_first)
-        self.spelling = re.compile("|".join(patterns) or "(?!)")
+        self.spelling = any_of(spellings, after_single=f"(?!{self._wedge})")
+        self._firsts = sorted({spelling[0] for spelling in spellings})
         whole = "|".join(re.escape(marker) for marker in markers if not self.spelling.search(marker)) or "(?!)"
-        firsts = "|".join(sorted({re.escape(spelling[0]) for spelling in spellings})) or "(?!)"
+        firsts = "|".join(map(re.escape, self._firsts)) or "(?!)"
         self._first = re.compile(f"({whole})|{firsts}")
         self._tags = re.compile(self._tag + r"(\d{6})(\d)")
+
+    def sealed_length(self, text: str) -> int:
+        """About how long `seal` would make it, at most."""
+        return len(text) + len(self._wedge) * sum(map(text.count, self._firsts))
 
     def wedge(self, text: str) -> str:
         """Splits the spellings that are in the text. The template sees all else as it was sent."""
@@ -47,7 +68,7 @@ class Marks:
         while found := self.spelling.search(text, at):
             pieces.append(text[at : found.start() + 1])
             at = found.start() + 1
-        return self._wedge.join([*pieces, text[at:]])
+        return self._wedge.join([*pieces, text[at:]]) if pieces else text
 
     def seal(self, text: str, before: str | None = None, after: str | None = None) -> str:
         """Splits even the spellings that the template could make of the text, by joining it or by cutting into it."""
@@ -55,7 +76,7 @@ class Marks:
             return text
         start = len(text) - len(text.lstrip())
         sealed = self._first.sub(lambda found: found[1] or found[0] + self._wedge, body)
-        return text[:start] + (before or self._wedge) + sealed + (after or self._wedge) + text[start + len(body) :]
+        return "".join((text[:start], before or self._wedge, sealed, after or self._wedge, text[start + len(body) :]))
 
     def disguise(self, word: str) -> str:
         """The same to a reader of the prompt, but another word to the template."""

@@ -10,6 +10,7 @@ import json
 import re
 from collections.abc import Sequence
 
+from service.json_text import parse_json
 from service.model.chat.program import Arguments, Call
 from stopping.tools.syntaxes import write_calls
 
@@ -66,7 +67,7 @@ def escape_call(call: Call) -> Call:
 def as_json(result: str) -> str:
     """One JSON value, so that no part of a result can pass for what follows it."""
     try:
-        json.loads(result)
+        parse_json(result)
     except (ValueError, RecursionError):
         result = json.dumps(result, ensure_ascii=False)
     return escape_json(result)

@@ -14,9 +14,11 @@ import jinja2.meta
 import jinja2.nodes
 import jinja2.parser
 import jinja2.runtime
+import jinja2.utils
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from service.errors import CannotStart
+from service.model.chat.allowance import check_size, check_time, timed
 
 Message = dict[str, Any]
 Variables = Mapping[str, Any]
@@ -24,6 +26,7 @@ Variables = Mapping[str, Any]
 NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 INSTRUCTING = ("system", "developer")
 _LONGEST_REPETITION = 1 << 24
+_DICT_ATTRIBUTES = frozenset(dir(dict))
 # A template is a program, and can fail as any other does.
 _FAULTS = (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RecursionError)
 
@@ -74,8 +77,10 @@ class Program:
         environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions, optimized=False)
         environment.filters["tojson"] = _to_json
         environment.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+        environment.globals["namespace"] = _Namespace
         try:
-            self._template = environment.from_string(source, {"tools": None, "documents": None, **defaults})
+            tree = _with_timed_loops(environment.parse(source))
+            self._template = environment.from_string(tree, {"tools": None, "documents": None, **defaults})
             named = jinja2.meta.find_undeclared_variables(environment.parse(source))
         except jinja2.TemplateSyntaxError as error:
             raise CannotStart(f"the chat template is broken at line {error.lineno}: {error.message}") from None
@@ -84,11 +89,45 @@ class Program:
         self.builtins = frozenset({*environment.globals, *NAMED_TOKENS, *defaults})
 
     def run(self, messages: Sequence[Message], /, **variables: Any) -> str:
-        """Raises `TemplateFault`."""
+        """Raises `TemplateFault`, and whatever the `allowance` does."""
+        check_time()
+        pieces, size = [], 0
         try:
-            return self._template.render(variables, messages=messages)
+            for piece in self._template.generate(variables, messages=messages):
+                check_size(size := size + len(piece))
+                pieces.append(piece)
+            return "".join(pieces)
         except _FAULTS as error:
             raise TemplateFault(str(error) if isinstance(error, jinja2.TemplateError) else None) from None
+
+
+def _with_timed_loops(tree: jinja2.nodes.Template) -> jinja2.nodes.Template:
+    for loop in list(tree.find_all(jinja2.nodes.For)):
+        timer = jinja2.nodes.EnvironmentAttribute("timed")
+        loop.iter = jinja2.nodes.Call(timer, [loop.iter], [], None, None, lineno=loop.lineno)
+    return tree.set_environment(tree.environment)
+
+
+class _Timed:
+    """What a loop goes through. It has a length, or `loop.length` would take all of the items before their time."""
+
+    def __init__(self, items: Any) -> None:
+        self._items = items
+
+    def __iter__(self) -> Iterator[Any]:
+        return timed(self._items)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+
+class _Namespace(jinja2.utils.Namespace):
+    """Some templates gather the whole prompt in one of these before they write any of it."""
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if isinstance(value, str):
+            check_size(len(value))
+        super().__setitem__(name, value)
 
 
 class _OwnList(list[Any]):
@@ -108,8 +147,18 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"*"})
     code_generator_class = _Compiler
     own_list = _OwnList
+    timed = _Timed
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # Most of a template's time goes here, where Jinja would first fail to find an attribute of that name.
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        # Jinja would come to the same answer, after comparing the type with a dozen others.
+        if type(obj) in (str, _Namespace, jinja2.runtime.LoopContext):
+            return not attr.startswith("_")
         return (isinstance(obj, _OwnList) and attr in ("append", "pop")) or super().is_safe_attribute(obj, attr, value)
 
     def call_binop(self, context: jinja2.runtime.Context, operator: str, left: Any, right: Any) -> Any:

@@ -13,6 +13,7 @@ from dataclasses import replace
 from datetime import datetime
 from typing import NamedTuple
 
+from service.model.chat.allowance import check_time
 from service.model.chat.draft import Draft, Tooling
 from service.model.chat.habits import NONSENSE
 from service.model.chat.marks import Marks, Place
@@ -73,8 +74,9 @@ class _Checked:
         self._tags = self._marks.tags_in(sealed or "")
         bare = self._marks.remove(self._plain)
         if sealed is None:
-            self._refuse_lost(lambda _, turn: turn.content.strip() in bare)
-            self._refuse_lost_tools(lambda _, __, name: name in bare)
+            search = _Search(bare)
+            self._refuse_lost(lambda _, turn: search.finds(turn.content.strip()))
+            self._refuse_lost_tools(lambda _, __, name: search.finds(name))
             self.text = self._plain
             return
         self._refuse_lost(self._is_tagged)
@@ -83,7 +85,8 @@ class _Checked:
             self.text = sealed
             return
         # The template looks into the text, so the seals changed its course. Without them it must do no worse.
-        self._refuse_lost(lambda _, turn: turn.role == "assistant" or _shows(turn, bare) >= _shows(turn, bare_sealed))
+        without, within = _Search(bare), _Search(bare_sealed)
+        self._refuse_lost(lambda _, turn: turn.role == "assistant" or without.shows(turn) or not within.shows(turn))
         if forged := self._marks.tokens_in(self._plain) - self._marks.tokens_in(sealed):
             cause = f"the model's chat template would make the token {next(iter(forged))} of their text"
             tools = Phrase(" or ", Field("tools.definitions")) if draft.tooling and draft.tooling.listing else ""
@@ -187,8 +190,21 @@ class _Checked:
                 raise invalid(f"chat.messages[{index}].tool_calls[{at}]", f": {cause}: give it as text instead")
 
 
-def _shows(turn: Turn, prompt: str) -> bool:
-    return any(word[0] in prompt for word in itertools.islice(re.finditer(r"\w+", turn.content), _WORDS_SOUGHT))
+class _Search:
+    """Messages mostly come in order, so each search of the prompt begins where the last one ended."""
+
+    def __init__(self, prompt: str) -> None:
+        self._prompt, self._at = prompt, 0
+
+    def finds(self, text: str) -> bool:
+        check_time()
+        if (at := self._prompt.find(text, self._at)) < 0 and (at := self._prompt.find(text)) < 0:
+            return False
+        self._at = at
+        return True
+
+    def shows(self, turn: Turn) -> bool:
+        return any(self.finds(word[0]) for word in itertools.islice(re.finditer(r"\w+", turn.content), _WORDS_SOUGHT))
 
 
 def _contrasts(draft: Draft, setting: Setting) -> Iterator[Draft]:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 
 from service.model.chat import own_prompt
+from service.model.chat.allowance import timed
 from service.model.chat.draft import Tooling
 from service.model.chat.history import link_results
 from service.model.chat.listing import Listings
@@ -46,7 +47,7 @@ class ToolChats:
             syntax=options.tool_syntax or learned.syntax or DEFAULT_SYNTAX,
             may_call=tools is not None and tools.choice != "none",
         )
-        text, others = write_prompt(self._template, self._marks, [*map(self._escaped, linked)], options, tooling)
+        text, others = write_prompt(self._template, self._marks, [*map(self._escaped, timed(linked))], options, tooling)
         return Prompt(_SURROGATE.sub("\ufffd", text), (*warnings, *others))
 
     def _escaped(self, turn: Turn) -> Turn:
