@@ -14,7 +14,7 @@ USUAL_CONTEXT = 1 << 17
 # Prose has four characters a token. Only runs of spaces or dashes come near this.
 MAX_CHARACTERS = 32 * USUAL_CONTEXT
 # Of a chat's prompt with its marks, and of the CPU time for all its drafts.
-MAX_MARKED_CHARACTERS, MAX_TEMPLATE_SECONDS = 64 * USUAL_CONTEXT, 2.0
+MAX_MARKED_CHARACTERS, MAX_TEMPLATE_SECONDS = 48 * USUAL_CONTEXT, 2.0
 # In all the JSON of a chat's calls and variables. Each is at least a token where it is shown.
 MAX_CHAT_VALUES = 2 * USUAL_CONTEXT
 # So many characters for each token of the context are read, to see whether a text is surely past it.

@@ -103,8 +103,8 @@ class ChatEncoder:
             if answers := [index for index, turn in enumerate(given) if turn.call_id]:
                 field = Field(f"chat.messages[{answers[0]}].tool_call_id")
                 warnings += (Phrase(field, " is not shown to the model: the chat has no call"),)
-        aliased = marks.spelling.sub(lambda found: self._aliases[found[0]], marked)
-        return WrittenChat(marks.remove(marked), warnings, marks.remove(aliased), reserved)
+        aliased = marks.remove(marks.spelling.sub(lambda found: self._aliases[found[0]], marked))
+        return WrittenChat(marks.remove(marked), warnings, aliased, reserved)
 
     def tokenize(self, chat: WrittenChat, most: int | None = None) -> list[int]:
         """Raises as `WindowedTokenizer.encode` does."""

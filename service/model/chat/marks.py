@@ -51,15 +51,15 @@ class Marks:
         self._wedge, self._tag, self.cut = (str(10**18 + secrets.randbelow(9 * 10**18)) for _ in range(3))
         # One character cannot be split, so the wedge after it says that it is text.
         self.spelling = any_of(spellings, after_single=f"(?!{self._wedge})")
-        self._firsts = sorted({spelling[0] for spelling in spellings})
+        self._wedged = {spelling[0]: spelling[0] + self._wedge for spelling in spellings}
         whole = "|".join(re.escape(marker) for marker in markers if not self.spelling.search(marker)) or "(?!)"
-        firsts = "|".join(map(re.escape, self._firsts)) or "(?!)"
+        firsts = "|".join(map(re.escape, sorted(self._wedged))) or "(?!)"
         self._first = re.compile(f"({whole})|{firsts}")
         self._tags = re.compile(self._tag + r"(\d{6})(\d)")
 
     def sealed_length(self, text: str) -> int:
         """About how long `seal` would make it, at most."""
-        return len(text) + len(self._wedge) * sum(map(text.count, self._firsts))
+        return len(text) + len(self._wedge) * sum(map(text.count, self._wedged))
 
     def wedge(self, text: str) -> str:
         """Splits the spellings that are in the text. The template sees all else as it was sent."""
@@ -75,7 +75,7 @@ class Marks:
         if not (body := text.strip()):
             return text
         start = len(text) - len(text.lstrip())
-        sealed = self._first.sub(lambda found: found[1] or found[0] + self._wedge, body)
+        sealed = self._first.sub(lambda found: found[1] or self._wedged[found[0]], body)
         return "".join((text[:start], before or self._wedge, sealed, after or self._wedge, text[start + len(body) :]))
 
     def disguise(self, word: str) -> str:
