@@ -49,6 +49,8 @@ class Tracing:
                 attributes["gen_ai.request.seed"] = sampling.seed
         if call.finish is not None:
             attributes["gen_ai.response.model"] = self._model
+            # Beside `stopline.reasoning_tokens`, which queries may rely on.
+            attributes["gen_ai.usage.reasoning.output_tokens"] = call.finish.usage.reasoning_tokens
             # The conventions' word for a turn that asks for tools, whichever token then ended it.
             asks = call.finish.tool_calls and not call.finish.truncated
             attributes["gen_ai.response.finish_reasons"] = ["tool_call" if asks else fields["reason"].lower()]

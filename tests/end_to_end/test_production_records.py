@@ -93,6 +93,7 @@ def test_a_call_is_recorded_everywhere_and_its_text_nowhere(tiny_llama, tmp_path
     found = attributes(finished)
     assert found["gen_ai.operation.name"] == "text_completion"
     assert (found["gen_ai.usage.input_tokens"], found["gen_ai.usage.output_tokens"]) == (len(PRIVATE), 3)
+    assert found["gen_ai.usage.reasoning.output_tokens"] == found["stopline.reasoning_tokens"] == 0
     assert found["gen_ai.response.id"] == answer.started.request_id
     assert [value.string_value for value in found["gen_ai.response.finish_reasons"].values] == ["max_tokens"]
     assert attributes(refused)["error.type"] == "INVALID_ARGUMENT"
