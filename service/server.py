@@ -90,10 +90,11 @@ class _Server:
         self._http = Router(self._dispatcher, callers, writers, self._metrics, settings)
         listener = listen("--http-port", settings.host, settings.http_port)
         self._http_port = listener.getsockname()[1]
-        nursery.start_soon(serve_http, self._http.everything, listener, tls.for_http if tls else None, settings)
+        self._draining, http_tls = trio.Event(), tls.for_http if tls else None
+        nursery.start_soon(serve_http, self._http.everything, listener, http_tls, settings, self._draining)
         if settings.probe_port:
             listener = listen("--probe-port", settings.host, settings.probe_port)
-            nursery.start_soon(serve_http, self._http.probes, listener, None, settings)
+            nursery.start_soon(serve_http, self._http.probes, listener, None, settings, self._draining)
         service = GenerationService(self._dispatcher, nursery, callers, writers, self._metrics, settings)
         self._grpc = GrpcServer(service, settings, tls.for_grpc if tls else None)
 
@@ -172,6 +173,8 @@ class _Server:
 
     async def _set_ready(self, ready: bool) -> None:
         self._http.ready = ready
+        if not ready:
+            self._draining.set()
         await self._grpc.set_ready(ready)
 
 

@@ -1,8 +1,9 @@
-"""Connections, served by Hypercorn on Trio."""
+"""The listener, and what every connection has, whichever version of HTTP it speaks."""
 
 from __future__ import annotations
 
 import logging
+import math
 import socket
 import ssl
 from collections.abc import Awaitable, Callable
@@ -10,13 +11,11 @@ from functools import partial
 from typing import Any
 
 import trio
-from hypercorn.app_wrappers import ASGIWrapper
 from hypercorn.config import Config
-from hypercorn.trio.tcp_server import TCPServer
-from hypercorn.trio.worker_context import WorkerContext
-from hypercorn.typing import ConnectionState
 
 from service.http.exchange import Connection, Exchange, open_exchange
+from service.http.http1 import Http1Connection
+from service.http.http2 import Http2Connection, Opening
 from service.settings import Settings
 from service.telemetry.logs import first_fault
 
@@ -25,11 +24,13 @@ log = logging.getLogger("stopline")
 Handler = Callable[[Exchange], Awaitable[None]]
 
 
-async def serve_http(handler: Handler, listener: socket.socket, tls: ssl.SSLContext | None, settings: Settings) -> None:
+async def serve_http(
+    handler: Handler, listener: socket.socket, tls: ssl.SSLContext | None, settings: Settings, draining: trio.Event
+) -> None:
     """Serve until cancelled. `hypercorn.trio.serve` would let one connection's exception end the whole server."""
-    config, context = Config(), WorkerContext(None)
+    config = Config()
     config.include_server_header, config.errorlog = False, logging.getLogger("hypercorn")
-    # At its limit on requests, Hypercorn would cut an HTTP/2 connection's running streams.
+    # A connection is retired by its age, not by its number of requests.
     config.keep_alive_timeout, config.keep_alive_max_requests = settings.idle_timeout, 2**62
 
     async def serve_connection(plain: trio.SocketStream) -> None:
@@ -37,11 +38,16 @@ async def serve_http(handler: Handler, listener: socket.socket, tls: ssl.SSLCont
         stream: Any = _Impatient(plain, connection, settings.stall_timeout)
         if tls:
             stream = connection.tls = trio.SSLStream(stream, tls, server_side=True, https_compatible=True)
-        application = ASGIWrapper(partial(_application, handler, connection, settings))
+        application = partial(_application, handler, connection, settings)
+
+        async def serve_http2(opening: Opening) -> None:
+            retire_at = connection.opened + (settings.max_connection_age or math.inf)
+            await Http2Connection(stream, application, settings.idle_timeout).serve(opening, draining, retire_at)
+
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(_close_when_cancelled, plain)
-                await TCPServer(application, config, context, ConnectionState({}), stream).run()
+                await Http1Connection(stream, application, config, serve_http2).run()
                 nursery.cancel_scope.cancel()
         except* Exception as faults:
             # Only the kind, since the text may quote the caller's.

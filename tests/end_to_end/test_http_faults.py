@@ -8,8 +8,9 @@ import openai
 import pytest
 
 from tests.end_to_end.calls import BREAKS, CHAT, COUNT, ENDLESS, Stream
-from tests.end_to_end.web import CHATS, COMPLETIONS, ask, begin, raw, read, sdk
+from tests.end_to_end.web import CHATS, COMPLETIONS, Reply, ask, begin, raw, read, sdk
 from tests.running import eventually, serving
+from tests.service.http.connections import calling
 from tests.workloads import free_port
 
 SHORT = {"prompt": ENDLESS, "max_tokens": 2}
@@ -76,6 +77,16 @@ def test_a_stream_that_is_not_read_loses_its_place_and_its_connection(strict):
     assert strict.metric("stopline_failed_total", status="deadline_exceeded") == timed_out + 1
 
 
+async def test_an_http2_stream_that_gets_no_window_runs_into_the_stall_timeout(strict):
+    before = strict.metric("stopline_failed_total", status="deadline_exceeded")
+    async with calling(strict.http_port) as caller:
+        stream = await caller.ask(COMPLETIONS, json.dumps({"prompt": ENDLESS, "logprobs": 20, "stream": True}).encode())
+        await caller.wait(lambda: stream in caller.ends)
+    assert caller.ends[stream] == "INTERNAL_ERROR"
+    strict.wait_until_idle()
+    assert strict.metric("stopline_failed_total", status="deadline_exceeded") == before + 1
+
+
 def test_a_body_that_never_comes_times_out(strict):
     with raw(strict, "Content-Length: 10", b"{") as connection:
         assert connection.recv(12) == b"HTTP/1.1 408"
@@ -137,6 +148,18 @@ def test_a_shutdown_gives_http_callers_their_text_and_a_resume_token(chain_folde
     rest = ask(talker, COMPLETIONS, {"resume_token": first["finish"]["resume_token"], "max_tokens": 8}).json
     text = first["text"] + rest["choices"][0]["text"]
     assert ("Tick tock. Tack tuck. " * len(text)).startswith(text)
+
+
+async def test_a_drain_sends_http2_callers_elsewhere_and_their_answers_still_end_whole(chain_folder):
+    with serving(chain_folder, "--threads", 1, "--drain-delay", 600) as server:
+        async with calling(server.http_port) as caller:
+            stream = await caller.ask(COMPLETIONS, json.dumps({"prompt": ENDLESS, "stream": True}).encode())
+            await caller.wait(lambda: caller.bodies[stream])
+            server.process.terminate()
+            await caller.wait(lambda: (stream, 0) in caller.goaways)
+            server.process.terminate()
+            *_, ending, done = Reply(200, {}, await caller.read(stream)).events
+    assert (ending["choices"][0]["finish"]["reason"], done) == ("FINISH_REASON_SHUTDOWN", "[DONE]")
 
 
 def test_a_dead_batcher_is_an_error_on_every_open_request(chain_folder):

@@ -5,7 +5,6 @@ import subprocess
 import urllib.request
 
 import grpc
-import h2.connection
 import pytest
 import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -63,11 +62,8 @@ def test_tls_covers_both_ports_and_leaves_the_probe_port_plain(tiny_llama, pki):
 
 
 def test_a_request_that_the_http_library_cannot_read_ends_only_its_connection(llama):
-    http2 = h2.connection.H2Connection()
-    http2.initiate_connection()
-    http2.send_headers(1, [(":method", "GET"), (":scheme", "http"), (":authority", "a"), (":path", "/café")], True)
     with socket.create_connection(("127.0.0.1", llama.http_port)) as connection:
-        connection.sendall(http2.data_to_send())
+        connection.sendall(b"GET / HTTP/1.1\r\nHost: a\r\nUpgrade: h2c\r\nHTTP2-Settings: a\r\n\r\n")
         while connection.recv(4096):
             pass
     assert llama.get("/health") == "ok\n"
