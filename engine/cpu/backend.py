@@ -8,7 +8,7 @@ import numpy as np
 
 from engine import machine
 from engine.backend import BLOCK, CPU_CAPABILITIES, CPU_SIZING, Chunk, Floats, Report
-from engine.cpu.compiler import PANEL
+from engine.cpu.compiler import PANEL, cache_fault
 from engine.cpu.crew import Crew
 from engine.cpu.layout import QUERIES, StepArrays, Work, aligned_zeros, padded
 from engine.cpu.packing import pack_model
@@ -38,6 +38,7 @@ class KernelBackend:
         self._most_panels = padded(max(self._qkv_width, spec.hidden, self._inner, spec.vocabulary)) // PANEL
         self._crew = Crew(threads)
         self._work = self._make_work(1, 1)
+        self._report, self._has_run = report, False
 
     def free_memory(self) -> int:
         return machine.free_memory()
@@ -62,6 +63,9 @@ class KernelBackend:
         self._crew.run(
             lambda thread: run_step(thread, threads, board, self._model, batch, work, self._cache, every_row)
         )
+        if not self._has_run and (fault := cache_fault(run_step)):
+            self._report(f"warning: {fault}")
+        self._has_run = True
         return work.logits[:wanted, : self.vocabulary_size]
 
     def _make_batch(self, chunks: Sequence[Chunk]) -> StepArrays:

@@ -1,7 +1,7 @@
 """How kernels are compiled, and where the machine code is kept between starts.
 
-numba does not promise the options below, nor `get_host_cpu_features` or a writable `config`, so pyproject.toml bounds
-its version. There is no public option in place of `_nrt`, without which each panel's product counts references.
+numba does not promise the options below, nor `get_host_cpu_features` or a dispatcher's `_cache`, so pyproject.toml
+bounds its version. There is no public option in place of `_nrt`, without which each panel's product counts references.
 """
 
 from __future__ import annotations
@@ -9,13 +9,14 @@ from __future__ import annotations
 import hashlib
 import os
 import platform
-import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 from numba.core.codegen import get_host_cpu_features
+
+from engine.cpu.code_cache import CodeCache
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -36,20 +37,13 @@ TILE_ROWS, PANEL = tile_shape(_FEATURES)
 WIDENS_FLOAT16 = not X86 or "+f16c" in _FEATURES
 
 
-def _cache_folder() -> str | None:
-    """numba notices a change only in a function's own file, so the folder is named after all the kernels' source."""
+def _cache_folder() -> Path | None:
+    """A function's machine code includes all that it calls, so the folder is named after all the kernels' source."""
     source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     folder = Path(os.environ.get("NUMBA_CACHE_DIR") or home, "stopline", hashlib.sha256(source).hexdigest()[:16])
-    if folder.parts[0] == "~":
-        # A container's user may have no home at all.
-        return None
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError:
-        return None
-    return str(folder)
+    # A container's user may have no home at all.
+    return None if folder.parts[0] == "~" else folder
 
 
 def kernel(function: Function, inline: bool = False) -> Function:
@@ -69,6 +63,12 @@ def inline_kernel(function: Function) -> Function:
 
 def entry_point(function: Function) -> Function:
     """Compile a kernel that Python calls. It runs without the GIL, and is cached with all that it calls."""
-    folder = _cache_folder()
-    numba.config.CACHE_DIR = folder or ""
-    return cast(Function, numba.njit(_nrt=False, error_model="numpy", nogil=True, cache=bool(folder))(function))
+    dispatcher = numba.njit(_nrt=False, error_model="numpy", nogil=True)(function)
+    if folder := _cache_folder():
+        dispatcher._cache = CodeCache(folder, function)
+    return cast(Function, dispatcher)
+
+
+def cache_fault(entry: Any) -> str | None:
+    """Once an entry point has been called, what was wrong with its cache."""
+    return entry._cache.fault if isinstance(entry._cache, CodeCache) else None
