@@ -23,6 +23,8 @@ _OPTIONS = [
     # Finds a connection whose other end has vanished.
     ("grpc.keepalive_time_ms", 30_000),
     ("grpc.keepalive_timeout_ms", 20_000),
+    # This is the one that ends the wait for a ping's answer. It is a minute by default.
+    ("grpc.http2.ping_timeout_ms", 20_000),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     # Past these, gRPC cancels calls that wait to be picked up, and a burst would never hear why.
