@@ -14,6 +14,7 @@ import trio
 from hypercorn.config import Config
 
 from service.http.exchange import Connection, Exchange, open_exchange
+from service.http.frames import MOST_HEADER_BYTES
 from service.http.http1 import Http1Connection
 from service.http.http2 import Http2Connection, Opening
 from service.settings import Settings
@@ -22,6 +23,9 @@ from service.telemetry.logs import first_fault
 log = logging.getLogger("stopline")
 
 Handler = Callable[[Exchange], Awaitable[None]]
+
+# Thousands of tiny headers fit in the bytes, and would be held as megabytes of objects for as long as the request.
+MOST_HEADERS = 256
 
 
 async def serve_http(
@@ -62,8 +66,17 @@ async def _application(
     if scope["type"] != "http":
         await send({"type": "websocket.close"})
         return
+    headers = scope["headers"]
+    if len(headers) > MOST_HEADERS or sum(len(name) + len(value) for name, value in headers) > MOST_HEADER_BYTES:
+        headers.clear()
+        handler = _refuse_headers
     async with open_exchange(scope, receive, send, connection, settings) as exchange:
         await handler(exchange)
+
+
+async def _refuse_headers(exchange: Exchange) -> None:
+    way_out = f"send at most {MOST_HEADERS}, of {MOST_HEADER_BYTES} bytes in all"
+    await exchange.respond(431, "text/plain", f"the request has too many headers: {way_out}\n".encode())
 
 
 class _Impatient(trio.abc.Stream):

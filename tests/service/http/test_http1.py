@@ -5,6 +5,7 @@ import trio
 import trio.testing
 
 from service.http import http1
+from service.http.server import MOST_HEADERS
 from tests.service.http.connections import listening, until
 
 OFFER = "Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: \r\n"
@@ -62,3 +63,10 @@ async def test_too_much_behind_a_running_request_ends_the_connection_after_its_a
         server.release.set()
         assert b"".join([data async for data in wire]).endswith(b"last\r\n0\r\n\r\n")
         assert len(server.begun) == 1
+
+
+@pytest.mark.parametrize(("count", "status"), [(MOST_HEADERS, b"200"), (MOST_HEADERS + 1, b"431")])
+async def test_too_many_headers_are_refused(count, status):
+    async with listening() as server, await trio.open_tcp_stream("127.0.0.1", server.port) as wire:
+        await wire.send_all(request("/echo", headers="a: b\r\n" * (count - 2)))
+        assert (await read_until(wire, b"\r\n")).split()[1] == status
