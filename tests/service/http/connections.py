@@ -25,7 +25,7 @@ async def until(condition):
 
 @contextlib.asynccontextmanager
 async def listening(**settings):
-    """/endless streams for ever, /held waits in mid-answer for `release`, and any other path echoes the body."""
+    """/endless streams for ever, /held waits in mid-answer for `release`, /silent never answers, and others echo."""
     server = SimpleNamespace(draining=trio.Event(), release=trio.Event(), begun=[], ended=[], written=0)
 
     async def handle(exchange):
@@ -43,7 +43,10 @@ async def listening(**settings):
                 await exchange.write(b"last")
             else:
                 exchange.last |= exchange.path == "/last"
-                await exchange.respond(200, "text/plain", await exchange.read_body() or b"nothing")
+                body = await exchange.read_body(SimpleNamespace(grow=lambda size, what: None))
+                if exchange.path == "/silent":
+                    await trio.sleep_forever()
+                await exchange.respond(200, "text/plain", bytes(body) or b"nothing")
         finally:
             server.ended.append(exchange)
 

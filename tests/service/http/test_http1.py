@@ -32,10 +32,10 @@ async def test_a_caller_that_leaves_is_noticed_whatever_it_sent_behind(monkeypat
     monkeypatch.setattr(http1, "ENDING_SECONDS", 0)
     async with listening() as server:
         async with await trio.open_tcp_stream("127.0.0.1", server.port) as wire:
-            await wire.send_all(request("/held", headers=headers) + behind)
-            await read_until(wire, b"first ")
+            await wire.send_all(request("/silent", headers=headers) + behind)
+            await until(lambda: server.begun)
         await until(lambda: server.ended)
-        assert [(exchange.path, exchange.stall) for exchange in server.begun] == [("/held", None)]
+        assert [(exchange.path, exchange.stall) for exchange in server.begun] == [("/silent", None)]
 
 
 async def test_pipelined_requests_are_answered_in_order():
