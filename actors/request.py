@@ -17,6 +17,7 @@ from actors.link import Lease
 from actors.pace import PLENTY, Outlook, Pace
 from actors.planner import Finished, NewGrant, SameGrant, StepPlan, StepPlanner
 from actors.runtime import Inbox, Reply
+from actors.toil import Toil
 from engine.interface import Failed, Sampled, Scoring
 from stopping import Constraint, Generation, Progress, Reason, Steer
 
@@ -128,6 +129,7 @@ class _RequestState:
     ) -> None:
         self._generation, self._lease, self._out, self._config = generation, lease, out, config
         self._planner = StepPlanner(generation, drafter, config.scoring.output, config.streamed)
+        self._toil = Toil()
         self.time_limit = trio.move_on_at(config.end_at)
         self._pace = Pace() if generation.lands_on_time else None
         # The length of the closing plan that time is set aside for.
@@ -159,7 +161,7 @@ class _RequestState:
         spare_rows = config.cheap_rows and config.cheap_rows // lease.running - 1
         outlook = self._outlook(self._pace, message) if self._pace else None
         if config.slow:
-            plan = await run_errand(partial(self._planner.plan, message, spare_rows, self._steady, outlook))
+            plan = await run_errand(partial(self._plan_slowly, message, spare_rows, self._steady, outlook))
         else:
             plan = self._planner.plan(message, spare_rows, self._steady, outlook)
         if outlook:
@@ -208,6 +210,13 @@ class _RequestState:
 
     def close(self) -> None:
         self._config.closings.change(self._config.end_at, self._closing, 0)
+
+    def _plan_slowly(self, message: Sampled | None, spare_rows: int, steady: bool, outlook: Outlook | None) -> StepPlan:
+        self._toil.start()
+        plan = self._planner.plan(message, spare_rows, steady, outlook)
+        if isinstance(plan.next, NewGrant):
+            self._toil.stop(len(plan.next.constraints))
+        return plan
 
     def _outlook(self, pace: Pace, message: Sampled | None) -> Outlook:
         if message is None:

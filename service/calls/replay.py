@@ -12,7 +12,9 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
+from actors.toil import Toil
 from service.threads import stop_if_abandoned
 from stopping import Generation, Progress, Reason, Steer
 from stopping.errors import invalid
@@ -42,8 +44,8 @@ def digest_prompt(prompt: Sequence[int]) -> str:
 
 @contextmanager
 def stoppable() -> Iterator[None]:
-    """In this block, a `Generation` that replays a snapshot stops if the thread that builds it is abandoned."""
-    before = CHECKPOINT.set(stop_if_abandoned)
+    """In this block, a `Generation` that replays a snapshot stops as `catch_up` would."""
+    before = CHECKPOINT.set(partial(_checkpoint, Toil()))
     try:
         yield
     finally:
@@ -53,13 +55,14 @@ def stoppable() -> Iterator[None]:
 def catch_up(generation: Generation, replay: Replay) -> Progress:
     """All the text of the replayed tokens, and the `Finish` if they end the generation.
 
-    It has no tool calls, since the caller got each one with the token that closed it.
+    It has no tool calls, since the caller got each one with the token that closed it. It stops if its thread
+    is abandoned, and raises `InvalidRequest` for rules that take too long for each token.
     """
-    due = deque(replay.interventions)
+    due, toil = deque(replay.interventions), Toil()
     step, is_first, position = generation.advance(()), True, 0
     texts, reasoning_texts = [step.text], [step.reasoning_text]
     while step.finish is None and (due or position < len(replay.tokens)):
-        stop_if_abandoned()
+        _checkpoint(toil)
         # As in the first call, where this came before any steer could.
         if step.tokens or is_first:
             generation.forced()
@@ -87,6 +90,11 @@ def catch_up(generation: Generation, replay: Replay) -> Progress:
     if _lacks_text(whole, replay):
         raise invalid("replay.text_length", " or reasoning_length is more than replay.token_ids gave")
     return whole
+
+
+def _checkpoint(toil: Toil) -> None:
+    stop_if_abandoned()
+    toil.stop()
 
 
 def _intervene(generation: Generation, what: Steer | TimeAllowed | int) -> Progress:

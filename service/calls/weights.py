@@ -1,12 +1,13 @@
 """The memory that a request's rules hold while it runs, estimated from above before any of it is built.
 
-`python -m bench.rules` measures the same, and says if an estimate is too low.
+`python -m bench.rules` measures the same, beside these estimates.
 """
 
 from __future__ import annotations
 
 from stopping import Rules
 from stopping.checks import MAX_PERIOD
+from stopping.formats.originals import LARGE_GRAMMAR, is_large
 from stopping.regex.scanner import cache_words
 from stopping.request import Compiled
 from stopping.text.automaton import automaton_bytes
@@ -17,13 +18,14 @@ _STOP_TOKEN, _STOP_TOKEN_A_CHOICE = 200, 24
 _PERIOD = 128
 # A word of a pattern scanner's cache, and a band of the patterns' characters.
 _CACHE_WORD, _BAND = 12, 256
-# llguidance's tables for any grammar, and for each of its characters. Choices share those of a large one.
-_MATCHER, _GRAMMAR_CHARACTER = 640 << 10, 100
-_GRAMMAR_CHARACTER_A_CHOICE = 4
-# For each byte of the shortest document: its spelling in tokens, and the plans for what is left of it.
-_CLOSING_BYTE, _CLOSING_BYTE_A_CHOICE = 700, 140
-# The masks that a choice with tools keeps, and a tool's place in their reader.
-_TOOL_MASKS, _TOOL = 192 << 10, 512
+# llguidance's tables after the first masks: for any grammar, for each of its characters, and for each byte of the plan
+# that it has verified.
+_MATCHER, _GRAMMAR_CHARACTER, _CLOSING_BYTE = 384 << 10, 100, 700
+# The same for a copy of a large grammar's matcher, and what the copies add to the lexer that they share.
+_COPY, _GRAMMAR_CHARACTER_A_COPY, _CLOSING_BYTE_A_COPY = 128 << 10, 4, 32
+_SHARED_LEXER = 2 << 20
+# The masks that a choice with tools keeps, a tool's place in their reader, and that reader's own cache.
+_TOOL_MASKS, _TOOL, _READER = 128 << 10, 512, 512 << 10
 
 
 def rule_bytes(rules: Rules, compiled: Compiled) -> tuple[int, int]:
@@ -37,16 +39,19 @@ def rule_bytes(rules: Rules, compiled: Compiled) -> tuple[int, int]:
     if patterns := compiled.patterns:
         shared += _BAND * (len(patterns.cuts) + len(patterns.onward))
         each += _CACHE_WORD * cache_words(patterns)
+    # Of each grammar: its characters, the bytes of its first closing, and whether the choices share it.
     grammars = []
     if format := compiled.format:
         shared += format.held_bytes
-        grammars.append((len(format.lark), format.shortest))
+        grammars.append((len(format.lark), format.shortest, is_large(format)))
     if tools := compiled.tools:
-        shared += sum(_TOOL + tool.held_bytes for tool in tools)
+        shared += _READER + sum(_TOOL + tool.held_bytes for tool in tools)
         each += _TOOL_MASKS
         # A choice is in one call at a time, and a call has no plan.
-        grammars.append((max((len(tool.enforced.lark) for tool in tools if tool.enforced), default=0), 0))
-    for characters, closing in grammars:
-        shared += _GRAMMAR_CHARACTER * characters + _CLOSING_BYTE * closing
-        each += _MATCHER + _GRAMMAR_CHARACTER_A_CHOICE * characters + _CLOSING_BYTE_A_CHOICE * closing
+        largest = max((len(tool.enforced.lark) for tool in tools if tool.enforced), default=0)
+        grammars.append((largest, 0, largest > LARGE_GRAMMAR))
+    for characters, closing, is_shared in grammars:
+        built = _MATCHER + _GRAMMAR_CHARACTER * characters + _CLOSING_BYTE * closing
+        copied = _COPY + _GRAMMAR_CHARACTER_A_COPY * characters + _CLOSING_BYTE_A_COPY * closing
+        shared, each = (shared + built + _SHARED_LEXER, each + copied) if is_shared else (shared, each + built)
     return shared, each

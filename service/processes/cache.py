@@ -17,27 +17,32 @@ class Cache(Generic[Key, Value]):
     def __init__(self, most_bytes: int) -> None:
         self._entries: OrderedDict[Key, tuple[Value, int]] = OrderedDict()
         self._room = most_bytes
-        self._claims: dict[Key, trio.Event] = {}
+        self._claims: dict[tuple[str, Key], trio.Event] = {}
 
     @asynccontextmanager
-    async def claiming(self, keys: Sequence[Key]) -> AsyncIterator[dict[Key, Value]]:
-        """Gives the values that are known. The block may `put` the others, and whoever needs one waits for it."""
-        while awaited := [self._claims[key] for key in keys if key in self._claims]:
+    async def claiming(self, keys: Sequence[Key], caller: str) -> AsyncIterator[dict[Key, Value]]:
+        """Gives the values that are known. The block may `put` the others, and the caller's other requests wait for it.
+
+        Nobody waits for another caller, whose turn at a worker may be far off.
+        """
+        while awaited := [self._claims[caller, key] for key in keys if (caller, key) in self._claims]:
             await awaited[-1].wait()
         known = {key: self._entries[key][0] for key in keys if key in self._entries}
         for key in known:
             self._entries.move_to_end(key)
-        claims = {key: trio.Event() for key in keys if key not in known}
+        claims = {(caller, key): trio.Event() for key in keys if key not in known}
         self._claims |= claims
         try:
             yield known
         finally:
-            for key, claim in claims.items():
+            for claimed, claim in claims.items():
                 if not claim.is_set():
-                    self._claims.pop(key).set()
+                    self._claims.pop(claimed).set()
 
-    def put(self, key: Key, value: Value, size: int) -> None:
-        self._claims.pop(key).set()
+    def put(self, key: Key, value: Value, size: int, caller: str) -> None:
+        self._claims.pop((caller, key)).set()
+        if key in self._entries:
+            self._room += self._entries.pop(key)[1]
         self._entries[key] = (value, size)
         self._room -= size
         while self._room < 0:

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import copy
+import sys
 from functools import partial
 
 from service.processes.cache import Cache
-from service.processes.tool_compiler import ToolCompiler
-from service.processes.workers import CPU_SECONDS, Workers
+from service.processes.tool_compiler import ENTRY_BYTES, ToolCompiler
+from service.processes.workers import LIMITS, Workers
 from stopping import Format, InvalidRequest, Rules
 from stopping.errors import invalid
 from stopping.request import Compiled, compile_rules
 
-MOST_CACHED_BYTES = 16 << 20
+MOST_CACHED_BYTES = 48 << 20
+# Compiled patterns take up to so many times the memory of their pickle.
+_UNPICKLED = 8
 
 
 class Compiler:
@@ -21,25 +24,27 @@ class Compiler:
         self._tools = ToolCompiler(self._workers)
         self._cache: Cache[tuple[tuple[str, ...], Format | None], Compiled | InvalidRequest] = Cache(MOST_CACHED_BYTES)
 
-    async def compile(self, rules: Rules) -> Compiled:
+    async def compile(self, rules: Rules, caller: str = "") -> Compiled:
         """Raises `InvalidRequest`. If this is cancelled, the worker is killed."""
         patterns, format = rules.stop_patterns, rules.format
-        compiled = await self._compile(patterns, format) if patterns or format else Compiled()
-        return compiled._replace(tools=await self._tools.compile(rules.tools)) if rules.tools else compiled
+        compiled = await self._compile(patterns, format, caller) if patterns or format else Compiled()
+        return compiled._replace(tools=await self._tools.compile(rules.tools, caller)) if rules.tools else compiled
 
     async def aclose(self) -> None:
         await self._workers.aclose()
 
-    async def _compile(self, patterns: tuple[str, ...], format: Format | None) -> Compiled:
+    async def _compile(self, patterns: tuple[str, ...], format: Format | None, caller: str) -> Compiled:
         key = (patterns, format)
-        async with self._cache.claiming([key]) as known:
+        async with self._cache.claiming([key], caller) as known:
             if (result := known.get(key)) is None:
-                async with self._workers.batch([partial(compile_rules, *key)]) as batch:
+                async with self._workers.batch([partial(compile_rules, *key)], caller) as batch:
                     done = await batch.next()
                 field = f"format.{format.kind}" if format else "stopping.stop_patterns"
-                too_costly = f" is too costly to compile (the limit is {CPU_SECONDS} s): simplify it"
+                too_costly = f" is too costly to compile ({LIMITS}): simplify it"
                 result = done.result or invalid(field, too_costly)
-                self._cache.put(key, result, done.size + sum(map(len, (*patterns, format.source if format else ""))))
+                held = result.format.held_bytes if isinstance(result, Compiled) and result.format else 0
+                sources = sum(map(sys.getsizeof, (*patterns, format.source if format else "")))
+                self._cache.put(key, result, ENTRY_BYTES + sources + (held or _UNPICKLED * done.size), caller)
         if isinstance(result, InvalidRequest):
             # A copy, or the cache would keep every caller's traceback.
             raise copy.copy(result)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from typing import NamedTuple
 
 from service.processes.cache import Cache
-from service.processes.workers import CPU_SECONDS, Done, Workers
+from service.processes.workers import LIMITS, Done, Workers
 from stopping import InvalidRequest, Tool, Tools
 from stopping.errors import Field, Phrase, invalid
 from stopping.tools.schemas import CompiledTool, compile_tool, loosely
@@ -13,7 +14,8 @@ from stopping.tools.schemas import CompiledTool, compile_tool, loosely
 # For all of one request's tools. Those in the cache count what they once took, so that every turn of a conversation is
 # held to the same schemas, and none goes on with work that an earlier one gave up.
 CPU_SECONDS_IN_ALL = 30
-MOST_CACHED_BYTES = 32 << 20
+MOST_BYTES_IN_ALL = 64 << 20
+MOST_CACHED_BYTES = 80 << 20
 # What an entry in the cache is taken to hold, beside its schema.
 ENTRY_BYTES = 1024
 
@@ -37,38 +39,43 @@ class ToolCompiler:
         self._workers = workers
         self._cache: Cache[_Key, Done[CompiledTool]] = Cache(MOST_CACHED_BYTES)
 
-    async def compile(self, tools: Tools) -> tuple[CompiledTool, ...]:
+    async def compile(self, tools: Tools, caller: str) -> tuple[CompiledTool, ...]:
         """Raises `InvalidRequest`. If this is cancelled, the tools that are done stay in the cache."""
         places = {_key(tools, tool): index for index, tool in enumerate(tools.definitions)}
-        compiled = await self._compile_in_time(places)
+        compiled = await self._compile_in_time(places, caller)
         return tuple(compiled.get(key) or loosely(tools, index) for key, index in places.items())
 
-    async def _compile_in_time(self, places: dict[_Key, int]) -> dict[_Key, CompiledTool]:
+    async def _compile_in_time(self, places: dict[_Key, int], caller: str) -> dict[_Key, CompiledTool]:
         """Leaves out those that are too costly, unless they are strict."""
         # The strict ones come first, since only the others can do with less. Then come the cheap ones.
         keys = sorted(places, key=lambda key: (not key.strict, key.enforced))
-        compiled, seconds = {}, 0.0
+        compiled, seconds, held = {}, 0.0, 0
         async with (
-            self._cache.claiming(keys) as known,
-            self._workers.batch(key.compile for key in keys if key not in known) as batch,
+            self._cache.claiming(keys, caller) as known,
+            self._workers.batch((key.compile for key in keys if key not in known), caller) as batch,
         ):
             for key in keys:
-                if seconds >= CPU_SECONDS_IN_ALL:
+                if seconds >= CPU_SECONDS_IN_ALL or held >= MOST_BYTES_IN_ALL:
                     if key.strict:
-                        limit = f" with the strict tools before it (the limit is {CPU_SECONDS_IN_ALL} s)"
-                        raise _too_costly(places[key], limit)
+                        is_slow = seconds >= CPU_SECONDS_IN_ALL
+                        limit = f"{CPU_SECONDS_IN_ALL} s" if is_slow else f"{MOST_BYTES_IN_ALL >> 20} MiB"
+                        raise _too_costly(places[key], f" with the strict tools before it (the limit is {limit})")
                     break
                 if (done := known.get(key)) is None:
                     done = await batch.next()
-                    self._cache.put(key, done, ENTRY_BYTES + len(key.parameters) + done.size)
-                seconds += done.seconds
+                    self._cache.put(key, done, ENTRY_BYTES + sys.getsizeof(key.parameters) + _held(done), caller)
+                seconds, held = seconds + done.seconds, held + _held(done)
                 if isinstance(done.result, InvalidRequest):
                     raise _moved(done.result, places[key])
                 if done.result:
                     compiled[key] = done.result
                 elif key.strict:
-                    raise _too_costly(places[key], f" (the limit is {CPU_SECONDS} s)")
+                    raise _too_costly(places[key], f" ({LIMITS})")
         return compiled
+
+
+def _held(done: Done[CompiledTool]) -> int:
+    return done.result.held_bytes if isinstance(done.result, CompiledTool) else done.size
 
 
 def _key(tools: Tools, tool: Tool) -> _Key:

@@ -6,32 +6,42 @@ Requests and replies are pickles behind an 8-byte length.
 
 from __future__ import annotations
 
+import io
 import os
 import pickle
+import resource
 import signal
 import subprocess
 import sys
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
+from weakref import WeakValueDictionary
 
 import trio
 
+from service.shares import Turns
 from stopping import InvalidRequest
 
 WORKERS = 4
+# A job is never taken from its worker, so one is kept free of whichever caller has the others.
+WORKERS_A_CALLER = WORKERS - 1
+# What a worker may take beyond the memory that it starts with.
+MEMORY_BYTES = 256 << 20
 # For one job.
 CPU_SECONDS = 5
 WALL_SECONDS = 60
+LIMITS = f"the limits are {CPU_SECONDS} s and {MEMORY_BYTES >> 20} MiB"
 
 Result = TypeVar("Result")
 _OVERWHELMED = (-signal.SIGPROF, -signal.SIGSEGV, -signal.SIGABRT)
 
 
 class Done(NamedTuple, Generic[Result]):
-    # None if the job ran out of CPU time or stack.
+    # None if the job ran out of CPU time, memory or stack.
     result: Result | InvalidRequest | None
     seconds: float
     # Of the result, as a pickle.
@@ -41,12 +51,13 @@ class Done(NamedTuple, Generic[Result]):
 class Workers:
     def __init__(self) -> None:
         self._idle: list[trio.Process] = []
-        self._slots = trio.CapacityLimiter(WORKERS)
+        self._turns = Turns(WORKERS)
+        self._shares: WeakValueDictionary[str, trio.Semaphore] = WeakValueDictionary()
 
     @asynccontextmanager
-    async def batch(self, jobs: Iterable[Callable[[], Result]]) -> AsyncIterator[Batch[Result]]:
+    async def batch(self, jobs: Iterable[Callable[[], Result]], caller: str) -> AsyncIterator[Batch[Result]]:
         """No worker is taken before the first result is asked for. Leaving the block before the last kills it."""
-        batch = Batch(self, jobs)
+        batch = Batch(self, jobs, caller)
         try:
             yield batch
         finally:
@@ -56,17 +67,16 @@ class Workers:
         while self._idle:
             await _end(self._idle.pop())
 
+    @asynccontextmanager
+    async def _slot(self, caller: str) -> AsyncIterator[None]:
+        async with self._shares.setdefault(caller, trio.Semaphore(WORKERS_A_CALLER)), self._turns.taken(caller):
+            yield
+
     async def _take(self) -> trio.Process:
-        await self._slots.acquire()
-        try:
-            self._idle = [worker for worker in self._idle if worker.poll() is None]
-            return self._idle.pop() if self._idle else await _start_worker()
-        except BaseException:
-            self._slots.release()
-            raise
+        self._idle = [worker for worker in self._idle if worker.poll() is None]
+        return self._idle.pop() if self._idle else await _start_worker()
 
     async def _give_back(self, worker: trio.Process, is_idle: bool) -> None:
-        self._slots.release()
         if is_idle:
             self._idle.append(worker)
         else:
@@ -76,13 +86,15 @@ class Workers:
 class Batch(Generic[Result]):
     """Jobs that share one trip to a worker. If one overwhelms it, the rest go to another."""
 
-    def __init__(self, workers: Workers, jobs: Iterable[Callable[[], Result]]) -> None:
-        self._workers, self._jobs = workers, deque(jobs)
+    def __init__(self, workers: Workers, jobs: Iterable[Callable[[], Result]], caller: str) -> None:
+        self._workers, self._jobs, self._caller = workers, deque(jobs), caller
+        self._slot = AsyncExitStack()
         self._worker: trio.Process | None = None
         self._received = bytearray()
 
     async def next(self) -> Done[Result]:
-        is_new = self._worker is None
+        if is_new := self._worker is None:
+            await self._slot.enter_async_context(self._workers._slot(self._caller))
         self._worker = worker = self._worker or await self._workers._take()
         assert worker.stdio
         with trio.fail_after(WALL_SECONDS):
@@ -96,13 +108,14 @@ class Batch(Generic[Result]):
         self._jobs.popleft()
         if reply is None:
             return Done(None, CPU_SECONDS, 0)
-        result, seconds = await trio.to_thread.run_sync(pickle.loads, reply)
+        result, seconds = await trio.to_thread.run_sync(pickle.load, _InFrames(reply))
         return Done(result, seconds, len(reply))
 
     async def let_go(self) -> None:
-        if worker := self._worker:
-            self._worker, self._received = None, bytearray()
-            await self._workers._give_back(worker, is_idle=not self._jobs)
+        async with self._slot:
+            if worker := self._worker:
+                self._worker, self._received = None, bytearray()
+                await self._workers._give_back(worker, is_idle=not self._jobs)
 
     async def _read(self, stream: trio.abc.ReceiveStream) -> bytes | None:
         data = self._received
@@ -112,6 +125,13 @@ class Batch(Generic[Result]):
             data += more
         self._received = data[end:]
         return bytes(data[8:end])
+
+
+class _InFrames(io.BytesIO):
+    """Unpickling holds the GIL until it calls Python code, which with this file it does for every 64 KiB."""
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        return super().read(size)
 
 
 async def _start_worker() -> trio.Process:
@@ -139,22 +159,42 @@ def _do(job: Callable[[], object], most_seconds: float) -> bytes:
     signal.setitimer(signal.ITIMER_PROF, most_seconds)
     began = time.process_time()
     try:
-        result = job()
-    except InvalidRequest as error:
-        result = error
-    reply = pickle.dumps((result, time.process_time() - began))
+        reply = _framed(pickle.dumps((_result(job), time.process_time() - began)))
+    except MemoryError:
+        # Python says so. Rust aborts.
+        signal.raise_signal(signal.SIGPROF)
+        raise
     signal.setitimer(signal.ITIMER_PROF, 0)
     return reply
 
 
+def _result(job: Callable[[], object]) -> object:
+    try:
+        return job()
+    except InvalidRequest as error:
+        return error
+
+
+def _cap_memory() -> None:
+    """Libraries reserve addresses by the number of cores, so the cap counts from here. Only Linux enforces one."""
+    with suppress(FileNotFoundError):
+        most = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + MEMORY_BYTES
+        given = resource.getrlimit(resource.RLIMIT_AS)[0]
+        most = most if given == resource.RLIM_INFINITY else min(most, given)
+        resource.setrlimit(resource.RLIMIT_AS, (most, most))
+        # An abort is an answer here, and no fault to look into.
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+
 def _work() -> None:
+    _cap_memory()
     questions, replies = sys.stdin.buffer, sys.stdout.buffer
     while header := questions.read(8):
         jobs, most_seconds = pickle.loads(questions.read(int.from_bytes(header, "little")))
         for job in jobs:
             reply = _do(job, most_seconds)
             try:
-                replies.write(_framed(reply))
+                replies.write(reply)
                 replies.flush()
             except BrokenPipeError:
                 os._exit(0)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Container, Hashable
 
 from stopping.formats.completion import Completer
 from stopping.formats.keywords import identity
@@ -19,11 +19,15 @@ class Closer:
 
     def __init__(self, layout: Layout, avoid: bytes) -> None:
         self._layout, self._avoid = layout, avoid
-        self._completer = Completer(layout.values, layout.sizes)
         self._shapes: dict[int, bytes] = dict(layout.texts)
         self._values: dict[int, bytes] = {}
         self._members: dict[tuple[int, Hashable], bytes | None] = {}
         self._spares: dict[int, list[tuple[Hashable, bytes]]] = {}
+
+    @property
+    def _completer(self) -> Completer:
+        """Each search counts its steps in one of its own, since threads may share a closer."""
+        return Completer(self._layout.values, self._layout.sizes)
 
     def value(self, value: int) -> bytes:
         if value not in self._values:
@@ -44,7 +48,7 @@ class Closer:
                     self._shapes[index] = scalar.ending(scalar.start, self._avoid)
         return self._shapes[index]
 
-    def rest(self, index: int, position: Position, seen: Collection[Hashable] = ()) -> bytes | None:
+    def rest(self, index: int, position: Position, seen: Container[Hashable] = ()) -> bytes | None:
         """The end of a container from `position`, or None if it has none. An array has the items `seen`."""
         shape = self._layout.shapes[index]
         assert isinstance(shape, Array | Object)
@@ -59,7 +63,7 @@ class Closer:
             body = self._object_rest(index, shape, position)
         return body and b"," + body + bracket
 
-    def _array_rest(self, index: int, array: Array, position: Position, seen: Collection[Hashable]) -> bytes | None:
+    def _array_rest(self, index: int, array: Array, position: Position, seen: Container[Hashable]) -> bytes | None:
         if (items := self._completer.items(array, position)) is None:
             return None
         if index in self._layout.texts and len(array.items) == 1 and not array.needed:

@@ -15,22 +15,24 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from llguidance import LLMatcher
 from numpy.typing import NDArray
 
 from stopping.errors import invalid
 from stopping.formats.compiled import CompiledFormat
 from stopping.formats.layout import Layout
 from stopping.formats.limits import MAX_NESTING
+from stopping.formats.matchers import Matcher
 from stopping.formats.planner import planner_for
 from stopping.formats.rehearsal import first_line
-from stopping.formats.tokens import FormatVocabulary, Speller
+from stopping.formats.tokens import FormatVocabulary, Speller, token_bits
 from stopping.formats.walker import Walker
 
 # Inside a fixed name a mask allows only the name's prefixes, and no more than this.
 NARROW = 16
 # A mask this small is judged whole when a token is barred. So is any mask, after this many tokens in a row.
 _FEW_TOKENS, _MANY_BARRED = 512, 4
+# A matcher grows with its document. After so many bytes, to copy it for a draft would cost more than the draft saves.
+_LONGEST_COPIED = 64 << 10
 _PUNCTUATION = frozenset(b'",:]}')
 
 
@@ -44,16 +46,20 @@ class _Progress:
 class Document:
     """For one thread at a time. `reserved` tokens are never part of the document or of a plan."""
 
+    # What it was forked from, which stays there for others to fork while this is in use.
+    original: object = None
+
     def __init__(
-        self, compiled: CompiledFormat, vocabulary: FormatVocabulary, reserved: frozenset[int] = frozenset()
+        self,
+        compiled: CompiledFormat,
+        vocabulary: FormatVocabulary,
+        reserved: frozenset[int] = frozenset(),
+        matcher: Matcher | None = None,
     ) -> None:
         self._field = f"format.{compiled.format.kind}"
         self._vocabulary, self._reserved = vocabulary, reserved
-        self._usable = vocabulary.usable.copy()
-        for token in reserved:
-            if 0 <= token < vocabulary.end:
-                self._usable[token >> 3] &= 0xFF ^ 1 << (token & 7)
-        self._matcher = vocabulary.matcher(compiled.lark)
+        self._usable = vocabulary.usable & ~token_bits(reserved, len(vocabulary.usable))
+        self._matcher = matcher or vocabulary.matcher(compiled.lark)
         self._check()
         self._speller = Speller(vocabulary, reserved)
         self._planner = planner_for(compiled.outline, self._speller.missing)
@@ -61,7 +67,7 @@ class Document:
         self._tried: tuple[int, _Progress | None] | None = None
         self._mask: bytes | None = None
         self._has_dead_ends = isinstance(compiled.outline, Layout) and compiled.outline.has_dead_ends
-        self._barred = 0
+        self._barred = self._length = 0
 
     @property
     def may_end(self) -> bool:
@@ -114,11 +120,12 @@ class Document:
         self._matcher.consume_token(token)
         self._check()
         self._now, self._tried, self._mask, self._barred = progress, None, None, 0
+        self._length += len(self._vocabulary.pieces[token])
 
     def fork(self) -> Document:
         """A copy that goes its own way from here."""
         fork = copy(self)
-        fork._matcher = self._matcher.deep_copy()
+        fork._matcher, fork._speller = self._matcher.deep_copy(), self._speller.copy()
         return fork
 
     def plan(self) -> tuple[int, ...] | None:
@@ -145,9 +152,9 @@ class Document:
     def look_ahead(self, most: int) -> tuple[tuple[int, ...], list[bytes]]:
         """The plan's first tokens, for as long as the format leaves little else, with the mask after each."""
         mask = self.mask()
-        if most <= 0 or not _is_narrow(mask):
+        if most <= 0 or self._length > _LONGEST_COPIED or not _is_narrow(mask) or not (plan := self.plan()):
             return (), []
-        plan, ahead, masks = self.plan() or (), self._matcher.deep_copy(), []
+        ahead, masks = self._matcher.deep_copy(), []
         for token in plan[:most]:
             if not (_is_narrow(mask) and ahead.consume_token(token)) or ahead.is_accepting():
                 break
@@ -167,7 +174,7 @@ class Document:
         wanted = self._vocabulary.pieces[refused] if refused is not None and self.allows(refused) else b""
         return self._planner.pointer(self._now.state, self._now.closing or b"", wanted)
 
-    def _usable_bits(self, matcher: LLMatcher) -> NDArray[np.uint8]:
+    def _usable_bits(self, matcher: Matcher) -> NDArray[np.uint8]:
         return np.frombuffer(matcher.compute_bitmask(), np.uint8)[: len(self._usable)] & self._usable
 
     def _in_mask(self, token: int) -> bool:

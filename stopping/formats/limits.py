@@ -21,6 +21,8 @@ MAX_DIVISION_STATES = 4500
 MAX_LISTED_MULTIPLES = 20_001
 MAX_SHORTEST_BYTES = 16 * 1024
 MAX_PLAN_BYTES = 32 * 1024
+# Each open bracket keeps all that must follow it, so memory grows with the square of this.
+MAX_PLAN_DEPTH = 2000
 MAX_WHITE_SPACE = 64
 # Parsers and validators recurse, and fail on documents much deeper than this.
 MAX_NESTING = 100

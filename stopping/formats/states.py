@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from stopping.formats.layout import Position
 from stopping.formats.scalars import Scan
 
+_MOST_RECENT = 256
+
 
 class Want(NamedTuple):
     """If a `value` comes, the container `shape` goes on at position `then`."""
@@ -18,12 +20,34 @@ class Want(NamedTuple):
     then: Position
 
 
+class Seen:
+    """A set that never changes. It is in two parts, so that one with a member more copies only the small part."""
+
+    __slots__ = ("_earlier", "_recent")
+
+    def __init__(self, earlier: frozenset[Hashable] = frozenset(), recent: frozenset[Hashable] = frozenset()) -> None:
+        self._earlier, self._recent = earlier, recent
+
+    def __contains__(self, member: object) -> bool:
+        return member in self._recent or member in self._earlier
+
+    def __len__(self) -> int:
+        return len(self._earlier) + len(self._recent)
+
+    def plus(self, member: Hashable) -> Seen:
+        if member in self:
+            return self
+        if len(self._recent) >= _MOST_RECENT:
+            return Seen(self._earlier | self._recent, frozenset((member,)))
+        return Seen(self._earlier, self._recent | {member})
+
+
 class Contents(NamedTuple):
     """What a container holds so far."""
 
     written: int = 0
     # An object's names, or an array's items if they are compared.
-    seen: frozenset[Hashable] = frozenset()
+    seen: Seen = Seen()
     # Its items, or its names with their values, if the container itself is compared.
     parts: tuple[Any, ...] = ()
 

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import json
+from copy import copy
+from functools import lru_cache
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from numpy.typing import NDArray
 
 from stopping.errors import invalid
 from stopping.formats.limits import PARSER_LIMITS
@@ -49,6 +52,14 @@ class FormatVocabulary:
         return LLMatcher(self._tokenizer, json.dumps(grammar), log_level=0, limits=PARSER_LIMITS)
 
 
+@lru_cache(maxsize=16)
+def token_bits(tokens: frozenset[int], size: int) -> NDArray[np.uint8]:
+    """A mask of `size` bytes, with those of the tokens that it has room for. It is shared, so never change it."""
+    flags = np.zeros(8 * size, np.bool_)
+    flags[[token for token in tokens if 0 <= token < 8 * size]] = True
+    return np.packbits(flags, bitorder="little")
+
+
 class _Pieces:
     """What llguidance asks of a tokenizer."""
 
@@ -76,6 +87,11 @@ class Speller:
         self._text = b""
         # For the last n bytes of the text: how many tokens, the first of them, and the bytes left after it.
         self._best: list[tuple[int, int, int] | None] = [(0, -1, 0)]
+
+    def copy(self) -> Speller:
+        other = copy(self)
+        other._best = self._best.copy()
+        return other
 
     def count(self, text: bytes) -> int | None:
         self._study(text)

@@ -15,7 +15,7 @@ from typing import cast
 from stopping.formats.closing import Closer
 from stopping.formats.keywords import identity
 from stopping.formats.layout import ROOT, START, Array, Layout, Object, Position
-from stopping.formats.limits import MAX_PLAN_BYTES, MAX_WHITE_SPACE
+from stopping.formats.limits import MAX_PLAN_BYTES, MAX_PLAN_DEPTH, MAX_WHITE_SPACE
 from stopping.formats.scalars import Scalar, Scan, cost
 from stopping.formats.states import BeforeValue, Contents, Done, InContainer, InKey, InScalar, Slot, State, Want
 
@@ -175,9 +175,9 @@ class Walker:
             return Done(slot)
         wants, (written, seen, parts) = slot.wants, slot.before
         if isinstance(slot.name, str):
-            seen, value = seen | {slot.name}, (slot.name, value)
+            seen, value = seen.plus(slot.name), (slot.name, value)
         elif slot.compared:
-            wants, seen = self._repeatable(wants) if value in seen else wants, seen | {value}
+            wants, seen = self._repeatable(wants) if value in seen else wants, seen.plus(value)
         places: dict[int, Position] = {}
         for shape, wanted, then in wants:
             if not shapes.isdisjoint(self._layout.values[wanted]):
@@ -190,7 +190,8 @@ class Walker:
         distinct = False
         for container, value, then in wants:
             distinct |= self._containers[container].distinct
-            if container in parent.tails and (rest := self._closer.rest(container, then, before.seen)):
+            is_planned = container in parent.tails and parent.depth < MAX_PLAN_DEPTH
+            if is_planned and (rest := self._closer.rest(container, then, before.seen)):
                 tail = rest + parent.tails[container]
                 for shape in self._layout.values[value]:
                     if len(tail) < (len(tails[shape]) if shape in tails else MAX_PLAN_BYTES):

@@ -9,12 +9,18 @@ from __future__ import annotations
 from collections.abc import Collection
 from functools import partial
 
+import numpy as np
+
 from stopping.errors import Field, Phrase, invalid
 from stopping.events import Constraint, Reason
-from stopping.formats import CompiledFormat, Document
+from stopping.formats import CompiledFormat
+from stopping.formats.originals import begin_document
+from stopping.formats.tokens import token_bits
 from stopping.output import Output
 from stopping.request import Model
 from stopping.rules import Guide, Verdict
+
+_MANY_TOKENS = 64
 
 
 class Formatted(Guide):
@@ -22,7 +28,7 @@ class Formatted(Guide):
 
     def __init__(self, output: Output, model: Model, compiled: CompiledFormat, lands: bool) -> None:
         self._output = output
-        self._begin = partial(Document, compiled, model.format_vocabulary, model.end_tokens | output.final_tokens)
+        self._begin = partial(begin_document, compiled, model.format_vocabulary, output.reserved_tokens)
         self.restart()
         self.field = f"format.{compiled.format.kind}"
         self._lands = lands and not compiled.format.no_landing and compiled.format.kind != "grammar"
@@ -104,6 +110,9 @@ def allowing(constraint: Constraint, tokens: Collection[int]) -> Constraint:
     """`constraint`, with `tokens` let through its mask."""
     if constraint.mask is None or not tokens:
         return constraint
+    if isinstance(tokens, frozenset) and len(tokens) > _MANY_TOKENS:
+        mask = np.frombuffer(constraint.mask, np.uint8)
+        return constraint._replace(mask=(mask | token_bits(tokens, len(mask))).tobytes())
     bits = bytearray(constraint.mask)
     for token in tokens:
         bits[token >> 3] |= 1 << (token & 7)

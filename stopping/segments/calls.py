@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import hashlib
-import json
 import string
 import struct
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
 from stopping.errors import Field, Phrase, invalid
 from stopping.events import Constraint, CutCall, Reason, ToolCall
+from stopping.formats.tokens import token_bits
 from stopping.output import Output
 from stopping.request import Model, Rules
 from stopping.rules import Rule, Verdict
@@ -24,13 +26,20 @@ from stopping.tools.masks import Bits, Masks
 from stopping.tools.patterns import Mark
 from stopping.tools.program import END, FIRST_SPECIAL, program_for
 from stopping.tools.reader import Mode, State, reader_for
-from stopping.tools.syntaxes import syntax_named, write_calls
+from stopping.tools.syntaxes import syntax_named
 
 # Nine letters and digits: Mistral's templates demand that, and every other takes it.
 _ID_LENGTH, _ID_CHARACTERS = 9, string.ascii_letters + string.digits
 # After this many refusals at one place, every token is judged, however long that takes.
 _MANY_REFUSED = 8
 _MOST_WARNINGS = 16
+_MOST_JUDGED = 64
+
+
+class Prose(NamedTuple):
+    state: State | None
+    # The trace's open marker if the text holds it, or else enough of the text's end to find one that has begun.
+    tail: bytes
 
 
 class Calls(Rule):
@@ -57,11 +66,12 @@ class Calls(Rule):
         # Whether no text may come beside them.
         self.are_the_answer = self.is_due or self._has_format
         # With no choice, the names still tell a call that has no marker from prose.
-        self._callable = tuple(each for each in compiled if not tools.only or each.name in tools.only)
+        only = frozenset(tools.only)
+        callable = tuple(each for each in compiled if each.name in only) if only else tuple(compiled)
         markers = (family.open, family.turn) if family else ("", "")
         self._trace_open = markers[0].strip().encode()
         program = program_for(syntax_named(tools.syntax), vocabulary, *markers)
-        self.reader = reader_for(program, vocabulary, self._callable)
+        self.reader = reader_for(program, vocabulary, callable)
         self.text = self.watch(Mode.AT_START)
         # This part's calls and how many of those have been released, and how many there are in all parts.
         self._closed: list[ToolCall] = []
@@ -88,29 +98,42 @@ class Calls(Rule):
     @cached_property
     def shortest(self) -> int:
         """The fewest tokens that make a call, with its usual white space."""
-        texts = (
-            write_calls(self._tools.syntax, [(each.name, json.loads(each.enforced.shortest) if each.enforced else {})])
-            for each in self._callable
-        )
         vocabulary = self._model.vocabulary
-        plain = vocabulary.special_spelling.split(min(texts, key=len))
+        plain = vocabulary.special_spelling.split(self.reader.shortest_call(self._tools.syntax))
         return len(plain) - 1 + sum(len(vocabulary.spell(text.encode()) or text.encode()) for text in plain)
 
     @cached_property
     def _masks(self) -> Masks:
-        return Masks(self.reader, self._model.format_vocabulary, self._model.end_tokens | self._output.final_tokens)
+        return Masks(self.reader, self._model.format_vocabulary, self._output.reserved_tokens)
+
+    @cached_property
+    def _judged(self) -> frozenset[int]:
+        """The end and stop tokens that a mask settles one by one.
+
+        Thousands would take longer than a step. Ordinary ones are then left as the mask has them, which may allow too
+        much, and no special one is in it unless it is markup.
+        """
+        reserved = self._output.reserved_tokens
+        if len(reserved) <= _MOST_JUDGED:
+            return reserved
+        return self._model.end_tokens | (reserved & self.reader.program.specials)
+
+    def still_banned(self, state: State | None, banned: tuple[int, ...]) -> tuple[int, ...]:
+        """Of end and stop tokens that may not end the output, those that are no part of the call either."""
+        if state and len(banned) > _MOST_JUDGED and not self.may_end(state):
+            return ()  # The mask and `refuse` let in only those that are.
+        return tuple(token for token in banned if self.after(state, token) is None)
 
     def warnings(self) -> tuple[str, ...]:
         """They know their fields: see `stopping.errors`."""
-        found = [
+        every = (
             Phrase(Field(f"tools.definitions[{index}].parameters"), ": ", warning)
             for index, tool in enumerate(self._compiled)
             for warning in tool.warnings
-        ]
-        if len(found) > _MOST_WARNINGS:
-            found[_MOST_WARNINGS:] = [
-                Phrase(Field("tools.definitions"), f": {len(found) - _MOST_WARNINGS} more like those")
-            ]
+        )
+        found = list(islice(every, _MOST_WARNINGS))
+        if more := sum(len(tool.warnings) for tool in self._compiled) - len(found):
+            found.append(Phrase(Field("tools.definitions"), f": {more} more like those"))
         if self.is_due and self._has_format:
             found.append(Phrase(Field("format"), " is not used, since ", Field("tools.choice"), " requires a call"))
         if self.is_due and not self._output.earlier and self.shortest > (left := self._output.left):
@@ -207,11 +230,18 @@ class Calls(Rule):
         state = self.reader.before_text(Mode.BOUND if bound else Mode.ANYWHERE, self.is_due)
         return not said or self.after_symbols(state, said) is not None
 
-    def may_be_prose(self, said: bytes, token: int) -> bool:
-        """Whether `token` breaks no call if `said`, which comes before it, turns out to be the start of the answer."""
-        if self._trace_open and self._trace_open in said + self._model.vocabulary.pieces[token]:
+    def as_prose(self, before: Prose | None = None, said: bytes = b"") -> Prose:
+        """Text that begins with `before`, read as if it were the start of the answer."""
+        state, tail = before or Prose(self.reader.before_text(Mode.ANYWHERE), b"")
+        marker, tail = self._trace_open, tail + said
+        tail = marker if marker in tail else tail[-len(marker) :]
+        return Prose(state and self.reader.advance(state, said), tail)
+
+    def may_be_prose(self, before: Prose, token: int) -> bool:
+        """Whether `token` breaks no call if what comes before it turns out to be the start of the answer."""
+        if self._trace_open and self._trace_open in before.tail + self._model.vocabulary.pieces[token]:
             return True
-        state = self.reader.advance(self.reader.before_text(Mode.ANYWHERE), said + self._detokenizer.pending)
+        state = before.state and self.reader.advance(before.state, self._detokenizer.pending)
         return self.after(state, token) is not None
 
     def may_begin_call(self, token: int) -> bool:
@@ -222,7 +252,9 @@ class Calls(Rule):
     def mask(self, state: State) -> Bits:
         """What may come in a state that is bound to be a call."""
         bits, may_end = self._masks.mask(state).copy(), self.may_end(state)
-        for token in self._output.final_tokens | self._model.end_tokens:
+        if may_end and len(self._judged) < len(self._output.reserved_tokens):
+            bits |= token_bits(self._output.final_tokens, len(bits))
+        for token in self._judged:
             bit = np.uint8(1 << (token & 7))
             if (may_end and token in self._output.final_tokens) or self.after(state, token):
                 bits[token >> 3] |= bit

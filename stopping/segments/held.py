@@ -35,10 +35,12 @@ class Held:
         if count is None:
             self.pieces = []
             return tuple(pieces)
-        while pieces and count > 0:
-            piece = pieces.pop(0)
+        rest = []
+        for piece in pieces:
+            if count <= 0:
+                break
             taken.append(piece._replace(text=piece.text[:count]))
-            if rest := piece.text[count:]:
-                pieces.insert(0, piece._replace(text=rest))
+            rest = [piece._replace(text=piece.text[count:])] if len(piece.text) > count else []
             count -= len(piece.text)
+        pieces[: len(taken)] = rest
         return tuple(taken)

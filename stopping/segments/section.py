@@ -40,7 +40,7 @@ class Section(Guide):
     def constrain(self, constraint: Constraint) -> Constraint:
         state = self._calls.here() or self._text.state
         # Within min_tokens, a stop token that is part of the call stops nothing.
-        banned = tuple(token for token in constraint.banned if not self.takes(token))
+        banned = self._calls.still_banned(self._calls.here(), constraint.banned) if constraint.banned else ()
         return self._calls.narrow(constraint._replace(mask=self._calls.mask(state).tobytes(), banned=banned))
 
     def vet(self, token: int) -> tuple[int, ...]:

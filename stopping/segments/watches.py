@@ -98,7 +98,7 @@ class Beside(Watch):
         super().__init__(output, calls, add, Mode.AT_START)
         self._format = format
         # With no format, all this may yet be read again as prose, where a call can begin anywhere.
-        self._said = b""
+        self._prose = calls.as_prose()
 
     @property
     def held_text(self) -> str:
@@ -109,7 +109,8 @@ class Beside(Watch):
         return self._format is not None and bool(self._text.state.threads)
 
     def add(self, text: str, hidden: bool, early: bool = False) -> Boundary | None:
-        self._said += b"" if hidden or self._format else text.encode()
+        if not (hidden or self._format):
+            self._prose = self._calls.as_prose(self._prose, text.encode())
         reading = self._text.read(text, hidden, early) if self._text.state.threads else None
         if reading and Mark.OPENED in reading.marks:
             return Boundary(Event.CALLS_OPENED, reading.rest)
@@ -129,7 +130,7 @@ class Beside(Watch):
         calls, format, is_alive = self._calls, self._format, bool(self._text.state.threads)
         if token in self._output.final_tokens:
             return None
-        if not format and not calls.may_be_prose(self._said, token):
+        if not format and not calls.may_be_prose(self._prose, token):
             calls.refuse(token)
             return ()
         if is_alive and calls.allowed and calls.goes_on(token):

@@ -16,11 +16,12 @@ from heapq import heappop, heappush
 from math import inf
 
 import numpy as np
-from llguidance import LLMatcher
 from numpy.typing import NDArray
 
 from stopping.formats import FormatVocabulary
+from stopping.formats.matchers import Matcher
 from stopping.formats.memo import Memo
+from stopping.formats.originals import begin_matcher
 from stopping.formats.states import Done, InKey, InScalar
 from stopping.tools.patterns import Read
 from stopping.tools.program import FIRST_SPECIAL, FreeText
@@ -82,7 +83,7 @@ class Masks:
         self._specials_as_text = self._tokens.bits([t for t in special - barred if reader.vocabulary.pieces[t]])
         self.everything, self.blank = self._tokens.everything, self._tokens.blank
         # A matcher for one tool's JSON, and the bytes that it has been given.
-        self._matching: tuple[Arguments, LLMatcher, bytes] | None = None
+        self._matching: tuple[Arguments, Matcher, bytes] | None = None
 
     def mask(self, state: State) -> Bits:
         """At least the tokens with which one of the state's threads goes on. End tokens are the caller's to settle."""
@@ -186,7 +187,7 @@ class Masks:
         vocabulary, arguments, text = self._vocabulary, thread.arguments, thread.json
         assert arguments
         if self._matching is None or self._matching[0] is not arguments:
-            self._matching = arguments, vocabulary.matcher(arguments.rules.lark), b""
+            self._matching = arguments, begin_matcher(arguments.rules.lark, vocabulary), b""
         _, matcher, given = self._matching
         if not matcher.is_error():
             shared = len(given) if text.startswith(given) else _shared_length(given, text)

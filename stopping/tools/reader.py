@@ -8,22 +8,28 @@ changes, so a state can be gone on from in many ways, which is how masks are fou
 from __future__ import annotations
 
 import enum
+import json
+import threading
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 from stopping.formats.limits import MAX_NESTING
 from stopping.formats.planner import planner_for
 from stopping.formats.states import Done, InContainer, InKey, InScalar
+from stopping.sharing import Shared
 from stopping.text.vocabulary import Vocabulary
 from stopping.tools.definitions import Tools
 from stopping.tools.patterns import Copy, Do, Mark, Read, Say
 from stopping.tools.program import END, ESCAPED, FIRST_SPECIAL, FreeText, Node, Program, Step, escape, program_for
 from stopping.tools.schemas import CompiledTool, any_arguments, compile_tools
-from stopping.tools.syntaxes import syntax_named
+from stopping.tools.syntaxes import syntax_named, write_calls
 
 # The JSON so far is kept in two parts, so that adding a byte copies only the short one.
 _RECENT_BYTES, _KEPT_BYTES = 4096, 256
+# How many starts of names a reader remembers the next bytes of, and the memory that one takes.
+_KEPT_STARTS, _BYTES_A_START = 1024, 512
 # Several times as fast as `_replace`, which would be most of a byte's cost.
 _new = tuple.__new__
 
@@ -86,10 +92,21 @@ class Reader:
         self.identity = object()
         self.tools = {tool.name.encode(): Arguments(tool) for tool in tools}
         self._unnamed = Arguments(CompiledTool(""))
-        # For each start of a name, the bytes that may follow.
-        self._names = _continuations(self.tools)
+        self._bytes_after = lru_cache(maxsize=_KEPT_STARTS)(partial(_continuations, sorted(self.tools)))
+        self.held_bytes = sum(tool.held_bytes for tool in tools) + _KEPT_STARTS * _BYTES_A_START
         # Arguments that come before their name have had no schema, and must leave every name open.
         self._name_may_follow = not any(tool.enforced for tool in tools)
+        self._shortest_call: str | None = None
+        self._lock = threading.Lock()
+
+    def shortest_call(self, syntax: str) -> str:
+        """With its usual white space. `syntax` is that of the program."""
+        with self._lock:
+            if self._shortest_call is None:
+                tools = (each.tool for each in self.tools.values())
+                calls = ((tool.name, json.loads(tool.enforced.shortest) if tool.enforced else {}) for tool in tools)
+                self._shortest_call = min((write_calls(syntax, [call]) for call in calls), key=len)
+            return self._shortest_call
 
     def before_text(self, mode: Mode, owes_call: bool = False, may_trace: bool = False) -> State:
         nodes = [self.program.before_text, *[self.program.trace] * may_trace]
@@ -134,7 +151,7 @@ class Reader:
 
     def name_bytes(self, thread: Thread) -> frozenset[int]:
         """What the name may go on with."""
-        return self._names.get(thread.name, frozenset())
+        return self._bytes_after(thread.name)
 
     def can_close(self, state: State) -> bool:
         """Under a few keywords, such as `uniqueItems`, arguments can keep every rule so far and yet have no ending."""
@@ -256,17 +273,23 @@ def _has_left_value(place: Any) -> bool:
     return isinstance(place, Done) or (isinstance(place, InContainer) and place.after_comma and not place.slot.depth)
 
 
-def _continuations(names: Iterable[bytes]) -> dict[bytes, frozenset[int]]:
-    following: dict[bytes, set[int]] = {}
-    for name in names:
-        for length, byte in enumerate(name):
-            following.setdefault(name[:length], set()).add(byte)
-    return {start: frozenset(found) for start, found in following.items()}
+def _continuations(names: list[bytes], start: bytes) -> frozenset[int]:
+    """The bytes that follow `start` in any of the sorted names."""
+    found, index = [], bisect_right(names, start)
+    while index < len(names) and names[index].startswith(start):
+        found.append(names[index][len(start)])
+        # No name holds the byte 0xFF.
+        index = bisect_right(names, names[index][: len(start) + 1] + b"\xff", index)
+    return frozenset(found)
 
 
 # An agent sends the same tools at every turn, and the masks that have been found for them stay with their reader.
-reader_for = lru_cache(maxsize=16)(Reader)
+_READERS: Shared[Reader] = Shared(lambda reader: reader.held_bytes, 32 << 20)
 _BYTES = Vocabulary(bytes((value,)) for value in range(256))
+
+
+def reader_for(program: Program, vocabulary: Vocabulary, tools: tuple[CompiledTool, ...]) -> Reader:
+    return _READERS.get((program, vocabulary, tools), lambda: Reader(program, vocabulary, tools))
 
 
 def read_calls(syntax: str, text: str, tools: Tools) -> list[tuple[str, str]]:

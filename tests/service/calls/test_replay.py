@@ -1,10 +1,16 @@
 """Catching up with what the caller of a lost server had received."""
 
-import pytest
+import queue
+import threading
 
-from service.calls.replay import catch_up
-from stopping import InvalidRequest, Reason
+import outcome
+import pytest
+import trio
+
+from service.calls.replay import Replay, catch_up, stoppable
+from stopping import Generation, InvalidRequest, Reason, Rules, Snapshot
 from tests.service.loading import begin
+from tests.stopping.playing import model_with
 
 
 def replayed(loaded, text, text_length, interventions=(), **stopping):
@@ -38,3 +44,24 @@ def test_a_replay_that_cannot_have_been_is_refused(loaded, arguments, field):
     with pytest.raises(InvalidRequest) as caught:
         replayed(loaded, *arguments, stop_strings=["x"])
     assert caught.value.field == field
+
+
+@pytest.mark.parametrize("resumed", [False, True])
+async def test_a_replay_stops_when_its_caller_leaves(resumed):
+    model, has_left, outcomes = model_with(), threading.Event(), queue.SimpleQueue()
+    snapshot = Snapshot(tokens=(100,) * 50, stop_strings=(), answer_sent=0, trace_sent=0)
+
+    def replay():
+        with stoppable():
+            generation = Generation(model, Rules(), [9], resume=snapshot if resumed else None)
+        return generation if resumed else catch_up(generation, Replay(snapshot.tokens, 0, 0, (), Reason.CANCELLED))
+
+    def work():
+        trio.from_thread.run_sync(scope.cancel)
+        has_left.wait()
+        outcomes.put(outcome.capture(replay))
+
+    with trio.CancelScope() as scope:
+        await trio.to_thread.run_sync(work, abandon_on_cancel=True)
+    has_left.set()
+    assert isinstance((await trio.to_thread.run_sync(outcomes.get)).error, trio.Cancelled)

@@ -1,12 +1,16 @@
 """Patterns and formats are compiled in workers that are shared, cached, and killed when nobody waits."""
 
 import signal
+import sys
+from functools import partial
 
 import pytest
 import trio
+import trio.testing
 
 from service.processes import compiler as module
 from service.processes.compiler import Compiler
+from service.processes.workers import MEMORY_BYTES, WORKERS_A_CALLER, Workers
 from stopping import Format, InvalidRequest, Rules
 
 DIGITS = Rules(stop_patterns=("[0-9]+;",))
@@ -73,3 +77,25 @@ async def test_a_worker_that_died_while_idle_is_replaced(compiler, workers):
     workers[0].kill()
     await workers[0].wait()
     assert (await compiler.compile(Rules(stop_patterns=("b+c",)))).patterns
+
+
+async def test_one_callers_slow_schemas_hold_up_no_other_even_for_the_same_one(compiler, workers):
+    workers.signal = signal.SIGSTOP
+    async with trio.open_nursery() as nursery:
+        for rules in [DIGITS, *(Rules(stop_patterns=(f"a{number}",)) for number in range(8))]:
+            nursery.start_soon(compiler.compile, rules, "greedy")
+        while len(workers) < WORKERS_A_CALLER:  # noqa: ASYNC110
+            await trio.sleep(0.01)
+        await trio.testing.wait_all_tasks_blocked(0.1)
+        workers.signal = None
+        with trio.fail_after(30):
+            assert (await compiler.compile(DIGITS, "modest")).patterns
+        nursery.cancel_scope.cancel()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux caps a process's memory")
+async def test_a_job_that_wants_too_much_memory_is_too_costly_and_the_next_is_done():
+    pool = Workers()
+    async with pool.batch([partial(bytearray, MEMORY_BYTES + (64 << 20)), partial(bytes, 200_000)], "") as batch:
+        assert [(await batch.next()).result for _ in range(2)] == [None, bytes(200_000)]
+    await pool.aclose()
