@@ -55,6 +55,8 @@ class Hold:
     def grow(self, more: int, what: str, running: bool = False) -> None:
         """Raises `CallError`, which names `what`. Half of the memory is kept for answers that are `running`."""
         shares, size = self._shares, self.size + more
+        self._peak = max(self._peak, size)
+        self._memory._collect_if_due()
         limit = shares.limit if running else shares.limit // 2
         # The size at which the rule below refuses even a request that is alone.
         if size > (most := limit * 4 // 9):
@@ -65,9 +67,7 @@ class Hold:
             raise CallError(
                 Status.RESOURCE_EXHAUSTED, f"the server is full: {cause}: retry in {RETRY_SECONDS} s", RETRY_SECONDS
             )
-        self._memory._collect_if_due()
         self._add(more)
-        self._peak = max(self._peak, size)
 
     def shrink(self, less: int) -> None:
         self._add(-less)

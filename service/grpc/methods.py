@@ -74,7 +74,8 @@ class GenerationService:
         try:
             return await method(context, self._identify(context))
         except CallError as failure:
-            error = failure
+            # Its traceback would keep the request's message for as long as grpcio keeps the call.
+            error = failure.with_traceback(None)
         except grpc.aio.BaseError:
             return None  # The call is over, and there is nobody to tell.
         except Exception:

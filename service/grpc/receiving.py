@@ -7,6 +7,8 @@ outstanding the process's size is watched. If it grows too far, all but a few of
 from __future__ import annotations
 
 import asyncio
+import math
+import time
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +23,7 @@ MOST_GROWTH = 96 << 20
 MESSAGES_SPARED = 3
 # A message that has come by the next look is never refused.
 LOOK_EVERY = 0.02
+TRIM_EVERY = 1
 
 
 @dataclass(eq=False, slots=True)
@@ -36,7 +39,7 @@ class Receiver:
         self._idle_timeout = idle_timeout
         # Oldest first.
         self._reads: dict[_Read, None] = {}
-        self._watching = False
+        self._watching, self._trimmed_at = False, -math.inf
         # The least that the process has held since messages have been outstanding.
         self._least: int | None = None
 
@@ -63,6 +66,10 @@ class Receiver:
         if len(self._reads) <= MESSAGES_SPARED:
             self._least = None
         else:
+            if self._least is None and time.monotonic() > self._trimmed_at + TRIM_EVERY:
+                # Free pages would hide the growth that fills them.
+                heap.return_free_pages()
+                self._trimmed_at = time.monotonic()
             size = heap.resident_bytes()
             self._least = min(size, self._least or size)
             if size - self._least > MOST_GROWTH:
@@ -80,13 +87,6 @@ class Receiver:
             if read.seen and not read.timeout.expired():
                 ranks[read] = earlier[read.caller]
                 earlier[read.caller] += 1
-        loop = asyncio.get_running_loop()
         for read in sorted(ranks, key=ranks.__getitem__)[MESSAGES_SPARED:]:
             read.refused = True
-            read.timeout.reschedule(loop.time())
-        loop.call_later(LOOK_EVERY / 2, self._start_afresh)
-
-    def _start_afresh(self) -> None:
-        """What the refused messages took must not count as the size to grow from."""
-        heap.return_free_pages()
-        self._least = None
+            read.timeout.reschedule(asyncio.get_running_loop().time())

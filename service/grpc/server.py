@@ -20,6 +20,8 @@ _OPTIONS = [
     # On by default, which lets a second server take the same port in silence.
     ("grpc.so_reuseport", 0),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    # With this on, gRPC widens its windows until it buffers whole messages that nobody has asked for.
+    ("grpc.http2.bdp_probe", 0),
     # Finds a connection whose other end has vanished.
     ("grpc.keepalive_time_ms", 30_000),
     ("grpc.keepalive_timeout_ms", 20_000),

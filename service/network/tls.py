@@ -27,7 +27,7 @@ def read_tls(settings: Settings) -> Tls | None:
     chain, key = _read("--tls-cert", settings.tls_cert), _read("--tls-key", settings.tls_key)
     authorities = _read("--tls-client-ca", settings.tls_client_ca) if settings.tls_client_ca else None
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    # Hypercorn's HTTP/2 buffers without bound for a slow reader, and one stream's fault can end its neighbours.
+    # Offering HTTP/2 would move every client that has it to one connection, and so behind a Service to one replica.
     context.set_alpn_protocols(["http/1.1"])
     try:
         # With a password given, OpenSSL refuses an encrypted key instead of asking the terminal for one.
