@@ -64,6 +64,12 @@ def _schema(value: str) -> str:
     return text(value) if value.lstrip().startswith("{") else _file_text(value)
 
 
+def _priority(value: str) -> int:
+    if not re.fullmatch(r"[-+]?([0-9]{1,2}|100)", value):
+        raise argparse.ArgumentTypeError(f"{value!r} is not a whole number from -100 to 100")
+    return int(value)
+
+
 def _numbers(metavar: str, **readers: Callable[[str], float]) -> dict[str, Any]:
     """For a flag that holds a whole message. `readers` has the message's fields, in the order of `metavar`."""
 
@@ -84,6 +90,7 @@ def add_chat_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def add_start_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--priority", type=_priority, metavar="N", help="-100 to 100: a caller's lower calls go first")
     add = parser.add_argument_group("stopping").add_argument
     tokens: dict[str, Any] = {"type": _count, "metavar": "N"}
     add("--max-tokens", **tokens, help="the budget (default: the server's cap)")
@@ -184,6 +191,7 @@ def rules_from(flags: argparse.Namespace, tools: dict[str, Any] | None = None) -
         reasoning=reasoning if reasoning or flags.reasoning else None,
         format=_given(flags, pb.Format.DESCRIPTOR.fields) or None,
         tools=tools,
+        priority=flags.priority,
     )
 
 

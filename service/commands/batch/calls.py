@@ -51,6 +51,7 @@ class RowRunner:
         flags, server = self._flags, self._server
         asked = MessageToDict(self._start, preserving_proto_field_name=True)
         asked["stopping"].pop("fail_on_truncation")
+        asked.pop("priority", None)
         values = dict(_flat(asked)) | {
             "stopping.max_tokens": self._budget(),
             "fingerprint": server.fingerprint,

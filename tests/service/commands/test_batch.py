@@ -114,6 +114,13 @@ def test_bad_rows_are_named_and_run_alone_once_mended(batch):
     assert OUT.read_bytes().startswith(before)
 
 
+def test_a_run_carries_on_at_another_priority(batch):
+    ask("E", {"promt": "E"})
+    assert batch("--raw", "--priority", "5")[0] == 4
+    ask("E", "E")
+    assert (batch("--raw", "--priority", "-5")[0], rows()) == (0, [1, 2])
+
+
 def test_bad_settings_are_reported_once(batch):
     ask(*["Count"] * 30)
     status, said = batch("--min-tokens", "9", "--max-tokens", "3")
