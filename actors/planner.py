@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from actors.drafter import Drafter
 from actors.pace import Outlook
+from actors.toil import Toil
 from engine.interface import Sampled
 from stopping import Constraint, Generation, Progress, Reason
 
@@ -47,7 +48,10 @@ _SAME_GRANT, _FINISHED = SameGrant(), Finished()
 class StepPlanner:
     """For one thread at a time, like its `Generation`. With `scored`, every token needs the model's score."""
 
-    def __init__(self, generation: Generation, drafter: Drafter | None, scored: bool, streamed: bool) -> None:
+    def __init__(
+        self, generation: Generation, drafter: Drafter | None, scored: bool, streamed: bool, toil: Toil | None = None
+    ) -> None:
+        self._toil = toil
         self._generation, self._drafter, self._scored, self._streamed = generation, drafter, scored, streamed
         # For a generation that lands on time: how many tokens would close it after the last plan.
         self.closing = 0
@@ -60,14 +64,21 @@ class StepPlanner:
         `steady` says that the last grant's constraint holds for as long as the generation has a free run.
         `outlook` is what there is still time for.
         """
-        generation = self._generation
+        generation, toil = self._generation, self._toil
+        if toil:
+            toil.start()
         sampled = generation.advance(message.tokens, message.overruled) if message else generation.advance(())
+        if toil and not sampled.finish:
+            toil.took(len(sampled.tokens))
         hurried = self._news_of_time(outlook) if outlook and not sampled.finish else None
         forced: list[Progress] = [] if hurried is None else [generation.time_allows(hurried)]
         if self._drafter:
             self._drafter.extend(sampled.tokens)
         ended = (forced[-1] if forced else sampled).finish
-        return StepPlan(sampled, forced, _FINISHED if ended else self._go_on(forced, most_drafted, steady), hurried)
+        grant = _FINISHED if ended else self._go_on(forced, most_drafted, steady)
+        if toil and isinstance(grant, NewGrant):
+            toil.stop(len(grant.constraints))
+        return StepPlan(sampled, forced, grant, hurried)
 
     def run_out(self) -> StepPlan:
         """The time is up: end with no further step. A document is closed, unless its tokens would need scores."""

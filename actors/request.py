@@ -128,8 +128,8 @@ class _RequestState:
         self, generation: Generation, lease: Lease, out: Outlet, config: RequestConfig, drafter: Drafter | None
     ) -> None:
         self._generation, self._lease, self._out, self._config = generation, lease, out, config
-        self._planner = StepPlanner(generation, drafter, config.scoring.output, config.streamed)
-        self._toil = Toil()
+        toil = Toil() if config.slow else None
+        self._planner = StepPlanner(generation, drafter, config.scoring.output, config.streamed, toil)
         self.time_limit = trio.move_on_at(config.end_at)
         self._pace = Pace() if generation.lands_on_time else None
         # The length of the closing plan that time is set aside for.
@@ -161,7 +161,7 @@ class _RequestState:
         spare_rows = config.cheap_rows and config.cheap_rows // lease.running - 1
         outlook = self._outlook(self._pace, message) if self._pace else None
         if config.slow:
-            plan = await run_errand(partial(self._plan_slowly, message, spare_rows, self._steady, outlook))
+            plan = await run_errand(partial(self._planner.plan, message, spare_rows, self._steady, outlook))
         else:
             plan = self._planner.plan(message, spare_rows, self._steady, outlook)
         if outlook:
@@ -210,13 +210,6 @@ class _RequestState:
 
     def close(self) -> None:
         self._config.closings.change(self._config.end_at, self._closing, 0)
-
-    def _plan_slowly(self, message: Sampled | None, spare_rows: int, steady: bool, outlook: Outlook | None) -> StepPlan:
-        self._toil.start()
-        plan = self._planner.plan(message, spare_rows, steady, outlook)
-        if isinstance(plan.next, NewGrant):
-            self._toil.stop(len(plan.next.constraints))
-        return plan
 
     def _outlook(self, pace: Pace, message: Sampled | None) -> Outlook:
         if message is None:

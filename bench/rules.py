@@ -23,7 +23,7 @@ from stopping import Format, Generation, Model, Reason, Reasoning, Repetition, R
 from stopping.request import compile_rules
 from tests.running import SMOL
 
-CHOICES, STEPS = 128, 20
+CHOICES, STEPS = 128, 10
 LENGTHS = (13_000, 131_000)
 RANDOM = random.Random(0)
 
@@ -94,6 +94,10 @@ def wander(generation):
 def build(model, rules):
     """The seconds that it takes, the bytes that are held after some steps, and the estimate of those."""
     pickled = pickle.dumps(compile_rules(rules.stop_patterns, rules.format, rules.tools))
+    # The latest of what generations share is kept, and would be freed in the middle of this measurement.
+    for letter in "ab":
+        Generation(model, Rules(format=Format("grammar", f'start: "{letter}"')), [1])
+    Generation(model, tools(1, 1), [1])
     before, began = heap_bytes(), time.process_time()
     compiled = pickle.loads(pickled)
     generations = [Generation(model, rules, [1], compiled=compiled) for _ in range(CHOICES)]

@@ -56,7 +56,7 @@ def catch_up(generation: Generation, replay: Replay) -> Progress:
     """All the text of the replayed tokens, and the `Finish` if they end the generation.
 
     It has no tool calls, since the caller got each one with the token that closed it. It stops if its thread
-    is abandoned, and raises `InvalidRequest` for rules that take too long for each token.
+    is abandoned, and raises `InvalidRequest` for rules that take too long.
     """
     due, toil = deque(replay.interventions), Toil()
     step, is_first, position = generation.advance(()), True, 0
@@ -94,6 +94,7 @@ def catch_up(generation: Generation, replay: Replay) -> Progress:
 
 def _checkpoint(toil: Toil) -> None:
     stop_if_abandoned()
+    toil.took(1)
     toil.stop()
 
 

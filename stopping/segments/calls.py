@@ -95,12 +95,10 @@ class Calls(Rule):
         """Whether nothing of a call has been said, or refused."""
         return self._narrowed is None and not self.text.is_begun
 
-    @cached_property
+    @property
     def shortest(self) -> int:
         """The fewest tokens that make a call, with its usual white space."""
-        vocabulary = self._model.vocabulary
-        plain = vocabulary.special_spelling.split(self.reader.shortest_call(self._tools.syntax))
-        return len(plain) - 1 + sum(len(vocabulary.spell(text.encode()) or text.encode()) for text in plain)
+        return self.reader.shortest_call(self._tools.syntax)
 
     @cached_property
     def _masks(self) -> Masks:

@@ -96,16 +96,18 @@ class Reader:
         self.held_bytes = sum(tool.held_bytes for tool in tools) + _KEPT_STARTS * _BYTES_A_START
         # Arguments that come before their name have had no schema, and must leave every name open.
         self._name_may_follow = not any(tool.enforced for tool in tools)
-        self._shortest_call: str | None = None
+        self._shortest_call: int | None = None
         self._lock = threading.Lock()
 
-    def shortest_call(self, syntax: str) -> str:
-        """With its usual white space. `syntax` is that of the program."""
+    def shortest_call(self, syntax: str) -> int:
+        """The fewest tokens that make a call, with its usual white space. `syntax` is that of the program."""
         with self._lock:
             if self._shortest_call is None:
                 tools = (each.tool for each in self.tools.values())
                 calls = ((tool.name, json.loads(tool.enforced.shortest) if tool.enforced else {}) for tool in tools)
-                self._shortest_call = min((write_calls(syntax, [call]) for call in calls), key=len)
+                text = min((write_calls(syntax, [call]) for call in calls), key=len)
+                plain = [part.encode() for part in self.vocabulary.special_spelling.split(text)]
+                self._shortest_call = len(plain) - 1 + sum(len(self.vocabulary.spell(part) or part) for part in plain)
             return self._shortest_call
 
     def before_text(self, mode: Mode, owes_call: bool = False, may_trace: bool = False) -> State:
