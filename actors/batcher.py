@@ -9,7 +9,8 @@ from typing import assert_never
 
 import trio
 
-from actors.messages import Admit, Extend, FromBatcher, Grant, Load, Pause, Release, ToBatcher
+from actors.messages import Admit, Extend, FromBatcher, Grant, Limits, Load, Measure, Pause, Release, Step, ToBatcher
+from engine.backend import BLOCK
 from engine.core import Engine
 from engine.interface import Failed, Sampled
 
@@ -26,19 +27,47 @@ async def run_batcher(
 ) -> None:
     """Step for as long as anyone has credit. Returns when the front end has gone."""
     credit = _Credit(engine)
-    wait = math.inf
+    wait, measuring, since = math.inf, False, 0.0
     with suppress(trio.EndOfChannel, trio.BrokenResourceError):
         while True:
             with trio.move_on_after(wait):
                 while True:
                     for message in await inbox.receive():
-                        credit.apply(message)
+                        if isinstance(message, Measure):
+                            measuring = True
+                            await _rehearse(engine, out)
+                        else:
+                            credit.apply(message)
                     if not credit.owing:
                         break
+            if wait == math.inf:
+                since = trio.current_time()
             results = engine.step()
+            now = trio.current_time()
+            timed = [report_step(engine, now - since)] if measuring and results is not None else []
+            since = now
             credit.spend(results or ())
             wait = math.inf if results is None else PATIENCE if credit.owing else GLANCE
-            await out.send([*(results or ()), _load(engine)])
+            await out.send([*(results or ()), *timed, _load(engine)])
+
+
+async def _rehearse(engine: Engine, out: trio.abc.SendChannel[Sequence[FromBatcher]]) -> None:
+    """So that even the first calls are judged by this machine's pace."""
+    scheduler = engine.scheduler
+    await out.send([Limits(scheduler.total_blocks * BLOCK, BLOCK, scheduler.step_tokens, scheduler.max_running)])
+    if engine.backend.capabilities.accelerated:
+        # Its first large step compiles kernels.
+        engine.rehearse(scheduler.step_tokens)
+    for size in (scheduler.step_tokens, 1):
+        began = trio.current_time()
+        tokens = engine.rehearse(size)
+        await out.send([Step(tokens, trio.current_time() - began, scheduler.usual_length)])
+
+
+def report_step(engine: Engine, seconds: float) -> Step:
+    scheduler = engine.scheduler
+    shared = scheduler.shared_blocks * BLOCK
+    return Step(engine.last_tokens, seconds, scheduler.usual_length, shared, engine.last_unfinished, scheduler.leads)
 
 
 class _Credit:
@@ -50,7 +79,7 @@ class _Credit:
         # Those who were in the last step, and cannot be in the next until they answer.
         self.owing: set[int] = set()
 
-    def apply(self, message: ToBatcher) -> None:
+    def apply(self, message: Admit | Grant | Extend | Pause | Release) -> None:
         engine, request = self._engine, message.request
         self.owing.discard(request)
         match message:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Self
 
 import trio
 
-from actors.messages import Admit, Extend, FromBatcher, Grant, Load, Pause, Release, ToBatcher
+from actors.messages import Admit, Extend, FromBatcher, Grant, Limits, Load, Measure, Pause, Release, Step, ToBatcher
 from actors.runtime import Closed, Handle
 from actors.wire import BadFrame
 from engine.interface import Failed, Sampled, Sampling, Scoring, Standing
@@ -29,6 +29,10 @@ class Link:
         self.accepted_drafts = self.rejected_drafts = 0
         self._ids = itertools.count()
         self._leases: dict[int, Lease] = {}
+        self._by_owner: dict[Handle[Sampled | Failed], Lease] = {}
+        # The credit of all leases that the engine has yet to spend.
+        self._in_engine = 0
+        self._on_measured: Callable[[Limits | Step], None] | None = None
         # A request has at most a few messages here, since each grant waits for its reply.
         self._outgoing: list[ToBatcher] = []
         self._has_outgoing = trio.Event()
@@ -46,9 +50,17 @@ class Link:
     ) -> Lease:
         """Give a request a place in the engine. The replies go to `owner`, which must always have room for two."""
         lease = Lease(self, next(self._ids), owner, len(tokens))
-        self._leases[lease.request] = lease
+        self._leases[lease.request] = self._by_owner[owner] = lease
         self._send(Admit(lease.request, tokens, prompt_length, sampling, scoring, salt, standing))
         return lease
+
+    def lease_of(self, owner: Handle[Sampled | Failed]) -> Lease | None:
+        return self._by_owner.get(owner)
+
+    def measure(self, on_measured: Callable[[Limits | Step], None]) -> None:
+        """Hear of the engine's limits, and then of every step. This must come before the first lease."""
+        self._on_measured = on_measured
+        self._send(Measure())
 
     async def run(
         self,
@@ -94,21 +106,34 @@ class Link:
 
     def _deliver(self, frame: Sequence[FromBatcher]) -> None:
         for message in frame:
-            if isinstance(message, Load):
-                self.load = message
+            if isinstance(message, (Load, Step, Limits)):
+                self._note(message)
                 continue
             # However long a draft, a step computes one token for certain.
             computed = isinstance(message, Sampled) and bool(message.tokens)
             if (lease := self._leases.get(message.request)) is None:
                 self.wasted_tokens += computed
                 continue
-            lease.in_engine = lease.in_engine - 1 if isinstance(message, Sampled) else 0
+            spent = lease.in_engine
+            if isinstance(message, Sampled):
+                spent, lease.cached = 1, message.cached
+            lease.in_engine -= spent
+            self._in_engine -= spent
             lease.unread += computed
             try:  # noqa: SIM105
                 lease.owner.try_tell(message)
             except Closed:
                 pass
-        self._silent_since = trio.current_time() if any(s.in_engine for s in self._leases.values()) else math.inf
+        self._silent_since = trio.current_time() if self._in_engine else math.inf
+
+    def _note(self, message: Load | Step | Limits) -> None:
+        if isinstance(message, Load):
+            self.load = message
+        elif self._on_measured:
+            self._on_measured(message)
+        for request, computed in message.unfinished if isinstance(message, Step) else ():
+            if lease := self._leases.get(request):
+                lease.computed = computed
 
 
 class Lease:
@@ -119,7 +144,11 @@ class Lease:
         self.request, self.owner = request, owner
         # Credit is given, then spent by the engine, and then its tokens are read.
         self.credit = self.in_engine = self.unread = 0
-        self._position = position
+        # How many tokens stand, the prompt's included.
+        self.position = position
+        # Of the prompt, how many tokens were found in the cache, and if steps are measured, how many are done so far.
+        self.cached = self.computed = 0
+        self.paused = False
         self._guesses = 0
 
     @property
@@ -133,8 +162,8 @@ class Lease:
         The model reads `forced` after the tokens kept so far, and samples under the first constraint. Each token of
         `draft` is a guess, with one more constraint for the token after it.
         """
-        self._give(Grant(self.request, self._position, forced, draft, constraints))
-        self._position += len(forced)
+        self._give(Grant(self.request, self.position, forced, draft, constraints))
+        self.position += len(forced)
         self._guesses = len(draft) if draft and not isinstance(constraints[0], int) else 0
 
     def score_prompt(self) -> None:
@@ -147,7 +176,7 @@ class Lease:
 
     def keep(self, count: int) -> None:
         """Of the tokens just read, the first `count` stand. The next grant takes back the rest."""
-        self._position += count
+        self.position += count
         self.credit -= 1
         self.unread = max(0, self.unread - 1)
         if self._guesses:
@@ -158,11 +187,14 @@ class Lease:
 
     def pause(self) -> None:
         """Tell the batcher not to wait for this request, whose blocks others may have until its next credit."""
+        self.paused = True
         self._link._send(Pause(self.request))
 
     def release(self) -> None:
         """Free the blocks before the next step. May be repeated, and works in a cancelled task."""
         if self._link._leases.pop(self.request, None):
+            del self._link._by_owner[self.owner]
+            self._link._in_engine -= self.in_engine
             self._link.wasted_tokens += self.unread
             self._link.rejected_drafts += self._guesses
             self._link._send(Release(self.request))
@@ -170,6 +202,8 @@ class Lease:
     def _give(self, message: Grant | Extend) -> None:
         self.credit += 1
         self.in_engine += 1
+        self._link._in_engine += 1
+        self.paused = False
         self._link._send(message)
 
     def __enter__(self) -> Self:

@@ -6,6 +6,9 @@
     Grant, Extend,         ------------>
     Pause or Release
 
+A front end that predicts waits says `Measure` before all else. The batcher answers with `Limits`, and from then on
+adds a `Step` to each `Load` that follows one.
+
 Positions count tokens from the start of the prompt.
 """
 
@@ -64,6 +67,34 @@ class Release:
 
 
 @dataclass(frozen=True, slots=True)
+class Measure:
+    """Report every step, beginning with two that are run only to be timed."""
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    cache_tokens: int
+    block_tokens: int
+    step_tokens: int
+    seats: int
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    tokens: int
+    # With the wait for credit before it, unless the batcher was idle.
+    seconds: float
+    # The length of answer that the scheduler keeps room for.
+    usual_length: float
+    # The room in the cache that running requests save by sharing prefixes.
+    shared_tokens: int = 0
+    # Each request whose prompt is not finished, and how many of its tokens are.
+    unfinished: tuple[tuple[int, int], ...] = ()
+    # Each caller who has been served more than the least, and by how many tokens.
+    leads: tuple[tuple[str, int], ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
 class Load:
     running: int = 0
     waiting: int = 0
@@ -95,7 +126,7 @@ class Ready:
     capabilities: Capabilities
 
 
-ToBatcher = Admit | Grant | Extend | Pause | Release
+ToBatcher = Admit | Grant | Extend | Pause | Release | Measure
 # Before any of these the batcher sends Loading any number of times, and then Ready or LoadFailed.
-FromBatcher = Sampled | Failed | Load
+FromBatcher = Sampled | Failed | Load | Limits | Step
 Message = ToBatcher | FromBatcher | Loading | LoadFailed | Ready

@@ -18,7 +18,11 @@ READ_BYTES = 1 << 16
 
 _KINDS: tuple[type[Message], ...] = get_args(Message)
 _TAGS = {kind: tag for tag, kind in enumerate(_KINDS)}
-_FIELDS = {kind: attrgetter("__class__", *(field.name for field in fields(kind))) for kind in _KINDS}
+_FIELDS: dict[type[Message], Callable[[Message], tuple[Any, ...]]] = {
+    # Given one name, attrgetter returns no tuple.
+    kind: attrgetter("__class__", *(field.name for field in fields(kind))) if fields(kind) else lambda m: (type(m),)
+    for kind in _KINDS
+}
 
 
 class BadFrame(Exception):

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from engine.backend import Backend, Chunk
+from engine.backend import Backend, Chunk, blocks_for
 from engine.choosing import Chooser, SamplingResult, SamplingTask, choose_on_host
 from engine.interface import Constraint, Failed, Sampled, Sampling, Score, Scoring, Standing
 from engine.scheduler import Scheduler
@@ -32,6 +32,9 @@ class Engine:
         self._requests: dict[int, _Request] = {}
         # With one object for each id, a prompt takes a fifth of the memory.
         self._token_ids = tuple(range(backend.vocabulary_size))
+        # How many tokens the last step ran, and how far it got with each prompt that it did not finish.
+        self.last_tokens = 0
+        self.last_unfinished: tuple[tuple[int, int], ...] = ()
 
     def __len__(self) -> int:
         return len(self._requests)
@@ -114,7 +117,15 @@ class Engine:
                 self.release(state.id)
             elif output := _accept(state, result):
                 outputs.append(output)
+        self.last_tokens = sum(count for _, count in plan)
+        self.last_unfinished = tuple((state.id, state.computed) for state, _ in plan if state.credit)
         return outputs
+
+    def rehearse(self, tokens: int) -> int:
+        """Run a step of up to so many tokens, for its time alone, before any request has come. Returns how many."""
+        tokens = min(tokens, self.context - 1)
+        self.backend.forward([Chunk([0] * tokens, 0, list(range(blocks_for(tokens))), 1)])
+        return tokens
 
 
 def _chunk(state: _Request, count: int) -> Chunk:

@@ -13,6 +13,9 @@ from typing import Annotated, NamedTuple
 
 from stopping import Constraint as Constraint
 
+# Only this share of the running requests' expected growth is kept free, since some end before others have grown.
+SHARE_SET_ASIDE = 0.75
+
 
 class Range(NamedTuple):
     """The values that the sampler can take for an option. The front end refuses others."""

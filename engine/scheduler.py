@@ -24,13 +24,12 @@ from typing import Generic
 
 from engine.backend import BLOCK, blocks_for
 from engine.blocks import BlockPool
+from engine.interface import SHARE_SET_ASIDE
 from engine.sequence import Scheduled
 from engine.turns import BY_PLACE, Account, Turns
 
 # An answer's length until some have been seen, and how many of the latest set it from then on.
 USUAL_LENGTH, ANSWERS_REMEMBERED = 128, 16
-# Only this share of the growth that is expected is set aside, since some sequences end before others have grown.
-SHARE_SET_ASIDE = 0.75
 
 
 @dataclass(slots=True)
@@ -69,6 +68,19 @@ class Scheduler(Generic[Scheduled]):
     @property
     def running(self) -> int:
         return len(self._running)
+
+    @property
+    def shared_blocks(self) -> int:
+        """How many more would be used if no prefix were shared."""
+        return sum(len(sequence.blocks) for sequence in self._running) - self.used_blocks
+
+    @property
+    def usual_length(self) -> float:
+        return self._usual_length
+
+    @property
+    def leads(self) -> tuple[tuple[str, int], ...]:
+        return self._turns.leads()
 
     def add(self, sequence: Scheduled) -> None:
         self._sequences[sequence] = len(sequence.tokens)

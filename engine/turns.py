@@ -47,9 +47,14 @@ class Turns(Generic[Scheduled]):
         self._accounts: dict[str, Account[Scheduled]] = {}
         # Those who had a prompt to compute in the last step, from the one who has had one for longest.
         self._asking: list[Account[Scheduled]] = []
+        self._level = 0
 
     def account_of(self, sequence: Scheduled) -> Account[Scheduled]:
         return self._accounts[sequence.standing.caller]
+
+    def leads(self) -> tuple[tuple[str, int], ...]:
+        """Each caller who has been served more than a newcomer would count as, and by how much."""
+        return tuple((caller, a.served - self._level) for caller, a in self._accounts.items() if a.served > self._level)
 
     def add(self, sequence: Scheduled, usual_length: float) -> None:
         caller, _, group = sequence.standing
@@ -90,7 +95,7 @@ class Turns(Generic[Scheduled]):
         asking = dict.fromkeys([*prefilling, *(account for account in accounts if account.next_in_queue())])
         still = dict.fromkeys(account for account in self._asking if account in asking)
         # What was served while nobody else asked is no debt.
-        level = min(a.served for a in still) if still else max((a.served for a in accounts), default=0)
+        self._level = level = min(a.served for a in still) if still else max((a.served for a in accounts), default=0)
         for account in accounts:
             if account.served < level:
                 account.served = level

@@ -1,0 +1,74 @@
+"""What recent steps and answers say of those to come."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable
+
+# Until the batcher has timed a step, which it does within its first moments.
+FIRST_GUESS = 0.25
+STEPS_REMEMBERED = 8
+# One step counts as at most this many times the usual, so that a single stall does not refuse calls long after it.
+MOST_SURPRISE = 3
+# The least that an answer of which nothing is known is taken to run to.
+UNKNOWN_LENGTH = 256
+# Answers are taken to end this many times less readily than they have, since a wait must hold on an unlucky day too.
+CAUTION = 1.3
+
+
+class StepTimes:
+    """How long a step takes by its number of tokens. Steps within a factor of two in size are averaged together."""
+
+    def __init__(self) -> None:
+        self._by_size: dict[int, tuple[float, float]] = {}
+        self._points: list[tuple[float, float]] = []
+
+    def add(self, tokens: int, seconds: float) -> None:
+        size = (tokens - 1).bit_length()
+        usual_tokens, usual_seconds = self._by_size.get(size, (tokens, seconds))
+        self._by_size[size] = (
+            usual_tokens + (tokens - usual_tokens) / STEPS_REMEMBERED,
+            usual_seconds + (min(seconds, MOST_SURPRISE * usual_seconds or seconds) - usual_seconds) / STEPS_REMEMBERED,
+        )
+        self._points = sorted(self._by_size.values())
+
+    def seconds(self, tokens: float) -> float:
+        if not (points := self._points):
+            return FIRST_GUESS
+        index = bisect_left(points, (tokens,))
+        if index == 0:
+            return points[0][1]
+        below, less = points[index - 1]
+        if index == len(points):
+            return less * tokens / below
+        above, more = points[index]
+        return less + (more - less) * (tokens - below) / (above - below)
+
+
+class AnswerLengths:
+    """The chance that an answer goes on past each length, by Kaplan and Meier's estimate.
+
+    Ended answers alone would mislead, since the short ones end first. So one that still runs, or that used up its
+    budget, counts as having gone at least that far.
+    """
+
+    def __init__(self, ended: Iterable[int], cut_off: Iterable[int]) -> None:
+        answers = sorted([*((length, False) for length in ended), *((length, True) for length in cut_off)])
+        self._longest = answers[-1][0] if answers else 0
+        # Each length at which one ended, and minus the logarithm of the chance of going past it.
+        self._lengths, self._hazards = [-1], [0.0]
+        for index, (length, goes_on) in enumerate(answers):
+            if not goes_on:
+                self._lengths.append(length)
+                self._hazards.append(self._hazards[-1] + math.log1p(1 / (len(answers) - index)))
+
+    def guess(self, so_far: int, budget: int | None, quantile: float) -> int:
+        """A length for an answer that has got so far: about that quantile of those that go further."""
+        passed = bisect_right(self._lengths, so_far)
+        index = bisect_left(self._hazards, self._hazards[passed - 1] - CAUTION * math.log1p(-quantile), passed)
+        if index < len(self._lengths):
+            length = self._lengths[index]
+        else:
+            length = max(2 * so_far, 2 * self._longest, UNKNOWN_LENGTH)
+        return length if budget is None else min(length, budget)
