@@ -27,7 +27,9 @@ class Account(Generic[Scheduled]):
 
     # The length of its recent answers.
     usual_length: float
+    # Tokens computed for it: by now, and by the start of the last step.
     served: int = 0
+    served_before: int = 0
     sequences: int = 0
     # Those that hold no blocks, by place.
     queue: list[Scheduled] = field(default_factory=list)
@@ -94,11 +96,14 @@ class Turns(Generic[Scheduled]):
         accounts = self._accounts.values()
         asking = dict.fromkeys([*prefilling, *(account for account in accounts if account.next_in_queue())])
         still = dict.fromkeys(account for account in self._asking if account in asking)
-        # What was served while nobody else asked is no debt.
-        self._level = level = min(a.served for a in still) if still else max((a.served for a in accounts), default=0)
+        if still:
+            # A newcomer goes just ahead of one who has just been served. One who has not goes first, so never starves.
+            self._level = min(account.served - (account.served > account.served_before) for account in still)
+        else:
+            # What was served while nobody else asked is no debt.
+            self._level = max((account.served for account in accounts), default=0)
         for account in accounts:
-            if account.served < level:
-                account.served = level
+            account.served = account.served_before = max(account.served, self._level)
         self._asking = list(still | asking)
         return self._asking
 

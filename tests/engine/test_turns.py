@@ -59,11 +59,11 @@ class Bench:
 
 
 @pytest.mark.parametrize(("count", "prompt", "answer"), [(1000, 128, 1), (1000, 20, 8), (2, 6000, 1)])
-def test_a_backlog_or_a_long_prompt_adds_at_most_a_step_to_anothers_first_token(count, prompt, answer):
+def test_another_callers_first_token_comes_in_the_next_step_despite_a_backlog_or_a_long_prompt(count, prompt, answer):
     bench = Bench()
     bench.backlog(count, "hog", prompt, answer, priority=-100)
     bench.step(5)
-    assert bench.steps_to_first_token(bench.add("other", 32, priority=100)) <= 2
+    assert bench.steps_to_first_token(bench.add("other", 32, priority=100)) == 1
 
 
 def test_a_freed_seat_goes_to_the_caller_whose_turn_it_is():
@@ -134,6 +134,17 @@ def test_a_prompt_that_needs_most_of_the_cache_is_not_starved_by_ever_new_caller
             long = bench.add("long", 60 * BLOCK, 1)
         bench.step()
     assert bench.started.index(long) < 30
+
+
+def test_a_long_prompt_gets_on_though_a_new_caller_could_fill_every_step():
+    bench = Bench()
+    long = bench.add("long", 10 * STEP, 1)
+    for index in range(30):
+        bench.step()
+        bench.add(f"caller {index}", STEP, 1)
+        if len(bench.ends) > 2:
+            bench.remove(list(bench.ends)[1])
+    assert long in bench.started
 
 
 def test_when_blocks_run_out_the_caller_with_most_gives_way():

@@ -52,6 +52,8 @@ class Visit:
 
 
 class _Model:
+    vocabulary_size = 10_000
+
     def choose(self, chunks, tasks):
         self.sampled = sum(chunk.wanted for chunk in chunks)
         return [SamplingResult([0], [False], [], [])] * len(chunks)
@@ -62,8 +64,9 @@ class Traffic:
         self.now, self.rng, self.slowness, self.visits = 0.0, random.Random(seed), slowness, []
         self._arrivals, self._numbers, self._link, self._model = [], itertools.count(1), Link(), _Model()
         self.admission = Admission(Settings(model="", max_wait=max_wait, **settings), self._link, lambda: self.now)
-        self.engine = Engine(None, Scheduler(cache_tokens // BLOCK, STEP_TOKENS, seats, clock=lambda: self.now), 0)
-        self.engine._chooser, self._credit = self._model, _Credit(self.engine)
+        scheduler = Scheduler(cache_tokens // BLOCK, STEP_TOKENS, seats, clock=lambda: self.now)
+        self.engine = Engine(self._model, scheduler, cache_tokens)
+        self._credit = _Credit(self.engine)
         rehearsal = [Step(tokens, self._seconds(tokens, 1), 128) for tokens in (STEP_TOKENS, 1)]
         self._link._deliver([Limits(cache_tokens, BLOCK, STEP_TOKENS, seats), *rehearsal])
 
