@@ -41,6 +41,8 @@ class Run:
     finishes: Counter[str]
     # Each health check's latency; infinite if it failed.
     health: list[float]
+    # The seconds to each answer's first token, from the server's request log.
+    first_tokens: tuple[float, ...] = ()
 
     def count(self, status):
         return len(self.latencies.get(status, ()))
@@ -65,10 +67,11 @@ def percentile(values, share):
     return sorted(values)[math.ceil(share * len(values)) - 1]
 
 
-def run(server, config, *flags, name=None, keep=None):
+def run(server, config, *flags, name=None, keep=None, request_log=None):
     """Run a config, with `flags` over it. ghz's own report is kept in the folder `keep`."""
     name = name or config
     command = [GHZ, "--config", CONFIGS / f"{config}.toml", "--format", "json", *map(str, flags), server.address]
+    logged = len(_first_tokens(request_log))
     before, over = _finishes(server), threading.Event()
     with ThreadPoolExecutor(1) as threads:
         health = threads.submit(_watch_health, server, over)
@@ -88,7 +91,14 @@ def run(server, config, *flags, name=None, keep=None):
     for call in report["details"] or ():
         latencies.setdefault(call["status"], []).append(call["latency"] / 1e9)
     finishes = _finishes(server) - before
-    return Run(name, report["total"] / 1e9, latencies, report["errorDistribution"], finishes, health.result())
+    seconds, first_tokens = report["total"] / 1e9, _first_tokens(request_log)[logged:]
+    return Run(name, seconds, latencies, report["errorDistribution"], finishes, health.result(), first_tokens)
+
+
+def _first_tokens(request_log):
+    lines = map(json.loads, request_log.read_text().splitlines()) if request_log else ()
+    # A call whose deadline came before any token has waited for all its time.
+    return tuple(line["first_token_seconds"] or line["seconds"] for line in lines)
 
 
 def _finishes(server):

@@ -45,3 +45,9 @@ def test_an_answer_cut_by_its_deadline_is_not_goodput():
 def test_slow_refusals_miss_their_target():
     [missed] = judge(replace(GOOD, latencies=GOOD.latencies | {REFUSED: [0.001] * 98 + [0.06] * 2}), peak=2, seconds=6)
     assert missed.startswith("refusals")
+
+
+def test_the_first_token_is_judged_only_against_a_max_wait():
+    run = replace(GOOD, first_tokens=(1.0,) * 98 + (7.6,) * 2)
+    assert list(judge(run, peak=2, seconds=6)) == list(judge(run, peak=2, seconds=6, max_wait=6)) == []
+    assert list(judge(run, peak=2, seconds=6, max_wait=5)) == ["first token: p99 7.6 s, target 7.5 s"]
