@@ -4,7 +4,6 @@ Run it as `PYTHONMALLOC=malloc python -m bench.rules`, on Linux, so that the C l
 """
 
 import argparse
-import ctypes
 import gc
 import inspect
 import json
@@ -19,6 +18,7 @@ from tokenizers import Tokenizer
 
 from service.calls.replay import Replay, catch_up
 from service.calls.weights import rule_bytes
+from service.processes.heap import heap_bytes
 from stopping import Format, Generation, Model, Reason, Reasoning, Repetition, Rules, Steer, Tool, Tools, Vocabulary
 from stopping.request import compile_rules
 from tests.running import SMOL
@@ -28,16 +28,9 @@ LENGTHS = (13_000, 131_000)
 RANDOM = random.Random(0)
 
 
-class Heap(ctypes.Structure):
-    _fields_ = [(f"field{number}", ctypes.c_size_t) for number in range(10)]
-
-
-def heap_bytes():
-    """The `hblkhd` and `uordblks` of mallinfo2. Unlike the resident size, they go down again."""
+def held_bytes():
     gc.collect()
-    read = ctypes.CDLL("libc.so.6").mallinfo2
-    read.restype = Heap
-    return (heap := read()).field4 + heap.field7
+    return heap_bytes()
 
 
 def words(count, length, letters=string.ascii_lowercase):
@@ -98,14 +91,14 @@ def build(model, rules):
     for letter in "ab":
         Generation(model, Rules(format=Format("grammar", f'start: "{letter}"')), [1])
     Generation(model, tools(1, 1), [1])
-    before, began = heap_bytes(), time.process_time()
+    before, began = held_bytes(), time.process_time()
     compiled = pickle.loads(pickled)
     generations = [Generation(model, rules, [1], compiled=compiled) for _ in range(CHOICES)]
     seconds = time.process_time() - began
     for generation in generations:
         wander(generation)
     shared, each = rule_bytes(rules, compiled)
-    return seconds, heap_bytes() - before, shared + CHOICES * each
+    return seconds, held_bytes() - before, shared + CHOICES * each
 
 
 def long_outputs(encode):
@@ -131,9 +124,9 @@ def replay(model, rules, tokens):
     added = words(1000 if len(rules.stop_strings) > 1 else 0, 12)
     steers = tuple((number * len(tokens) // 1000, Steer(add_stop_strings=[word])) for number, word in enumerate(added))
     generation = Generation(model, rules, [1])
-    before, began = heap_bytes(), time.process_time()
+    before, began = held_bytes(), time.process_time()
     catch_up(generation, Replay(tuple(tokens), 0, 0, steers, Reason.CANCELLED))
-    return (time.process_time() - began) / len(tokens) * 1e6, (heap_bytes() - before) / len(tokens)
+    return (time.process_time() - began) / len(tokens) * 1e6, (held_bytes() - before) / len(tokens)
 
 
 def main():

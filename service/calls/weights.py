@@ -42,7 +42,7 @@ def rule_bytes(rules: Rules, compiled: Compiled) -> tuple[int, int]:
     # Of each grammar: its characters, the bytes of its first closing, and whether the choices share it.
     grammars = []
     if format := compiled.format:
-        shared += format.held_bytes
+        shared += format.held_bytes + format.matcher_bytes
         grammars.append((len(format.lark), format.shortest, is_large(format)))
     if tools := compiled.tools:
         shared += _READER + sum(_TOOL + tool.held_bytes for tool in tools)

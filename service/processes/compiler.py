@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import copy
 import sys
+from dataclasses import replace
 from functools import partial
 
 from service.processes.cache import Cache
+from service.processes.heap import heap_bytes
 from service.processes.tool_compiler import ENTRY_BYTES, ToolCompiler
 from service.processes.workers import LIMITS, Workers
 from stopping import Format, InvalidRequest, Rules
 from stopping.errors import invalid
+from stopping.formats.rehearsal import single_bytes
 from stopping.request import Compiled, compile_rules
 
 MOST_CACHED_BYTES = 48 << 20
+MOST_MATCHER_BYTES = 64 << 20
 # Compiled patterns take up to so many times the memory of their pickle.
 _UNPICKLED = 8
 
@@ -37,7 +41,7 @@ class Compiler:
         key = (patterns, format)
         async with self._cache.claiming([key], caller) as known:
             if (result := known.get(key)) is None:
-                async with self._workers.batch([partial(compile_rules, *key)], caller) as batch:
+                async with self._workers.batch([partial(_compile_and_weigh, *key)], caller) as batch:
                     done = await batch.next()
                 field = f"format.{format.kind}" if format else "stopping.stop_patterns"
                 too_costly = f" is too costly to compile ({LIMITS}): simplify it"
@@ -49,3 +53,17 @@ class Compiler:
             # A copy, or the cache would keep every caller's traceback.
             raise copy.copy(result)
         return result
+
+
+def _compile_and_weigh(patterns: tuple[str, ...], format: Format | None) -> Compiled:
+    """In a worker. A caller's own grammar of a few lines can make a matcher of any size, so one is built to see."""
+    compiled = compile_rules(patterns, format)
+    if not compiled.format or compiled.format.format.kind != "grammar":
+        return compiled
+    before = heap_bytes()
+    matcher = single_bytes().matcher(compiled.format.lark)
+    matcher.compute_bitmask()
+    if (size := heap_bytes() - before) > MOST_MATCHER_BYTES:
+        cause = f" needs {size >> 20} MiB to match but the limit is {MOST_MATCHER_BYTES >> 20} MiB"
+        raise invalid("format.grammar", cause, ": shorten its terminals")
+    return compiled._replace(format=replace(compiled.format, matcher_bytes=max(0, size)))

@@ -14,8 +14,8 @@ from stopping.tools.schemas import CompiledTool, compile_tool, loosely
 # For all of one request's tools. Those in the cache count what they once took, so that every turn of a conversation is
 # held to the same schemas, and none goes on with work that an earlier one gave up.
 CPU_SECONDS_IN_ALL = 30
-MOST_BYTES_IN_ALL = 64 << 20
-MOST_CACHED_BYTES = 80 << 20
+MOST_BYTES_IN_ALL = 96 << 20
+MOST_CACHED_BYTES = 112 << 20
 # What an entry in the cache is taken to hold, beside its schema.
 ENTRY_BYTES = 1024
 

@@ -47,6 +47,8 @@ class CompiledFormat:
     shortest: int = field(default=0, compare=False)
     # The memory that all this takes.
     held_bytes: int = field(default=0, compare=False)
+    # The memory of a matcher for it, if somebody has measured that.
+    matcher_bytes: int = field(default=0, compare=False)
 
 
 def compile_format(format: Format) -> CompiledFormat:

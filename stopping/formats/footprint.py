@@ -8,7 +8,7 @@ import sys
 # The allocator's rounding.
 _OVERHEAD = 8
 # What `sys.getsizeof` leaves out of an instance that has attributes.
-_ATTRIBUTES = 160
+_ATTRIBUTES = 288
 _PLAIN = (tuple, list, dict, set, frozenset, str, bytes, int, float)
 
 

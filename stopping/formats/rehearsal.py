@@ -20,13 +20,13 @@ _VISIBLE = range(0x21, 0x7F)
 
 
 @cache
-def _single_bytes() -> FormatVocabulary:
+def single_bytes() -> FormatVocabulary:
     return FormatVocabulary(Vocabulary(bytes((value,)) for value in range(256)))
 
 
 def rehearse(lark: str, outline: Layout | Text | None) -> int:
     """Verify the first plan, then take a seeded walk under the masks. Returns the plan's bytes, or 0 if it has none."""
-    vocabulary = _single_bytes()
+    vocabulary = single_bytes()
     matcher = vocabulary.matcher(lark)
     _check(matcher)
     planner = planner_for(outline, b"")

@@ -8,8 +8,10 @@ import pytest
 import trio
 import trio.testing
 
+from service.calls.weights import rule_bytes
 from service.processes import compiler as module
 from service.processes.compiler import Compiler
+from service.processes.heap import heap_bytes
 from service.processes.workers import MEMORY_BYTES, WORKERS_A_CALLER, Workers
 from stopping import Format, InvalidRequest, Rules
 
@@ -99,3 +101,14 @@ async def test_a_job_that_wants_too_much_memory_is_too_costly_and_the_next_is_do
     async with pool.batch([partial(bytearray, MEMORY_BYTES + (64 << 20)), partial(bytes, 200_000)], "") as batch:
         assert [(await batch.next()).result for _ in range(2)] == [None, bytes(200_000)]
     await pool.aclose()
+
+
+@pytest.mark.skipif(not heap_bytes(), reason="only glibc says what it has handed out")
+async def test_a_short_grammar_with_a_huge_matcher_is_charged_for_it_or_refused(compiler):
+    def doubled(times):
+        terminals = "".join(f"T{number + 1}: T{number} T{number}\n" for number in range(times))
+        return Rules(format=Format("grammar", f'start: T{times}\nT0: "ab"\n{terminals}'))
+
+    assert rule_bytes(doubled(20), await compiler.compile(doubled(20)))[0] > 10 << 20
+    with pytest.raises(InvalidRequest, match=r"format\.grammar (needs \d+ MiB|is too costly)"):
+        await compiler.compile(doubled(23))

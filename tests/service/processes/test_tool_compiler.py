@@ -100,3 +100,11 @@ async def test_128_tools_with_100_kb_of_schemas_are_all_enforced_and_stay_cached
     for _ in range(2):
         assert not any(compiled.warnings for compiled in (await compiler.compile(asked)).tools)
     assert trips == [128]
+
+
+async def test_tools_past_the_limit_on_memory_are_loose_or_refused(compiler, monkeypatch):
+    monkeypatch.setattr("service.processes.tool_compiler.MOST_BYTES_IN_ALL", 1)
+    loose = await compiler.compile(Rules(tools=Tools([Tool("a"), Tool("b")], enforce=True)))
+    assert [bool(tool.enforced) for tool in loose.tools] == [True, False]
+    with pytest.raises(InvalidRequest, match=r"definitions\[1\].* MiB"):
+        await compiler.compile(Rules(tools=Tools([Tool("a", strict=True), Tool("b", strict=True)])))
