@@ -7,18 +7,22 @@ and formats come out as they were, and nothing is taken on trust.
 from __future__ import annotations
 
 import hashlib
+import math
 import struct
+import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 
 from actors.toil import Toil
 from service.threads import stop_if_abandoned
 from stopping import Generation, Progress, Reason, Steer
 from stopping.errors import invalid
 from stopping.interruption import CHECKPOINT
+
+# Seconds. A check costs as much as a plain token does.
+CHECK_EVERY = 0.002
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,10 +46,25 @@ def digest_prompt(prompt: Sequence[int]) -> str:
     return hashlib.sha256(struct.pack(f"<{len(prompt)}I", *prompt)).hexdigest()[:32]
 
 
+class _Checkpoint:
+    """Called before each token."""
+
+    def __init__(self) -> None:
+        self._toil, self._tokens, self._due = Toil(), 0, -math.inf
+
+    def __call__(self) -> None:
+        self._tokens += 1
+        if (now := time.monotonic()) >= self._due:
+            stop_if_abandoned()
+            self._toil.took(self._tokens)
+            self._toil.stop(self._tokens)
+            self._tokens, self._due = 0, now + CHECK_EVERY
+
+
 @contextmanager
 def stoppable() -> Iterator[None]:
     """In this block, a `Generation` that replays a snapshot stops as `catch_up` would."""
-    before = CHECKPOINT.set(partial(_checkpoint, Toil()))
+    before = CHECKPOINT.set(_Checkpoint())
     try:
         yield
     finally:
@@ -58,11 +77,11 @@ def catch_up(generation: Generation, replay: Replay) -> Progress:
     It has no tool calls, since the caller got each one with the token that closed it. It stops if its thread
     is abandoned, and raises `InvalidRequest` for rules that take too long.
     """
-    due, toil = deque(replay.interventions), Toil()
+    due, checkpoint = deque(replay.interventions), _Checkpoint()
     step, is_first, position = generation.advance(()), True, 0
     texts, reasoning_texts = [step.text], [step.reasoning_text]
     while step.finish is None and (due or position < len(replay.tokens)):
-        _checkpoint(toil)
+        checkpoint()
         # As in the first call, where this came before any steer could.
         if step.tokens or is_first:
             generation.forced()
@@ -90,12 +109,6 @@ def catch_up(generation: Generation, replay: Replay) -> Progress:
     if _lacks_text(whole, replay):
         raise invalid("replay.text_length", " or reasoning_length is more than replay.token_ids gave")
     return whole
-
-
-def _checkpoint(toil: Toil) -> None:
-    stop_if_abandoned()
-    toil.took(1)
-    toil.stop()
 
 
 def _intervene(generation: Generation, what: Steer | TimeAllowed | int) -> Progress:

@@ -42,6 +42,7 @@ def test_a_live_generation_is_held_to_the_limits(monkeypatch, limit):
 
 def test_a_replay_is_held_to_the_limit(monkeypatch):
     monkeypatch.setattr(toil, "MOST_SECONDS_A_TOKEN", -1)
+    monkeypatch.setattr("service.calls.replay.CHECK_EVERY", 0)
     model = model_with()
     generation = Generation(model, Rules(format=Format("grammar", 'start: s\ns: s s | "a"')), [9])
     with pytest.raises(InvalidRequest, match="only one way to read"):

@@ -78,7 +78,7 @@ class Clairvoyant(Drafter):
     expected = ()
 
     def draft(self, most):
-        return self.expected[len(self._tokens) :][:most]
+        return self.expected[len(self._bytes) // 4 :][:most]
 
 
 @pytest.fixture(autouse=True)
