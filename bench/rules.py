@@ -18,7 +18,7 @@ from tokenizers import Tokenizer
 
 from service.calls.replay import Replay, catch_up
 from service.calls.weights import rule_bytes
-from service.processes.heap import heap_bytes
+from service.heap import allocated_bytes
 from stopping import Format, Generation, Model, Reason, Reasoning, Repetition, Rules, Steer, Tool, Tools, Vocabulary
 from stopping.request import compile_rules
 from tests.running import SMOL
@@ -30,7 +30,7 @@ RANDOM = random.Random(0)
 
 def held_bytes():
     gc.collect()
-    return heap_bytes()
+    return allocated_bytes()
 
 
 def words(count, length, letters=string.ascii_lowercase):

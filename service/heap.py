@@ -1,4 +1,4 @@
-"""The process's own memory, as the kernel and a container's limit see it."""
+"""The process's own memory, as the kernel and the C library see it."""
 
 from __future__ import annotations
 
@@ -8,6 +8,20 @@ import psutil
 
 _LIBC = ctypes.CDLL(None)
 _M_MMAP_THRESHOLD, _MAPPED_FROM = -3, 1 << 20
+_FIELDS = ("arena", "ordblks", "smblks", "hblks", "hblkhd", "usmblks", "fsmblks", "uordblks", "fordblks", "keepcost")
+
+
+class _Mallinfo(ctypes.Structure):
+    _fields_ = tuple((name, ctypes.c_size_t) for name in _FIELDS)
+
+
+def allocated_bytes() -> int:
+    """The only way to see what llguidance holds. It is 0 with any C library but glibc 2.33 or later."""
+    if (read := getattr(_LIBC, "mallinfo2", None)) is None:
+        return 0
+    read.restype = _Mallinfo
+    heap = read()
+    return int(heap.hblkhd + heap.uordblks)
 
 
 def resident_bytes() -> int:

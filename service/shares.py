@@ -37,10 +37,13 @@ class Shares:
 
 
 class Turns:
-    """So many slots. A free one goes to the waiting caller that has fewest, and among equals they take turns."""
+    """So many slots. A free one goes to the waiting caller that has fewest, and among equals they take turns.
+
+    A slot is never taken back. So if there are more than two, no caller may have them all.
+    """
 
     def __init__(self, slots: int) -> None:
-        self._slots = Shares(slots)
+        self._slots, self._most_a_caller = Shares(slots), slots - 1 if slots > 2 else slots
         # The caller that has waited longest for a turn comes first.
         self._waiting: dict[str, OrderedDict[trio.Event, None]] = {}
 
@@ -63,8 +66,10 @@ class Turns:
                     del self._waiting[caller]
 
     def _give_out(self) -> None:
-        if self._waiting and self._slots.total < self._slots.limit:
+        while self._waiting and self._slots.total < self._slots.limit:
             caller = min(self._waiting, key=self._slots.held_by)
+            if self._slots.held_by(caller) >= self._most_a_caller:
+                return
             queue = self._waiting.pop(caller)
             queue.popitem(last=False)[0].set()
             self._slots.add(caller, 1)

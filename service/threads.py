@@ -15,9 +15,10 @@ Result = TypeVar("Result")
 
 # For work on up to this many bytes, a trip to a thread would cost more than it saves.
 LIGHT_BYTES = 1024
+SMALL_BYTES = 32 << 10
 # The most bytes that a job of each lane reads, and the lane's threads. A job needs many times its input in memory, so
 # large ones go one at a time, and hold up no small ones.
-LANES = ((32 << 10, 8), (512 << 10, 2), (math.inf, 1))
+LANES = ((SMALL_BYTES, 8), (512 << 10, 2), (math.inf, 1))
 
 
 class Threads:

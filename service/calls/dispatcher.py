@@ -21,7 +21,7 @@ from service.calls.call import Call
 from service.calls.counting import Counted, count_tokens
 from service.calls.group import CallGroup, Prompt, work_for
 from service.calls.memory import Memory
-from service.calls.replay import catch_up
+from service.calls.replay import catch_up, stoppable
 from service.calls.validation import Request, later_choice, read_request
 from service.calls.weights import rule_bytes
 from service.errors import CallError, Status, log_fault
@@ -29,7 +29,7 @@ from service.model.loaded import LoadedModel
 from service.network.callers import Caller
 from service.processes.compiler import Compiler
 from service.telemetry.records import Records
-from service.threads import Threads
+from service.threads import SMALL_BYTES, Threads
 from stopline.v1 import generation_pb2 as pb
 from stopping import Generation, InvalidRequest, Progress, Reason
 from stopping.errors import Field, Phrase
@@ -170,7 +170,9 @@ class Dispatcher:
             compiled = await self._compile(call, request)
             call.hold(footprint.choice_bytes(request), "the prompt of each choice")
             begin = partial(_begin, request, tokens, loaded, compiled)
-            generation, replayed, drafter = await self.threads.run(group.caller.name, call.prompt.work, begin)
+            # Its memory is counted already, and a long replay must not hold up the few threads for large inputs.
+            size = min(call.prompt.work, SMALL_BYTES)
+            generation, replayed, drafter = await self.threads.run(group.caller.name, size, begin)
         call.begin(request, generation, loaded.fingerprint, replayed, lambda: self._admission.dequeue(call))
         if call.over:
             return
@@ -203,7 +205,7 @@ class Dispatcher:
     async def _compile(self, call: Call, request: Request) -> Compiled:
         group = call.group
         if group.compiled is None:
-            compiled = await self._compiler.compile(request.rules)
+            compiled = await self._compiler.compile(request.rules, group.caller.name)
             shared, group.rule_bytes = rule_bytes(request.rules, compiled)
             group.hold.grow(shared, "the stops, format and tools")
             group.compiled = compiled
@@ -214,7 +216,8 @@ class Dispatcher:
 def _begin(
     request: Request, tokens: tuple[int, ...], loaded: LoadedModel, compiled: Compiled
 ) -> tuple[Generation, Progress | None, Drafter | None]:
-    generation = Generation(loaded.model, request.rules, request.prompt, resume=request.resume, compiled=compiled)
+    with stoppable():
+        generation = Generation(loaded.model, request.rules, request.prompt, resume=request.resume, compiled=compiled)
     replayed = catch_up(generation, request.replay) if request.replay else None
     return generation, replayed, Drafter(tokens) if loaded.speculates and not request.rules.format else None
 

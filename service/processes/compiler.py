@@ -7,8 +7,8 @@ import sys
 from dataclasses import replace
 from functools import partial
 
+from service.heap import allocated_bytes
 from service.processes.cache import Cache
-from service.processes.heap import heap_bytes
 from service.processes.tool_compiler import ENTRY_BYTES, ToolCompiler
 from service.processes.workers import LIMITS, Workers
 from stopping import Format, InvalidRequest, Rules
@@ -60,10 +60,10 @@ def _compile_and_weigh(patterns: tuple[str, ...], format: Format | None) -> Comp
     compiled = compile_rules(patterns, format)
     if not compiled.format or compiled.format.format.kind != "grammar":
         return compiled
-    before = heap_bytes()
+    before = allocated_bytes()
     matcher = single_bytes().matcher(compiled.format.lark)
     matcher.compute_bitmask()
-    if (size := heap_bytes() - before) > MOST_MATCHER_BYTES:
+    if (size := allocated_bytes() - before) > MOST_MATCHER_BYTES:
         cause = f" needs {size >> 20} MiB to match but the limit is {MOST_MATCHER_BYTES >> 20} MiB"
         raise invalid("format.grammar", cause, ": shorten its terminals")
     return compiled._replace(format=replace(compiled.format, matcher_bytes=max(0, size)))

@@ -19,7 +19,6 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
-from weakref import WeakValueDictionary
 
 import trio
 
@@ -27,8 +26,6 @@ from service.shares import Turns
 from stopping import InvalidRequest
 
 WORKERS = 4
-# A job is never taken from its worker, so one is kept free of whichever caller has the others.
-WORKERS_A_CALLER = WORKERS - 1
 # What a worker may take beyond the memory that it starts with.
 MEMORY_BYTES = 256 << 20
 # For one job.
@@ -52,7 +49,6 @@ class Workers:
     def __init__(self) -> None:
         self._idle: list[trio.Process] = []
         self._turns = Turns(WORKERS)
-        self._shares: WeakValueDictionary[str, trio.Semaphore] = WeakValueDictionary()
 
     @asynccontextmanager
     async def batch(self, jobs: Iterable[Callable[[], Result]], caller: str) -> AsyncIterator[Batch[Result]]:
@@ -66,11 +62,6 @@ class Workers:
     async def aclose(self) -> None:
         while self._idle:
             await _end(self._idle.pop())
-
-    @asynccontextmanager
-    async def _slot(self, caller: str) -> AsyncIterator[None]:
-        async with self._shares.setdefault(caller, trio.Semaphore(WORKERS_A_CALLER)), self._turns.taken(caller):
-            yield
 
     async def _take(self) -> trio.Process:
         self._idle = [worker for worker in self._idle if worker.poll() is None]
@@ -94,7 +85,7 @@ class Batch(Generic[Result]):
 
     async def next(self) -> Done[Result]:
         if is_new := self._worker is None:
-            await self._slot.enter_async_context(self._workers._slot(self._caller))
+            await self._slot.enter_async_context(self._workers._turns.taken(self._caller))
         self._worker = worker = self._worker or await self._workers._take()
         assert worker.stdio
         with trio.fail_after(WALL_SECONDS):

@@ -35,6 +35,22 @@ async def test_a_free_slot_goes_round_the_callers_and_a_cancelled_wait_takes_non
     assert "".join(order) == "ababa"
 
 
+async def test_a_caller_leaves_one_of_several_slots_to_the_others():
+    turns, inside = Turns(3), []
+
+    async def stay(caller):
+        async with turns.taken(caller):
+            inside.append(caller)
+            await trio.sleep_forever()
+
+    async with trio.open_nursery() as nursery:
+        for caller in "aaaab":
+            nursery.start_soon(stay, caller)
+            await trio.testing.wait_all_tasks_blocked()
+        assert "".join(inside) == "aab"
+        nursery.cancel_scope.cancel()
+
+
 async def test_large_work_goes_one_at_a_time_holds_up_no_small_work_and_stops_when_its_caller_leaves():
     threads, begun, stopped, running = Threads(), [], [], threading.Event()
 

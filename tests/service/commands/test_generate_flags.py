@@ -78,7 +78,7 @@ def test_every_option_in_the_proto_has_a_flag_of_its_own():
     messages = (pb.Sampling, pb.Stopping, pb.Reasoning, pb.Format)
     wanted = [destination(field) for message in messages for field in message.DESCRIPTOR.fields]
     # --reasoning asks for the message itself. Any other flag without a field would be accepted and ignored.
-    assert sorted([*wanted, "reasoning"]) == sorted(vars(parser.parse_args([])))
+    assert sorted([*wanted, "reasoning", "priority"]) == sorted(vars(parser.parse_args([])))
 
 
 @pytest.mark.parametrize("flags", MISTAKES, ids=ascii)

@@ -9,10 +9,10 @@ import trio
 import trio.testing
 
 from service.calls.weights import rule_bytes
+from service.heap import allocated_bytes
 from service.processes import compiler as module
 from service.processes.compiler import Compiler
-from service.processes.heap import heap_bytes
-from service.processes.workers import MEMORY_BYTES, WORKERS_A_CALLER, Workers
+from service.processes.workers import MEMORY_BYTES, WORKERS, Workers
 from stopping import Format, InvalidRequest, Rules
 
 DIGITS = Rules(stop_patterns=("[0-9]+;",))
@@ -86,7 +86,7 @@ async def test_one_callers_slow_schemas_hold_up_no_other_even_for_the_same_one(c
     async with trio.open_nursery() as nursery:
         for rules in [DIGITS, *(Rules(stop_patterns=(f"a{number}",)) for number in range(8))]:
             nursery.start_soon(compiler.compile, rules, "greedy")
-        while len(workers) < WORKERS_A_CALLER:  # noqa: ASYNC110
+        while len(workers) < WORKERS - 1:  # noqa: ASYNC110
             await trio.sleep(0.01)
         await trio.testing.wait_all_tasks_blocked(0.1)
         workers.signal = None
@@ -103,7 +103,7 @@ async def test_a_job_that_wants_too_much_memory_is_too_costly_and_the_next_is_do
     await pool.aclose()
 
 
-@pytest.mark.skipif(not heap_bytes(), reason="only glibc says what it has handed out")
+@pytest.mark.skipif(not allocated_bytes(), reason="only glibc says what it has handed out")
 async def test_a_short_grammar_with_a_huge_matcher_is_charged_for_it_or_refused(compiler):
     def doubled(times):
         terminals = "".join(f"T{number + 1}: T{number} T{number}\n" for number in range(times))
