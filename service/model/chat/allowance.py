@@ -60,8 +60,11 @@ def check_time() -> None:
 
 
 def timed(items: Iterable[Item]) -> Iterator[Item]:
+    allowance = _current.get()
     for item in items:
-        check_time()
+        # The inner loops of a template come here millions of times.
+        if time.monotonic() >= allowance.next_check:
+            check_time()
         yield item
 
 

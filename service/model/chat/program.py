@@ -80,6 +80,7 @@ class Program:
         environment.globals["namespace"] = _Namespace
         try:
             tree = _with_timed_loops(environment.parse(source))
+            tree.set_environment(environment)
             self._template = environment.from_string(tree, {"tools": None, "documents": None, **defaults})
             named = jinja2.meta.find_undeclared_variables(environment.parse(source))
         except jinja2.TemplateSyntaxError as error:
@@ -105,7 +106,7 @@ def _with_timed_loops(tree: jinja2.nodes.Template) -> jinja2.nodes.Template:
     for loop in list(tree.find_all(jinja2.nodes.For)):
         timer = jinja2.nodes.EnvironmentAttribute("timed")
         loop.iter = jinja2.nodes.Call(timer, [loop.iter], [], None, None, lineno=loop.lineno)
-    return tree.set_environment(tree.environment)
+    return tree
 
 
 class _Timed:
@@ -128,6 +129,9 @@ class _Namespace(jinja2.utils.Namespace):
         if isinstance(value, str):
             check_size(len(value))
         super().__setitem__(name, value)
+
+
+_PLAIN_STATE = (_Namespace, jinja2.runtime.LoopContext)
 
 
 class _OwnList(list[Any]):
@@ -153,11 +157,16 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         # Most of a template's time goes here, where Jinja would first fail to find an attribute of that name.
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) in _PLAIN_STATE and not attribute.startswith("_"):
+            value = getattr(obj, attribute, None)
+            # What is callable may be a string's `format`, which the sandbox replaces.
+            if value is not None and not callable(value):
+                return value
         return super().getattr(obj, attribute)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         # Jinja would come to the same answer, after comparing the type with a dozen others.
-        if type(obj) in (str, _Namespace, jinja2.runtime.LoopContext):
+        if type(obj) in (str, *_PLAIN_STATE):
             return not attr.startswith("_")
         return (isinstance(obj, _OwnList) and attr in ("append", "pop")) or super().is_safe_attribute(obj, attr, value)
 

@@ -4,10 +4,12 @@ import random
 from functools import cache
 
 import pytest
-from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from service.model import windows
+from service.model.chat import ChatEncoder, ChatOptions, ChatTemplate
 from service.model.windows import NoJoint, TooManyTokens, WindowedTokenizer
+from stopping import Vocabulary
 
 LLAMA3 = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 # Words end before a capital, as in gpt-oss, and digits are grouped from the right, as in Command A.
@@ -161,3 +163,20 @@ def test_a_word_that_cannot_be_read_in_parts_is_refused_at_the_widest_window(mon
         with pytest.raises(NoJoint):
             windowed(watched).encode(text)
     assert max(watched.lengths) < 9000
+
+
+@pytest.mark.parametrize("normalized", [False, True], ids=["found anywhere", "found after a space"])
+@pytest.mark.parametrize("name", ["llama2", "llama3", "t5"])
+def test_a_chat_has_the_same_ids_in_windows(name, normalized):
+    tokenizer = Tokenizer.from_str(tokenizer_of(name).to_str())
+    tokenizer.decoder = decoders.ByteLevel() if name == "llama3" else decoders.Metaspace()
+    tokenizer.add_special_tokens([AddedToken("<end>", normalized=normalized, special=True)])
+    template = ChatTemplate("{% for m in messages %}<right>{{ m.content }}<end>{% endfor %}", {})
+    encoder = ChatEncoder(template, tokenizer, Vocabulary.from_tokenizer(tokenizer))
+    turns = [("user", f"a{sample(seed, 2, 400)}{' ' * (seed % 2)}") for seed in range(20)]
+    whole = encoder.encode(turns)
+    encoder.windows = windowed(watched := Watched(encoder.windows._tokenizer))
+    assert encoder.encode(turns) == whole
+    assert len(watched.lengths) > 5
+    # An alias that is taken for text is no reason to refuse a chat that fits.
+    assert encoder.tokenize(encoder.write(turns, ChatOptions()), most=len(whole)) == whole
