@@ -1,0 +1,107 @@
+"""Requests as bytes, made before anything is measured, and sent over HTTP or gRPC."""
+
+import asyncio
+import json
+from contextlib import suppress
+from typing import NamedTuple
+
+import grpc
+
+from service.calls.validation import MAX_STEERS_A_SECOND
+from service.grpc.methods import SERVICE
+from stopline.v1 import generation_pb2 as pb
+
+PATIENCE = 600
+KEPT_BYTES = 1024
+_REFUSALS = ("400", "404", "413", "431", "INVALID_ARGUMENT")
+_FULL = ("429", "RESOURCE_EXHAUSTED")
+
+
+class Request(NamedTuple):
+    route: str
+    data: bytes
+    headers: dict
+    steers: tuple = ()
+
+    def by(self, caller):
+        return self._replace(headers=self.headers | {"stopline-caller": caller})
+
+
+class Outcome(NamedTuple):
+    status: str
+    words: str = ""
+
+    @property
+    def kind(self):
+        """Served, refused for what it is, turned away for now, or failed."""
+        if self.status in ("200", "OK"):
+            return "served"
+        if self.status in _FULL:
+            # gRPC gives this status for a message that is too large, and we do for too many steers.
+            return "turned away" if "the server is full" in self.words else "refused"
+        return "refused" if self.status in _REFUSALS else "failed"
+
+
+def encode(route, body):
+    body = dict(body)
+    headers, steers = body.pop("headers", {}), body.pop("steers", ())
+    if route.startswith("/"):
+        return Request(route, json.dumps(body, separators=(",", ":"), ensure_ascii=False).encode(), headers)
+    # The three methods' first messages are alike on the wire.
+    later = tuple(pb.GenerateRequest(steer=steer).SerializeToString() for steer in steers)
+    return Request(route, pb.GenerateRequest(start=body).SerializeToString(), headers, later)
+
+
+def open_channel(server):
+    return grpc.aio.insecure_channel(server.address, [("grpc.max_receive_message_length", -1)])
+
+
+async def send(server, channel, request):
+    if request.route.startswith("/"):
+        return await asyncio.wait_for(_post(server.http_port, request), PATIENCE)
+    call = channel.stream_stream(f"/{SERVICE}/{request.route}")(
+        timeout=PATIENCE, metadata=tuple(request.headers.items())
+    )
+    writing = asyncio.create_task(_write(call, request))
+    try:
+        with suppress(grpc.RpcError):
+            async for _ in call:
+                pass
+        return Outcome((await call.code()).name, await call.details())
+    finally:
+        call.cancel()
+        writing.cancel()
+
+
+async def _write(call, request):
+    # If the call has ended, its status says how.
+    with suppress(grpc.RpcError, asyncio.InvalidStateError):
+        await call.write(request.data)
+        for steer in request.steers:
+            await asyncio.sleep(1.5 / MAX_STEERS_A_SECOND)
+            await call.write(steer)
+        if request.steers:
+            await call.write(pb.GenerateRequest(cancel={}).SerializeToString())
+        await call.done_writing()
+
+
+async def _post(port, request):
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    headers = {"host": "sweep", "connection": "close", "content-length": len(request.data)} | request.headers
+    lines = [f"POST {request.route} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items()), "", ""]
+    head = tail = b""
+    try:
+        writer.writelines(["\r\n".join(lines).encode(), request.data])
+        with suppress(ConnectionError):
+            while part := await reader.read(1 << 20):
+                head, tail = head + part[: KEPT_BYTES - len(head)], (tail + part[-KEPT_BYTES:])[-KEPT_BYTES:]
+    finally:
+        writer.transport.abort()
+    status = head[9:12].decode() or "dropped"
+    if status == "200" and b'data: {"error"' in tail:
+        return Outcome(
+            "429" if b"rate_limit_error" in tail else "400" if b"invalid_request" in tail else "500", tail.decode()
+        )
+    return Outcome(
+        status, "" if status == "200" else head.partition(b"\r\n\r\n")[2].decode(errors="replace") or head.decode()
+    )
