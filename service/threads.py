@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
@@ -34,7 +35,19 @@ class Threads:
             await trio.lowlevel.checkpoint_if_cancelled()
             return work()
         async with next(turns for most, turns in self._lanes if size <= most).taken(caller):
-            return await trio.to_thread.run_sync(work)
+            return await trio.to_thread.run_sync(_leaving_nothing, work)
+
+
+def _leaving_nothing(work: Callable[[], Result]) -> Result:
+    """An error's frames would hold all that the work had built, uncounted, for as long as anything holds the error."""
+    try:
+        return work()
+    except BaseException as error:
+        cause: BaseException | None = error
+        while cause:
+            traceback.clear_frames(cause.__traceback__)
+            cause = cause.__context__
+        raise
 
 
 def stop_if_abandoned() -> None:

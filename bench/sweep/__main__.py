@@ -6,6 +6,7 @@ Each line has the most that a case cost the front end: growth in memory, CPU tim
 import argparse
 import logging
 import re
+import signal
 import sys
 import tempfile
 import time
@@ -43,7 +44,7 @@ def sweep(subject, cases, flags):
             latest = judging.run_case(subject, case)
             if not (faults := list(judging.faults_of(case, latest))):
                 break
-        notes = [f"\n       {figures(run.cost)}  {run.label}: {str(run.cost.result)[:230]}" for run in latest]
+        notes = [f"\n       {figures(run.cost)}  {run.label}: {' '.join(run.cost.result or ())[:200]}" for run in latest]
         failed += report(case.name, [run.cost for run in latest], faults, "".join(notes) * flags.verbose)
         runs += [(f"{case.name}, {run.label}", run) for run in latest]
     for unit, figure in (
@@ -76,6 +77,8 @@ def main():
     parser.add_argument("--verbose", action="store_true", help="print each request's cost and outcome")
     parser.add_argument("--tries", type=int, default=2, help="how often a case may run before it has failed")
     parser.add_argument("--cap", type=int, default=1536, metavar="MB", help="the front end is killed past this size")
+    # So that the server is stopped too.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     flags, began = parser.parse_args(), time.monotonic()
     with tempfile.TemporaryDirectory() as name, closing(Subject(folder := Path(name), flags.cap)) as subject:
         fingerprint = "" if flags.list else subject.server("text").stub.Describe(pb.DescribeRequest()).fingerprint

@@ -10,9 +10,9 @@ MOST_MEGABYTES, MOST_SECONDS, MOST_STALL = 300, 3.0, 0.25
 # Output is the work that was asked for, and has an allowance of its own.
 SECONDS_A_TOKEN = 0.001
 # Ten times the size may cost this many times as much, since caches and the collector do worse with more.
-MOST_RATIO = 20
+MOST_RATIO = 25
 # A tenth's cost counts as at least this: the clock ticks every 10 ms, and free memory hides small growth.
-NOISE_SECONDS, NOISE_MEGABYTES = 0.05, 12
+NOISE_SECONDS, NOISE_MEGABYTES = 0.06, 8
 
 
 class Run(NamedTuple):

@@ -51,7 +51,7 @@ class Subject:
         self._model = None
 
     def server(self, model):
-        if model == self._model and self._is_alive() and self._megabytes() < self._fresh + MOST_KEPT_MB:
+        if model == self._model and self._is_alive() and (self._is_fresh() or self._is_fresh(collected=True)):
             return self._server
         self.close()
         if not (folder := self._folder / model).exists():
@@ -59,8 +59,7 @@ class Subject:
         self._server = self._stack.enter_context(serving(folder, *_FLAGS))
         self._model, self._front, self._log_read = model, psutil.Process(self._server.process.pid), 0
         # What the first requests load stays loaded, and is no cost of theirs.
-        warm = encode("/v1/completions", {"prompt": "hi", "max_tokens": 1})
-        asyncio.run(self._run(lambda send: send(warm)))
+        self._send_small()
         self._fresh = self._megabytes()
         return self._server
 
@@ -92,6 +91,16 @@ class Subject:
         if cost.faults:
             self.close()
         return cost
+
+    def _is_fresh(self, collected=False):
+        # The server collects its garbage when the next request comes.
+        if collected:
+            self._send_small()
+        return self._megabytes() < self._fresh + MOST_KEPT_MB
+
+    def _send_small(self):
+        request = encode("/v1/completions", {"prompt": "hi", "max_tokens": 1})
+        asyncio.run(self._run(lambda send: send(request)))
 
     async def _run(self, load):
         async with open_channel(self._server) as channel:
