@@ -44,7 +44,9 @@ def sweep(subject, cases, flags):
             latest = judging.run_case(subject, case)
             if not (faults := list(judging.faults_of(case, latest))):
                 break
-        notes = [f"\n       {figures(run.cost)}  {run.label}: {' '.join(run.cost.result or ())[:200]}" for run in latest]
+        notes = [
+            f"\n       {figures(run.cost)}  {run.label}: {' '.join(run.cost.result or ())[:200]!r}" for run in latest
+        ]
         failed += report(case.name, [run.cost for run in latest], faults, "".join(notes) * flags.verbose)
         runs += [(f"{case.name}, {run.label}", run) for run in latest]
     for unit, figure in (

@@ -74,5 +74,5 @@ def _unexpected(case, run):
     names = [case.limit.blames] if case.limit.blames else [str(key) for key in keys_of(case.field.path) if key]
     if outcome.kind not in allowed:
         yield f"{outcome.kind}, with {outcome.status} {outcome.words[:300]}"
-    elif run.label == "past" and not any(name in outcome.words for name in names):
+    elif run.label == "past" and not any(name in " ".join(outcome) for name in names):
         yield f"the refusal does not name {names[-1]}: {outcome.words[:300]}"

@@ -111,7 +111,7 @@ def _token(fingerprint, size, given, part, make=int):
 
 def _bodies():
     ignored = partial(Limit, "/v1/(completions|messages) metadata", blames="body", past=1.01)
-    header = partial(Limit, blames="header")
+    header = partial(Limit, blames="431")
     return [
         Limit(HTTP + "model", "bytes", BYTES, wide, 1.01, may_be_refused=True, blames="body"),
         Limit(GRPC + "cache_salt", "bytes", BYTES, wide, 1.01, may_be_refused=True, blames="larger than max"),

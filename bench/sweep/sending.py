@@ -12,7 +12,8 @@ from service.grpc.methods import SERVICE
 from stopline.v1 import generation_pb2 as pb
 
 PATIENCE = 600
-KEPT_BYTES = 1024
+# Of each end of a reply.
+KEPT_BYTES = 1 << 16
 _REFUSALS = ("400", "404", "413", "431", "INVALID_ARGUMENT")
 _FULL = ("429", "RESOURCE_EXHAUSTED")
 
@@ -97,11 +98,8 @@ async def _post(port, request):
                 head, tail = head + part[: KEPT_BYTES - len(head)], (tail + part[-KEPT_BYTES:])[-KEPT_BYTES:]
     finally:
         writer.transport.abort()
-    status = head[9:12].decode() or "dropped"
-    if status == "200" and b'data: {"error"' in tail:
-        return Outcome(
-            "429" if b"rate_limit_error" in tail else "400" if b"invalid_request" in tail else "500", tail.decode()
-        )
-    return Outcome(
-        status, "" if status == "200" else head.partition(b"\r\n\r\n")[2].decode(errors="replace") or head.decode()
-    )
+    status, body = head[9:12].decode() or "dropped", head.partition(b"\r\n\r\n")[2]
+    # A stream that fails has already sent its status.
+    if status == "200" and (error := tail.partition(b'data: {"error"')[2]):
+        status, body = "429" if b"rate_limit" in error else "400" if b"invalid_request" in error else "500", error
+    return Outcome(status, body.decode(errors="replace"))

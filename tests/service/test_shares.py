@@ -1,5 +1,7 @@
 import threading
+import weakref
 
+import pytest
 import trio
 import trio.testing
 
@@ -69,3 +71,22 @@ async def test_large_work_goes_one_at_a_time_holds_up_no_small_work_and_stops_wh
         assert await threads.run("a", LANES[0][0], running.wait)
         nursery.cancel_scope.cancel()
     assert begun == stopped == [True]
+
+
+async def test_work_that_fails_in_a_thread_holds_nothing_through_its_error():
+    built = []
+
+    def parse():
+        value = {"large"}
+        built.append(weakref.ref(value))
+        raise ValueError
+
+    def work():
+        try:
+            parse()
+        except ValueError:
+            raise LookupError from None
+
+    with pytest.raises(LookupError) as caught:
+        await Threads().run("a", 1 << 20, work)
+    assert (caught.type, built[0]()) == (LookupError, None)
