@@ -1,9 +1,10 @@
-"""Parsing a caller's JSON. Three bytes of `[],` become seventy in memory, so the values are counted first."""
+"""A caller's JSON, in and out. Three bytes of `[],` become seventy in memory, so the values are counted first."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from service.threads import stop_if_abandoned
@@ -11,6 +12,7 @@ from service.threads import stop_if_abandoned
 # Strings, lists and objects; and values of any kind, most of which are then token ids.
 MAX_PARTS, MAX_VALUES = 500_000, 2_500_000
 _SLICE = 1 << 17
+_ITEMS_AT_ONCE = 64
 
 
 class TooManyValues(ValueError):
@@ -30,6 +32,28 @@ def parse_json(text: str, parse_constant: Callable[[str], Any] | None = None) ->
         parse_float=lambda digits: float(digits),
         object_hook=lambda fields: fields,
     )
+
+
+def write_json(value: object) -> str:
+    """As `json.dumps` without `ensure_ascii`, but other threads get their turns."""
+    return json.dumps(_Deferred(value), ensure_ascii=False, check_circular=False, default=_Deferred.opened)
+
+
+@dataclass(slots=True)
+class _Deferred:
+    """The encoder too lets go of the GIL only in a Python function, and it calls one for a value of an unknown type."""
+
+    value: object
+
+    def opened(self) -> object:
+        if isinstance(self.value, dict):
+            return dict(zip(self.value, _deferring(self.value.values()), strict=True))
+        return list(_deferring(self.value)) if isinstance(self.value, list) else self.value
+
+
+def _deferring(items: Iterable[object]) -> Iterator[object]:
+    for at, item in enumerate(items, start=1):
+        yield item if at % _ITEMS_AT_ONCE and not isinstance(item, (list, dict)) else _Deferred(item)
 
 
 def _count_values(text: str) -> None:

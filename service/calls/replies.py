@@ -22,6 +22,7 @@ from stopping.regex.limits import MAX_PATTERNS
 from stopping.tools.definitions import MAX_TOOLS
 
 _ROWS_AT_ONCE, _TOKENS_AT_ONCE = 256, 1 << 15
+_DELIMITED = 2
 
 
 def add_logprobs(
@@ -33,11 +34,24 @@ def add_logprobs(
             add(token_id=other, logprob=logprob)
 
 
-def add_prompt_logprobs(delta: pb.Delta, prompt: Sequence[int], rows: Sequence[bytes]) -> None:
+def write_prompt_logprobs(prompt: Sequence[int], rows: Sequence[bytes]) -> list[bytes]:
+    """Pieces of a serialized `Delta`. As one message they would take six times the room, and hold the GIL."""
+    pieces = []
     for at in range(0, len(rows), _ROWS_AT_ONCE):
         stop_if_abandoned()
-        end = at + _ROWS_AT_ONCE
+        delta, end = pb.Delta(), at + _ROWS_AT_ONCE
         add_logprobs(delta.prompt_logprobs, prompt[at + 1 : end + 1], map(Score.unpack, rows[at:end]))
+        pieces.append(delta.SerializeToString())
+    return pieces
+
+
+def write_field(number: int, pieces: Sequence[bytes]) -> bytes:
+    """A field with a number below 16, whose value is the message that these pieces make up."""
+    head, size = bytearray([number << 3 | _DELIMITED]), sum(map(len, pieces))
+    while size > 0x7F:
+        head.append(size & 0x7F | 0x80)
+        size >>= 7
+    return b"".join((head, bytes([size]), *pieces))
 
 
 def write_steer(steer: Steer) -> pb.Steer:

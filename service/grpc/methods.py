@@ -16,7 +16,7 @@ from service.calls.call import Call
 from service.calls.dispatcher import Dispatcher
 from service.calls.group import CallGroup
 from service.calls.memory import HELD_A_MESSAGE_BYTE, Hold
-from service.calls.replies import add_prompt_logprobs, describe, write_tokens
+from service.calls.replies import describe, write_field, write_prompt_logprobs, write_tokens
 from service.calls.validation import MAX_STEER_BYTES, MAX_STEERS, MAX_STEERS_A_SECOND, read_steer
 from service.calls.writers import Writers
 from service.errors import CallError, Status, log_fault
@@ -161,8 +161,8 @@ class GenerationService:
             call.drop()
         if call.error:
             raise call.error
-        output = await self._take_delta(call) or pb.Delta()
-        reply = pb.CompleteResponse(started=call.started, output=output, finish=call.finish).SerializeToString()
+        output = write_field(pb.CompleteResponse.OUTPUT_FIELD_NUMBER, await self._take_delta(call))
+        reply = output + pb.CompleteResponse(started=call.started, finish=call.finish).SerializeToString()
         self._cut_off_if_unread(context)
         return reply
 
@@ -184,13 +184,14 @@ class GenerationService:
             timer = handler.get_loop().call_later(self._settings.stall_timeout + LINGER, handler.cancel)
             _when_done(context, timer.cancel)
 
-    async def _take_delta(self, call: Call) -> pb.Delta | None:
+    async def _take_delta(self, call: Call) -> list[bytes]:
+        """Serialized, in pieces."""
         delta, scores = call.take_delta(), call.prompt.scores
+        pieces = [] if delta is None else [delta.SerializeToString()]
         if rows := scores.rows:
-            delta, scores.rows = delta or pb.Delta(), ()
-            add = partial(add_prompt_logprobs, delta, call.request.prompt, rows)
-            await self._in_thread(call.group.caller, len(rows) * len(rows[0]), add)
-        return delta
+            scores.rows, write = (), partial(write_prompt_logprobs, call.request.prompt, rows)
+            pieces += await self._in_thread(call.group.caller, len(rows) * len(rows[0]), write)
+        return pieces
 
     async def _send_replies(self, call: Call, news: asyncio.Event, context: Context) -> None:
         announced = False
@@ -201,8 +202,8 @@ class GenerationService:
             if call.started is not None and not announced:
                 announced = True
                 await context.write(pb.GenerateResponse(started=call.started).SerializeToString())
-            if announced and (delta := await self._take_delta(call)) is not None:
-                await context.write(pb.GenerateResponse(delta=delta).SerializeToString())
+            if announced and (pieces := await self._take_delta(call)):
+                await context.write(write_field(pb.GenerateResponse.DELTA_FIELD_NUMBER, pieces))
             if over:
                 break
             await news.wait()

@@ -11,7 +11,7 @@ from google.protobuf.message import Message
 
 from service.calls.validation import length_fault
 from service.http.errors import Refusal, refuse
-from service.json_text import TooManyValues, parse_json
+from service.json_text import TooManyValues, parse_json, write_json
 from stopping.errors import excerpt
 
 Value = TypeVar("Value")
@@ -160,7 +160,7 @@ def check_length(name: str, key: str, values: object) -> None:
 def json_text(name: str, value: object) -> str:
     """A part of the body as text again, for a field of the proto that holds JSON."""
     try:
-        return checked(name, json.dumps(value, ensure_ascii=False), str)
+        return checked(name, write_json(value), str)
     except RecursionError:
         raise refuse(name, "is nested too deeply") from None
 

@@ -80,7 +80,9 @@ def _name(vocabulary: Vocabulary, token: int) -> str:
 
 def _by_name(vocabulary: Vocabulary, scores: Iterable[tuple[int, float]]) -> dict[str, float]:
     """Of two tokens with one spelling, the likelier."""
-    named: dict[str, float] = {}
+    named, texts = dict[str, float](), vocabulary.texts
     for token, logprob in scores:
-        named.setdefault(_name(vocabulary, token), max(logprob, LEAST))
+        # This runs two million times for a long prompt, so it calls no function that it can do without.
+        if (name := texts[token] or _name(vocabulary, token)) not in named:
+            named[name] = logprob if logprob > LEAST else LEAST
     return named
