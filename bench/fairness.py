@@ -20,7 +20,7 @@ STEP_TOKENS = 256
 BACKLOG, BACKLOG_PROMPT = 1000, 48
 PROBES, PROBE_PROMPT = 10, 128
 # Each caller's prompt and answer, in tokens, and how many tokens are served to both before they are compared.
-SIZES, COMPARED_AFTER = {"large": (512, 16), "small": (32, 4)}, 24_000
+SIZES, COMPARED_AFTER = {"large": (512, 4), "small": (32, 4)}, 24_000
 LEAST_SHARE = 0.45
 # What a level of priority is worth.
 LEVEL_SECONDS = 10

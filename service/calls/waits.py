@@ -18,10 +18,13 @@ from service.calls.tickets import Ticket
 # A forecast is used again for so many seconds, unless this share of the calls that it knew have come or gone. So a
 # flood of calls to refuse costs one forecast, and not one each.
 FRESH_SECONDS, MOST_CHANGE = 0.1, 1 / 16
+# Each caller and priority has its own forecast, until those that are fresh have gone through so many calls in all.
+MOST_PLAYED = 2048
 CALLERS_REMEMBERED, CALLS_REMEMBERED, ANSWERS_REMEMBERED, ARRIVALS_REMEMBERED = 1024, 8, 256, 1024
 MOST_LATENESS = 3
 # Its multiples spread evenly between 0 and 1, so calls' guessed lengths have the spread of real ones, with no luck.
 GOLDEN = 0.6180339887
+_NEWCOMER: tuple[str | None, int] = (None, 0)
 
 
 @dataclass(slots=True)
@@ -130,10 +133,13 @@ class Waits:
         if (now := self._clock()) > self._kept_since + FRESH_SECONDS:
             self._kept, self._kept_since = {}, now
         # All callers with nothing here have the same future.
-        key = (standing.caller, standing.priority) if self._is_here(standing.caller) else (None, 0)
+        key = (standing.caller, standing.priority) if self._is_here(standing.caller) else _NEWCOMER
+        calls = len(self._waiting) + len(self._running)
+        if key not in self._kept and len(self._kept) * calls > MOST_PLAYED:
+            key = next((other for other in self._kept if other[0] == key[0]), _NEWCOMER)
+            standing = Standing(key[0] or "", key[1])
         if (kept := self._kept.get(key)) is None or self._changes > kept.good_until:
-            good_until = self._changes + MOST_CHANGE * (len(self._waiting) + len(self._running))
-            kept = self._kept[key] = _Kept(self._play(standing, now), good_until)
+            kept = self._kept[key] = _Kept(self._play(standing, now), self._changes + MOST_CHANGE * calls)
         return kept
 
     def _is_here(self, caller: str) -> bool:

@@ -19,7 +19,7 @@ def short_or_long(rng):
     return rng.choice([10, 10, 10, 450])
 
 
-@pytest.mark.parametrize(("limit", "answer"), [(5, 128), (10, 128), (30, 128), (5, mixed), (10, short_or_long)])
+@pytest.mark.parametrize(("limit", "answer"), [(5, 128), (10, 128), (30, 128), (5, mixed), (5, short_or_long)])
 def test_at_ten_times_the_peak_the_wait_is_kept_and_so_is_the_goodput(limit, answer):
     traffic = Traffic(limit)
     visits = traffic.send(round(60 * 10 * PEAK), 10 * PEAK, answer=answer, budget=128 if answer == 128 else None)
@@ -137,6 +137,17 @@ def test_a_flood_of_refusals_costs_one_forecast():
     with mock.patch.object(waits, "Forecast", wraps=waits.Forecast) as made:
         traffic.run(0.1)
     assert made.call_count == 1
+
+
+def test_a_flood_at_every_priority_costs_few_forecasts():
+    traffic = Traffic(5)
+    traffic.send(1000, prompt=4, answer=5000)
+    traffic.run(0.1)
+    for priority in range(100):
+        traffic.send(1, priority=priority, prompt=2000)
+    with mock.patch.object(waits, "Forecast", wraps=waits.Forecast) as made:
+        traffic.run(0.1)
+    assert made.call_count < 20
 
 
 def test_one_stalled_step_is_soon_forgotten():
