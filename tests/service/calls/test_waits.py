@@ -119,7 +119,7 @@ def test_calls_are_taken_again_as_soon_as_the_load_has_gone():
 
 
 def test_stalled_readers_are_no_reason_to_refuse():
-    traffic = Traffic(5, seats=4)
+    traffic = Traffic(1, seats=4)
     visits = traffic.send(4, answer=5000, budget=5000)
     traffic.run(2)
     for visit in visits:
