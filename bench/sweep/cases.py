@@ -8,7 +8,7 @@ from bench.sweep.fields import Field, keys_of, value_at, with_value
 from bench.sweep.limits import BYTES, COUNTING, Limit, wide
 from bench.sweep.models import CONTEXT
 from service.calls.validation import MAX_MESSAGE_BYTES
-from service.grpc.parsing import FIELDS_A_TOKEN, MAX_FIELDS
+from service.grpc.parsing import FIELDS_A_TOKEN, MAX_FIELDS, MAX_NUMBERS
 from service.http.openai.requests import MAX_CHOICES
 from service.json_text import MAX_PARTS, MAX_VALUES
 
@@ -82,7 +82,7 @@ def _filling(field):
         text = json.dumps(items[-1], separators=(",", ":"))
         parts = text.count('"') // 2 + text.count("{") + text.count("[")
         most = (MAX_PARTS - 200) // parts if parts else MAX_VALUES - 200
-        most = most if is_http else _MOST_FIELDS // (1 + text.count(":")) if parts else BYTES
+        most = most if is_http else _MOST_FIELDS // (1 + text.count(":")) if parts else MAX_NUMBERS - 10
         if field.name != "steers":
             yield filled(
                 "full of items", min(most, BYTES // (len(text) + is_http)), lambda size, _: items + items[-1:] * size

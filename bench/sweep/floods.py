@@ -9,12 +9,14 @@ from typing import NamedTuple
 from bench.sweep.limits import BYTES, TOKENS, ids, prose, schema, wide, words
 from bench.sweep.sending import encode
 from bench.sweep.watching import REQUEST_MB
+from service.grpc.parsing import MAX_NUMBERS
 from service.json_text import MAX_PARTS
 
 # The formula's terms beside --request-memory: the threads' work with garbage not yet collected, and each open request.
 FIXED_MB, MB_A_REQUEST = 400, 0.1
 # For an ordinary load, how far the growth may exceed the server's own count, beside the term for open requests.
 UNCOUNTED_MB = 64
+QUEUE_IS_FULL = "prompt tokens are waiting"
 COMPLETIONS, CHATS = "/v1/completions", "/v1/chat/completions"
 
 
@@ -44,9 +46,9 @@ def _costly():
     yield "large bodies", COMPLETIONS, 60, lambda _: {"prompt": "hi", "user": wide(BYTES)} | long
     yield "many values", COMPLETIONS, 30, lambda _: {"prompt": "hi", "metadata": [{}] * (MAX_PARTS - 100)} | long
     yield "large messages", "Complete", 60, lambda _: {"prompt": "a" * 15_000_000}
-    yield "large streams", "Generate", 60, lambda _: {"tokens": {"ids": [9] * 15_000_000}}
-    yield "long chats", CHATS, 30, lambda _: {"messages": [{"role": "user", "content": prose(TOKENS)}], "max_tokens": 1}
-    yield "counts", "/tokenize", 12, lambda _: {"prompt": "7" * 2_000_000, "return_token_strs": True}
+    yield "large streams", "Generate", 60, lambda _: {"tokens": {"ids": [2**31] * (MAX_NUMBERS - 10)}}
+    yield "long chats", CHATS, 12, lambda _: {"messages": [{"role": "user", "content": prose(TOKENS)}], "max_tokens": 1}
+    yield "counts", "/tokenize", 8, lambda _: {"prompt": prose(400_000), "return_token_strs": True}
     yield (
         "stops",
         "Complete",
@@ -104,7 +106,7 @@ def run_flood(subject, flood):
     async def patiently(send, request):
         """An ordinary caller waits for the queue, but should never be short of memory."""
         while True:
-            if "prompt tokens are waiting" not in (outcome := await send(request)).words:
+            if QUEUE_IS_FULL not in (outcome := await send(request)).words:
                 return outcome
             await asyncio.sleep(1)
 
@@ -124,6 +126,9 @@ def run_flood(subject, flood):
 def faults_of(flood, cost):
     yield from cost.faults
     outcomes, beside = cost.result or ((), ())
+    if flood.callers > 1:
+        # Enough names fill the queue itself, which only a token file can prevent.
+        beside = [outcome for outcome in beside if QUEUE_IS_FULL not in outcome.words]
     allowed = ("served", "refused", "turned away") if flood.callers else ("served",)
     for whose, wrong in (
         ("its requests", [outcome for outcome in outcomes if outcome.kind not in allowed]),

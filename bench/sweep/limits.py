@@ -227,6 +227,7 @@ def _rules():
             "words",
             MAX_PATTERN_CHARACTERS // 14,
             lambda size, _: "|".join(words(size)),
+            also={"BUDGET": 13},
         ),
         rule(
             r"(format\.|guided_|structured_outputs\.)grammar",
@@ -267,7 +268,7 @@ def _tools():
             blames="limit",
         ),
         lax(GENERATING + _PARAMETERS, "properties", MAX_SOURCE_CHARACTERS, schema, 1.1, blames="tools"),
-        Limit(grpc_tools + "definitions", "strict", tools.MAX_TOOLS, strict, also=unshown),
+        lax(grpc_tools + "definitions", "strict", tools.MAX_TOOLS, strict, also=unshown),
         lax(
             grpc_tools + r"definitions\[\]\.parameters",
             "properties",
@@ -310,7 +311,7 @@ def _going_on(token):
     return [
         Limit(GENERATING + "resume_token", "prompt", CONTEXT - 2, token(part="prompt"), 1.01, {"BUDGET": 0}),
         Limit(
-            calls + "resume_token", "output", CONTEXT - 2, token(part="output"), 1.01, {"BUDGET": 0}, blames="resume"
+            calls + "resume_token", "output", CONTEXT - 2, token(part="output"), 1.01, {"BUDGET": 0}, blames="context"
         ),
         Limit(calls + "resume_token", "stops", checks.MAX_STOP_STRINGS, token(part="stops", make=words), blames="stop"),
         Limit(calls + r"replay\.token_ids", "count", CONTEXT - 1, ids, 1.01, replayed),

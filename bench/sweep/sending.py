@@ -60,10 +60,9 @@ def open_channel(server):
 async def send(server, channel, request):
     if request.route.startswith("/"):
         return await asyncio.wait_for(_post(server.http_port, request), PATIENCE)
-    call = channel.stream_stream(f"/{SERVICE}/{request.route}")(
-        timeout=PATIENCE, metadata=tuple(request.headers.items())
-    )
-    writing = asyncio.create_task(_write(call, request))
+    # grpc.aio makes up a status of its own if a call ends during one of its caller's writes.
+    method, given = (channel.stream_stream, _paced(request)) if request.steers else (channel.unary_stream, request.data)
+    call = method(f"/{SERVICE}/{request.route}")(given, timeout=PATIENCE, metadata=tuple(request.headers.items()))
     try:
         with suppress(grpc.RpcError):
             async for _ in call:
@@ -71,19 +70,13 @@ async def send(server, channel, request):
         return Outcome((await call.code()).name, await call.details())
     finally:
         call.cancel()
-        writing.cancel()
 
 
-async def _write(call, request):
-    # If the call has ended, its status says how.
-    with suppress(grpc.RpcError, asyncio.InvalidStateError):
-        await call.write(request.data)
-        for steer in request.steers:
-            await asyncio.sleep(1.5 / MAX_STEERS_A_SECOND)
-            await call.write(steer)
-        if request.steers:
-            await call.write(pb.GenerateRequest(cancel={}).SerializeToString())
-        await call.done_writing()
+async def _paced(request):
+    yield request.data
+    for message in (*request.steers, pb.GenerateRequest(cancel={}).SerializeToString()):
+        await asyncio.sleep(1.5 / MAX_STEERS_A_SECOND)
+        yield message
 
 
 async def _post(port, request):

@@ -58,8 +58,8 @@ class Subject:
             BUILDERS[model](folder)
         self._server = self._stack.enter_context(serving(folder, *_FLAGS))
         self._model, self._front, self._log_read = model, psutil.Process(self._server.process.pid), 0
-        # What the first requests load stays loaded, and is no cost of theirs.
-        self._send_small()
+        # The first format builds tables of the vocabulary, once in the life of a process.
+        self._send_small(guided_regex="a")
         self._fresh = self._megabytes()
         return self._server
 
@@ -98,8 +98,8 @@ class Subject:
             self._send_small()
         return self._megabytes() < self._fresh + MOST_KEPT_MB
 
-    def _send_small(self):
-        request = encode("/v1/completions", {"prompt": "hi", "max_tokens": 1})
+    def _send_small(self, **more):
+        request = encode("/v1/completions", {"prompt": "hi", "max_tokens": 1} | more)
         asyncio.run(self._run(lambda send: send(request)))
 
     async def _run(self, load):

@@ -1,7 +1,7 @@
 import pytest
 
 from service.errors import CallError
-from service.grpc.parsing import MAX_FIELDS, parse
+from service.grpc.parsing import MAX_FIELDS, MAX_NUMBERS, parse
 from stopline.v1 import generation_pb2 as pb
 
 
@@ -20,6 +20,16 @@ def test_too_many_fields_are_refused_by_the_name_of_their_list(start, field):
     with pytest.raises(CallError) as caught:
         parse(pb.CompleteRequest, data)
     assert caught.value.field == field
+
+
+def test_the_numbers_in_packed_lists_are_counted_together():
+    def message(last):
+        lists = (wrapped(2, wrapped(1, b"\x80\x01" * count)) for count in (MAX_NUMBERS - 5, last))
+        return wrapped(1, b"".join(lists))
+
+    assert len(parse(pb.CompleteRequest, message(5)).start.tokens.ids) == MAX_NUMBERS
+    with pytest.raises(CallError, match=rf"^tokens\.ids takes the message past {MAX_NUMBERS} numbers"):
+        parse(pb.CompleteRequest, message(6))
 
 
 def wrapped(number, data):
