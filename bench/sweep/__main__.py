@@ -51,7 +51,7 @@ def sweep(subject, cases, flags):
         runs += [(f"{case.name}, {run.label}", run) for run in latest]
     for unit, figure in (
         ("MB", lambda run: run.cost.megabytes),
-        ("s of CPU beside its output", lambda run: run.own_seconds),
+        ("s of CPU beyond its allowance for tokens", lambda run: run.own_seconds),
         ("s of stall", lambda run: run.cost.stall),
     ):
         for name, run in sorted(runs, key=lambda named: figure(named[1]))[-1:]:

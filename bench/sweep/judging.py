@@ -9,6 +9,8 @@ from bench.sweep.watching import Cost
 MOST_MEGABYTES, MOST_SECONDS, MOST_STALL = 300, 3.0, 0.25
 # Output is the work that was asked for, and has an allowance of its own.
 SECONDS_A_TOKEN = 0.001
+# So has the tokenizer's own work, for a count and for a batch of prompts, which are not bounded by the context.
+SECONDS_A_TOKENIZED = 3e-6
 # Ten times the size may cost this many times as much, since caches and the collector do worse with more.
 MOST_RATIO = 25
 # A tenth's cost counts as at least this: the clock ticks every 10 ms, and free memory hides small growth.
@@ -19,24 +21,25 @@ class Run(NamedTuple):
     # "tenth", "limit", "past", or how it was multiplied.
     label: str
     cost: Cost
+    tokenized: int = 0
 
     @property
     def own_seconds(self):
-        return max(0, self.cost.seconds - SECONDS_A_TOKEN * self.cost.tokens)
+        return max(0, self.cost.seconds - SECONDS_A_TOKEN * self.cost.tokens - SECONDS_A_TOKENIZED * self.tokenized)
 
 
 def run_case(subject, case):
     runs = []
 
-    def run(label, body):
+    def run(label, body, size=0):
         request = encode(case.field.route, body)
-        runs.append(Run(label, subject.measure(case.limit.model, lambda send: send(request))))
-        return body, len(request.data)
+        cost = subject.measure(case.limit.model, lambda send: send(request))
+        runs.append(Run(label, cost, size * case.limit.tokenized))
+        return (body, len(request.data)) if cost.result and cost.result.kind == "served" else None
 
     served = None
     for label, size in (("tenth", max(1, case.limit.most // 10)), ("limit", case.limit.most)):
-        sent = run(label, case.body(size))
-        served = sent if runs[-1].cost.result and runs[-1].cost.result.kind == "served" else served
+        served = run(label, case.body(size), size) or served
     for label, body in case.multiplied(*served) if served else ():
         run(label, body)
     if not case.fills:

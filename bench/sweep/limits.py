@@ -56,6 +56,8 @@ class Limit:
     # What its refusal names, if not the field.
     blames: str = ""
     model: str = "text"
+    # Tokens for each unit of size, where a request may have many contexts' worth of text tokenized.
+    tokenized: int = 0
 
 
 def wide(size, _=None):
@@ -148,12 +150,13 @@ def _inputs():
         ),
         lax(GENERATING + "prompt", "one word", MAX_CHARACTERS, lambda size, _: "-" * size, 1, unread),
         Limit(
-            COUNTING + "(prompt|input|messages\\[\\].content)",
+            r"/tokenize prompt|Tokenize prompt|/v1/messages/count_tokens messages\[\]\.content|.*/input_tokens input",
             "digits",
             counted,
             lambda size, _: "7" * size,
             1.01,
             blames="counting",
+            tokenized=1,
         ),
         Limit(GENERATING + r"tokens\.ids|/v1/completions prompt", "ids", CONTEXT - 1, ids, also=unread),
         Limit(r"Tokenize tokens\.ids", "ids", counted, lambda size, _: [9] * size, 1.01),
@@ -164,19 +167,28 @@ def _inputs():
             lambda size, _: [[300 + at, *ids(8000)] for at in range(size)],
             also=unread,
         ),
-        lax(
+        Limit(
             "/v1/completions prompt",
-            "full prompts",
+            "prompts of text",
             MAX_PROMPTS,
-            lambda size, _: [prose(TOKENS // 5)] * size,
+            lambda size, _: [prose(8000)] * size,
             also=unread,
+            tokenized=8000,
         ),
         Limit(EVERY + messages, "turns", MAX_CHAT_MESSAGES, turns, also=unread),
         lax(EVERY + r".*\.tool_calls", "calls", MAX_CHAT_CALLS, _calls, also=unread, blames="tool calls"),
         lax(EVERY + kwargs, "values", MAX_CHAT_VALUES - 10, _values, 1.01, unread, blames="values"),
         lax(GENERATING + arguments, "values", MAX_CHAT_VALUES - 10, _values, 1.01, unread, blames="values"),
         Limit("/detokenize tokens", "ids", MAX_DETOKENIZED, ids),
-        Limit("/tokenize prompt", "spelled", counted, lambda size, _: "7" * size, 1.01, {"return_token_strs": True}),
+        Limit(
+            "/tokenize prompt",
+            "spelled",
+            counted,
+            lambda size, _: "7" * size,
+            1.01,
+            {"return_token_strs": True},
+            tokenized=1,
+        ),
     ]
 
 
