@@ -13,8 +13,9 @@ from service.model.windows import WINDOW_BYTES, NoJoint, TooManyTokens, Windowed
 USUAL_CONTEXT = 1 << 17
 # Prose has four characters a token. Only runs of spaces or dashes come near this.
 MAX_CHARACTERS = 32 * USUAL_CONTEXT
-# Of a chat's prompt with its marks, and of the CPU time for all its drafts.
-MAX_MARKED_CHARACTERS, MAX_TEMPLATE_SECONDS = 48 * USUAL_CONTEXT, 2.0
+# Of a chat's prompt with its marks, and of the CPU time for all its drafts. Some published templates take
+# seconds over an agent's few hundred turns.
+MAX_MARKED_CHARACTERS, MAX_TEMPLATE_SECONDS = 48 * USUAL_CONTEXT, 10.0
 # In all the JSON of a chat's calls and variables. Each is at least a token where it is shown.
 MAX_CHAT_VALUES = 2 * USUAL_CONTEXT
 # So many characters for each token of the context are read, to see whether a text is surely past it.
