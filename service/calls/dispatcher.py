@@ -33,6 +33,7 @@ from service.threads import SMALL_BYTES, Threads
 from stopline.v1 import generation_pb2 as pb
 from stopping import Generation, InvalidRequest, Progress, Reason
 from stopping.errors import Field, Phrase
+from stopping.formats.originals import MOST_COPIES
 from stopping.request import Compiled
 
 log = logging.getLogger("stopline")
@@ -203,12 +204,16 @@ class Dispatcher:
         return later_choice(prompt.request, prompt.start, choice) if choice else prompt.request
 
     async def _compile(self, call: Call, request: Request) -> Compiled:
-        group = call.group
+        group, rules = call.group, request.rules
         if group.compiled is None:
-            compiled = await self._compiler.compile(request.rules, group.caller.name)
-            shared, group.rule_bytes = rule_bytes(request.rules, compiled)
-            group.hold.grow(shared, "the stops, format and tools")
+            compiled = await self._compiler.compile(rules, group.caller.name)
+            shared, group.rule_bytes = rule_bytes(rules, compiled)
+            group.hold.grow(shared - footprint.format_bytes(compiled), "the stops and tools")
             group.compiled = compiled
+        if format := group.compiled.format:
+            # Calls share a format's tables if they also reserve the same tokens.
+            key = (id(format), rules.stop_token_ids, rules.reasoning, rules.ignore_eos)
+            group.hold.share(key, footprint.format_bytes(group.compiled), "the format", MOST_COPIES)
         call.hold(group.rule_bytes, "the stops, format and tools of each choice")
         return group.compiled
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from service.calls.validation import Request
-from stopping import Steer
+from service.calls.weights import rule_bytes
+from stopping import Rules, Steer
+from stopping.request import Compiled
 
 # A prompt's token is held once for the request, and by each choice in the batcher and its drafter.
 A_PROMPT_TOKEN, A_CHOICES_TOKEN = 16, 16
@@ -25,6 +27,11 @@ def choice_bytes(request: Request) -> int:
     """What a choice holds when it starts, beside its rules."""
     earlier = len(request.tokens) - len(request.prompt) + (len(request.replay.tokens) if request.replay else 0)
     return len(request.prompt) * A_CHOICES_TOKEN + earlier * A_GENERATED_TOKEN
+
+
+def format_bytes(compiled: Compiled) -> int:
+    """The part of the rules' shared bytes that other requests with this format share too."""
+    return rule_bytes(Rules(), Compiled(format=compiled.format))[0]
 
 
 def steer_bytes(steer: Steer) -> int:

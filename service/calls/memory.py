@@ -7,6 +7,8 @@ request is refused before a small one, and a caller that holds much before one t
 from __future__ import annotations
 
 import gc
+from collections.abc import Hashable
+from dataclasses import dataclass
 from typing import Self
 
 from service.errors import CallError, Status
@@ -26,6 +28,7 @@ class Memory:
         self._megabytes = megabytes
         self._shares = Shares(megabytes * MB if megabytes else USUAL_BYTES)
         self._uncollected = 0
+        self._shared: dict[Hashable, _Shared] = {}
 
     @property
     def held(self) -> int:
@@ -45,12 +48,23 @@ class Memory:
             gc.collect()
 
 
+@dataclass(eq=False, slots=True)
+class _Shared:
+    """Bytes that several requests hold between them. They stay on the account of the caller who came first."""
+
+    key: Hashable
+    hold: Hold
+    uses: int = 0
+    holders: int = 0
+
+
 class Hold:
     """One request's bytes. Leaving its `with` block gives them all back, and after that it counts nothing."""
 
     def __init__(self, memory: Memory, caller: str) -> None:
         self.size = self._peak = 0
         self._memory, self._shares, self._caller, self._closed = memory, memory._shares, caller, False
+        self._shared: set[_Shared] = set()
 
     def grow(self, more: int, what: str, running: bool = False) -> None:
         """Raises `CallError`, which names `what`. Half of the memory is kept for answers that are `running`."""
@@ -69,6 +83,19 @@ class Hold:
             )
         self._add(more)
 
+    def share(self, key: Hashable, size: int, what: str, most_uses: int) -> None:
+        """As `grow`, but counted once for every `most_uses` of `key` by any requests, until the last has closed."""
+        if self._closed:
+            return
+        if (shared := self._memory._shared.get(key)) is None or shared.uses == most_uses:
+            self.grow(size, what)
+            self.shrink(size)
+            shared = self._memory._shared[key] = _Shared(key, self._memory.hold(self._caller))
+            shared.hold._add(size)
+        shared.uses += 1
+        shared.holders += shared not in self._shared
+        self._shared.add(shared)
+
     def shrink(self, less: int) -> None:
         self._add(-less)
 
@@ -76,6 +103,13 @@ class Hold:
         self._add(-self.size)
         self._memory._uncollected += self._peak
         self._closed = True
+        while self._shared:
+            shared = self._shared.pop()
+            shared.holders -= 1
+            if not shared.holders:
+                shared.hold.close()
+                if self._memory._shared.get(shared.key) is shared:
+                    del self._memory._shared[shared.key]
 
     def _add(self, amount: int) -> None:
         if not self._closed:

@@ -61,3 +61,18 @@ def test_the_cycles_that_large_requests_leave_are_freed_before_more_is_taken():
     del garbage
     memory.hold("a").grow(1, "it")
     assert left() is None
+
+
+def test_what_requests_share_is_counted_once_for_so_many_uses_and_until_the_last_has_closed():
+    memory = Memory(200)
+    holds = [memory.hold(caller) for caller in "abc"]
+    for hold in (holds[0], *holds):
+        hold.share("schema", MB, "it", most_uses=3)
+    held = [memory.held]
+    for hold in holds:
+        hold.close()
+        held.append(memory.held)
+    holds[0].share("schema", MB, "it", most_uses=3)
+    assert (held, memory.held) == ([2 * MB, 2 * MB, MB, 0], 0)
+    with pytest.raises(CallError, match="with it the request needs over"):
+        memory.hold("a").share("schema", 100 * MB, "it", most_uses=3)
