@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple
 
 from bench.sweep.fields import Field, keys_of, value_at, with_value
-from bench.sweep.limits import BYTES, COUNTING, Limit, wide
+from bench.sweep.limits import BYTES, COUNTING, Limit, wide, wide_json
 from bench.sweep.models import CONTEXT
 from service.calls.validation import MAX_MESSAGE_BYTES
 from service.grpc.parsing import FIELDS_A_TOKEN, MAX_FIELDS, MAX_NUMBERS
@@ -90,8 +90,10 @@ def _filling(field):
     elif field.kind is dict:
         most, key = (MAX_PARTS - 200, str) if is_http else (_MOST_FIELDS // 3, int)
         yield filled("full of keys", most, lambda size, _: (given or {}) | dict.fromkeys(map(key, range(size)), 1))
+    elif field.kind is bytes:
+        yield filled("full of bytes", BYTES, lambda size, _: bytes(size))
     else:
-        yield filled("full of text", BYTES, (lambda size, _: bytes(size)) if field.kind is bytes else wide)
+        yield filled("full of text", BYTES, wide_json if is_http else wide)
 
 
 def _budget(route):

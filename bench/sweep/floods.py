@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
-from bench.sweep.limits import BYTES, TOKENS, ids, prose, schema, wide, words
+from bench.sweep.limits import BYTES, TOKENS, ids, prose, schema, wide_json, words
 from bench.sweep.sending import encode
 from bench.sweep.watching import REQUEST_MB
 from service.grpc.parsing import MAX_NUMBERS
@@ -43,7 +43,7 @@ def _agent_chat(number):
 def _costly():
     long, held = {"max_tokens": 50, "ignore_eos": True}, {"stopping": {"max_tokens": 50, "ignore_eos": True}}
     scored = {"prompt": ids(20_000), "echo": True, "logprobs": 20, "max_tokens": 1}
-    yield "large bodies", COMPLETIONS, 60, lambda _: {"prompt": "hi", "user": wide(BYTES)} | long
+    yield "large bodies", COMPLETIONS, 60, lambda _: {"prompt": "hi", "user": wide_json(BYTES)} | long
     yield "many values", COMPLETIONS, 30, lambda _: {"prompt": "hi", "metadata": [{}] * (MAX_PARTS - 100)} | long
     yield "large messages", "Complete", 60, lambda _: {"prompt": "a" * 15_000_000}
     yield "large streams", "Generate", 60, lambda _: {"tokens": {"ids": [2**31] * (MAX_NUMBERS - 10)}}

@@ -9,8 +9,6 @@ from bench.sweep.watching import Cost
 MOST_MEGABYTES, MOST_SECONDS, MOST_STALL = 300, 3.0, 0.25
 # Output is the work that was asked for, and has an allowance of its own.
 SECONDS_A_TOKEN = 0.001
-# So has the tokenizer's own work, for a count and for a batch of prompts, which are not bounded by the context.
-SECONDS_A_TOKENIZED = 3e-6
 # Ten times the size may cost this many times as much, since caches and the collector do worse with more.
 MOST_RATIO = 25
 # A tenth's cost counts as at least this: the clock ticks every 10 ms, and free memory hides small growth.
@@ -21,29 +19,31 @@ class Run(NamedTuple):
     # "tenth", "limit", "past", or how it was multiplied.
     label: str
     cost: Cost
-    tokenized: int = 0
+    allowance: float = 0
 
     @property
     def own_seconds(self):
-        return max(0, self.cost.seconds - SECONDS_A_TOKEN * self.cost.tokens - SECONDS_A_TOKENIZED * self.tokenized)
+        return max(0, self.cost.seconds - SECONDS_A_TOKEN * self.cost.tokens - self.allowance)
 
 
 def run_case(subject, case):
     runs = []
 
-    def run(label, body, size=0):
+    def run(label, body, size):
         request = encode(case.field.route, body)
         cost = subject.measure(case.limit.model, lambda send: send(request))
-        runs.append(Run(label, cost, size * case.limit.tokenized))
-        return (body, len(request.data)) if cost.result and cost.result.kind == "served" else None
+        runs.append(Run(label, cost, size * case.limit.allowance))
+        return (body, size, len(request.data)) if cost.result and cost.result.kind == "served" else None
 
     served = None
     for label, size in (("tenth", max(1, case.limit.most // 10)), ("limit", case.limit.most)):
         served = run(label, case.body(size), size) or served
-    for label, body in case.multiplied(*served) if served else ():
-        run(label, body)
+    if served:
+        body, size, length = served
+        for label, multiplied in case.multiplied(body, length):
+            run(label, multiplied, size)
     if not case.fills:
-        run("past", case.body(case.size_past))
+        run("past", case.body(case.size_past), 0)
     return runs
 
 

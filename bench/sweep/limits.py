@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 
 from bench.sweep.models import CONTEXT
+from bench.sweep.sending import Encoded
 from bench.sweep.specimens import as_text, resume_token
 from service.calls.chats import MAX_CHAT_CALLS
 from service.calls.counting import MAX_COUNTED_BYTES
@@ -26,11 +27,15 @@ from stopping.formats.limits import MAX_PATTERN_CHARACTERS, MAX_SOURCE_CHARACTER
 from stopping.regex import limits as patterns
 from stopping.tools import definitions as tools
 
-GENERATING = "(/v1/(completions|chat/completions|responses|messages)|Generate|Complete) "
+# Responses reads these two only to refuse them.
+_TAKEN = r"(?!/v1/responses\S* (prompt|messages)$)"
+GENERATING = _TAKEN + "(/v1/(completions|chat/completions|responses|messages)|Generate|Complete) "
 COUNTING = "(/tokenize|.*_tokens|Tokenize) "
-HTTP, GRPC, EVERY = r"/\S+ ", r"[A-Z]\w+ ", r"\S+ "
+HTTP, GRPC, EVERY = r"/\S+ ", r"[A-Z]\w+ ", _TAKEN + r"\S+ "
 # Room for a specimen, and for what a template writes around it.
 BYTES, TOKENS = MAX_MESSAGE_BYTES - 2048, CONTEXT - 1000
+# The tokenizer's seconds for a token, and those of writing a number in JSON.
+TOKENIZING, A_SCORE = 3e-6, 1e-6
 _SHOWN = r"(prompt|input|instructions|system|(chat\.)?messages\[\]\.content)"
 _DESCRIPTION = r"tools(\[\](\.function)?|\.definitions\[\])\.description"
 _TOOLS = r"tools(\.definitions)?"
@@ -56,13 +61,17 @@ class Limit:
     # What its refusal names, if not the field.
     blames: str = ""
     model: str = "text"
-    # Tokens for each unit of size, where a request may have many contexts' worth of text tokenized.
-    tokenized: int = 0
+    # More seconds of CPU for each unit of size, where a library's linear work is what was asked for.
+    allowance: float = 0
 
 
 def wide(size, _=None):
     """One character beyond 16 bits makes Python keep four bytes for each of the others."""
     return "😀" + "a" * (size - 4)
+
+
+def wide_json(size, _=None):
+    return Encoded('"😀'.encode() + b"a" * (size - 4) + b'"')
 
 
 @cache
@@ -115,7 +124,7 @@ def _bodies():
     ignored = partial(Limit, "/v1/(completions|messages) metadata", blames="body", past=1.01)
     header = partial(Limit, blames="431")
     return [
-        Limit(HTTP + "model", "bytes", BYTES, wide, 1.01, may_be_refused=True, blames="body"),
+        Limit(HTTP + "model", "bytes", BYTES, wide_json, 1.01, may_be_refused=True, blames="body"),
         Limit(GRPC + "cache_salt", "bytes", BYTES, wide, 1.01, may_be_refused=True, blames="larger than max"),
         ignored("lists", MAX_PARTS - 100, lambda size, _: [[]] * size),
         ignored("objects", MAX_PARTS - 100, lambda size, _: [{}] * size),
@@ -156,7 +165,7 @@ def _inputs():
             lambda size, _: "7" * size,
             1.01,
             blames="counting",
-            tokenized=1,
+            allowance=TOKENIZING,
         ),
         Limit(GENERATING + r"tokens\.ids|/v1/completions prompt", "ids", CONTEXT - 1, ids, also=unread),
         Limit(r"Tokenize tokens\.ids", "ids", counted, lambda size, _: [9] * size, 1.01),
@@ -173,7 +182,7 @@ def _inputs():
             MAX_PROMPTS,
             lambda size, _: [prose(8000)] * size,
             also=unread,
-            tokenized=8000,
+            allowance=8000 * TOKENIZING,
         ),
         Limit(EVERY + messages, "turns", MAX_CHAT_MESSAGES, turns, also=unread),
         lax(EVERY + r".*\.tool_calls", "calls", MAX_CHAT_CALLS, _calls, also=unread, blames="tool calls"),
@@ -187,7 +196,7 @@ def _inputs():
             lambda size, _: "7" * size,
             1.01,
             {"return_token_strs": True},
-            tokenized=1,
+            allowance=TOKENIZING,
         ),
     ]
 
@@ -301,8 +310,8 @@ def _replies():
     scored = partial(Limit, most=80_000, make=ids, past=1.2, model="chain", blames="request-memory")
     echo = {"echo": True, "logprobs": 20}
     return [
-        scored("/v1/completions prompt", "scored", also=echo),
-        scored("/v1/completions prompt", "scored stream", also=echo | {"stream": True}),
+        scored("/v1/completions prompt", "scored", also=echo, allowance=22 * A_SCORE),
+        scored("/v1/completions prompt", "scored stream", also=echo | {"stream": True}, allowance=22 * A_SCORE),
         scored(r"(Generate|Complete) tokens\.ids", "scored", also={"logprobs": {"top": 20, "prompt": True}}),
         Limit(
             GENERATING + r"tokens\.ids|/v1/completions prompt",

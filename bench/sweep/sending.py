@@ -3,6 +3,7 @@
 import asyncio
 import json
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import grpc
@@ -28,6 +29,13 @@ class Request(NamedTuple):
         return self._replace(headers=self.headers | {"stopline-caller": caller})
 
 
+@dataclass
+class Encoded:
+    """A string's JSON, made directly. The encoder would take longer over it than the server does."""
+
+    data: bytes
+
+
 class Outcome(NamedTuple):
     status: str
     words: str = ""
@@ -47,10 +55,23 @@ def encode(route, body):
     body = dict(body)
     headers, steers = body.pop("headers", {}), body.pop("steers", ())
     if route.startswith("/"):
-        return Request(route, json.dumps(body, separators=(",", ":"), ensure_ascii=False).encode(), headers)
+        return Request(route, _json(body), headers)
     # The three methods' first messages are alike on the wire.
     later = tuple(pb.GenerateRequest(steer=steer).SerializeToString() for steer in steers)
     return Request(route, pb.GenerateRequest(start=body).SerializeToString(), headers, later)
+
+
+def _json(body):
+    found = []
+
+    def mark(value):
+        found.append(value.data)
+        return "\1"
+
+    data = json.dumps(body, separators=(",", ":"), ensure_ascii=False, default=mark).encode()
+    for text in found:
+        data = data.replace(rb'"\u0001"', text, 1)
+    return data
 
 
 def open_channel(server):

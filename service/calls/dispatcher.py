@@ -211,8 +211,8 @@ class Dispatcher:
             group.hold.grow(shared - footprint.format_bytes(compiled), "the stops and tools")
             group.compiled = compiled
         if format := group.compiled.format:
-            # Calls share a format's tables if they also reserve the same tokens.
-            key = (id(format), rules.stop_token_ids, rules.reasoning, rules.ignore_eos)
+            # Calls share a format's tables if they also have the same stop tokens.
+            key = (id(format), rules.stop_token_ids)
             group.hold.share(key, footprint.format_bytes(group.compiled), "the format", MOST_COPIES)
         call.hold(group.rule_bytes, "the stops, format and tools of each choice")
         return group.compiled
