@@ -109,8 +109,9 @@ def test_idle_stalled_and_chattering_streams_are_ended_by_name(model):
             wordy = Start(prompt="go", stopping=ENDLESS.stopping, logprobs={"top": 20})
             call = opened(GenerationServiceStub(channel), wordy)
             eventually(lambda: server.metric("stopline_failed_total", status="deadline_exceeded"))
-            server.wait_until_idle()
+            eventually(lambda: not server.metric("stopline_kv_cache_usage_ratio"))
             error = error_of(lambda: list(call))
+            server.wait_until_idle()
         assert (error.code(), "not read" in error.details()) == (grpc.StatusCode.DEADLINE_EXCEEDED, True)
 
         huge = pb.CompleteRequest(start={"prompt": "x" * (17 << 20)})
