@@ -22,6 +22,8 @@ from stopline.v1 import generation_pb2 as pb
 from stopping import Format, Reason, Reasoning, Rules, Snapshot, Steer, Tools
 from stopping.checks import MAX_STOP_STRINGS, MAX_STOP_TOKENS, check_range, check_room, check_tokens
 from stopping.errors import Field, Phrase, invalid
+from stopping.formats.compiled import compile_format
+from stopping.formats.limits import MAX_SOURCE_CHARACTERS
 from stopping.regex.limits import MAX_PATTERNS
 
 MAX_MESSAGE_BYTES = 16 << 20
@@ -259,6 +261,9 @@ def _read_format(format: pb.Format) -> Format:
     kind = format.WhichOneof("kind")
     if kind is None:
         raise invalid("format", " is empty: set one of json_schema, regex and grammar")
-    return Format(
-        cast(Literal["json_schema", "regex", "grammar"], kind), getattr(format, kind), no_landing=format.no_landing
-    )
+    source = getattr(format, kind)
+    read = Format(cast(Literal["json_schema", "regex", "grammar"], kind), source, no_landing=format.no_landing)
+    if len(source) > MAX_SOURCE_CHARACTERS:
+        # This refuses it at once, which spares the event loop sending megabytes to a worker.
+        compile_format(read)
+    return read

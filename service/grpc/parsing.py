@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from google.protobuf.message import DecodeError, Message
@@ -35,35 +35,58 @@ def parse(kind: type[Parsed], data: bytes, context: int = 0) -> Parsed:
         raise CallError(Status.INVALID_ARGUMENT, cause) from None
 
 
+@dataclass(slots=True)
+class _Seen:
+    """A field of the proto at one path. Reading a descriptor for each of its values would take most of the time."""
+
+    path: str
+    # By number. None if it is no message.
+    fields: dict[int, _Seen] | None = None
+    is_packed: bool = False
+    count: int = 0
+
+
+def _list_fields(kind: Any, prefix: str, into: list[_Seen]) -> dict[int, _Seen]:
+    """Any that the proto lacks is counted under 0. No request's message contains its own type."""
+    fields = {0: _Seen(f"{prefix}(unknown)")}
+    into.append(fields[0])
+    for field in kind.fields:
+        fields[field.number] = seen = _Seen(prefix + field.name, is_packed=field.is_packed)
+        into.append(seen)
+        seen.fields = field.message_type and _list_fields(field.message_type, f"{seen.path}.", into)
+    return fields
+
+
 def _count_fields(kind: Any, data: bytes, most: int, most_numbers: int) -> None:
-    counts: Counter[str] = Counter()
-    # The messages that are open: their fields, their path, and where they end.
-    inside, at, numbers = [(kind.fields_by_number, "", len(data))], 0, 0
-    for seen in range(most + 1):
-        if not seen % 4096:
+    every: list[_Seen] = []
+    fields, at, end, numbers = _list_fields(kind, "", every), 0, len(data), 0
+    # The messages that are open around this one: their fields, and where they end.
+    around: list[tuple[dict[int, _Seen], int]] = []
+    for total in range(most + 1):
+        if not total % 4096:
             stop_if_abandoned()
-        while inside and at >= inside[-1][2]:
-            inside.pop()
-        if not inside:
-            return
+        while at >= end:
+            if not around:
+                return
+            fields, end = around.pop()
         tag, at = _varint(data, at)
-        fields, prefix, _ = inside[-1]
-        field = fields.get(tag >> 3)
-        counts[path := prefix + (field.name if field else "(unknown)")] += 1
+        seen = fields.get(tag >> 3) or fields[0]
+        seen.count += 1
         if (wire_type := tag & 7) not in (_VARINT, _DELIMITED):
             at += _FIXED_WIDTHS[wire_type]
             continue
         number, at = _varint(data, at)
-        if wire_type == _DELIMITED and field and field.message_type:
-            inside.append((field.message_type.fields_by_number, f"{path}.", at + number))
+        if wire_type == _DELIMITED and seen.fields:
+            around.append((fields, end))
+            fields, end = seen.fields, at + number
         elif wire_type == _DELIMITED:
-            if field and field.is_packed:
+            if seen.is_packed:
                 numbers += len(data[at : at + number].translate(None, _CONTINUING_BYTES))
                 if numbers > most_numbers:
-                    raise _past(path, f"{most_numbers} numbers")
+                    raise _past(seen.path, f"{most_numbers} numbers")
             at += number
-    # An item is counted before its own fields, so among equals the list comes first.
-    raise _past(counts.most_common(1)[0][0], f"{most} fields")
+    # A list is ahead of its items' own fields, and so comes first among equals.
+    raise _past(max(every, key=lambda seen: seen.count).path, f"{most} fields")
 
 
 def _past(path: str, limit: str) -> CallError:
@@ -72,6 +95,8 @@ def _past(path: str, limit: str) -> CallError:
 
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:
+    if data[at] < 0x80:
+        return data[at], at + 1
     value = 0
     for shift in range(0, 70, 7):
         value |= (data[at] & 0x7F) << shift

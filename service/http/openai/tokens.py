@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from functools import cache
 
 from service.http.errors import refuse
 from service.http.fields import Fields, checked_list
+from service.http.long_json import json_list
 from service.http.openai.messages import read_chat
 from service.http.openai.tools import read_tools
 from service.http.protocol import Json, TokenizeRequest
@@ -44,8 +46,8 @@ def read_tokenize(body: Fields, loaded: LoadedModel, models: Collection[str]) ->
         return {
             "count": len(tokens),
             "max_model_len": loaded.model.context,
-            "tokens": tokens,
-            "token_strs": _spellings(tokens, loaded) if spells else None,
+            "tokens": json_list(tokens),
+            "token_strs": json_list(tokens, cache(loaded.tokenizer.id_to_token)) if spells else None,
             "warnings": [*into.warnings, *warnings],
         }
 
@@ -68,9 +70,3 @@ def detokenize(body: Fields, loaded: LoadedModel, models: Collection[str]) -> Js
     if (spelled := sum(len(vocabulary.pieces[token]) for token in tokens)) > most_bytes:
         raise refuse("tokens", f"spell {spelled} bytes but the limit is {most_bytes}: send them in parts")
     return {"prompt": decode(loaded.tokenizer, vocabulary, tokens)}
-
-
-def _spellings(tokens: Sequence[int], loaded: LoadedModel) -> list[str]:
-    """One string for each id, however often it comes."""
-    spellings = {token: loaded.tokenizer.id_to_token(token) for token in set(tokens)}
-    return [spellings[token] for token in tokens]

@@ -7,7 +7,7 @@ import pytest
 
 from engine.interface import Sampling, Scoring
 from service.calls.replies import write_steer
-from service.calls.validation import read_steer
+from service.calls.validation import read_request, read_steer
 from stopline.v1 import generation_pb2 as pb
 from stopping import EosRamp, Format, InvalidRequest, Reasoning, Repetition, Rules, Steer
 from tests.end_to_end.calls import CHAT
@@ -128,3 +128,8 @@ def test_a_stop_that_protobuf_took_apart_gets_a_warning(loaded, field):
         assert begin(loaded, prompt="a", stopping={field: stop})[0].warnings, stop
     for stops in (["END"], ["a"], ["!", ",", "\n"], ["。", "？"], ["a", "bc"]):
         assert not begin(loaded, prompt="a", stopping={field: stops})[0].warnings
+
+
+def test_a_format_that_is_too_long_is_refused_before_it_goes_to_a_worker(loaded):
+    with pytest.raises(InvalidRequest, match=r"^format\.regex: 262145 characters is over the limit"):
+        read_request(pb.Start(prompt="a", format={"regex": "a" * 262_145}), loaded)

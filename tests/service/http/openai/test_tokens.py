@@ -1,5 +1,6 @@
 """vLLM's `/tokenize` and `/detokenize`."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -9,6 +10,7 @@ from service.calls.counting import count_tokens
 from service.http.errors import Refusal
 from service.http.fields import Fields
 from service.http.openai.tokens import MAX_DETOKENIZED, detokenize, read_tokenize
+from service.http.protocol import encode
 from tests.end_to_end.calls import CHAT
 from tests.service.http.openai.test_tools import ASKED
 from tests.service.loading import CONTEXT
@@ -16,7 +18,7 @@ from tests.service.loading import CONTEXT
 
 def tokenize(loaded, **body):
     request = read_tokenize(Fields(body), loaded, ["model"])
-    return request.reply(*count_tokens(request.start, loaded))
+    return json.loads(encode(request.reply(*count_tokens(request.start, loaded))))
 
 
 def text_of(loaded, **body):
