@@ -78,7 +78,7 @@ class Admission:
             self._join(ticket)
 
     def dequeue(self, call: Call) -> None:
-        """The call has its first token."""
+        """The model has read the call's prompt."""
         if self._stop_waiting(call) and self._waits and (ticket := self._open[call]):
             self._waits.started(ticket)
 

@@ -67,6 +67,7 @@ class Call:
         # In a replay, characters that the caller already has.
         self._known_text = self._known_reasoning = 0
         self._last_token_at = 0.0
+        self._on_first_step: Callable[[], None] | None = None
         self._paused = self._ending = False
 
     @property
@@ -143,9 +144,9 @@ class Call:
         generation: Generation,
         fingerprint: str,
         replayed: Progress | None,
-        on_first_token: Callable[[], None],
+        on_first_step: Callable[[], None],
     ) -> None:
-        self.request, self._on_first_token = request, on_first_token
+        self.request, self._on_first_step = request, on_first_step
         self.warnings = request.warnings + generation.phrased_warnings
         if request.replay and replayed:
             self._position = len(request.replay.tokens)
@@ -233,6 +234,10 @@ class Call:
 
     def _note(self, sampled: Sampled, tokens: tuple[int, ...], finished: bool) -> None:
         self._cached, kept = sampled.cached, len(tokens)
+        # Not at the first token, which the rules may force before the model has read the prompt.
+        if self._on_first_step:
+            self._on_first_step()
+            self._on_first_step = None
         if sampled.prompt_scores:
             self.prompt.scores.rows = sampled.prompt_scores
         if self.request.scoring.prompt:
@@ -254,7 +259,6 @@ class Call:
         if self.first_token_at is None:
             self.first_token_at = now
             metrics.first_token.observe(now - self.arrived)
-            self._on_first_token()
         else:
             metrics.inter_token.observe(now - self._last_token_at)
         self._last_token_at = now

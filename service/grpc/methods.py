@@ -23,7 +23,7 @@ from service.errors import CallError, Status, log_fault
 from service.grpc.parsing import Parsed, parse
 from service.grpc.receiving import Receiver
 from service.network.callers import Caller, Callers
-from service.processes.bridge import in_trio
+from service.processes.bridge import in_trio, note_call
 from service.settings import Settings
 from service.shares import Shares
 from service.telemetry.metrics import Metrics
@@ -71,6 +71,7 @@ class GenerationService:
 
     async def _handle(self, method: Method, _: object, context: Context) -> bytes | None:
         """Every method's way in and out: the caller is known first, and only our own words go back."""
+        note_call()
         try:
             return await method(context, self._identify(context))
         except CallError as failure:

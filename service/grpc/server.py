@@ -32,6 +32,7 @@ _OPTIONS = [
     # Past these, gRPC cancels calls that wait to be picked up, and a burst would never hear why.
     ("grpc.server.max_pending_requests", 100_000),
     ("grpc.server.max_pending_requests_hard_limit", 100_000),
+    ("grpc.server_max_unrequested_time_in_server", 600),
 ]
 
 

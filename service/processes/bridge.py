@@ -7,7 +7,9 @@ Awaiting is what does not cross, and with it cancellation: that takes the two fu
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from typing import Any, TypeVar
 
 import outcome
@@ -15,6 +17,39 @@ import trio
 import uvloop
 
 Result = TypeVar("Result")
+
+# In seconds. A turn of Trio's that is shorter holds nothing up.
+LONG_TURN = 0.004
+
+
+class _Guest:
+    """Runs Trio's turns on the asyncio loop.
+
+    grpc.aio picks up calls one at a time, over several turns of the loop each. With a long turn of Trio's between any
+    two, one caller's burst would keep the next caller unheard for seconds. So Trio waits while calls keep coming, but
+    for no longer than its recent turns took.
+    """
+
+    def __init__(self) -> None:
+        self.last_call = self._last_turn = self._turn_seconds = 0.0
+
+    def run(self, turn: Callable[[], object]) -> None:
+        now, long = time.monotonic(), self._turn_seconds
+        if long > LONG_TURN and now < min(self.last_call + long / 2, self._last_turn + long):
+            asyncio.get_running_loop().call_later(0.001, self.run, turn)
+            return
+        turn()
+        self._last_turn = time.monotonic()
+        # A step's long turn has short ones around it.
+        self._turn_seconds = max(self._last_turn - now, 0.9 * long)
+
+
+_guest = _Guest()
+
+
+def note_call() -> None:
+    """grpc.aio has picked up a call, and may have more waiting."""
+    _guest.last_call = time.monotonic()
 
 
 def run(main: Callable[[], Awaitable[Result]]) -> Result:
@@ -25,8 +60,8 @@ def run(main: Callable[[], Awaitable[Result]]) -> Result:
         done: asyncio.Future[outcome.Outcome[Result]] = loop.create_future()
         trio.lowlevel.start_guest_run(
             main,
-            run_sync_soon_threadsafe=loop.call_soon_threadsafe,
-            run_sync_soon_not_threadsafe=loop.call_soon,
+            run_sync_soon_threadsafe=partial(loop.call_soon_threadsafe, _guest.run),
+            run_sync_soon_not_threadsafe=partial(loop.call_soon, _guest.run),
             done_callback=done.set_result,
             host_uses_signal_set_wakeup_fd=True,
         )

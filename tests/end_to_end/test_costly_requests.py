@@ -115,6 +115,16 @@ def test_a_message_with_millions_of_fields_is_refused_by_name(talker):
         talker.stub.Complete(pb.CompleteRequest(start=start), timeout=PATIENCE)
 
 
+def test_a_call_waits_until_the_model_has_read_its_prompt_even_if_its_first_tokens_are_forced(chain_folder):
+    shut = {"open": "<think>", "close": "</think>", "already_open": True, "max_tokens": 0}
+    with serving(chain_folder, "--threads", 1, "--max-running", 1) as server:
+        running = Stream(server, prompt=ENDLESS).read(1)
+        waiting = Stream(server, tokens={"ids": [9] * 50}, reasoning=shut).read(1)
+        assert server.metric("stopline_waiting_tokens") == 50
+        for stream in (running, waiting):
+            stream.call.cancel()
+
+
 def test_one_callers_unstarted_requests_shut_out_no_other_caller(chain_folder):
     with serving(chain_folder, "--threads", 1, "--max-requests", 1) as server:
         idle = [raw(server, "Content-Length: 9\r\nstopline-caller: a", b"{") for _ in range(2)]
