@@ -35,7 +35,7 @@ HTTP, GRPC, EVERY = r"/\S+ ", r"[A-Z]\w+ ", _TAKEN + r"\S+ "
 # Room for a specimen, and for what a template writes around it.
 BYTES, TOKENS = MAX_MESSAGE_BYTES - 2048, CONTEXT - 1000
 # The tokenizer's seconds for a token, and those of writing a number in JSON.
-TOKENIZING, A_SCORE = 3e-6, 1e-6
+TOKENIZING, A_SCORE = 4e-6, 1e-6
 _SHOWN = r"(prompt|input|instructions|system|(chat\.)?messages\[\]\.content)"
 _DESCRIPTION = r"tools(\[\](\.function)?|\.definitions\[\])\.description"
 _TOOLS = r"tools(\.definitions)?"

@@ -95,9 +95,12 @@ async def send(server, channel, request):
 
 async def _paced(request):
     yield request.data
-    for message in (*request.steers, pb.GenerateRequest(cancel={}).SerializeToString()):
+    for steer in request.steers:
         await asyncio.sleep(1.5 / MAX_STEERS_A_SECOND)
-        yield message
+        yield steer
+    # Time for a refusal to come.
+    await asyncio.sleep(1)
+    yield pb.GenerateRequest(cancel={}).SerializeToString()
 
 
 async def _post(port, request):
