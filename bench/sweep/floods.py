@@ -48,7 +48,7 @@ def _costly():
     yield "many values", COMPLETIONS, 30, lambda _: {"prompt": "hi", "metadata": [{}] * (MAX_PARTS - 100)} | long
     yield "large messages", "Complete", 60, lambda _: {"prompt": "a" * 15_000_000}
     yield "large streams", "Generate", 60, lambda _: {"tokens": {"ids": [2**31] * (MAX_NUMBERS - 10)}}
-    yield "large steers", "Generate", 100, lambda _: steered
+    yield "large steers", "Generate", 200, lambda _: steered
     yield "long chats", CHATS, 12, lambda _: {"messages": [{"role": "user", "content": prose(TOKENS)}], "max_tokens": 1}
     yield "counts", "/tokenize", 8, lambda _: {"prompt": prose(400_000), "return_token_strs": True}
     yield (

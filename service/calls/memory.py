@@ -27,7 +27,7 @@ class Memory:
     def __init__(self, megabytes: int | None) -> None:
         self._megabytes = megabytes
         self._shares = Shares(megabytes * MB if megabytes else USUAL_BYTES)
-        self._uncollected = 0
+        self.most_held = self._uncollected = 0
         self._shared: dict[Hashable, _Shared] = {}
 
     @property
@@ -82,6 +82,7 @@ class Hold:
                 Status.RESOURCE_EXHAUSTED, f"the server is full: {cause}: retry in {RETRY_SECONDS} s", RETRY_SECONDS
             )
         self._add(more)
+        self._memory.most_held = max(self._memory.most_held, shares.total)
 
     def share(self, key: Hashable, size: int, what: str, most_uses: int) -> None:
         """As `grow`, but counted once for every `most_uses` of `key` by any requests, until the last has closed."""

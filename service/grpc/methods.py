@@ -20,6 +20,7 @@ from service.calls.replies import describe, write_field, write_prompt_logprobs, 
 from service.calls.validation import MAX_STEER_BYTES, MAX_STEERS, MAX_STEERS_A_SECOND, read_steer
 from service.calls.writers import Writers
 from service.errors import CallError, Status, log_fault
+from service.grpc.listening import Listener
 from service.grpc.parsing import Parsed, parse
 from service.grpc.receiving import Receiver
 from service.network.callers import Caller, Callers
@@ -57,6 +58,7 @@ class GenerationService:
     ) -> None:
         self._dispatcher, self._nursery, self._callers, self._metrics = dispatcher, nursery, callers, metrics
         self._settings, self._writers, self._receiver = settings, writers, Receiver(settings.idle_timeout)
+        self._listener = Listener(dispatcher.memory)
         self._streams: dict[type, Shares] = defaultdict(lambda: Shares(2 * settings.max_requests))
 
     def handler(self) -> grpc.GenericRpcHandler:
@@ -217,7 +219,7 @@ class GenerationService:
         """Pass on what the caller sends after its start. A half-close only means that there is no more."""
         times: list[float] = []
         try:
-            while isinstance(data := await context.read(), bytes):
+            while (data := await self._listener.read(context, call.group.caller.name)) is not None:
                 _count_message(times)
                 if len(data) > MAX_STEER_BYTES:
                     raise invalid(

@@ -1,0 +1,67 @@
+"""Waiting for a stream's later messages, with a bound on the bytes that are on their way in.
+
+A stream that sends nothing looks the same as one that is part of the way through 16 MiB. So none is refused until the
+process is larger than its requests could have made it. Then a caller who has half of them loses its own, or else the
+younger half go.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections import Counter
+from typing import Any
+
+import grpc
+
+from service import heap
+from service.calls.memory import RETRY_SECONDS, Memory
+from service.calls.validation import MAX_MESSAGE_BYTES
+from service.errors import CallError, Status
+
+# Beyond the size at the first stream, and the most that requests have held: a process gives little of that back.
+MOST_UNCOUNTED = 400 << 20
+LOOK_EVERY = 0.02
+
+
+class Listener:
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+        # Each with its caller, oldest first.
+        self._reads: dict[asyncio.Timeout, str] = {}
+        self._watching = False
+        self._first_size = self._size_at_refusal = 0
+
+    async def read(self, context: grpc.aio.ServicerContext[Any, Any], caller: str) -> bytes | None:
+        """None once the caller has no more to send. Raises `CallError`."""
+        try:
+            async with asyncio.timeout(None) as timeout:
+                self._reads[timeout] = caller
+                self._first_size = self._first_size or heap.resident_bytes()
+                self._look_soon()
+                data = await context.read()
+        except TimeoutError:
+            cause = f"the server is full: too many large steers are arriving: retry in {RETRY_SECONDS} s"
+            raise CallError(Status.RESOURCE_EXHAUSTED, cause, RETRY_SECONDS) from None
+        finally:
+            self._reads.pop(timeout, None)
+        return data if isinstance(data, bytes) else None
+
+    def _look_soon(self) -> None:
+        if self._reads and not self._watching:
+            self._watching = True
+            asyncio.get_running_loop().call_later(LOOK_EVERY, self._look)
+
+    def _look(self) -> None:
+        self._watching, size = False, heap.resident_bytes()
+        if size <= self._first_size + self._memory.most_held + MOST_UNCOUNTED:
+            self._size_at_refusal = 0
+        # If a refusal has freed nothing, streams pay again only for further growth.
+        elif self._reads and size > self._size_at_refusal + MAX_MESSAGE_BYTES:
+            self._size_at_refusal = size
+            [(most, _)] = Counter(self._reads.values()).most_common(1)
+            own = [timeout for timeout, caller in self._reads.items() if caller == most]
+            refused = own if 2 * len(own) >= len(self._reads) else list(self._reads)[len(self._reads) // 2 :]
+            for timeout in refused:
+                del self._reads[timeout]
+                timeout.reschedule(0)
+        self._look_soon()
