@@ -152,7 +152,7 @@ class Settings:
         None, some_seconds, "SECONDS", "refuse a call whose first token is expected to take longer"
     )
     request_memory: int | None = _setting(
-        None, _count, "MB", "what requests may hold (default: 512, and 1 for each 1024 tokens of KV cache)"
+        None, _count, "MB", "what requests may hold (default: 1024, and 1 for each 1024 tokens of KV cache)"
     )
     idle_timeout: float = _setting(
         30, some_seconds, "SECONDS", "the wait for a request, also on a kept HTTP connection"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import secrets
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -15,6 +16,7 @@ from actors.runtime import Closed, Died, Handle, Inbox, mailbox
 from engine.interface import Sampled, Standing
 from service.calls import footprint
 from service.calls.group import CallGroup, Prompt
+from service.calls.memory import Use
 from service.calls.replies import add_logprobs, write_finish, write_steer, write_tool_call
 from service.calls.validation import Request
 from service.errors import CallError, Status
@@ -63,7 +65,8 @@ class Call:
         self._interventions: list[pb.Intervention] = []
         self._position = self._cached = 0
         # Bytes of the group's hold that are free when this call ends, and tokens of output that are not counted yet.
-        self._held = self._uncounted = 0
+        self._held: Counter[Use] = Counter()
+        self._uncounted = 0
         # In a replay, characters that the caller already has.
         self._known_text = self._known_reasoning = 0
         self._last_token_at = 0.0
@@ -129,14 +132,15 @@ class Call:
             with self._scope, self.inbox:
                 yield
         finally:
-            self.group.hold.shrink(self._held)
+            for use, size in self._held.items():
+                self.group.hold.shrink(size, use)
         if trio.current_time() >= self._scope.deadline:
             raise CallError(Status.DEADLINE_EXCEEDED, f"the stream was not read for {self._stall_timeout:g} s")
 
-    def hold(self, size: int, what: str, running: bool = False) -> None:
+    def hold(self, size: int, what: str, use: Use = Use.SETTING_UP) -> None:
         """Count memory that is free again when the `running` block ends. Raises `CallError`."""
-        self.group.hold.grow(size, what, running)
-        self._held += size
+        self.group.hold.grow(size, what, use)
+        self._held[use] += size
 
     def begin(
         self,
@@ -197,7 +201,7 @@ class Call:
             self._wake()
 
     def steered(self, steer: Steer) -> None:
-        self.hold(footprint.steer_bytes(steer), "the steer", running=True)
+        self.hold(footprint.steer_bytes(steer), "the steer", Use.RUNNING)
         self._interventions.append(pb.Intervention(position=self._position, steer=write_steer(steer)))
 
     def hurried(self, tokens: int) -> None:
@@ -228,9 +232,9 @@ class Call:
 
     def _hold_output(self) -> None:
         tokens, self._uncounted = self._uncounted, 0
-        self.hold(tokens * footprint.A_GENERATED_TOKEN, "the output", running=True)
+        self.hold(tokens * footprint.A_GENERATED_TOKEN, "the output", Use.RUNNING)
         if self.group.keeps_output:
-            self.group.hold.grow(tokens * footprint.kept_token_bytes(self.request), "the reply", running=True)
+            self.group.hold.grow(tokens * footprint.kept_token_bytes(self.request), "the reply", Use.RUNNING)
 
     def _note(self, sampled: Sampled, tokens: tuple[int, ...], finished: bool) -> None:
         self._cached, kept = sampled.cached, len(tokens)

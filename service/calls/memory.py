@@ -1,11 +1,13 @@
 """The memory that requests hold, counted before it is spent. docs/operating.md has the formula that this keeps.
 
 A request may grow only if it leaves free as much as it then holds, and a quarter of what its caller holds. So a large
-request is refused before a small one, and a caller that holds much before one that holds little.
+request is refused before a small one, and a caller that holds much before one that holds little. That rule holds for
+each `Use` within its part of the memory.
 """
 
 from __future__ import annotations
 
+import enum
 import gc
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -16,27 +18,43 @@ from service.shares import Shares
 
 MB = 1 << 20
 # Without --request-memory: this much, and more for each token of the KV cache, since more then runs at once.
-USUAL_BYTES, BYTES_A_CACHED_TOKEN = 512 * MB, 1024
+USUAL_BYTES, BYTES_A_CACHED_TOKEN = 1024 * MB, 1024
 # A message is held as it came, parsed, and in the copies that a call keeps.
 HELD_A_MESSAGE_BYTE = 4
 MOST_UNCOLLECTED = 64 * MB
 RETRY_SECONDS = 1
 
 
+class Use(enum.IntEnum):
+    """Each may take one in so many bytes, and counts towards those that may take more.
+
+    So large messages leave room for setting up, and new requests for the answers that are running.
+    """
+
+    MESSAGES = 4
+    SETTING_UP = 2
+    RUNNING = 1
+
+    @property
+    def parts(self) -> list[Use]:
+        return [part for part in Use if part <= self]
+
+
 class Memory:
     def __init__(self, megabytes: int | None) -> None:
         self._megabytes = megabytes
-        self._shares = Shares(megabytes * MB if megabytes else USUAL_BYTES)
+        self._parts = {use: Shares((megabytes * MB if megabytes else USUAL_BYTES) // use) for use in Use}
         self.most_held = self._uncollected = 0
         self._shared: dict[Hashable, _Shared] = {}
 
     @property
     def held(self) -> int:
-        return self._shares.total
+        return self._parts[Use.RUNNING].total
 
     def suit_cache(self, cache_tokens: int) -> None:
         if not self._megabytes:
-            self._shares.limit = USUAL_BYTES + BYTES_A_CACHED_TOKEN * cache_tokens
+            for use, shares in self._parts.items():
+                shares.limit = (USUAL_BYTES + BYTES_A_CACHED_TOKEN * cache_tokens) // use
 
     def hold(self, caller: str) -> Hold:
         return Hold(self, caller)
@@ -62,27 +80,31 @@ class Hold:
     """One request's bytes. Leaving its `with` block gives them all back, and after that it counts nothing."""
 
     def __init__(self, memory: Memory, caller: str) -> None:
-        self.size = self._peak = 0
-        self._memory, self._shares, self._caller, self._closed = memory, memory._shares, caller, False
+        self._sizes, self._peak = dict.fromkeys(Use, 0), 0
+        self._memory, self._caller, self._closed = memory, caller, False
         self._shared: set[_Shared] = set()
 
-    def grow(self, more: int, what: str, running: bool = False) -> None:
-        """Raises `CallError`, which names `what`. Half of the memory is kept for answers that are `running`."""
-        shares, size = self._shares, self.size + more
-        self._peak = max(self._peak, size)
-        self._memory._collect_if_due()
-        limit = shares.limit if running else shares.limit // 2
-        # The size at which the rule below refuses even a request that is alone.
-        if size > (most := limit * 4 // 9):
-            cause = f"with {what} the request needs over {most // MB} MB, the most that --request-memory allows one"
-            raise CallError(Status.INVALID_ARGUMENT, f"{cause}: ask for less at once", code="request_too_large")
-        if shares.total + more + size + (shares.held_by(self._caller) + more) // 4 > limit:
-            cause = f"requests hold {shares.total // MB} MB, which leaves no room for {what}"
-            raise CallError(
-                Status.RESOURCE_EXHAUSTED, f"the server is full: {cause}: retry in {RETRY_SECONDS} s", RETRY_SECONDS
-            )
-        self._add(more)
-        self._memory.most_held = max(self._memory.most_held, shares.total)
+    @property
+    def size(self) -> int:
+        return self._sizes[Use.RUNNING]
+
+    def grow(self, more: int, what: str, use: Use = Use.SETTING_UP) -> None:
+        """Raises `CallError`, which names `what`."""
+        memory, parts = self._memory, use.parts
+        self._peak = max(self._peak, self.size + more)
+        memory._collect_if_due()
+        for part in parts:
+            shares, size = memory._parts[part], self._sizes[part] + more
+            # The size at which the rule below refuses even a request that is alone.
+            if size > (most := shares.limit * 4 // 9):
+                cause = f"with {what} the request needs over {most // MB} MB, the most that --request-memory allows one"
+                way_out = "ask for fewer prompts, choices or log probabilities at once, or stream a long reply"
+                raise CallError(Status.INVALID_ARGUMENT, f"{cause}: {way_out}", code="request_too_large")
+            if shares.total + more + size + (shares.held_by(self._caller) + more) // 4 > shares.limit:
+                cause = f"the server is full: requests hold {memory.held // MB} MB, which leaves no room for {what}"
+                raise CallError(Status.RESOURCE_EXHAUSTED, f"{cause}: retry in {RETRY_SECONDS} s", RETRY_SECONDS)
+        self._add(more, parts)
+        memory.most_held = max(memory.most_held, memory.held)
 
     def share(self, key: Hashable, size: int, what: str, most_uses: int) -> None:
         """As `grow`, but counted once for every `most_uses` of `key` by any requests, until the last has closed."""
@@ -92,16 +114,17 @@ class Hold:
             self.grow(size, what)
             self.shrink(size)
             shared = self._memory._shared[key] = _Shared(key, self._memory.hold(self._caller))
-            shared.hold._add(size)
+            shared.hold._add(size, Use.SETTING_UP.parts)
         shared.uses += 1
         shared.holders += shared not in self._shared
         self._shared.add(shared)
 
-    def shrink(self, less: int) -> None:
-        self._add(-less)
+    def shrink(self, less: int, use: Use = Use.SETTING_UP) -> None:
+        self._add(-less, use.parts)
 
     def close(self) -> None:
-        self._add(-self.size)
+        for part, size in self._sizes.items():
+            self._add(-size, [part])
         self._memory._uncollected += self._peak
         self._closed = True
         while self._shared:
@@ -112,10 +135,11 @@ class Hold:
                 if self._memory._shared.get(shared.key) is shared:
                     del self._memory._shared[shared.key]
 
-    def _add(self, amount: int) -> None:
+    def _add(self, amount: int, parts: list[Use]) -> None:
         if not self._closed:
-            self.size += amount
-            self._shares.add(self._caller, amount)
+            for part in parts:
+                self._sizes[part] += amount
+                self._memory._parts[part].add(self._caller, amount)
 
     def __enter__(self) -> Self:
         return self

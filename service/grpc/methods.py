@@ -15,7 +15,7 @@ import trio
 from service.calls.call import Call
 from service.calls.dispatcher import Dispatcher
 from service.calls.group import CallGroup
-from service.calls.memory import HELD_A_MESSAGE_BYTE, Hold
+from service.calls.memory import HELD_A_MESSAGE_BYTE, Hold, Use
 from service.calls.replies import describe, write_field, write_prompt_logprobs, write_tokens
 from service.calls.validation import MAX_STEER_BYTES, MAX_STEERS, MAX_STEERS_A_SECOND, read_steer
 from service.calls.writers import Writers
@@ -115,7 +115,7 @@ class GenerationService:
 
             _when_done(context, release)
             data = await self._receiver.read(context, caller.name) or b""
-            hold.grow(HELD_A_MESSAGE_BYTE * len(data), "this message")
+            hold.grow(HELD_A_MESSAGE_BYTE * len(data), "this message", Use.MESSAGES)
             return await self._parse(kind, data, caller), hold
 
     async def _parse(self, kind: type[Parsed], data: bytes, caller: Caller) -> Parsed:

@@ -9,7 +9,7 @@ from typing import Any
 
 import trio
 
-from service.calls.memory import Hold
+from service.calls.memory import Hold, Use
 from service.calls.validation import MAX_MESSAGE_BYTES
 from service.errors import CallError, Status
 from service.http.errors import Refusal
@@ -126,7 +126,7 @@ class Exchange:
         try:
             _check_size(len(self._body) + len(part))
             if self._hold:
-                self._hold.grow(HELD_A_BODY_BYTE * len(part), "this body")
+                self._hold.grow(HELD_A_BODY_BYTE * len(part), "this body", Use.MESSAGES)
             self._body += part
         except CallError as error:
             self._refusal = error

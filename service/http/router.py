@@ -11,7 +11,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from service.calls.counting import Counted
 from service.calls.dispatcher import Dispatcher
-from service.calls.memory import HELD_A_MESSAGE_BYTE, Hold
+from service.calls.memory import HELD_A_MESSAGE_BYTE, Hold, Use
 from service.calls.writers import Writers
 from service.errors import CallError, Status, log_fault
 from service.http.anthropic import Anthropic
@@ -156,7 +156,7 @@ class Router:
     async def _generate(self, exchange: Exchange, route: GenerateRoute, caller: Caller, hold: Hold) -> None:
         request, size = await self._read(exchange, caller, hold, lambda *given: _weighed(route.read(*given)))
         with self._metrics.counting_refusals():
-            hold.grow(HELD_A_MESSAGE_BYTE * size, "the prompts and rules")
+            hold.grow(HELD_A_MESSAGE_BYTE * size, "the prompts and rules", Use.MESSAGES)
             self._dispatcher.check_room(caller, calls=len(request.starts))
         with Choices(request, caller, hold, self._dispatcher, self._writers, self._is_strict(route)) as choices:
             await choices.answer(exchange, route.id_header)
@@ -170,7 +170,7 @@ class Router:
 
         try:
             with self._metrics.counting_refusals():
-                hold.grow(HELD_A_MESSAGE_BYTE * request.start.ByteSize(), "the prompt")
+                hold.grow(HELD_A_MESSAGE_BYTE * request.start.ByteSize(), "the prompt", Use.MESSAGES)
                 reply = await self._dispatcher.tokenize(request.start, caller, write)
         except CallError as error:
             raise renamed(error, request.name_of) from None
@@ -185,7 +185,7 @@ class Router:
             # A byte of JSON is less work than a byte of prompt.
             size = 0 if len(body) <= LIGHT_BODY_BYTES else len(body)
             result = await self._dispatcher.threads.run(caller.name, size, lambda: read(parse_body(body), loaded))
-        hold.shrink(hold.size)
+        hold.shrink(hold.size, Use.MESSAGES)
         return result
 
     async def _reply(self, exchange: Exchange, hold: Hold, reply: bytes) -> None:

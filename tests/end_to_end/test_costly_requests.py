@@ -16,8 +16,8 @@ HELD = "stopline_request_memory_bytes"
 
 @pytest.fixture(scope="module")
 def tight(chain_folder):
-    """New requests have 8 MB between them."""
-    with serving(chain_folder, "--threads", 1, "--request-memory", 16) as server:
+    """Messages have 8 MB between them."""
+    with serving(chain_folder, "--threads", 1, "--request-memory", 32) as server:
         yield server
         server.wait_until_idle()
 
@@ -96,16 +96,16 @@ def test_bodies_on_their_way_in_are_bounded_and_leave_room_for_small_requests(ti
 
 def test_a_reply_that_would_not_fit_is_refused_before_the_model_works_on_it(tight):
     before = tight.metric("stopline_prompt_tokens_total")
-    error = ask(tight, COMPLETIONS, {"prompt": [9] * 4000, "echo": True, "logprobs": 20}).json["error"]
+    error = ask(tight, COMPLETIONS, {"prompt": [9] * 8000, "echo": True, "logprobs": 20}).json["error"]
     assert (error["code"], "log probabilities" in error["message"]) == ("request_too_large", True)
     assert tight.metric("stopline_prompt_tokens_total") == before
 
 
 def test_output_is_counted_while_it_is_kept_and_a_stream_keeps_none(tight):
-    start = {"prompt": ENDLESS, "logprobs": {"top": 20}, "stopping": {"max_tokens": 2400}}
-    with pytest.raises(grpc.RpcError, match="with the reply the request needs over 7 MB"):
+    start = {"prompt": ENDLESS, "logprobs": {"top": 20}, "stopping": {"max_tokens": 4400}}
+    with pytest.raises(grpc.RpcError, match="with the reply the request needs over 14 MB"):
         complete(tight, **start)
-    assert len(Stream(tight, **start).end().joined("logprobs")) == 2400
+    assert len(Stream(tight, **start).end().joined("logprobs")) == 4400
 
 
 def test_a_message_with_millions_of_fields_is_refused_by_name(talker):

@@ -53,6 +53,7 @@ class Reference:
 
     def __init__(self, folder):
         self._model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        self.vocabulary_size = self._model.config.vocab_size
         self._tokens = {}
 
     @torch.no_grad()

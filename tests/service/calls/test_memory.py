@@ -3,15 +3,15 @@ import weakref
 
 import pytest
 
-from service.calls.memory import MB, Memory
+from service.calls.memory import MB, Memory, Use
 from service.errors import CallError, Status
 
 
-def fill(memory, caller, megabytes):
+def fill(memory, caller, megabytes, use=Use.SETTING_UP):
     """How many requests of this size get in."""
     for count in range(1000):
         try:
-            memory.hold(caller).grow(megabytes * MB, "it")
+            memory.hold(caller).grow(megabytes * MB, "it", use)
         except CallError as error:
             return count, error.status, error.retry_after
     raise AssertionError("nothing was refused")
@@ -29,9 +29,20 @@ def test_a_running_answer_may_grow_when_new_requests_are_refused():
     memory = Memory(200)
     answer = memory.hold("a")
     fill(memory, "a", 1)
-    answer.grow(40 * MB, "the output", running=True)
+    answer.grow(40 * MB, "the output", Use.RUNNING)
     with pytest.raises(CallError, match="leaves no room for the output"):
-        answer.grow(40 * MB, "the output", running=True)
+        answer.grow(40 * MB, "the output", Use.RUNNING)
+
+
+def test_one_callers_running_answers_shut_out_no_new_request():
+    memory = Memory(200)
+    assert fill(memory, "a", 1, Use.RUNNING)[0] == 159
+    assert fill(memory, "b", 1)[0] == 32
+
+
+def test_messages_leave_room_for_setting_up():
+    memory = Memory(200)
+    assert (fill(memory, "a", 1, Use.MESSAGES)[0], fill(memory, "a", 1)[0]) == (39, 40)
 
 
 def test_a_request_that_could_never_fit_is_not_told_to_retry():
