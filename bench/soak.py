@@ -16,7 +16,6 @@ import grpc
 
 from bench.sweep.limits import words
 from bench.sweep.sending import encode, open_channel, send
-from bench.timing import megabytes
 from stopline.v1 import generation_pb2 as pb
 from stopline.v1.generation_pb2_grpc import GenerationServiceStub
 from tests import random_models
@@ -185,6 +184,12 @@ async def one_round(server, numbers, costly, flags):
     return results
 
 
+def megabytes(process):
+    """Without its libraries, whose share would depend on what else the machine runs."""
+    memory = process.memory_info()
+    return (memory.rss - memory.shared) / 1e6
+
+
 def threads_and_files(server):
     front = server.processes()[0]
     return front.num_threads(), front.num_fds()
@@ -200,7 +205,7 @@ def soak(server, flags):
         # This waits for blocks and for the memory of requests too.
         server.wait_until_idle()
         assert not server.metric("stopline_waiting_tokens"), "admission has leaked"
-        sizes.append(megabytes(server.processes()))
+        sizes.append(sum(map(megabytes, server.processes())))
         handles.append(threads_and_files(server))
     return results, sizes, handles
 
@@ -250,7 +255,7 @@ def main():
         f"{len(results)} in {time.perf_counter() - began:.0f} s; {preemptions:.0f} preemptions; {calls:.0f} tool calls"
     )
     print(f"threads/files by tenths: {' '.join(f'{threads}/{files}' for threads, files in handles)}")
-    print(f"PSS in MB by tenths: {' '.join(f'{size:.0f}' for size in sizes)}; growth {growth(sizes):.1%}")
+    print(f"memory in MB by tenths: {' '.join(f'{size:.0f}' for size in sizes)}; growth {growth(sizes):.1%}")
     return "\n".join(faults) or 0
 
 
