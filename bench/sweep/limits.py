@@ -306,8 +306,8 @@ def _tools():
 
 
 def _replies():
-    """Fixed-size fields that multiply a reply. The limit is the memory that one request may hold."""
-    scored = partial(Limit, most=80_000, make=ids, past=1.2, model="chain", blames="request-memory")
+    """Fixed-size fields that multiply a reply."""
+    scored = partial(Limit, most=CONTEXT - 1, make=ids, model="chain", blames="context")
     echo = {"echo": True, "logprobs": 20}
     return [
         scored("/v1/completions prompt", "scored", also=echo, allowance=22 * A_SCORE),

@@ -13,6 +13,8 @@ A_PROMPT_TOKEN, A_CHOICES_TOKEN = 16, 16
 A_GENERATED_TOKEN, A_KEPT_TOKEN = 300, 64
 # Each log probability, as a message and then as JSON.
 A_PROMPT_SCORE, A_KEPT_SCORE = 80, 160
+# Choices share the text of their prompt's scores but each sends it, and this keeps a reply under a gigabyte.
+A_CHOICES_SCORE = 8
 # A stop string that a steer adds, with its record for a replay.
 A_STEERED_STOP, A_STEERED_CHARACTER = 200, 16
 
@@ -26,7 +28,8 @@ def prompt_bytes(request: Request) -> int:
 def choice_bytes(request: Request) -> int:
     """What a choice holds when it starts, beside its rules."""
     earlier = len(request.tokens) - len(request.prompt) + (len(request.replay.tokens) if request.replay else 0)
-    return len(request.prompt) * A_CHOICES_TOKEN + earlier * A_GENERATED_TOKEN
+    scores = (request.scoring.top + 2) * A_CHOICES_SCORE if request.scoring.prompt else 0
+    return len(request.prompt) * (A_CHOICES_TOKEN + scores) + earlier * A_GENERATED_TOKEN
 
 
 def format_bytes(compiled: Compiled) -> int:
