@@ -2,13 +2,14 @@
 
 - `--max-requests` is never passed. At that limit, a caller with less than an equal share pushes out the youngest call
   that has no token yet, of the caller who has most.
-- `--max-waiting-tokens` refuses only a caller who holds its equal share of them: see `Shares`.
+- `--max-waiting-tokens` refuses only a caller who holds its equal share of them, unless many callers hold much.
 - `--max-wait` goes by the prediction of `Waits`, and is judged only as a call comes in.
 - The choices of one request queue one at a time, so only the next of them counts as waiting.
 """
 
 from __future__ import annotations
 
+import math
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -19,9 +20,10 @@ from service.calls.tickets import Ticket
 from service.calls.waits import Waits
 from service.errors import CallError, Status
 from service.settings import Settings
-from service.shares import Shares
 
 LEAST_HINT, MOST_HINT = 0.1, 5.0
+# A name can be claimed, so newcomers are refused too once so many callers have a quarter of the waiting tokens' limit.
+MOST_FULL_CALLERS = 8
 
 
 class Admission:
@@ -36,7 +38,7 @@ class Admission:
         self._groups: dict[int, dict[Ticket, None]] = {}
         self.waiting_tokens = 0
         self._tokens_by_caller: Counter[str] = Counter()
-        self._shares = Shares(settings.max_waiting_tokens)
+        self._max_waiting_tokens, self._crowd = settings.max_waiting_tokens, 0
         self._waits = Waits(settings.max_wait, link, self._waiting, clock) if settings.max_wait else None
 
     def check(self, caller: str, calls: int = 1) -> None:
@@ -116,11 +118,11 @@ class Admission:
         return True
 
     def _count_tokens(self, caller: str, tokens: int) -> None:
+        # However far its long prompts take one caller past the limit, it fills only one place in the crowd.
+        place, before = math.ceil(self._max_waiting_tokens / 4), self._tokens_by_caller[caller]
+        self._crowd += min(before + tokens, place) - min(before, place)
         self.waiting_tokens += tokens
         _add(self._tokens_by_caller, caller, tokens)
-        # One long prompt can take its caller far past the limit, which must not use up the others' overshoot.
-        counted = min(self._tokens_by_caller[caller], self._shares.limit)
-        self._shares.add(caller, counted - self._shares.held_by(caller))
 
     def _check_calls(self, caller: str, more: int) -> None:
         if (missing := len(self._open) + more - self._max_requests) <= 0:
@@ -140,8 +142,10 @@ class Admission:
 
     def _check_tokens(self, caller: str) -> None:
         """A prompt's own length is no part of this, or short prompts would take every gap from long ones."""
-        if not self._shares.has_room(caller):
-            raise self._full(f"{self.waiting_tokens} prompt tokens are waiting, and the limit is {self._shares.limit}")
+        limit, held = self._max_waiting_tokens, self._tokens_by_caller
+        has_its_share = held[caller] >= limit / (len(held) + (caller not in held))
+        if self.waiting_tokens >= limit and (has_its_share or self._crowd >= MOST_FULL_CALLERS * math.ceil(limit / 4)):
+            raise self._full(f"{self.waiting_tokens} prompt tokens are waiting, and the limit is {limit}")
 
     def _check_wait(self, wait: float, limit: float) -> None:
         if wait > limit:

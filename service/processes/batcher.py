@@ -10,7 +10,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, nullcontext
 from pathlib import Path
 
@@ -34,6 +34,9 @@ _ENGINE_SETTINGS = (
     "prefix_caching",
     "trust_remote_code",
 )
+# torch's threads meet after each of a step's thousand operations, and by default spin for milliseconds as they wait.
+# Beside a busy process, one then spins on the very core that the other needs, and a step takes ten times as long.
+_BRIEF_SPINNING = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "1000"}
 
 
 class BatcherProcess:
@@ -72,7 +75,7 @@ async def open_batcher(folder: Path, settings: Settings) -> AsyncIterator[Batche
                 stdout=output,
                 stderr=output,
                 pass_fds=[theirs.fileno()],
-                env=os.environ | {"HF_HUB_OFFLINE": "1"},
+                env=batcher_environment(os.environ),
             )
         try:
             async with Wire(trio.SocketStream(trio.socket.from_stdlib_socket(ours))) as wire:
@@ -81,6 +84,12 @@ async def open_batcher(folder: Path, settings: Settings) -> AsyncIterator[Batche
             process.kill()
             with trio.CancelScope(shield=True):
                 await process.wait()
+
+
+def batcher_environment(own: Mapping[str, str]) -> dict[str, str]:
+    """An operator who says how threads are to wait has the last word."""
+    waiting = {} if own.keys() & _BRIEF_SPINNING.keys() else _BRIEF_SPINNING
+    return {**own, **waiting, "HF_HUB_OFFLINE": "1"}
 
 
 @contextmanager

@@ -12,6 +12,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import stopline
+from service.processes.batcher import batcher_environment
 from tests.end_to_end.calls import CHAT, COUNT, ENDLESS, Stream, describe, generate, refusal
 from tests.running import PATIENCE, eventually, serving
 from tests.scripted import chain
@@ -134,6 +135,11 @@ def test_torch_takes_a_folder_saved_on_windows(folder):
         path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
     with serving(folder, "--threads", 1, "--backend", "torch", "--max-context", 64) as server:
         assert generate(server, chat=CHAT).text == COUNT
+
+
+def test_torchs_threads_do_not_spin_unless_the_operator_asks(talker):
+    assert talker.batcher().environ()["OMP_WAIT_POLICY"] == "PASSIVE"
+    assert batcher_environment({"OMP_WAIT_POLICY": "ACTIVE"}) == {"OMP_WAIT_POLICY": "ACTIVE", "HF_HUB_OFFLINE": "1"}
 
 
 def test_a_missing_model_is_one_line(tmp_path):

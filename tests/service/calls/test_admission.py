@@ -34,12 +34,12 @@ def fill(admission, caller, tokens=10):
 
 def test_past_the_waiting_tokens_a_caller_gets_in_up_to_an_equal_share_and_the_overshoot_is_bounded():
     admission = limited(max_waiting_tokens=120)
-    assert [len(fill(admission, caller)) for caller in "abcdea"] == [12, 6, 4, 2, 0, 0]
+    assert [len(fill(admission, caller)) for caller in "abcdefghijka"] == [12, 6, 4, 3, 3, 2, 2, 2, 2, 1, 0, 0]
 
 
 def test_one_prompt_far_past_the_waiting_tokens_keeps_out_only_its_own_caller():
     admission = limited(max_waiting_tokens=120)
-    assert [len(fill(admission, "a", 5000)), len(fill(admission, "b"))] == [1, 6]
+    assert [len(fill(admission, "a", 5000)), len(fill(admission, "b", 5000)), len(fill(admission, "c"))] == [1, 1, 4]
 
 
 def test_a_group_counts_as_its_next_choice():
