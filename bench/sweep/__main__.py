@@ -78,7 +78,7 @@ def main():
     parser.add_argument("--list", action="store_true", help="print the names, and send nothing")
     parser.add_argument("--verbose", action="store_true", help="print each request's cost and outcome")
     parser.add_argument("--tries", type=int, default=2, help="how often a case may run before it has failed")
-    parser.add_argument("--cap", type=int, default=1536, metavar="MB", help="the front end is killed past this size")
+    parser.add_argument("--cap", type=int, default=2048, metavar="MB", help="the front end is killed past this size")
     # So that the server is stopped too.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     flags, began = parser.parse_args(), time.monotonic()

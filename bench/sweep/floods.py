@@ -9,11 +9,12 @@ from typing import NamedTuple
 from bench.sweep.limits import BYTES, TOKENS, ids, prose, schema, wide_json, words
 from bench.sweep.sending import encode
 from bench.sweep.watching import REQUEST_MB
+from service.grpc.listening import MOST_UNCOUNTED
 from service.grpc.parsing import MAX_NUMBERS
 from service.json_text import MAX_PARTS
 
-# The formula's terms beside --request-memory: the threads' work with garbage not yet collected, and each open request.
-FIXED_MB, MB_A_REQUEST = 400, 0.1
+# The formula's terms beside --request-memory: the fixed one, and that for each open request.
+FIXED_MB, MB_A_REQUEST = MOST_UNCOUNTED >> 20, 0.1
 # For an ordinary load, how far the growth may exceed the server's own count, beside the term for open requests.
 UNCOUNTED_MB = 64
 QUEUE_IS_FULL = "prompt tokens are waiting"

@@ -19,7 +19,8 @@ from service.calls.validation import MAX_MESSAGE_BYTES
 from service.errors import CallError, Status
 
 # Beyond the size at the first stream, and the most that requests have held: a process gives little of that back.
-MOST_UNCOUNTED = 400 << 20
+# It is the fixed term of docs/operating.md's formula, so that full caches and busy threads cost nobody a stream.
+MOST_UNCOUNTED = 900 << 20
 LOOK_EVERY = 0.02
 
 

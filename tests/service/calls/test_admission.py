@@ -98,4 +98,4 @@ def test_nothing_is_kept_of_calls_that_have_left():
         admission.leave(call)
     kept = [*vars(admission).values(), admission._waits._running]
     assert not any(value for value in kept if isinstance(value, dict))
-    assert admission.waiting_tokens == admission._shares.total == 0
+    assert admission.waiting_tokens == admission._crowd == 0
