@@ -24,6 +24,8 @@ configMapGenerator:
       # A rollout then gives HTTP callers an error that they retry, and never half an answer.
       - STOPLINE_STRICT_HTTP=true
       - STOPLINE_LOG_FORMAT=json
+      # A caller is better refused, and sent to another replica, than queued for minutes.
+      - STOPLINE_MAX_WAIT=10
       # A Service balances connections, not calls: a new replica gets work only when callers reconnect.
       - STOPLINE_MAX_CONNECTION_AGE=300
       # Raise terminationGracePeriodSeconds with these two.

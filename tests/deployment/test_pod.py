@@ -10,11 +10,13 @@ import grpc
 import pytest
 import trustme
 
+from service.grpc.listening import MOST_UNCOUNTED
+from service.processes.workers import WORKERS
 from service.server import FLUSH_SECONDS
 from service.settings import Settings, variable_of
 from stopline.v1.generation_pb2 import CompleteRequest
 from stopline.v1.generation_pb2_grpc import GenerationServiceStub
-from tests.deployment.manifests import COMPONENTS, OVERLAYS, ROOT, environment, pod_of, read
+from tests.deployment.manifests import COMPONENTS, OVERLAYS, ROOT, container_of, environment, pod_of, read
 from tests.deployment.pod import CONTAINER, running_pod
 from tests.running import PATIENCE, eventually
 
@@ -99,6 +101,19 @@ def test_the_grace_period_outlasts_the_drain(overlay):
     variables = environment(overlay)
     drain = float(variables["STOPLINE_DRAIN_DELAY"]) + float(variables["STOPLINE_DRAIN_GRACE"])
     assert drain + 2 * FLUSH_SECONDS < POD["terminationGracePeriodSeconds"]
+
+
+@pytest.mark.parametrize(("overlay", "for_the_batcher"), [("cpu", 700 + 1300 + 300), ("gpu", 3000)])
+def test_the_memory_limit_holds_the_front_end_at_its_worst_beside_the_model(overlay, for_the_batcher):
+    variables, container = environment(overlay), container_of(read(f"overlays/{overlay}/deployment.yaml"))
+    formula = re.search(r"^\d+ \+ REQUEST_MEMORY .*", (ROOT / "docs/operating.md").read_text(), re.MULTILINE)[0]
+    at_rest, fixed, a_call = map(float, re.findall(r"[\d.]+", formula))
+    front_end = (
+        at_rest + int(variables["STOPLINE_REQUEST_MEMORY"]) + fixed + a_call * int(variables["STOPLINE_MAX_REQUESTS"])
+    )
+    limit = int(container["resources"]["limits"]["memory"].removesuffix("Gi")) << 10
+    assert fixed == MOST_UNCOUNTED >> 20
+    assert front_end + WORKERS * 350 + for_the_batcher <= limit
 
 
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule["alert"])

@@ -10,7 +10,10 @@ configMapGenerator:
     behavior: merge
     literals:
       - STOPLINE_DEVICE=cpu
-      # A few cores read prompts slowly. A caller is better refused, and sent to another replica, than queued for minutes.
+      # A few cores read prompts slowly.
       - STOPLINE_MAX_WAITING_TOKENS=8192
+      # Raise the memory limit with these two: docs/operating.md has the formula.
+      - STOPLINE_MAX_REQUESTS=256
+      - STOPLINE_REQUEST_MEMORY=512
 patches:
   - path: deployment.yaml

@@ -13,5 +13,8 @@ configMapGenerator:
       - STOPLINE_DEVICE=cuda
       # 5.4 GB for the default model in 16 bits.
       - STOPLINE_KV_CACHE_TOKENS=131072
+      # Raise the memory limit with these two: docs/operating.md has the formula.
+      - STOPLINE_MAX_REQUESTS=1024
+      - STOPLINE_REQUEST_MEMORY=1024
 patches:
   - path: deployment.yaml
