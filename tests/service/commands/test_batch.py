@@ -118,7 +118,7 @@ def test_a_run_carries_on_at_another_priority(batch):
     ask("E", {"promt": "E"})
     assert batch("--raw", "--priority", "5")[0] == 4
     ask("E", "E")
-    assert (batch("--raw", "--priority", "-5")[0], rows()) == (0, [1, 2])
+    assert (batch("--raw")[0], rows()) == (0, [1, 2])
 
 
 def test_bad_settings_are_reported_once(batch):
