@@ -9,7 +9,6 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Coroutine
-from functools import partial
 from typing import Any, TypeVar
 
 import outcome
@@ -60,8 +59,8 @@ def run(main: Callable[[], Awaitable[Result]]) -> Result:
         done: asyncio.Future[outcome.Outcome[Result]] = loop.create_future()
         trio.lowlevel.start_guest_run(
             main,
-            run_sync_soon_threadsafe=partial(loop.call_soon_threadsafe, _guest.run),
-            run_sync_soon_not_threadsafe=partial(loop.call_soon, _guest.run),
+            run_sync_soon_threadsafe=lambda turn: loop.call_soon_threadsafe(_guest.run, turn),
+            run_sync_soon_not_threadsafe=lambda turn: loop.call_soon(_guest.run, turn),
             done_callback=done.set_result,
             host_uses_signal_set_wakeup_fd=True,
         )
