@@ -1,14 +1,14 @@
 """Waiting for a stream's later messages, with a bound on the bytes that are on their way in.
 
 A stream that sends nothing looks the same as one that is part of the way through 16 MiB. So none is refused until the
-process is larger than its requests could have made it. Then a caller who has half of them loses its own, or else the
-younger half go.
+process is larger, or has grown faster, than its requests can account for. Then a caller who has half of them loses its
+own, or else the younger half go.
 """
 
 from __future__ import annotations
 
 import asyncio
-from collections import Counter
+from collections import Counter, deque
 from typing import Any
 
 import grpc
@@ -21,6 +21,8 @@ from service.errors import CallError, Status
 # Beyond the size at the first stream, and the most that requests have held: a process gives little of that back.
 # It is the fixed term of docs/operating.md's formula, so that full caches and busy threads cost nobody a stream.
 MOST_UNCOUNTED = 900 << 20
+# Messages are copied as they come whole, so a flood must be stopped well before that. It is known by its speed.
+MOST_SUDDEN, LOOKS_REMEMBERED = 400 << 20, 250
 LOOK_EVERY = 0.02
 
 
@@ -30,6 +32,8 @@ class Listener:
         # Each with its caller, oldest first.
         self._reads: dict[asyncio.Timeout, str] = {}
         self._watching = False
+        # The process's size at each look, and what requests then held.
+        self._recent: deque[tuple[int, int]] = deque(maxlen=LOOKS_REMEMBERED)
         self._first_size = self._size_at_refusal = 0
 
     async def read(self, context: grpc.aio.ServicerContext[Any, Any], caller: str) -> bytes | None:
@@ -54,7 +58,10 @@ class Listener:
 
     def _look(self) -> None:
         self._watching, size = False, heap.resident_bytes()
-        if size <= self._first_size + self._memory.most_held + MOST_UNCOUNTED:
+        self._recent.append((size, self._memory.held))
+        sizes, held = zip(*self._recent, strict=True)
+        most_in_all = self._first_size + self._memory.most_held + MOST_UNCOUNTED
+        if size <= min(most_in_all, min(sizes) + max(held) + MOST_SUDDEN):
             self._size_at_refusal = 0
         # If a refusal has freed nothing, streams pay again only for further growth.
         elif self._reads and size > self._size_at_refusal + MAX_MESSAGE_BYTES:
@@ -65,4 +72,6 @@ class Listener:
             for timeout in refused:
                 del self._reads[timeout]
                 timeout.reschedule(0)
+        if not self._reads:
+            self._recent.clear()
         self._look_soon()

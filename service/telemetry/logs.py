@@ -33,11 +33,17 @@ class _Text(logging.Formatter):
         return f"{self.formatTime(record, '%H:%M:%S')} {record.levelname} {record.message}{''.join(fields)}"
 
 
+def _is_more_than_a_departure(record: logging.LogRecord) -> bool:
+    """grpcio logs a traceback if a caller leaves just as its status is sent, and keeps the error's class private."""
+    return not (record.exc_info and type(record.exc_info[1]).__name__ == "ExecuteBatchError")
+
+
 def configure_logging(form: str, level: str) -> None:
     """A record may carry `extra={"fields": {...}}`."""
     handler = logging.StreamHandler()
     handler.setFormatter(_Json() if form == "json" else _Text())
     logging.basicConfig(handlers=[handler])
+    logging.getLogger("grpc._cython.cygrpc").addFilter(_is_more_than_a_departure)
     logging.captureWarnings(True)
     if form == "json":
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -9,7 +9,11 @@ from service.grpc import listening
 
 
 @pytest.mark.parametrize(("callers", "refused"), [("abaa", "a-aa"), ("abcd", "--cd")])
-def test_streams_are_refused_only_once_the_process_has_outgrown_its_requests(monkeypatch, callers, refused):
+@pytest.mark.parametrize(("looks", "most"), [(1, listening.MOST_UNCOUNTED), (1000, listening.MOST_SUDDEN)])
+def test_streams_are_refused_only_once_the_process_has_outgrown_its_requests(
+    monkeypatch, callers, refused, looks, most
+):
+    monkeypatch.setattr(listening, "LOOKS_REMEMBERED", looks)
     sizes, steer = [100 * MB], asyncio.Event()
     monkeypatch.setattr(listening, "LOOK_EVERY", 0)
     monkeypatch.setattr(heap, "resident_bytes", lambda: sizes[-1])
@@ -23,7 +27,7 @@ def test_streams_are_refused_only_once_the_process_has_outgrown_its_requests(mon
             hold.grow(10 * MB, "it")
         listener, context = listening.Listener(memory), SimpleNamespace(read=next_message)
         reads, ended = [asyncio.create_task(listener.read(context, caller)) for caller in callers], []
-        for growth in (0, 10 * MB + listening.MOST_UNCOUNTED, 1):
+        for growth in (0, most + (10 * MB if looks == 1 else 0), 1):
             sizes.append(sizes[-1] + growth)
             for _ in range(20):
                 await asyncio.sleep(0)
