@@ -10,6 +10,7 @@ import h2.events
 import trio
 from hyperframe.frame import Frame, GoAwayFrame
 
+from service.calls.memory import Memory
 from service.http.server import serve_http
 from service.settings import Settings
 from tests.running import PATIENCE
@@ -43,7 +44,7 @@ async def listening(**settings):
                 await exchange.write(b"last")
             else:
                 exchange.last |= exchange.path == "/last"
-                body = await exchange.read_body(SimpleNamespace(grow=lambda size, what: None))
+                body = await exchange.read_body(Memory(None).hold(""))
                 if exchange.path == "/silent":
                     await trio.sleep_forever()
                 await exchange.respond(200, "text/plain", bytes(body) or b"nothing")
