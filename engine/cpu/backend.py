@@ -25,7 +25,15 @@ class KernelBackend:
     sizing = CPU_SIZING
     compiles_on_first_step = True
 
-    def __init__(self, spec: ModelSpec, tensors: dict[str, StoredTensor], threads: int, report: Report) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        tensors: dict[str, StoredTensor],
+        threads: int,
+        report: Report,
+        quantize: str | None = None,
+        cache_dtype: str = "float32",
+    ) -> None:
         """`spec` has passed `check_spec`. Raises `CannotServe` if the weights do not fit in memory."""
         self._model, self._embedding = pack_model(spec, tensors, report)
         self._rope, self._inner = spec.layers[0].attention.rope, spec.layers[0].mlp.inner

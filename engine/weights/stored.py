@@ -8,28 +8,56 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import gguf
 import numpy as np
 from numpy.typing import NDArray
 
 from engine.backend import Floats
 
 DTYPES: dict[str, type[np.generic]] = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32}
+BLOCK_TYPES = frozenset(kind.name for kind, (weights, _) in gguf.GGML_QUANT_SIZES.items() if weights > 1)
 
 
 @dataclass(frozen=True, slots=True)
 class StoredTensor:
     file: Path
+    # As safetensors or GGUF names it, such as "BF16" or "Q4_K".
     dtype: str
+    # In weights, whatever the type.
     shape: tuple[int, ...]
     offset: int
     size: int
+    # If not 0, each head of so many rows is stored with its two halves interleaved. Reading undoes that.
+    interleaved_head: int = 0
 
     @property
     def count(self) -> int:
         return math.prod(self.shape)
 
-    def read(self) -> NDArray[Any]:
-        return np.fromfile(self.file, DTYPES[self.dtype], self.count, offset=self.offset).reshape(self.shape)
+    @property
+    def in_blocks(self) -> bool:
+        """Whether this is one of GGUF's quantized types, in which a block of weights shares its scales."""
+        return self.dtype in BLOCK_TYPES
+
+    def read(self, first: int = 0, end: int | None = None) -> NDArray[Any]:
+        """The rows from `first` up to `end`, or all of them. A row of a quantized type is the bytes of its blocks."""
+        rows, head = self.shape[0] if self.shape else 1, self.interleaved_head or 1
+        end = rows if end is None else min(end, rows)
+        low, high, row_bytes = first // head * head, -(-end // head) * head, self.size // max(rows, 1)
+        data = np.fromfile(self.file, np.uint8, (high - low) * row_bytes, offset=self.offset + low * row_bytes)
+        if self.interleaved_head:
+            data = data.reshape(-1, head // 2, 2, row_bytes).swapaxes(1, 2)
+        data = data.reshape(high - low, row_bytes)[first - low : end - low]
+        if self.in_blocks:
+            return data
+        return data.view(DTYPES[self.dtype]).reshape((end - first, *self.shape[1:]) if self.shape else ())
+
+    def floats(self, first: int = 0, end: int | None = None) -> Floats:
+        """The same rows as float32."""
+        data = self.read(first, end)
+        if not self.in_blocks:
+            return widen(data)
+        return gguf.dequantize(data, gguf.GGMLQuantizationType[self.dtype]).reshape(len(data), *self.shape[1:])
 
 
 def widen(values: NDArray[Any]) -> Floats:
