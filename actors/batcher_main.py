@@ -13,7 +13,6 @@ import signal
 import socket
 import sys
 import threading
-from pathlib import Path
 
 
 def main() -> int:
@@ -28,9 +27,7 @@ def main() -> int:
     from actors.messages import LoadFailed, Loading, Ready
     from actors.wire import Wire, encode
     from engine.backend import BLOCK, CannotServe
-    from engine.loading import Options, load_engine
-    from engine.weights.safetensors import list_tensors
-    from engine.weights.stored import digest
+    from engine.loading import Options, load_engine, weights_digest
 
     connection, options = socket.socket(fileno=int(sys.argv[1])), Options(**json.loads(sys.argv[2]))
     try:
@@ -40,7 +37,6 @@ def main() -> int:
         connection.sendall(encode([LoadFailed(cause)]))
         return 1
     backend, blocks = engine.backend, engine.scheduler.total_blocks
-    weights = digest(list_tensors(Path(options.folder)))
     ready = Ready(
         backend.name,
         backend.device,
@@ -48,7 +44,7 @@ def main() -> int:
         engine.context,
         blocks,
         blocks * BLOCK,
-        weights,
+        weights_digest(options, backend),
         backend.capabilities,
     )
     # A full collection would walk all that loading has built, in the middle of somebody's stream.

@@ -122,6 +122,7 @@ class Ready:
     context: int
     blocks: int
     cache_tokens: int
+    # Also covers the options that change what the weights answer.
     weights_digest: bytes
     capabilities: Capabilities
 

@@ -1,7 +1,8 @@
-"""From a checkpoint folder and the operator's choices to a warm engine."""
+"""From a checkpoint and the operator's choices to a warm engine."""
 
 from __future__ import annotations
 
+import hashlib
 import os
 import shutil
 from dataclasses import dataclass
@@ -14,10 +15,12 @@ from engine.cpu import support as cpu_support
 from engine.gpu import support as gpu_support
 from engine.models import unread
 from engine.models.families import read_config, read_spec
-from engine.models.spec import Unsupported
+from engine.models.gguf import read_gguf
+from engine.models.spec import ModelSpec, Unsupported
 from engine.scheduler import Scheduler
+from engine.weights.gguf_shards import digest_shards
 from engine.weights.safetensors import list_tensors
-from engine.weights.stored import StoredTensor
+from engine.weights.stored import StoredTensor, digest
 
 # Left free for activations, logits and the front end.
 HEADROOM = 300_000_000
@@ -25,7 +28,8 @@ HEADROOM = 300_000_000
 
 @dataclass(frozen=True, slots=True)
 class Options:
-    folder: str
+    # A folder of safetensors files, or a GGUF file.
+    path: str
     backend: str = "auto"
     device: str = "auto"
     threads: int | None = None
@@ -35,6 +39,8 @@ class Options:
     max_running: int = 256
     prefix_caching: bool = True
     trust_remote_code: bool = False
+    quantize: str | None = None
+    kv_cache_dtype: str = "auto"
 
 
 def load_engine(options: Options, report: Report) -> Engine:
@@ -54,8 +60,7 @@ def start_engine(backend: Backend, options: Options, report: Report) -> Engine:
 
 
 def load_backend(options: Options, report: Report) -> Backend:
-    folder = Path(options.folder)
-    tensors = list_tensors(folder)
+    weights = _Weights(options)
     threads = options.threads or machine.usable_cores()
     if options.backend == "kernels" and options.device == "cuda":
         raise CannotServe("--backend kernels runs on the CPU only: drop it, or drop --device cuda")
@@ -63,22 +68,85 @@ def load_backend(options: Options, report: Report) -> Backend:
     if options.backend == "triton" and on_cpu:
         cause = "--device is cpu" if options.device == "cpu" else "none was found"
         raise CannotServe(f"--backend triton runs on a GPU only, but {cause}: use --backend auto")
-    if not on_cpu and options.backend != "torch" and (backend := _load_triton(options, tensors, report)):
-        return backend
-    if on_cpu and options.backend != "torch":
-        try:
-            spec = read_spec(folder, tensors, options.trust_remote_code)
-            cpu_support.check_spec(spec)
-        except Unsupported as reason:
-            if options.backend == "kernels":
-                raise CannotServe(f"the CPU kernels cannot run this model ({reason}): use --backend torch") from None
-            report(f"the CPU kernels cannot run this model ({reason}), so torch will")
-        else:
-            from engine.cpu.backend import KernelBackend
+    _refuse_clashes(options, weights, on_cpu)
+    backend = None
+    if options.backend != "torch":
+        backend = _load_kernels(options, weights, threads, report) if on_cpu else _load_triton(options, weights, report)
+    return backend or _load_torch(options, weights.tensors, "cpu" if on_cpu else "cuda", threads, report)
 
-            report(f"loading weights for the CPU kernels, on {threads} threads")
-            return KernelBackend(spec, tensors, threads, report)
-    return _load_torch(options, tensors, "cpu" if on_cpu else "cuda", threads, report)
+
+def weights_digest(options: Options, backend: Backend) -> bytes:
+    """Of the weights, and of the options that change what they answer. Resume tokens store it, so it cannot change."""
+    weights = _Weights(options)
+    plain = digest_shards(weights.tensors) if weights.gguf else digest(weights.tensors)
+    changes = [f"quantize {options.quantize}"] if options.quantize else []
+    if not backend.capabilities.accelerated and (cache := _cpu_cache_dtype(options, weights)) != "float32":
+        changes.append(f"cache {cache}")
+    return hashlib.sha256(plain + ", ".join(changes).encode()).digest() if changes else plain
+
+
+class _Weights:
+    """A folder of safetensors files, or a GGUF file."""
+
+    def __init__(self, options: Options) -> None:
+        self._path, self._trust_remote_code = Path(options.path), options.trust_remote_code
+        self.gguf = read_gguf(self._path) if self._path.is_file() else None
+        self.tensors = self.gguf.tensors if self.gguf else list_tensors(self._path)
+        self.block_types = sorted({stored.dtype for stored in self.tensors.values() if stored.in_blocks})
+
+    def spec(self) -> ModelSpec:
+        """Raises `Unsupported`."""
+        return self.gguf.spec if self.gguf else read_spec(self._path, self.tensors, self._trust_remote_code)
+
+
+def _cpu_cache_dtype(options: Options, weights: _Weights) -> str:
+    if options.kv_cache_dtype != "auto":
+        return options.kv_cache_dtype
+    return "float16" if options.quantize or weights.block_types else "float32"
+
+
+def _kernels_only_flag(options: Options, on_cpu: bool) -> str | None:
+    """A flag that no other back end can honour. torch's cache is float32 on a CPU, and a GPU's is bfloat16."""
+    if options.quantize:
+        return f"--quantize {options.quantize}"
+    if options.kv_cache_dtype == "float16" or (options.kv_cache_dtype == "float32" and not on_cpu):
+        return f"--kv-cache-dtype {options.kv_cache_dtype}"
+    return None
+
+
+def _refuse_clashes(options: Options, weights: _Weights, on_cpu: bool) -> None:
+    if weights.gguf and options.backend == "torch":
+        raise CannotServe("--backend torch cannot run a GGUF file: drop it, or use the model's safetensors checkpoint")
+    if options.quantize and weights.block_types:
+        types = ", ".join(weights.block_types)
+        raise CannotServe(f"--quantize is for 16-bit or 32-bit weights, but these are already {types}: drop it")
+    if flag := _kernels_only_flag(options, on_cpu):
+        if options.backend in ("torch", "triton"):
+            raise CannotServe(f"{flag} is for the CPU kernels, but --backend is {options.backend}: drop one of them")
+        if not on_cpu:
+            raise CannotServe(f"{flag} is for the CPU kernels, but a GPU would be used: drop it, or use --device cpu")
+
+
+def _load_kernels(options: Options, weights: _Weights, threads: int, report: Report) -> Backend | None:
+    """Returns None, and reports why, if the model is left to torch."""
+    try:
+        spec = weights.spec()
+        cpu_support.check_spec(spec)
+    except Unsupported as reason:
+        cause = f"the CPU kernels cannot run this model ({reason})"
+        if weights.gguf:
+            raise CannotServe(f"{cause}: use its safetensors checkpoint") from None
+        if flag := _kernels_only_flag(options, on_cpu=True):
+            raise CannotServe(f"{cause}, and {flag} is only for them: drop it") from None
+        if options.backend == "kernels":
+            raise CannotServe(f"{cause}: use --backend torch") from None
+        report(f"{cause}, so torch will")
+        return None
+    from engine.cpu.backend import KernelBackend
+
+    report(f"loading weights for the CPU kernels, on {threads} threads")
+    cache_dtype = _cpu_cache_dtype(options, weights)
+    return KernelBackend(spec, weights.tensors, threads, report, quantize=options.quantize, cache_dtype=cache_dtype)
 
 
 def _load_torch(
@@ -86,7 +154,7 @@ def _load_torch(
 ) -> Backend:
     from engine.transformers.backend import TorchBackend, knows_quantization
 
-    folder = Path(options.folder)
+    folder = Path(options.path)
     config = read_config(folder)
     unread.refuse_unscaled(tensors, config, knows_quantization)
     report(f"loading weights with torch, on {device}")
@@ -99,22 +167,29 @@ def _load_torch(
     return backend
 
 
-def _load_triton(options: Options, tensors: dict[str, StoredTensor], report: Report) -> Backend | None:
+def _load_triton(options: Options, weights: _Weights, report: Report) -> Backend | None:
     """Returns None, and reports why, if the model is left to torch."""
     if not _has_cuda():
         raise CannotServe("--device is cuda but torch finds no CUDA device: use --device cpu")
+    way_out = "use --device cpu, or the model's safetensors checkpoint" if weights.gguf else "use --backend torch"
     try:
-        spec = read_spec(Path(options.folder), tensors, options.trust_remote_code)
+        spec = weights.spec()
         gpu_support.check_spec(spec)
     except Unsupported as reason:
-        if options.backend == "triton":
-            raise CannotServe(f"the Triton kernels cannot run this model ({reason}): use --backend torch") from None
+        if options.backend == "triton" or weights.gguf:
+            raise CannotServe(f"the Triton kernels cannot run this model ({reason}): {way_out}") from None
         report(f"the Triton kernels cannot run this model ({reason}), so torch will")
         return None
     from engine.gpu.backend import open_backend
 
     step_tokens = options.step_tokens or GPU_SIZING.step_tokens
-    return open_backend(spec, tensors, "cuda", step_tokens, options.max_running, report)
+    try:
+        return open_backend(spec, weights.tensors, "cuda", step_tokens, options.max_running, report)
+    except gpu_support.FailedCheck as failure:
+        if weights.gguf:
+            raise CannotServe(f"{failure}: {way_out}") from None
+        report(f"warning: {failure}, so torch will run the model")
+        return None
 
 
 def _has_cuda() -> bool:

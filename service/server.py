@@ -120,10 +120,11 @@ class _Server:
 
     async def _load_and_serve(self) -> None:
         settings = self._settings
-        folder = await _in_thread(find_model, settings.model, settings.revision, settings.trust_remote_code)
-        read_json(folder / "config.json", required=True)
-        async with open_batcher(folder, settings) as batcher:
-            checkpoint = await _in_thread(read_checkpoint, folder, settings.trust_remote_code, settings.chat_template)
+        path = await _in_thread(find_model, settings.model, settings.revision, settings.trust_remote_code)
+        if path.is_dir():
+            read_json(path / "config.json", required=True)
+        async with open_batcher(path, settings) as batcher:
+            checkpoint = await _in_thread(read_checkpoint, path, settings.trust_remote_code, settings.chat_template)
             loaded = await _in_thread(assemble, checkpoint, await batcher.wait_until_ready(), settings)
             pieces = loaded.model.vocabulary.pieces
             spelled = [f"{token} {pieces[token].decode(errors='replace')!r}" for token in loaded.end_token_sources]

@@ -59,6 +59,10 @@ def _one_of(*choices: str) -> Callable[[str], str]:
     return read
 
 
+def _any_case(*choices: str) -> Callable[[str], str]:
+    return lambda text: _one_of(*choices)(text.lower())
+
+
 def _path(text: str) -> Path:
     if not text.strip():
         raise argparse.ArgumentTypeError("the file's name is empty")
@@ -100,7 +104,7 @@ _port, _count = whole_number(0, 65535), whole_number(1)
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    model: str = _setting(DEFAULT_MODEL, str, "NAME", "a Hugging Face model name, or a folder")
+    model: str = _setting(DEFAULT_MODEL, str, "NAME", "a Hugging Face name, NAME:Q4_K_M, a folder or a GGUF file")
     model_aliases: tuple[str, ...] = _setting((), _words, "LIST", "more names that an HTTP request's model may have")
     revision: str | None = _setting(None, str, "REV", "the hub model's branch, tag or commit")
     trust_remote_code: bool = _setting(False, _switch, "", "run Python code that comes with the model")
@@ -117,6 +121,15 @@ class Settings:
         "auto", _one_of("auto", "kernels", "triton", "torch"), "auto|kernels|triton|torch", "auto: the fastest that can"
     )
     device: str = _setting("auto", _one_of("auto", "cpu", "cuda"), "auto|cpu|cuda", "auto takes a GPU if there is one")
+    quantize: str | None = _setting(
+        None, _any_case("q8_0", "q4_0"), "q8_0|q4_0", "quantize the weights as they load, for the CPU kernels"
+    )
+    kv_cache_dtype: str = _setting(
+        "auto",
+        _one_of("auto", "float16", "float32"),
+        "auto|float16|float32",
+        "the KV cache's type on a CPU; auto: float16 with quantized weights",
+    )
     threads: int | None = _setting(None, whole_number(1, 1024), "N", "CPU threads (default: the usable cores)")
     max_context: int | None = _setting(
         None, whole_number(2), "TOKENS", "prompt and output together (default: the model's)"

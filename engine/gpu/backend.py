@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from engine import machine
-from engine.backend import BLOCK, GPU_CAPABILITIES, GPU_SIZING, Chunk, Floats, Report, blocks_for
+from engine.backend import BLOCK, GPU_CAPABILITIES, GPU_SIZING, Chunk, Floats, Report, blocks_for, gigabytes
 from engine.choosing import SamplingResult, SamplingTask, choose_on_host
 from engine.gpu import sampling
 from engine.gpu.attention import tile_rows
@@ -21,6 +21,7 @@ from engine.gpu.model import DeviceModel, read_stored
 from engine.gpu.results import read_results
 from engine.gpu.sampling import BATCH_PICKS, make_batches
 from engine.gpu.staging import Arrays, Staging, Tensors
+from engine.gpu.support import FailedCheck
 from engine.models.spec import ModelSpec
 from engine.weights.stored import StoredTensor
 
@@ -37,15 +38,17 @@ def open_backend(
     step_tokens: int,
     max_running: int,
     report: Report,
-) -> TritonBackend | None:
-    """Returns None, after a warning, if the kernels do not work on this device."""
+) -> TritonBackend:
+    """Raises `FailedCheck` if the kernels do not work on this device."""
     report("checking the Triton kernels (a first start also compiles them)")
     try:
         check_kernels(spec, device, torch.bfloat16)
     except Exception as error:
-        report(f"warning: the Triton kernels failed their check ({_first_line(error)}), so torch will run the model")
-        return None
+        raise FailedCheck(f"the Triton kernels failed their check ({_first_line(error)})") from error
     size = 2 * sum(stored.count for stored in tensors.values())
+    if any(stored.in_blocks for stored in tensors.values()):
+        packed = gigabytes(sum(stored.size for stored in tensors.values()))
+        report(f"warning: on a GPU quantized weights are widened to 16 bits, from {packed} to {gigabytes(size)}")
     machine.require_memory("the weights need", size, _free_memory(device), "use a smaller model")
     report(f"loading weights for the Triton kernels, on {device}")
     model = DeviceModel(spec, partial(read_stored, tensors), device, torch.bfloat16)

@@ -63,7 +63,7 @@ class DeviceModel:
 
 def read_stored(tensors: dict[str, StoredTensor], weight: Weight) -> Tensor:
     stored = tensors[weight.name]
-    tensor = torch.from_numpy(stored.read())
+    tensor = torch.from_numpy(stored.floats() if stored.in_blocks else stored.read())
     return tensor.view(torch.bfloat16) if stored.dtype == "BF16" else tensor
 
 

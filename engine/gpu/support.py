@@ -5,6 +5,10 @@ import importlib.util
 from engine.models.spec import ModelSpec, Unsupported
 
 
+class FailedCheck(Exception):
+    """The kernels do not work on this device, though torch may. The message is a clause."""
+
+
 def check_spec(spec: ModelSpec) -> None:
     """Raise `Unsupported` unless the kernels compute exactly what `spec` describes, and can be compiled here."""
     spec.require_activations("silu")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container
+from dataclasses import dataclass
 from typing import Any
 
 from engine.models.rope import read_rope
@@ -12,15 +13,39 @@ Config = dict[str, Any]
 
 # The roles of a layer's projections.
 ATTENTION, MLP = ("query", "key", "value", "output"), ("gate", "up", "down")
-_MODULES = {
-    "query": "self_attn.q_proj",
-    "key": "self_attn.k_proj",
-    "value": "self_attn.v_proj",
-    "output": "self_attn.o_proj",
-    "gate": "mlp.gate_proj",
-    "up": "mlp.up_proj",
-    "down": "mlp.down_proj",
-}
+
+
+@dataclass(frozen=True, slots=True)
+class TensorNames:
+    """What a format calls each module. A tensor's name adds ".weight" or ".bias"."""
+
+    embedding: str
+    head: str
+    final_norm: str
+    # Comes before a layer's index, and `in_layer` after it, by role.
+    layers: str
+    in_layer: dict[str, str]
+
+
+TRANSFORMERS_NAMES = TensorNames(
+    embedding="model.embed_tokens",
+    head="lm_head",
+    final_norm="model.norm",
+    layers="model.layers",
+    in_layer={
+        "attention_norm": "input_layernorm",
+        "query": "self_attn.q_proj",
+        "key": "self_attn.k_proj",
+        "value": "self_attn.v_proj",
+        "output": "self_attn.o_proj",
+        "query_norm": "self_attn.q_norm",
+        "key_norm": "self_attn.k_norm",
+        "mlp_norm": "post_attention_layernorm",
+        "gate": "mlp.gate_proj",
+        "up": "mlp.up_proj",
+        "down": "mlp.down_proj",
+    },
+)
 
 
 def decoder_spec(
@@ -30,6 +55,7 @@ def decoder_spec(
     biased: Container[str] = (),
     slides: Callable[[int], bool] | None = None,
     head_norms: bool = False,
+    names: TensorNames = TRANSFORMERS_NAMES,
 ) -> ModelSpec:
     """The spec of a Llama-like decoder. A family that differs in more ways can `dataclasses.replace` parts of it.
 
@@ -56,16 +82,19 @@ def decoder_spec(
     epsilon = float(config.get("rms_norm_eps", 1e-6))
 
     def projection(layer: str, role: str, outputs: int, inputs: int) -> Projection:
-        module = f"{layer}.{_MODULES[role]}"
+        module = f"{layer}.{names.in_layer[role]}"
         bias = Weight(f"{module}.bias", (outputs,))
         if role not in biased and bias.name in stored:
             raise Unsupported(f"its config.json does not call for {bias.name}")
         return Projection(Weight(f"{module}.weight", (outputs, inputs)), bias if role in biased else None)
 
+    def norm(layer: str, role: str, size: int) -> Weight:
+        return Weight(f"{layer}.{names.in_layer[role]}.weight", (size,))
+
     def layer_spec(layer: str, window: int) -> LayerSpec:
-        query_norm, key_norm = (Weight(f"{layer}.self_attn.{name}_norm.weight", (head_size,)) for name in "qk")
+        query_norm, key_norm = norm(layer, "query_norm", head_size), norm(layer, "key_norm", head_size)
         return LayerSpec(
-            attention_norm=Weight(f"{layer}.input_layernorm.weight", (hidden,)),
+            attention_norm=norm(layer, "attention_norm", hidden),
             attention=AttentionSpec(
                 heads,
                 kv_heads,
@@ -78,7 +107,7 @@ def decoder_spec(
                 output=projection(layer, "output", hidden, heads * head_size),
                 head_norms=(query_norm, key_norm) if head_norms else (),
             ),
-            mlp_norm=Weight(f"{layer}.post_attention_layernorm.weight", (hidden,)),
+            mlp_norm=norm(layer, "mlp_norm", hidden),
             mlp=MlpSpec(
                 inner,
                 activation=config.get("hidden_act", "silu"),
@@ -88,15 +117,15 @@ def decoder_spec(
             ),
         )
 
-    embedding, head = (Weight(name, (vocabulary, hidden)) for name in ("model.embed_tokens.weight", "lm_head.weight"))
+    embedding, head = (Weight(f"{name}.weight", (vocabulary, hidden)) for name in (names.embedding, names.head))
     return ModelSpec(
         vocabulary,
         hidden,
         context,
         epsilon,
         embedding,
-        layers=tuple(layer_spec(f"model.layers.{index}", window) for index, window in enumerate(windows)),
-        final_norm=Weight("model.norm.weight", (hidden,)),
+        layers=tuple(layer_spec(f"{names.layers}.{index}", window) for index, window in enumerate(windows)),
+        final_norm=Weight(f"{names.final_norm}.weight", (hidden,)),
         head=Projection(embedding if config.get("tie_word_embeddings") and head.name not in stored else head),
     )
 

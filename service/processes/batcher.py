@@ -33,6 +33,8 @@ _ENGINE_SETTINGS = (
     "max_running",
     "prefix_caching",
     "trust_remote_code",
+    "quantize",
+    "kv_cache_dtype",
 )
 # torch's threads meet after each of a step's thousand operations, and by default spin for milliseconds as they wait.
 # Beside a busy process, one then spins on the very core that the other needs, and a step takes ten times as long.
@@ -61,9 +63,9 @@ class BatcherProcess:
 
 
 @asynccontextmanager
-async def open_batcher(folder: Path, settings: Settings) -> AsyncIterator[BatcherProcess]:
+async def open_batcher(path: Path, settings: Settings) -> AsyncIterator[BatcherProcess]:
     """However the block ends, the process is gone after it."""
-    options = {"folder": str(folder)} | {name: getattr(settings, name) for name in _ENGINE_SETTINGS}
+    options = {"path": str(path)} | {name: getattr(settings, name) for name in _ENGINE_SETTINGS}
     ours, theirs = socket.socketpair()
     # -P: a folder named `engine` or `actors` where the operator stands is not ours.
     command = [sys.executable, "-P", "-m", "actors.batcher_main", str(theirs.fileno()), json.dumps(options)]

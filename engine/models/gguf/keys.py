@@ -1,0 +1,110 @@
+"""A GGUF file's keys for its architecture, as a config in transformers' terms. A key that goes unread is refused."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from engine.models.decoder import Config
+from engine.models.spec import Unsupported
+
+# The embedding table gives the vocabulary's size, and the others are only notes.
+_HARMLESS = ("vocab_size", "rope.scaling.finetuned", "tensor_data_layout")
+# Each with the value at which it changes nothing.
+_NEUTRAL = {
+    "attention.causal": True,
+    "attention.clamp_kqv": 0,
+    "attention.max_alibi_bias": 0,
+    "expert_used_count": 0,
+    "nextn_predict_layers": 0,
+    "pooling_type": 0,
+    "rope.scaling.yarn_ext_factor": 1,
+    "rope.scaling.yarn_log_multiplier": 0,
+    "use_parallel_residual": False,
+}
+
+
+class Keys:
+    """The keys under an architecture's name. Each is taken once, so that what is left is known."""
+
+    def __init__(self, metadata: dict[str, Any], architecture: str) -> None:
+        self._prefix = f"{architecture}."
+        self._left = {key.removeprefix(self._prefix): v for key, v in metadata.items() if key.startswith(self._prefix)}
+
+    def take(self, key: str, default: Any) -> Any:
+        return self._left.pop(key, default)
+
+    def count(self, key: str, default: int | None = None) -> int:
+        return int(self._positive(key, default, (int,)))
+
+    def number(self, key: str, default: float | None = None) -> float:
+        return float(self._positive(key, default, (int, float)))
+
+    def refuse_the_rest(self) -> None:
+        for key, value in self._left.items():
+            if key not in _HARMLESS and value != _NEUTRAL.get(key):
+                raise Unsupported(f"the kernels would ignore {self._prefix}{key}, which is {value!r:.40}")
+
+    def _positive(self, key: str, default: float | None, types: tuple[type, ...]) -> Any:
+        value = self.take(key, default)
+        if value is None:
+            raise Unsupported(f"it has no key {self._prefix}{key}")
+        # A size may be given for each layer.
+        if isinstance(value, list) and len(set(value)) == 1:
+            value = value[0]
+        # llama.cpp reads 0 as not set.
+        if value == 0 and default is not None:
+            return default
+        if type(value) not in types or not 0 < value < math.inf:
+            raise Unsupported(f"its {self._prefix}{key} is {value!r:.40}")
+        return value
+
+
+def read_config(keys: Keys, all_slide: bool) -> tuple[Config, float]:
+    """The config, and a further factor on the length of RoPE's pairs. Raises `Unsupported`."""
+    if keys.take("expert_count", 0):
+        raise Unsupported("it is a mixture of experts")
+    hidden, heads, context = map(keys.count, ("embedding_length", "attention.head_count", "context_length"))
+    head_size = keys.count("attention.key_length", hidden // heads)
+    if keys.count("attention.value_length", head_size) != head_size:
+        raise Unsupported("its keys and values differ in size")
+    if keys.count("rope.dimension_count", head_size) != head_size:
+        raise Unsupported("it rotates only part of each head")
+    window = min(keys.count("attention.sliding_window", context), context)
+    if window < context and not all_slide:
+        raise Unsupported("it does not say which layers have its sliding window")
+    config = {
+        "hidden_size": hidden,
+        "intermediate_size": keys.count("feed_forward_length"),
+        "num_hidden_layers": keys.count("block_count"),
+        "num_attention_heads": heads,
+        "num_key_value_heads": keys.count("attention.head_count_kv", heads),
+        "head_dim": head_size,
+        "max_position_embeddings": context,
+        "sliding_window": window,
+        "rms_norm_eps": keys.number("attention.layer_norm_rms_epsilon"),
+        "rope_parameters": _read_rope(keys, context),
+    }
+    length_factor = keys.number("rope.scaling.attn_factor", 1)
+    keys.refuse_the_rest()
+    return config, length_factor
+
+
+def _read_rope(keys: Keys, context: int) -> Config:
+    # Older files give only a factor, and under another key.
+    kind = keys.take("rope.scaling.type", "linear")
+    factor = keys.number("rope.scaling.factor", keys.number("rope.scale_linear", 1))
+    if kind not in ("none", "linear", "yarn"):
+        raise Unsupported(f"its RoPE scaling is {kind!r:.40}")
+    # The converter writes this key both for a factor that replaces YaRN's own and for one that multiplies it.
+    usual = 1 + 0.1 * math.log(max(factor, 1))
+    if not math.isclose(keys.number("rope.scaling.yarn_attn_factor", usual), usual, rel_tol=1e-6):
+        raise Unsupported("it does not say whether its yarn_attn_factor replaces YaRN's own or multiplies it")
+    return {
+        "rope_type": "default" if kind == "none" else kind,
+        "rope_theta": keys.number("rope.freq_base", 10_000),
+        "factor": factor,
+        "original_max_position_embeddings": keys.count("rope.scaling.original_context_length", context),
+        "beta_fast": keys.number("rope.scaling.yarn_beta_fast", 32),
+        "beta_slow": keys.number("rope.scaling.yarn_beta_slow", 1),
+    }
