@@ -27,12 +27,29 @@ _CONVERT = (
 
 
 @dataclass(frozen=True)
+class GgufFacts:
+    """What a GGUF file says of its end tokens, and where it was not taken at its word."""
+
+    # By key, whether or not the model has such a token.
+    end_tokens: dict[str, int]
+    # Control tokens that end an answer in every model that has them.
+    spelled_ends: tuple[int, ...]
+    # Control tokens that the file types as text.
+    retyped: tuple[int, ...]
+    assumed_pre_tokenizer: str | None
+    appends_eos: bool
+    # Keys for samplers that this server lacks.
+    unused_sampling: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     config: dict[str, Any]
     generation_config: dict[str, Any]
     tokenizer: Tokenizer
     tokenizer_eos: int | None
     template: ChatTemplate | None
+    gguf: GgufFacts | None = None
 
 
 def read_json(path: Path, required: bool = False) -> dict[str, Any]:
@@ -66,7 +83,7 @@ def read_checkpoint(folder: Path, trust_remote_code: bool = False, chat_template
     except OSError as error:
         raise CannotStart(f"{error.filename} cannot be read: {error.strerror}") from None
     if chat_template is not None:
-        template: ChatTemplate | None = _operators_template(chat_template, named)
+        template: ChatTemplate | None = operators_template(chat_template, named)
     else:
         source = sources.get(DEFAULT)
         template = ChatTemplate(source, named, sources.get(TOOL_USE)) if source else None
@@ -141,7 +158,7 @@ def _template_sources(folder: Path, about: dict[str, Any]) -> dict[str, str]:
     return sources
 
 
-def _operators_template(given: str, named: dict[str, str]) -> ChatTemplate:
+def operators_template(given: str, named: dict[str, str]) -> ChatTemplate:
     is_jinja = ("{{" in given or "{%" in given) and not os.path.isfile(given)
     shown = "--chat-template" if is_jinja else f"--chat-template {given}"
     try:

@@ -7,10 +7,12 @@ transformers reads generation_config.json alone, and converters to other formats
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from service.model.checkpoint import Checkpoint
+from service.model.finding import Finding, Sources, token_name
+from service.model.gguf import findings as gguf
 from stopping import Vocabulary
 from stopping.end_tokens import (
     CONFIG,
@@ -24,16 +26,6 @@ from stopping.end_tokens import (
 
 _MARKER = re.compile(r"<[^\s<>]+>|\[/?[A-Z_]+\]")
 
-Sources = Mapping[int, tuple[str, ...]]
-
-
-@dataclass(frozen=True)
-class Finding:
-    # A lasting name for this sort of fault.
-    kind: str
-    problem: str
-    fix: str
-
 
 @dataclass(frozen=True)
 class TurnMarks:
@@ -44,6 +36,8 @@ class TurnMarks:
 
 
 def end_token_sources(checkpoint: Checkpoint, vocabulary: Vocabulary) -> Sources:
+    if checkpoint.gguf:
+        return gguf.end_token_sources(checkpoint, checkpoint.gguf, vocabulary)
     render = checkpoint.template.render_history if checkpoint.template else None
     return find_end_tokens(
         vocabulary, checkpoint.config, checkpoint.generation_config, checkpoint.tokenizer_eos, render
@@ -53,18 +47,23 @@ def end_token_sources(checkpoint: Checkpoint, vocabulary: Vocabulary) -> Sources
 def static_findings(checkpoint: Checkpoint, vocabulary: Vocabulary) -> list[Finding]:
     """The faults that can be seen without running the model."""
     sources = end_token_sources(checkpoint, vocabulary)
-    return [
-        *_impossible_tokens(checkpoint, vocabulary, sources),
-        *_missing_tokens(checkpoint, vocabulary, sources),
-        *_template_faults(checkpoint, vocabulary, sources),
-    ]
+    if checkpoint.gguf:
+        named = [*gguf.findings(checkpoint, checkpoint.gguf, vocabulary, sources)]
+    else:
+        named = [
+            *_impossible_tokens(checkpoint, vocabulary, sources),
+            *_missing_tokens(checkpoint, vocabulary, sources),
+        ]
+    return [*named, *_template_faults(checkpoint, vocabulary, sources)]
 
 
 def static_notes(checkpoint: Checkpoint, vocabulary: Vocabulary) -> list[str]:
     """Differences that many sound checkpoints have."""
     sources, notes = end_token_sources(checkpoint, vocabulary), []
+    if checkpoint.gguf:
+        return list(gguf.notes(checkpoint, checkpoint.gguf, vocabulary, sources))
     for token, places in sources.items():
-        name = _name(token, vocabulary)
+        name = token_name(token, vocabulary)
         if places == (GENERATION,):
             notes.append(f"{name} is in {GENERATION} only: what reads {CONFIG} alone will not end there")
         if TEMPLATE in places and checkpoint.tokenizer_eos not in (None, token):
@@ -80,6 +79,11 @@ def static_notes(checkpoint: Checkpoint, vocabulary: Vocabulary) -> list[str]:
         if checkpoint.generation_config.get(key):
             notes.append(f"{GENERATION} sets {key}, which transformers applies and this server leaves to the request")
     return notes
+
+
+def how_to_name(checkpoint: Checkpoint | None, token: int) -> str:
+    """How to make the checkpoint itself name an end token."""
+    return gguf.set_eos(checkpoint.gguf, token) if checkpoint and checkpoint.gguf else "add it to eos_token_id"
 
 
 def turn_marks(checkpoint: Checkpoint, vocabulary: Vocabulary) -> TurnMarks:
@@ -116,8 +120,8 @@ def _impossible_tokens(checkpoint: Checkpoint, vocabulary: Vocabulary, sources: 
         if token not in vocabulary.special and token not in added:
             yield Finding(
                 "ordinary-token",
-                f"end token {_name(token, vocabulary)}, from {' and '.join(places)}, is ordinary text: an answer that "
-                "comes to it is cut there, and looks complete",
+                f"end token {token_name(token, vocabulary)}, from {' and '.join(places)}, is ordinary text: an "
+                "answer that comes to it is cut there, and looks complete",
                 f"take {token} out of eos_token_id, or serve with --remove-end-tokens {token}",
             )
 
@@ -137,9 +141,9 @@ def _missing_tokens(checkpoint: Checkpoint, vocabulary: Vocabulary, sources: Sou
             lacking = [file for file in files[-1:] if file not in places]
         if not lacking:
             continue
-        name = _name(token, vocabulary)
+        name = token_name(token, vocabulary)
         instead = " and ".join(
-            f"{file} names {', '.join(_name(other, vocabulary) for other in configured[file]) or 'no end token'}"
+            f"{file} names {', '.join(token_name(other, vocabulary) for other in configured[file]) or 'no end token'}"
             for file in lacking
         )
         edits = ", and ".join(
@@ -167,11 +171,12 @@ def _template_faults(checkpoint: Checkpoint, vocabulary: Vocabulary, sources: So
     if not closer or token in sources:
         return
     if token is not None and token < len(vocabulary):
+        in_folder = f"mark it special in tokenizer_config.json and add {token} to eos_token_id"
         yield Finding(
             "turn-closer-not-special",
-            f"the chat template closes a turn with {_name(token, vocabulary)}, which is neither special nor an end "
-            "token, so it will be shown and the answer will go on",
-            f"mark it special in tokenizer_config.json and add {token} to eos_token_id, or serve with "
+            f"the chat template closes a turn with {token_name(token, vocabulary)}, which is neither special nor an "
+            "end token, so it will be shown and the answer will go on",
+            f"{how_to_name(checkpoint, token) if checkpoint.gguf else in_folder}, or serve with "
             f"--add-end-tokens {token}",
         )
     else:
@@ -180,9 +185,3 @@ def _template_faults(checkpoint: Checkpoint, vocabulary: Vocabulary, sources: So
             f"the chat template closes a turn with {closer!r}, which is not one of the model's tokens",
             f"use the template that the model was trained with; if this is it, send {closer!r} as a stop string",
         )
-
-
-def _name(token: int, vocabulary: Vocabulary) -> str:
-    if not 0 <= token < len(vocabulary):
-        return str(token)
-    return f"{token} {vocabulary.pieces[token].decode(errors='replace')!r}"

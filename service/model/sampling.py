@@ -45,6 +45,14 @@ def default_sampling(config: dict[str, Any], model: Model) -> Sampling:
     return sampling
 
 
+def check_default(name: str, value: float, shown: str) -> None:
+    """For a default that the checkpoint has under another name. Raises `CannotStart`."""
+    try:
+        check_range(shown, value, *_NUMBERS[name][1])
+    except InvalidRequest as error:
+        raise CannotStart(f"{error}: correct it with gguf-set-metadata") from None
+
+
 def read_sampling(given: pb.Sampling, defaults: Sampling, model: Model) -> Sampling:
     # Through the message, so that a default is rounded to float32 just as it will be in a resume token.
     merged = write_sampling(defaults._replace(seed=random_seed()))

@@ -29,6 +29,8 @@ KINDS = (
     "spells-end-marker",
     "invents-next-turn",
     "says-nothing",
+    "end-token-is-bos",
+    "no-pre-tokenizer",
 )
 
 

@@ -14,7 +14,8 @@ from service.commands.doctor.probes import ProbeChat, Prober
 from service.errors import CannotStart
 from service.model.checkpoint import Checkpoint, read_checkpoint
 from service.model.download import find_model
-from service.model.findings import Finding, end_token_sources, static_findings, static_notes, turn_marks
+from service.model.finding import Finding
+from service.model.findings import end_token_sources, static_findings, static_notes, turn_marks
 from service.model.tool_support import tool_support
 from stopline import Error
 from stopping import Vocabulary
@@ -57,7 +58,7 @@ def examine(flags: argparse.Namespace) -> Examination:
 
 
 def _fill_in(result: Examination, flags: argparse.Namespace) -> None:
-    vocabulary = marks = None
+    checkpoint = vocabulary = marks = None
     if flags.model:
         chosen = _read_settings(flags)
         folder = find_model(chosen.model, chosen.revision, chosen.trust_remote_code)
@@ -87,7 +88,7 @@ def _fill_in(result: Examination, flags: argparse.Namespace) -> None:
         if not model.has_chat_template:
             result.notes.append("no probe chats were run: the model has no chat template")
             return
-        probed = Prober(client, model, vocabulary, marks, flags.system).examine(flags.probe_tokens)
+        probed = Prober(client, model, vocabulary, marks, flags.system, checkpoint).examine(flags.probe_tokens)
         result.probes = probed.probes
         result.findings += probed.findings
         result.notes += probed.notes

@@ -11,7 +11,9 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from service.model.findings import Finding, TurnMarks
+from service.model.checkpoint import Checkpoint
+from service.model.finding import Finding
+from service.model.findings import TurnMarks, how_to_name
 from service.telemetry.finishes import reason_name
 from stopline import Client
 from stopline.v1 import generation_pb2 as pb
@@ -78,9 +80,10 @@ class Prober:
         vocabulary: Vocabulary | None,
         marks: TurnMarks | None,
         system: str | None,
+        checkpoint: Checkpoint | None = None,
     ) -> None:
         self._client, self._model, self._vocabulary, self._system = client, model, vocabulary, system
-        self._marks = marks or TurnMarks("", "")
+        self._marks, self._checkpoint = marks or TurnMarks("", ""), checkpoint
         # An end token that is an ordinary word is no marker.
         own = [entry.text for entry in model.end_tokens if re.fullmatch(r"[<\[]\S+[>\]]", entry.text)]
         self._markers = [marker for marker in dict.fromkeys([self._marks.closer, *own, *_FOREIGN_MARKERS]) if marker]
@@ -194,6 +197,6 @@ class Prober:
             [(token, _)] = firsts.most_common(1)
             fix = (
                 f"the model wrote {token} {self._vocabulary.pieces[token].decode()!r} and went on: if that is its "
-                f"ending, add it to eos_token_id, or serve with --add-end-tokens {token}"
+                f"ending, {how_to_name(self._checkpoint, token)}, or serve with --add-end-tokens {token}"
             )
         return Finding("will-not-stop", problem, fix)

@@ -8,7 +8,7 @@ from typing import Any
 from service.commands.doctor.call_probe import CallProbe
 from service.commands.doctor.examination import Examination
 from service.commands.doctor.probes import ProbeChat
-from service.model.findings import Finding
+from service.model.finding import Finding
 from stopping.errors import excerpt
 
 JSON_VERSION = 1

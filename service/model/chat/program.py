@@ -85,6 +85,7 @@ class Program:
             named = jinja2.meta.find_undeclared_variables(environment.parse(source))
         except jinja2.TemplateSyntaxError as error:
             raise CannotStart(f"the chat template is broken at line {error.lineno}: {error.message}") from None
+        self.source = source
         # The variables that it looks up. No other can have an effect, but only a probe shows that one of these does.
         self.variables = frozenset(named)
         self.builtins = frozenset({*environment.globals, *NAMED_TOKENS, *defaults})

@@ -1,0 +1,25 @@
+"""A fault in how a model's answers end, with its fix."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from stopping import Vocabulary
+
+# Each end token, with the places that name it.
+Sources = Mapping[int, tuple[str, ...]]
+
+
+@dataclass(frozen=True)
+class Finding:
+    # A lasting name for this sort of fault.
+    kind: str
+    problem: str
+    fix: str
+
+
+def token_name(token: int, vocabulary: Vocabulary) -> str:
+    if not 0 <= token < len(vocabulary):
+        return str(token)
+    return f"{token} {vocabulary.pieces[token].decode(errors='replace')!r}"
