@@ -8,7 +8,7 @@ import numba
 import numpy as np
 
 from engine.cpu import vectors as v
-from engine.cpu.compiler import TILE_ROWS
+from engine.cpu.host import TILE_ROWS
 from engine.machine import usable_cores
 from engine.weights.safetensors import list_tensors
 

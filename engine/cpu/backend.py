@@ -8,11 +8,14 @@ import numpy as np
 
 from engine import machine
 from engine.backend import BLOCK, CPU_CAPABILITIES, CPU_SIZING, Chunk, Floats, Report
-from engine.cpu.compiler import PANEL, cache_fault
+from engine.cpu.compiler import cache_fault
 from engine.cpu.crew import Crew
+from engine.cpu.forms import routines
+from engine.cpu.host import PANEL
 from engine.cpu.layout import QUERIES, StepArrays, Work, aligned_zeros, padded
-from engine.cpu.packing import pack_model
-from engine.cpu.step import FINAL_PHASES, PHASES_PER_LAYER, run_step
+from engine.cpu.packing import choose_forms, pack_model
+from engine.cpu.rounding import rounded_words
+from engine.cpu.step import OTHER_PHASES, PHASES_PER_LAYER, run_step
 from engine.cpu.vectors import LANES
 from engine.models.spec import ModelSpec
 from engine.weights.stored import StoredTensor
@@ -35,14 +38,18 @@ class KernelBackend:
         cache_dtype: str = "float32",
     ) -> None:
         """`spec` has passed `check_spec`. Raises `CannotServe` if the weights do not fit in memory."""
-        self._model, self._embedding = pack_model(spec, tensors, report)
+        forms = choose_forms(spec, tensors, quantize, report)
+        self._model = pack_model(spec, tensors, forms, threads, report)
+        self._routines = [routines(form) for form in set(forms.values())]
+        self._cache_type = np.dtype(np.uint16 if cache_dtype == "float16" else np.float32)
         self._rope, self._inner = spec.layers[0].attention.rope, spec.layers[0].mlp.inner
         sizes = self._model.sizes
         self.vocabulary_size = spec.vocabulary
         self.context = spec.context
-        self.cache_bytes_per_token = sizes.layers * sizes.kv_heads * 2 * sizes.padded_head * 4
+        self.cache_bytes_per_token = sizes.layers * sizes.kv_heads * 2 * sizes.padded_head * self._cache_type.itemsize
         self._group_rows = max(1, QUERIES // (sizes.heads // sizes.kv_heads))
-        self._qkv_width = sizes.values_start + padded(sizes.kv_heads * sizes.head_size)
+        # The last head is read in whole vectors.
+        self._qkv_width = sizes.values_start + padded(sizes.kv_heads * sizes.head_size) + LANES
         self._most_panels = padded(max(self._qkv_width, spec.hidden, self._inner, spec.vocabulary)) // PANEL
         self._crew = Crew(threads)
         self._work = self._make_work(1, 1)
@@ -52,7 +59,7 @@ class KernelBackend:
         return machine.free_memory()
 
     def allocate(self, blocks: int) -> None:
-        self._cache = aligned_zeros((blocks * BLOCK * self.cache_bytes_per_token // 4,))
+        self._cache = aligned_zeros((blocks * BLOCK * self.cache_bytes_per_token,), np.uint8).view(self._cache_type)
 
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
         """The logits are a view that the next call overwrites."""
@@ -61,18 +68,17 @@ class KernelBackend:
         if rows > len(self._work.residual) or wanted > len(self._work.logits):
             self._work = self._make_work(max(rows, len(self._work.residual)), max(wanted, len(self._work.logits)))
         work, threads, sizes = self._work, self._crew.threads, self._model.sizes
-        tokens = np.array([token for chunk in chunks for token in chunk.tokens], np.int64)
-        work.residual[:rows, : sizes.hidden] = self._embedding.look_up(tokens)
-        work.residual[:rows, sizes.hidden :] = 0
         board = self._crew.board(
-            sizes.layers * PHASES_PER_LAYER + FINAL_PHASES, max(self._most_panels, rows * sizes.kv_heads)
+            sizes.layers * PHASES_PER_LAYER + OTHER_PHASES, max(self._most_panels, rows * sizes.kv_heads)
         )
         every_row = np.arange(rows)
         self._crew.run(
             lambda thread: run_step(thread, threads, board, self._model, batch, work, self._cache, every_row)
         )
-        if not self._has_run and (fault := cache_fault(run_step)):
-            self._report(f"warning: {fault}")
+        if not self._has_run:
+            compiled = [run_step, *(part for each in self._routines for part in (each.product, each.look_up))]
+            if fault := next(filter(None, map(cache_fault, compiled)), None):
+                self._report(f"warning: {fault}")
         self._has_run = True
         return work.logits[:wanted, : self.vocabulary_size]
 
@@ -89,7 +95,12 @@ class KernelBackend:
             positions += range(chunk.start, chunk.start + len(chunk.tokens))
             tables += [len(blocks)] * len(chunk.tokens)
             blocks += chunk.blocks
+        tokens = [token for chunk in chunks for token in chunk.tokens]
+        # The kernels check no bounds.
+        if not 0 <= min(tokens) <= max(tokens) < self.vocabulary_size:
+            raise IndexError("a token is outside the vocabulary")
         return StepArrays(
+            tokens=np.array(tokens, np.int64),
             positions=np.array(positions, np.int64),
             tables=np.array(tables, np.int64),
             blocks=np.array(blocks, np.int64),
@@ -101,7 +112,8 @@ class KernelBackend:
     def _make_work(self, rows: int, wanted: int) -> Work:
         sizes = self._model.sizes
         queries = self._group_rows * (sizes.heads // sizes.kv_heads)
-        for_attention = queries * (2 * sizes.padded_head + padded(self.context) + 2 * LANES)
+        for_attention = queries * (2 * sizes.padded_head + padded(self.context) + 4 * LANES)
+        deepest = max(sizes.hidden, sizes.heads * sizes.head_size, self._inner)
         return Work(
             residual=aligned_zeros((rows, padded(sizes.hidden))),
             normed=aligned_zeros((rows, padded(sizes.hidden))),
@@ -110,5 +122,6 @@ class KernelBackend:
             # A vector wider than needed, so that rows do not fall in the same cache sets.
             inner=aligned_zeros((rows, padded(self._inner) | LANES)),
             logits=aligned_zeros((wanted, padded(self.vocabulary_size) | LANES)),
+            rounded=aligned_zeros((rounded_words(rows, deepest),), np.int32),
             scratch=aligned_zeros((self._crew.threads, max(for_attention, 2 * PANEL * rows))),
         )

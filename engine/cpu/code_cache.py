@@ -81,7 +81,7 @@ class CodeCache:
 
     def _path(self, signature: Any, codegen: Any) -> Path:
         versions = (sys.implementation.cache_tag, sys.abiflags, numba.__version__, llvmlite.__version__)
-        key = (versions, codegen.magic_tuple(), self._bytecode, [str(argument) for argument in signature])
+        key = (versions, codegen.magic_tuple(), self._bytecode, str(signature))
         return self.cache_path / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.nbc"
 
 

@@ -1,6 +1,6 @@
 """How kernels are compiled, and where the machine code is kept between starts.
 
-numba does not promise the options below, nor `get_host_cpu_features` or a dispatcher's `_cache`, so pyproject.toml
+numba does not promise the options below, nor `get_host_cpu_features`, `CFunc` or a `_cache`, so pyproject.toml
 bounds its version. There is no public option in place of `_nrt`, without which each panel's product counts references.
 """
 
@@ -8,33 +8,16 @@ from __future__ import annotations
 
 import hashlib
 import os
-import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.core.codegen import get_host_cpu_features
+from numba.core.ccallback import CFunc
 
 from engine.cpu.code_cache import CodeCache
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def tile_shape(features: Sequence[str]) -> tuple[int, int]:
-    """The rows and columns of a tile of weights. All its sums must stay in registers.
-
-    16 sums take two of AVX2's 16, one of AVX-512's 32, or four of NEON's 32. A row needs at least two registers, since
-    with one, each multiply-add of a lone row would wait for the last and fall behind the memory.
-    """
-    return (12, 32) if "+avx512f" in features else (6, 16)
-
-
-# NUMBA_CPU_NAME=generic leaves an empty list, which means no features, not the host's.
-_FEATURES = (get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES).split(",")
-X86 = platform.machine().lower() in ("x86_64", "amd64")
-TILE_ROWS, PANEL = tile_shape(_FEATURES)
-WIDENS_FLOAT16 = not X86 or "+f16c" in _FEATURES
 
 
 def _cache_folder() -> Path | None:
@@ -69,6 +52,16 @@ def entry_point(function: Function) -> Function:
     return cast(Function, dispatcher)
 
 
+def routine(name: str, function: Callable[..., None], *arguments: Any) -> CFunc:
+    """Compile and cache a kernel that others call by its address, and so need not be compiled with."""
+    function.__name__ = function.__qualname__ = name
+    compiled = CFunc(function, (arguments, numba.void), {}, {"_nrt": False, "error_model": "numpy"})
+    if folder := _cache_folder():
+        compiled._cache = CodeCache(folder, function)
+    compiled.compile()
+    return compiled
+
+
 def cache_fault(entry: Any) -> str | None:
-    """Once an entry point has been called, what was wrong with its cache."""
+    """Once an entry point has been called or a routine made, what was wrong with its cache."""
     return entry._cache.fault if isinstance(entry._cache, CodeCache) else None

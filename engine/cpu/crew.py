@@ -23,7 +23,8 @@ from llvmlite import ir
 from numba import types
 from numpy.typing import NDArray
 
-from engine.cpu.compiler import X86, kernel
+from engine.cpu.compiler import kernel
+from engine.cpu.host import X86
 from engine.cpu.vectors import I32, Pointer, at, call, instruction
 
 LINE = 16

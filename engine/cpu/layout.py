@@ -1,9 +1,9 @@
-"""The arrays that the kernels work on. Every width is padded with zeros to whole panels.
+"""The arrays that the kernels work on. Every width is padded with zeros to whole blocks, and so to whole panels.
 
-The KV cache is float32, `[block][layer][KV head]`, and each of those holds two panels' worth:
+The KV cache is float32 or float16, `[block][layer][KV head]`, and each of those holds:
 
-    keys    [head size][16 tokens]      a panel whose columns are tokens, so scores are one tile
-    values  [16 tokens][head size]      16 deep, so the weighted sum is one tile for every 16 columns
+    keys    [head size][16 tokens]      16 columns of a panel, which are tokens, so scores are a tile
+    values  [16 tokens][head size]      16 deep, 16 deep, so the weighted sum is a tile for each panel of columns
 """
 
 from __future__ import annotations
@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.backend import Floats
-from engine.cpu.compiler import PANEL
 from engine.cpu.linear import Linears
+from engine.cpu.quantized import BLOCK_WEIGHTS
 
 Integers = NDArray[np.int64]
 
@@ -36,6 +36,8 @@ class Sizes(NamedTuple):
     keys_start: int
     values_start: int
     head_norms: bool
+    # Whether any weights are quantized, so that activations must be rounded.
+    rounds: bool
     epsilon: float
 
 
@@ -51,7 +53,8 @@ class PackedModel(NamedTuple):
 
 
 class StepArrays(NamedTuple):
-    # For each row: its position, and where its sequence's blocks start in `blocks`.
+    # For each row: its token, its position, and where its sequence's blocks start in `blocks`.
+    tokens: Integers
     positions: Integers
     tables: Integers
     blocks: Integers
@@ -72,11 +75,13 @@ class Work(NamedTuple):
     attended: Floats
     inner: Floats
     logits: Floats
+    # What the next product multiplies, as `rounding.py` lays it out.
+    rounded: NDArray[np.int32]
     # A row for each thread.
     scratch: Floats
 
 
-def padded(size: int, unit: int = PANEL) -> int:
+def padded(size: int, unit: int = BLOCK_WEIGHTS) -> int:
     return -(-size // unit) * unit
 
 

@@ -1,60 +1,67 @@
-"""Turn a checkpoint's tensors into panels, one tensor at a time, so that no second copy of the model is ever held."""
+"""Turn a checkpoint's tensors into panels, a slice at a time, so that no second copy of the model is ever held."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from engine import machine
-from engine.backend import Floats, Report
-from engine.cpu.compiler import PANEL, WIDENS_FLOAT16
-from engine.cpu.layout import Integers, PackedModel, Sizes, aligned_zeros, padded
+from engine.backend import Floats, Report, gigabytes
+from engine.cpu import forms, quantizing
+from engine.cpu.host import PANEL
+from engine.cpu.layout import PackedModel, Sizes, aligned_zeros, padded
 from engine.cpu.linear import RECORD, Linear, Linears
-from engine.cpu.tiles import BFLOAT16_ORDER
+from engine.cpu.quantized import QUANTIZED
 from engine.cpu.vectors import LANES
 from engine.models.spec import ModelSpec, Projection, Weight
-from engine.weights.stored import DTYPES, StoredTensor, widen
+from engine.weights.stored import StoredTensor
 
-# The types by which a tile knows each format.
-_AS_SEEN_BY_TILES = {"BF16": np.uint32, "F16": np.uint16, "F32": np.float32}
 # Loading more bytes than this takes long enough to report on, a fifth at a time.
 REPORTED_BYTES = 2_000_000_000
+# About how many weights one thread packs at a time, and the most threads that do so.
+SLICE_WEIGHTS, MOST_THREADS = 1 << 21, 4
 
 
-class Panels:
-    """One `Linear`'s weights as NumPy sees them, to fill them in or to look an embedding up."""
+def choose_forms(
+    spec: ModelSpec, tensors: dict[str, StoredTensor], quantize: str | None, report: Report
+) -> dict[Weight, str]:
+    """The form in which each matrix is kept."""
+    tables = (spec.embedding, spec.head.weight)
+    matrices = [*tables, *(projection.weight for layer in spec.layers for projection in layer.projections)]
+    if quantize:
+        # An error in the head goes straight into a logit, so it keeps 8 bits, as does the embedding.
+        return {weight: "Q8_0" if weight in tables else quantize.upper() for weight in matrices}
+    stored = {weight: tensors[weight.name] for weight in matrices}
+    widened = {weight: each for weight, each in stored.items() if each.in_blocks and each.dtype not in QUANTIZED}
+    if widened:
+        counts = Counter(each.dtype for each in widened.values())
+        which = ", ".join(f"{dtype} ({count} of the matrices)" for dtype, count in sorted(counts.items()))
+        before, after = sum(each.size for each in widened.values()), sum(2 * each.count for each in widened.values())
+        report(
+            f"warning: there is no kernel for {which}, so {gigabytes(before)} of weights are widened to"
+            f" {gigabytes(after)} of float16, which is slower: {', '.join(QUANTIZED)} stay packed"
+        )
+    return {weight: "F16" if weight in widened else each.dtype for weight, each in stored.items()}
 
-    def __init__(self, linear: Linear, store: NDArray[Any], form: str) -> None:
-        shape, strides = (linear.panels, linear.depth, PANEL), (linear.stride, linear.line, linear.line // PANEL)
-        self._weights: NDArray[Any] = np.ndarray(shape, DTYPES[form], store, linear.start, strides)
-        self._slot_of_column = np.argsort(BFLOAT16_ORDER if form == "BF16" else range(PANEL))
 
-    def fill(self, matrix: NDArray[Any]) -> None:
-        """`matrix` is [column][depth], as a checkpoint has it."""
-        matrix = matrix if matrix.dtype == self._weights.dtype else widen(matrix)
-        for column, slot in enumerate(self._slot_of_column):
-            one_from_each_panel = matrix[column::PANEL]
-            self._weights[: len(one_from_each_panel), :, slot] = one_from_each_panel
-
-    def look_up(self, columns: Integers) -> Floats:
-        return widen(self._weights[columns // PANEL, :, self._slot_of_column[columns % PANEL]])
-
-
-def pack_model(spec: ModelSpec, tensors: dict[str, StoredTensor], report: Report) -> tuple[PackedModel, Panels]:
-    """The model, and its embedding table, which is the head itself where the two are tied."""
+def pack_model(
+    spec: ModelSpec, tensors: dict[str, StoredTensor], form_of: dict[Weight, str], threads: int, report: Report
+) -> PackedModel:
     groups: list[list[Projection]] = []
     for layer in spec.layers:
         attention, mlp = layer.attention, layer.mlp
         groups += [[attention.query], [attention.key], [attention.value], [attention.output]]
         groups += [[mlp.gate, mlp.up], [mlp.down]]
     groups += [[spec.head]] if spec.tied else [[spec.head], [Projection(spec.embedding)]]
-    linears, panels = _pack(groups, tensors, report)
+    linears = _pack(groups, tensors, form_of, threads, report)
 
     def vectors(weights: Sequence[Weight], width: int) -> Floats:
-        rows = [widen(tensors[weight.name].read()) for weight in weights]
+        rows = [tensors[weight.name].floats() for weight in weights]
         return np.stack([np.pad(row, (0, width - len(row))) for row in rows])
 
     norms = [norm for layer in spec.layers for norm in (layer.attention_norm, layer.mlp_norm)]
@@ -71,63 +78,75 @@ def pack_model(spec: ModelSpec, tensors: dict[str, StoredTensor], report: Report
         keys_start=queries,
         values_start=queries + keys,
         head_norms=bool(head_norms),
+        rounds=any(form in QUANTIZED for form in form_of.values()),
         epsilon=spec.epsilon,
     )
-    model = PackedModel(
+    return PackedModel(
         sizes=sizes,
         windows=np.array([layer.attention.window for layer in spec.layers], np.int64),
         norms=vectors([*norms, spec.final_norm], padded(spec.hidden)),
         head_norms=vectors(head_norms, attention.head_size) if head_norms else np.zeros((1, 1), np.float32),
         linears=linears,
     )
-    return model, panels[-1]
 
 
 def _pack(
-    groups: list[list[Projection]], tensors: dict[str, StoredTensor], report: Report
-) -> tuple[Linears, list[Panels]]:
-    """A `Linear` for each projection, in order. Those of a group have one shape, and a step reads them side by side."""
-    projections = [projection for group in groups for projection in group]
-    form_of = {projection: _form(tensors[projection.weight.name]) for projection in projections}
-    forms = sorted(set(form_of.values()))
-    table, store_bytes = _place(groups, form_of, forms)
-    size = sum(store_bytes)
+    groups: list[list[Projection]],
+    tensors: dict[str, StoredTensor],
+    form_of: dict[Weight, str],
+    threads: int,
+    report: Report,
+) -> Linears:
+    """A `Linear` for each projection, in order."""
+    table, size, bias_count = _place(groups, form_of)
     machine.require_memory("the weights need", size, machine.free_memory(), "use a smaller model")
-    stores = tuple(
-        aligned_zeros((count,), np.uint8).view(_AS_SEEN_BY_TILES[form])
-        for form, count in zip(forms, store_bytes, strict=True)
-    )
-    biases = aligned_zeros((sum(linear.panels for linear in table) * PANEL,))
-    views, packed = [Panels(linear, stores[linear.store], forms[linear.store]) for linear in table], 0
-    for projection, linear, panels in zip(projections, table, views, strict=True):
-        panels.fill(tensors[projection.weight.name].read())
+    store, biases = aligned_zeros((size,), np.uint8), aligned_zeros((bias_count,))
+
+    def pack_slice(weight: Weight, linear: Linear, first: int, count: int) -> int:
+        form, start = form_of[weight], linear.start + first * linear.stride
+        shape = (count, forms.panel_bytes(form, linear.depth))
+        panels: NDArray[np.uint8] = np.ndarray(shape, np.uint8, store, start, (linear.stride, 1))
+        forms.fill(form, panels, _read_as(form, tensors[weight.name], first * PANEL, (first + count) * PANEL))
+        return panels.size
+
+    slices = []
+    for projection, linear in zip((each for group in groups for each in group), table, strict=True):
         if bias := projection.bias:
-            biases[linear.bias : linear.bias + bias.shape[0]] = widen(tensors[bias.name].read())
-        before, packed = packed, packed + linear.panels * linear.depth * linear.line
-        if size > REPORTED_BYTES and 5 * packed // size > 5 * before // size:
-            report(f"loaded {packed / size:.0%} of the weights")
-    return Linears(np.array(table, RECORD), stores, biases), views
+            biases[linear.bias : linear.bias + bias.shape[0]] = tensors[bias.name].floats()
+        most = max(1, SLICE_WEIGHTS // (PANEL * linear.depth))
+        slices += [(projection.weight, linear, i, min(most, linear.panels - i)) for i in range(0, linear.panels, most)]
+    packed = 0
+    with ThreadPoolExecutor(min(threads, MOST_THREADS)) as pool:
+        for done in pool.map(pack_slice, *zip(*slices, strict=True)):
+            before, packed = packed, packed + done
+            if size > REPORTED_BYTES and 5 * packed // size > 5 * before // size:
+                report(f"loaded {packed / size:.0%} of the weights")
+    return Linears(np.array(table, RECORD), store, biases)
 
 
-def _form(stored: StoredTensor) -> str:
-    """The type that a matrix is kept in. Widening is exact, so this changes no result."""
-    return "F32" if stored.dtype == "F16" and not WIDENS_FLOAT16 else stored.dtype
+def _read_as(form: str, stored: StoredTensor, first: int, end: int) -> NDArray[Any]:
+    if form == stored.dtype:
+        return stored.read(first, end)
+    rows = stored.floats(first, end)
+    return quantizing.quantize(rows, form) if form in QUANTIZED else rows.astype(np.float16)
 
 
-def _place(
-    groups: list[list[Projection]], form_of: dict[Projection, str], forms: list[str]
-) -> tuple[list[Linear], list[int]]:
-    """Where each projection goes, and the size of each store. In a group, those of one type take turns by panel."""
+def _place(groups: list[list[Projection]], form_of: dict[Weight, str]) -> tuple[list[Linear], int, int]:
+    """Where each projection goes, the size of the store, and how many biases there are.
+
+    The projections of a group have one shape, and a step reads them side by side, so they take turns by panel.
+    """
     table: list[Linear] = []
-    ends, bias = [0] * len(forms), 0
+    end, biases = 0, PANEL
     for group in groups:
         columns, depth = group[0].weight.shape
-        panels, starts = padded(columns) // PANEL, ends.copy()
-        stores = [forms.index(form_of[projection]) for projection in group]
-        for store in stores:
-            line = PANEL * np.dtype(DTYPES[forms[store]]).itemsize
-            table.append(Linear(panels, depth, store, starts[store], stores.count(store) * depth * line, line, bias))
-            starts[store] += depth * line
-            ends[store] += panels * depth * line
-            bias += panels * PANEL
-    return table, ends
+        panels, start = padded(columns) // PANEL, end
+        stride = sum(forms.panel_bytes(form_of[projection.weight], depth) for projection in group)
+        for projection in group:
+            form, bias = form_of[projection.weight], biases if projection.bias else 0
+            addresses = forms.routines(form).product.address, forms.routines(form).look_up.address
+            table.append(Linear(panels, forms.stored_depth(form, depth), start, stride, bias, *addresses))
+            start += forms.panel_bytes(form, depth)
+            biases += panels * PANEL if projection.bias else 0
+        end += panels * stride
+    return table, end, biases

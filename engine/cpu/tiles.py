@@ -1,6 +1,6 @@
-"""The one matrix product that everything else is made of.
+"""The product of floats by floats, for 16-bit and 32-bit weights and for attention.
 
-A *panel* is 16 columns of a matrix, or 32 of the weights where the host has registers for that. It is stored depth
+A *panel* is 16 columns of a matrix, or 32 where the host has registers for that. It is stored depth
 first, so that a tile reads it once from front to back:
 
     depth 0: c0 c1 c2 ... c15 | depth 1: c0 c1 c2 ... c15 | ...            float32 and float16
@@ -13,36 +13,43 @@ share the tile.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from engine.cpu.compiler import PANEL, TILE_ROWS, kernel
+from engine.cpu.compiler import kernel
+from engine.cpu.halves import emit_from_half, emit_to_half
+from engine.cpu.host import HOST, PANEL, TILE_ROWS, Host
 from engine.cpu.vectors import (
     FLOAT,
     I8,
+    I16,
     I32,
     I64,
     LANES,
     Pointer,
     at,
     constant,
+    each_count,
     emit_fma,
     emit_load,
     emit_prefetch,
     emit_splat,
     emit_store,
     instruction,
+    keep_rolled,
     shuffle,
+    step,
 )
 
 BFLOAT16_ORDER = [column for lane in range(PANEL // 2) for column in (lane, lane + PANEL // 2)]
+# How far ahead of a lone tile the weights are fetched.
+PREFETCH_BYTES = 128 * PANEL
 
 
-def _emit_widen(builder: Any, weights: Any, columns: int) -> Any:
+def _emit_widen(builder: Any, host: Host, weights: Any, columns: int) -> Any:
     """The pointer's type names the format: float32, uint32 for a pair of bfloat16, uint16 for float16."""
     floats = ir.VectorType(FLOAT, columns)
     if weights.type.pointee == FLOAT:
@@ -51,58 +58,64 @@ def _emit_widen(builder: Any, weights: Any, columns: int) -> Any:
         pairs = emit_load(builder, weights, ir.VectorType(I32, columns // 2))
         low = builder.shl(pairs, constant(16, I32, columns // 2))
         high = builder.and_(pairs, constant(0xFFFF0000, I32, columns // 2))
-        return builder.bitcast(shuffle(builder, low, high, list(range(columns))), floats)
-    return builder.fpext(emit_load(builder, weights, ir.VectorType(ir.HalfType(), columns)), floats)
-
-
-def _keep_rolled(module: Any, back_edge: Any) -> None:
-    """LLVM would unroll a wide tile for some processors, and run out of registers. A loop's note must name itself."""
-    note = ir.MDValue(module, [], str(len(module.metadata)))
-    note.operands = (note, module.add_metadata(["llvm.loop.unroll.disable"]))
-    back_edge.set_metadata("llvm.loop", note)
+        return builder.bitcast(shuffle(builder, low, high, range(columns)), floats)
+    return emit_from_half(builder, host, emit_load(builder, weights, ir.VectorType(I16, columns)))
 
 
 def emit_tile(
     builder: Any,
+    host: Host,
     rows: Any,
     out: Any,
     out_stride: Any,
     x: Any,
     x_stride: Any,
-    panel: Any,
-    panel_stride: Any,
-    ahead: Any,
-    ahead_bytes: Any,
     depth: Any,
-    most_rows: int,
-    columns: int,
+    panel_stride: Any,
+    ahead_bytes: Any,
+    *pieces: Any,
 ) -> None:
-    """One loop for each number of rows, so that every row's sums have registers of their own."""
-    done = builder.append_basic_block("done")
-    switch = builder.switch(rows, done)
-    for count in range(1, most_rows + 1):
-        case = builder.append_basic_block(f"rows{count}")
-        switch.add_case(I64(count), case)
-        builder.position_at_end(case)
-        sums = [cgutils.alloca_once_value(builder, constant(0.0, lanes=columns)) for _ in range(count)]
-        inputs = [builder.gep(x, [builder.mul(x_stride, I64(row))]) for row in range(count)]
-        upcoming = builder.bitcast(ahead, I8.as_pointer())
+    """`pieces` are where each part of the panel starts, from left to right, and then what to fetch for each."""
+    parts, aheads = pieces[: len(pieces) // 2], pieces[len(pieces) // 2 :]
+    for count in each_count(builder, rows, host.rows):
+        sums = [cgutils.alloca_once_value(builder, constant(0.0, lanes=host.panel)) for _ in range(count)]
+        inputs = [step(builder, x, x_stride, row) for row in range(count)]
         with cgutils.for_range(builder, depth) as loop:
-            emit_prefetch(builder, builder.gep(upcoming, [builder.mul(loop.index, ahead_bytes)]))
-            weights = _emit_widen(builder, builder.gep(panel, [builder.mul(loop.index, panel_stride)]), columns)
+            for ahead in aheads:
+                emit_prefetch(
+                    builder,
+                    step(builder, builder.bitcast(ahead, I8.as_pointer()), builder.mul(loop.index, ahead_bytes)),
+                )
+            line = builder.mul(loop.index, panel_stride)
+            loaded = [_emit_widen(builder, host, step(builder, part, line), host.panel // len(parts)) for part in parts]
+            weights = shuffle(builder, loaded[0], loaded[-1], range(host.panel))
             for row, running in zip(inputs, sums, strict=True):
-                value = emit_splat(builder, builder.load(builder.gep(row, [loop.index])), columns)
+                value = emit_splat(builder, builder.load(step(builder, row, loop.index)), host.panel)
                 builder.store(emit_fma(builder, value, weights, builder.load(running)), running)
             last = builder.block
-        if columns > LANES:
-            _keep_rolled(builder.module, last.terminator)
+        if host.panel > LANES:
+            keep_rolled(last)
         for index, running in enumerate(sums):
-            place = builder.gep(out, [builder.mul(out_stride, I64(index))])
+            place = step(builder, out, out_stride, index)
             emit_store(
                 builder, place, builder.fadd(emit_load(builder, place, running.type.pointee), builder.load(running))
             )
-        builder.branch(done)
-    builder.position_at_end(done)
+
+
+_TILE = (types.int64, None, types.int64, None, *[types.int64] * 4)
+
+
+@instruction(types.void, *_TILE, None, None)
+def _weights_tile(builder: Any, *values: Any) -> None:
+    emit_tile(builder, HOST, *values)
+
+
+@instruction(types.void, *_TILE, None, None, None, None)
+def _cache_tile(builder: Any, *values: Any) -> None:
+    *common, left, right, ahead_left, ahead_right = values
+    emit_tile(
+        builder, HOST, *common, *((left, right, ahead_left, ahead_right) if PANEL > LANES else (left, ahead_left))
+    )
 
 
 @instruction(types.int64, None)
@@ -110,40 +123,68 @@ def element_bytes(builder: Any, pointer: Any) -> Any:
     return I64(getattr(pointer.type.pointee, "width", 32) // 8)
 
 
-def _product(columns: int) -> Callable[[int, Pointer, int, Pointer, int, Pointer, int, int, Pointer], None]:
-    @instruction(types.void, types.int64, *[None, types.int64] * 4, types.int64)
-    def run_tile(builder: Any, *values: Any) -> None:
-        emit_tile(builder, *values, most_rows=TILE_ROWS, columns=columns)  # type: ignore[misc]
-
-    @kernel
-    def add_product(
-        rows: int,
-        out: Pointer,
-        out_stride: int,
-        x: Pointer,
-        x_stride: int,
-        panel: Pointer,
-        panel_stride: int,
-        depth: int,
-        ahead: Pointer,
-    ) -> None:
-        """out[rows, columns] += x[rows, depth] @ panel[depth, columns], while a panel's worth at `ahead` is fetched.
-
-        The tiles share that fetching, so memory stays busy while the later ones work from the cache.
-        """
-        tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
-        size = element_bytes(panel)
-        share = (min(panel_stride * size, columns * 4) + tiles - 1) // tiles
-        row = 0
-        for tile in range(tiles):
-            count = (rows - row) // (tiles - tile)
-            place, source = at(out, row * out_stride), at(x, row * x_stride)
-            upcoming = at(ahead, tile * depth * share // size)
-            run_tile(count, place, out_stride, source, x_stride, panel, panel_stride, upcoming, share, depth)
-            row += count
-
-    return add_product
+@instruction(types.int64, None)
+def _line_elements(builder: Any, panel: Any) -> Any:
+    return I64(PANEL // 2 if panel.type.pointee == I32 else PANEL)
 
 
-# The cache's panels are one vector wide on every host.
-add_cache_product, add_weights_product = _product(LANES), _product(PANEL)
+@instruction(types.float32, None, types.int64)
+def _weight(builder: Any, line: Any, column: Any) -> Any:
+    return builder.extract_element(_emit_widen(builder, HOST, line, PANEL), column)
+
+
+@instruction(types.void, None, types.int64, None)
+def store_in_cache(builder: Any, target: Any, stride: Any, source: Any) -> None:
+    """One vector from `source`, in the cache's type, with its elements `stride` apart."""
+    values = emit_load(builder, source)
+    if target.type.pointee == I16:
+        values = emit_to_half(builder, HOST, values)
+    for lane in range(LANES):
+        builder.store(builder.extract_element(values, I32(lane)), step(builder, target, stride, lane))
+
+
+@kernel
+def add_weights_product(rows: int, out: Pointer, x: Pointer, x_stride: int, panel: Pointer, depth: int) -> None:
+    """out[rows, PANEL] += x[rows, depth] @ panel[depth, PANEL], while the weights that follow are fetched.
+
+    The tiles share that fetching, so memory stays busy while the later ones work from the cache.
+    """
+    tiles, size, line = (rows + TILE_ROWS - 1) // TILE_ROWS, element_bytes(panel), _line_elements(panel)
+    ahead = at(panel, depth * line if tiles > 1 else PREFETCH_BYTES // size)
+    share, row = (line * size + tiles - 1) // tiles, 0
+    for tile in range(tiles):
+        count = (rows - row) // (tiles - tile)
+        place, source, upcoming = at(out, row * PANEL), at(x, row * x_stride), at(ahead, tile * depth * share // size)
+        _weights_tile(count, place, PANEL, source, x_stride, depth, line, share, panel, upcoming)
+        row += count
+
+
+@kernel
+def copy_column(out: Pointer, panel: Pointer, column: int, depth: int) -> None:
+    for i in range(depth):
+        out[i] = _weight(at(panel, i * _line_elements(panel)), column)
+
+
+@kernel
+def add_cache_product(
+    rows: int,
+    out: Pointer,
+    out_stride: int,
+    x: Pointer,
+    x_stride: int,
+    depth: int,
+    panel: tuple[Pointer, Pointer],
+    panel_stride: int,
+    ahead: tuple[Pointer, Pointer],
+) -> None:
+    """The same for a panel of the KV cache, which comes in parts of 16 columns. A narrow one has no second part."""
+    tiles, size = (rows + TILE_ROWS - 1) // TILE_ROWS, element_bytes(panel[0])
+    share, row = (LANES * size + tiles - 1) // tiles, 0
+    for tile in range(tiles):
+        count, done = (rows - row) // (tiles - tile), tile * depth * share // size
+        place, source = at(out, row * out_stride), at(x, row * x_stride)
+        left, right = at(ahead[0], done), at(ahead[1], done)
+        _cache_tile(
+            count, place, out_stride, source, x_stride, depth, panel_stride, share, panel[0], panel[1], left, right
+        )
+        row += count

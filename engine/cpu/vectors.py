@@ -6,7 +6,7 @@ width of the instructions follows the host while the order of the sums does not.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -19,7 +19,7 @@ LANES = 16
 # These have no Python type: they exist only inside compiled code.
 Pointer = Any
 
-I8, I32, I64, FLOAT = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
+I8, I16, I32, I64, FLOAT = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 VECTOR = ir.VectorType(FLOAT, LANES)
 
 
@@ -74,20 +74,52 @@ def constant(value: float, element: Any = FLOAT, lanes: int = LANES) -> Any:
     return ir.Constant(ir.VectorType(element, lanes), [value] * lanes)
 
 
-def shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
-    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(I32, len(lanes)), lanes))
+def shuffle(builder: Any, first: Any, second: Any, lanes: Iterable[int]) -> Any:
+    picked = list(lanes)
+    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(I32, len(picked)), picked))
+
+
+def like(vector: Any, element: Any) -> Any:
+    """The type with as many lanes, of another element."""
+    return ir.VectorType(element, vector.type.count)
+
+
+def step(builder: Any, pointer: Any, count: Any, times: int = 1) -> Any:
+    """`count * times` elements further on. The count may be known now, or only when the code runs."""
+    return builder.gep(pointer, [I64(count * times) if isinstance(count, int) else builder.mul(count, I64(times))])
+
+
+def each_count(builder: Any, count: Any, most: int) -> Iterator[int]:
+    """A branch for each value of `count` from 1 up, so that every row of a tile can have registers of its own."""
+    done = builder.append_basic_block("done")
+    switch = builder.switch(count, done)
+    for value in range(1, most + 1):
+        case = builder.append_basic_block(f"case{value}")
+        switch.add_case(I64(value), case)
+        builder.position_at_end(case)
+        yield value
+        builder.branch(done)
+    builder.position_at_end(done)
+
+
+def keep_rolled(last_block: Any) -> None:
+    """LLVM would unroll a wide tile for some processors, and run out of registers. A loop's note must name itself."""
+    module = last_block.module
+    note = ir.MDValue(module, [], str(len(module.metadata)))
+    note.operands = (note, module.add_metadata(["llvm.loop.unroll.disable"]))
+    last_block.terminator.set_metadata("llvm.loop", note)
 
 
 def emit_load(builder: Any, pointer: Any, kind: Any = VECTOR) -> Any:
-    return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=2)
+    return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=1)
 
 
 def emit_store(builder: Any, pointer: Any, value: Any) -> None:
-    builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=4)
+    builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=2)
 
 
 def emit_splat(builder: Any, value: Any, lanes: int = LANES) -> Any:
-    single = builder.insert_element(ir.Constant(VECTOR, ir.Undefined), value, I32(0))
+    single = builder.insert_element(ir.Constant(ir.VectorType(value.type, 1), ir.Undefined), value, I32(0))
     return shuffle(builder, single, single, [0] * lanes)
 
 
@@ -100,13 +132,17 @@ def emit_prefetch(builder: Any, pointer: Any) -> None:
     call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.bitcast(pointer, I8.as_pointer()), I32(0), I32(3), I32(1))
 
 
+def emit_min(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.icmp_signed("<", a, b), a, b)
+
+
 def _emit_max(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
-def _emit_fold(builder: Any, value: Any, join: Callable[[Any, Any], Any]) -> Any:
-    for half in (8, 4, 2, 1):
-        low, high = (shuffle(builder, value, value, list(range(start, start + half))) for start in (0, half))
+def emit_fold(builder: Any, value: Any, join: Callable[[Any, Any], Any]) -> Any:
+    while half := value.type.count // 2:
+        low, high = (shuffle(builder, value, value, range(start, start + half)) for start in (0, half))
         value = join(low, high)
     return builder.extract_element(value, I32(0))
 
@@ -142,5 +178,5 @@ subtract = _binary(lambda builder, a, b: builder.fsub(a, b))
 multiply = _binary(lambda builder, a, b: builder.fmul(a, b))
 divide = _binary(lambda builder, a, b: builder.fdiv(a, b))
 maximum = _binary(_emit_max)
-total = _fold(lambda builder, value: _emit_fold(builder, value, builder.fadd))
-largest = _fold(lambda builder, value: _emit_fold(builder, value, lambda a, b: _emit_max(builder, a, b)))
+total = _fold(lambda builder, value: emit_fold(builder, value, builder.fadd))
+largest = _fold(lambda builder, value: emit_fold(builder, value, lambda a, b: _emit_max(builder, a, b)))

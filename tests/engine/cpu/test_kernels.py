@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from engine.backend import Chunk
-from engine.cpu import compiler
+from engine.cpu import compiler, host
 from tests.engine.driving import TOLERANCE, backend_for, error, in_chunks, logits_of, random_tokens, reference
 from tests.random_models import build
 
@@ -80,7 +80,7 @@ def test_a_user_with_no_home_gets_no_cache_folder(monkeypatch, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not compiler.X86, reason="names an x86 processor")
+@pytest.mark.skipif(not host.X86, reason="names an x86 processor")
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_a_host_without_avx_or_fma_gives_right_answers(tmp_path, dtype):
     folder = build(tmp_path / "model", dtype=dtype)
@@ -88,7 +88,7 @@ def test_a_host_without_avx_or_fma_gives_right_answers(tmp_path, dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(compiler.PANEL == 16, reason="compares an AVX-512 host with its own AVX2")
+@pytest.mark.skipif(host.PANEL == 16, reason="compares an AVX-512 host with its own AVX2")
 def test_replicas_with_avx2_and_avx512_give_the_same_bits(folder, tmp_path):
     start(folder, tmp_path)
     wide = (tmp_path / "logits.npy").read_bytes()
@@ -97,7 +97,7 @@ def test_replicas_with_avx2_and_avx512_give_the_same_bits(folder, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not compiler.X86, reason="names an x86 processor")
+@pytest.mark.skipif(not host.X86, reason="names an x86 processor")
 def test_the_whole_step_compiles_for_avx512(tiny_llama, tmp_path):
     script = """
 import sys, numba
@@ -116,6 +116,6 @@ loaded = load_backend(Options(sys.argv[1], backend="kernels", threads=1), lambda
 loaded.allocate(1)
 loaded.forward([Chunk([0], 0, [0], 1)])
 """
-    target = {"NUMBA_CPU_NAME": "skylake-avx512", "NUMBA_CPU_FEATURES": "+avx512f,+f16c"}
+    target = {"NUMBA_CPU_NAME": "skylake-avx512", "NUMBA_CPU_FEATURES": "+avx512f,+avx512bw,+f16c"}
     environment = os.environ | target | {"NUMBA_CACHE_DIR": str(tmp_path)}
     assert b"%zmm" in subprocess.check_output([sys.executable, "-c", script, tiny_llama], env=environment)

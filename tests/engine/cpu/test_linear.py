@@ -6,7 +6,6 @@ from safetensors.torch import load_file, save_file
 
 from engine import machine
 from engine.backend import CannotServe
-from engine.cpu.compiler import WIDENS_FLOAT16
 from tests.engine.driving import backend_for, in_chunks, random_tokens
 from tests.random_models import build
 
@@ -31,7 +30,6 @@ def test_mixed_types_give_the_bits_that_they_give_when_all_are_widened(tmp_path,
     assert in_chunks(backend_for(tmp_path, "kernels"), random_tokens(40), (30, 1)).tobytes() == mixed.tobytes()
 
 
-@pytest.mark.skipif(not WIDENS_FLOAT16, reason="this host keeps float16 as float32")
 def test_mixed_types_take_the_memory_that_they_take_on_disk(tmp_path, monkeypatch):
     build(tmp_path, vocab_size=320)
     size = rewrite(tmp_path, lambda index, tensor: tensor.to(TYPES[index % 3]))

@@ -1,0 +1,55 @@
+"""What the host's vector unit can do, and the shapes of tile that suit it."""
+
+from __future__ import annotations
+
+import os
+import platform
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Literal
+
+import numba
+from numba.core.codegen import get_host_cpu_features
+from numpy._core import _multiarray_umath
+
+
+@dataclass(frozen=True, slots=True)
+class Host:
+    x86: bool
+    # How many float32 or int32 one register holds.
+    lanes: int
+    # The columns of a panel. A row needs at least two registers, since with one, each multiply-add of a lone row would
+    # wait for the last and fall behind the memory.
+    panel: int
+    # The most rows of a tile of floats, and of one of integers. All their sums must stay in registers.
+    rows: int
+    integer_rows: int
+    # What multiplies four bytes by four and adds them up: `vpdpbusd`, `vpmaddubsw`, `sdot`, or ordinary arithmetic.
+    dot: Literal["vnni", "pairs", "sdot", "plain"]
+    converts_float16: bool
+
+
+def describe(x86: bool, features: Collection[str]) -> Host:
+    if not x86:
+        return Host(False, 4, 16, 6, 4, "sdot" if "+dotprod" in features else "plain", True)
+    halves = "+f16c" in features
+    if "+avx512f" in features and "+avx512bw" in features:
+        return Host(True, 16, 32, 12, 8, "vnni" if "+avx512vnni" in features else "pairs", halves)
+    if "+avx2" in features:
+        return Host(True, 8, 16, 6, 4, "vnni" if "+avxvnni" in features else "pairs", halves)
+    return Host(True, 4, 16, 6, 2, "plain", halves)
+
+
+def _features() -> list[str]:
+    # On Arm, LLVM lists only a few of the host's features. NumPy asks the kernel.
+    if numba.config.CPU_FEATURES is None and _multiarray_umath.__cpu_features__.get("ASIMDDP"):
+        os.environ["NUMBA_CPU_FEATURES"] = f"{get_host_cpu_features()},+dotprod".lstrip(",")
+        numba.config.reload_config()
+    # NUMBA_CPU_NAME=generic leaves an empty list, which means no features, not the host's.
+    features: str = get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
+    return features.split(",")
+
+
+HOST = describe(platform.machine().lower() in ("x86_64", "amd64"), _features())
+# Compiled code sees these as constants.
+X86, PANEL, TILE_ROWS = HOST.x86, HOST.panel, HOST.rows

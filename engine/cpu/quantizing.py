@@ -1,0 +1,51 @@
+"""Floats to the blocks of Q8_0 or Q4_0, as a GGUF file would have them.
+
+The bytes are those of `gguf.quantize`, which takes too long for every start. Fingerprints rely on their never changing.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.backend import Floats
+from engine.cpu.compiler import entry_point
+from engine.cpu.quantized import BLOCK_WEIGHTS, QUANTIZED, Bytes
+
+
+@entry_point
+def _quantize_blocks(blocks: Floats, sizes: NDArray[np.int32], bits: int, scales: Floats, out: Bytes) -> None:
+    one, half = np.float32(1), np.float32(0.5)
+    for index in range(len(blocks)):
+        # As integers, sizes have the same order, and a NaN is the largest. So it reaches the scale.
+        most = np.int32(0)
+        for i in range(BLOCK_WEIGHTS):
+            most = max(most, np.int32(sizes[index, i] & 0x7FFFFFFF))
+        first = 0
+        while sizes[index, first] & 0x7FFFFFFF != most:
+            first += 1
+        peak = blocks[index, first]
+        scales[index] = scale = abs(peak) / np.float32(127) if bits == 8 else peak / np.float32(-8)
+        factor = one / scale if scale else np.float32(0)
+        if bits == 8:
+            for i in range(BLOCK_WEIGHTS):
+                value = blocks[index, i] * factor
+                whole = np.trunc(value)
+                out[index, 2 + i] = np.int32(whole + np.trunc((value - whole) / half))
+        else:
+            for i in range(BLOCK_WEIGHTS // 2):
+                low = np.int32(blocks[index, i] * factor + np.float32(8.5))
+                high = np.int32(blocks[index, BLOCK_WEIGHTS // 2 + i] * factor + np.float32(8.5))
+                out[index, 2 + i] = min(low, 15) | min(high, 15) << 4
+
+
+def quantize(rows: Floats, form: str) -> Bytes:
+    """[row][depth] to [row][bytes]. A row is first padded with zeros to whole blocks."""
+    kind = QUANTIZED[form]
+    if missing := -rows.shape[1] % BLOCK_WEIGHTS:
+        rows = np.pad(rows, ((0, 0), (0, missing)))
+    blocks = np.ascontiguousarray(rows).reshape(-1, BLOCK_WEIGHTS)
+    scales, out = np.empty(len(blocks), np.float32), np.empty((len(blocks), kind.span_bytes), np.uint8)
+    _quantize_blocks(blocks, blocks.view(np.int32), kind.bits, scales, out)
+    out[:, :2].view(np.float16)[:, 0] = scales
+    return out.reshape(len(rows), -1)
