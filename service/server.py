@@ -121,7 +121,7 @@ class _Server:
     async def _load_and_serve(self) -> None:
         settings = self._settings
         path = await _in_thread(find_model, settings.model, settings.revision, settings.trust_remote_code)
-        if path.is_dir():
+        if not path.is_file():
             read_json(path / "config.json", required=True)
         async with open_batcher(path, settings) as batcher:
             checkpoint = await _in_thread(read_checkpoint, path, settings.trust_remote_code, settings.chat_template)

@@ -45,7 +45,7 @@ def read_shards(file: Path, with_tokenizer: bool = False) -> Header:
 
 def is_readable(stored: StoredTensor) -> bool:
     """Whether `floats` can read it. The gguf package has more types than it can dequantize, and no list of them."""
-    if not stored.in_blocks:
+    if not stored.in_blocks or len(stored.shape) < 2:
         return stored.dtype in DTYPES
     kind = gguf.GGMLQuantizationType[stored.dtype]
     try:

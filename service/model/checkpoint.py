@@ -67,8 +67,21 @@ def read_json(path: Path, required: bool = False) -> dict[str, Any]:
     return value
 
 
-def read_checkpoint(folder: Path, trust_remote_code: bool = False, chat_template: str | None = None) -> Checkpoint:
-    """`chat_template` is the operator's, which takes the place of the checkpoint's own: a file, or the template."""
+def read_checkpoint(path: Path, trust_remote_code: bool = False, chat_template: str | None = None) -> Checkpoint:
+    """`path` is a folder or a GGUF file.
+
+    `chat_template` is the operator's, which takes the place of the checkpoint's own: a file, or the template.
+    """
+    if not path.is_file():
+        return _read_folder(path, trust_remote_code, chat_template)
+    # These build on this module.
+    from service.model.gguf.metadata import read_metadata
+    from service.model.gguf.vocabulary import read_vocabulary
+
+    return read_vocabulary(*read_metadata(path), chat_template)
+
+
+def _read_folder(folder: Path, trust_remote_code: bool, chat_template: str | None) -> Checkpoint:
     config = _read_config(folder / "config.json", required=True)
     about = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
     tokenizer = _read_tokenizer(folder, trust_remote_code)

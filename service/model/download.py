@@ -1,12 +1,16 @@
-"""From the operator's name for a model to a folder on disk."""
+"""From the operator's name for a model to a folder or a GGUF file on disk."""
 
 from __future__ import annotations
 
+import contextlib
+import glob
 import logging
+import os
 import re
 from pathlib import Path
 
 from service.errors import CannotStart
+from service.model.gguf.choice import Models, choose, group_models, how_to_choose
 
 log = logging.getLogger("stopline")
 
@@ -17,25 +21,110 @@ _IN_FOLDERS = [f"*/*.{ending}" for ending in ("json", "safetensors", "txt", "mod
 
 
 def find_model(model: str, revision: str | None, trust_remote_code: bool) -> Path:
-    folder = Path(model).expanduser()
-    if folder.is_dir():
+    """Links are not followed: in the hub's cache only a link has the name by which a file's other shards are found."""
+    source, wanted = _split(model)
+    path = Path(source).expanduser()
+    if os.path.exists(path):
         if revision:
-            raise CannotStart(f"--revision is for hub models, but {model} is a folder: drop it")
-        return folder.absolute()
-    if folder.exists():
-        raise CannotStart(f"--model {model} is a file: give the folder that holds config.json and the safetensors")
-    if not _HUB_NAME.fullmatch(model):
+            kind = "folder" if path.is_dir() else "file"
+            raise CannotStart(f"--revision is for hub models, but {source} is a {kind}: drop it")
+        return (_find_in_folder(path, source, wanted) if path.is_dir() else _check_file(path, model, wanted)).absolute()
+    if source.lower().endswith(".gguf") and (path.parent.is_dir() or not _HUB_NAME.fullmatch(source)):
+        raise CannotStart(f"--model {model}: there is no such file")
+    if not _HUB_NAME.fullmatch(source):
         raise CannotStart(f"--model {model}: there is no such folder")
-
-    import huggingface_hub
-
     log.info("fetching %s", model)
     try:
-        patterns = [*_FILES, "*.py"] if trust_remote_code else _FILES
-        found = huggingface_hub.snapshot_download(
-            model, revision=revision, allow_patterns=patterns, ignore_patterns=_IN_FOLDERS
-        )
+        return _fetch_gguf(source, revision, wanted) if wanted else _fetch_folder(source, revision, trust_remote_code)
+    except CannotStart:
+        raise
     except Exception as error:
         cause = " ".join(str(error).split())[:200]
         raise CannotStart(f"--model {model} is not a folder, and the hub did not give it: {cause}") from None
-    return Path(str(found))
+
+
+def _split(model: str) -> tuple[str, str | None]:
+    """A repository or a path, and the type or the file's name after a colon."""
+    source, _, wanted = model.rpartition(":")
+    return (source, wanted) if source and wanted and not os.path.exists(os.path.expanduser(model)) else (model, None)
+
+
+def _check_file(file: Path, model: str, wanted: str | None) -> Path:
+    if wanted:
+        raise CannotStart(f"--model {model}: {file} is already one file: drop :{wanted}")
+    # A damaged file is known by its name, and one in Ollama's store, which has no ending, by its first bytes.
+    with contextlib.suppress(OSError):
+        if file.is_file() and (file.suffix.lower() == ".gguf" or _opening(file) == b"GGUF"):
+            return file
+    way_out = "give a GGUF file, or the folder that holds config.json and the safetensors"
+    raise CannotStart(f"--model {model} is a file, but not GGUF: {way_out}")
+
+
+def _opening(file: Path) -> bytes:
+    with file.open("rb") as stream:
+        return stream.read(4)
+
+
+def _find_in_folder(folder: Path, source: str, wanted: str | None) -> Path:
+    if not wanted and _has_safetensors(folder):
+        return folder
+    # Unless a type is asked for, a subfolder is more likely to be another model's.
+    models = _models_in(folder, "*", "*/*") if wanted else _models_in(folder, "*")
+    if not wanted and not models:
+        return folder
+    file = folder / choose(models, source, wanted)[0]
+    log.info("using %s", file)
+    return file
+
+
+def _fetch_folder(repository: str, revision: str | None, trust_remote_code: bool) -> Path:
+    import huggingface_hub
+
+    patterns = [*_FILES, "*.py"] if trust_remote_code else _FILES
+    found = huggingface_hub.snapshot_download(
+        repository, revision=revision, allow_patterns=patterns, ignore_patterns=_IN_FOLDERS
+    )
+    if not _has_safetensors(folder := Path(str(found))) and (models := _list_models(repository, revision)[0]):
+        raise CannotStart(f"--model {repository} has only GGUF files: {how_to_choose(models, repository)}")
+    return folder
+
+
+def _fetch_gguf(repository: str, revision: str | None, wanted: str) -> Path:
+    import huggingface_hub
+
+    models, failure = _list_models(repository, revision)
+    try:
+        names = choose(models, repository, wanted)
+    except CannotStart:
+        # The cache cannot tell what the repository has.
+        if failure:
+            raise failure from None
+        raise
+    found = huggingface_hub.snapshot_download(
+        repository, revision=revision, allow_patterns=[*map(glob.escape, names)], local_files_only=bool(failure)
+    )
+    return Path(str(found)) / names[0]
+
+
+def _list_models(repository: str, revision: str | None) -> tuple[Models, Exception | None]:
+    """The repository's GGUF models. If the hub does not say, those in the cache, and its failure."""
+    import huggingface_hub
+
+    try:
+        return group_models(huggingface_hub.list_repo_files(repository, revision=revision)), None
+    except Exception as failure:
+        try:
+            cached = huggingface_hub.snapshot_download(
+                repository, revision=revision, ignore_patterns="*", local_files_only=True
+            )
+        except OSError:
+            return {}, failure
+        return _models_in(Path(str(cached)), "**/*"), failure
+
+
+def _models_in(folder: Path, *patterns: str) -> Models:
+    return group_models(path.relative_to(folder).as_posix() for pattern in patterns for path in folder.glob(pattern))
+
+
+def _has_safetensors(folder: Path) -> bool:
+    return any(folder.glob("*.safetensors*"))

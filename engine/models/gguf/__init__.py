@@ -8,7 +8,7 @@ from typing import Any
 
 from engine.backend import CannotServe
 from engine.models import unread
-from engine.models.decoder import ATTENTION, MLP, TensorNames, decoder_spec
+from engine.models.decoder import ATTENTION, MLP, Config, TensorNames, decoder_spec
 from engine.models.gguf.keys import Keys, read_config
 from engine.models.spec import ModelSpec, Rope, Unsupported, Weight
 from engine.weights.gguf_shards import is_readable, read_shards
@@ -35,6 +35,7 @@ NAMES = TensorNames(
 )
 # Llama 3's scaling of RoPE, as a divisor for each frequency.
 ROPE_DIVISORS = "rope_freqs.weight"
+FUSED = ".attn_qkv."
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,23 +79,42 @@ def read_gguf(file: Path, with_tokenizer: bool = False) -> GgufModel:
     try:
         if name not in ARCHITECTURES:
             raise Unsupported(f"its architecture is {name[:40]!r}, not one of {', '.join(ARCHITECTURES)}")
-        spec = _read_spec(ARCHITECTURES[name], Keys(metadata, name), tensors)
+        architecture = ARCHITECTURES[name]
+        config, length_factor = read_config(Keys(metadata, name), architecture.all_slide)
+        tensors = _unfuse(tensors, config)
+        spec = _scale_rope(_read_spec(architecture, config, tensors), tensors.get(ROPE_DIVISORS), length_factor)
     except Unsupported as reason:
         raise CannotServe(f"{file} cannot be served ({reason}): use the model's safetensors checkpoint") from None
     for weight in spec.weights():
         if not is_readable(stored := tensors[weight.name]):
             raise CannotServe(f"{file} stores {weight.name} as {stored.dtype}: use another type, such as Q4_K_M")
-    return GgufModel(metadata, _mark_interleaved(spec, tensors) if ARCHITECTURES[name].interleaves else tensors, spec)
+    return GgufModel(metadata, _mark_interleaved(spec, tensors) if architecture.interleaves else tensors, spec)
 
 
-def _read_spec(architecture: Architecture, keys: Keys, tensors: dict[str, StoredTensor]) -> ModelSpec:
+def _unfuse(tensors: dict[str, StoredTensor], config: Config) -> dict[str, StoredTensor]:
+    """The converter can join a layer's queries, keys and values, one below the other."""
+    kv_rows = config["num_key_value_heads"] * config["head_dim"]
+    parts = {"query": config["num_attention_heads"] * config["head_dim"], "key": kv_rows, "value": kv_rows}
+    result = dict(tensors)
+    for name, fused in tensors.items():
+        names = {role: name.replace(FUSED, f".{NAMES.in_layer[role]}.") for role in parts}
+        if FUSED in name and fused.shape[0] == sum(parts.values()) and tensors.keys().isdisjoint(names.values()):
+            offset, row_bytes = result.pop(name).offset, fused.size // fused.shape[0]
+            for role, rows in parts.items():
+                result[names[role]] = replace(
+                    fused, shape=(rows, *fused.shape[1:]), offset=offset, size=rows * row_bytes
+                )
+                offset += rows * row_bytes
+    return result
+
+
+def _read_spec(architecture: Architecture, config: Config, tensors: dict[str, StoredTensor]) -> ModelSpec:
     if (embedding := tensors.get(f"{NAMES.embedding}.weight")) is None:
         raise Unsupported(f"it has no tensor {NAMES.embedding}.weight")
-    config, length_factor = read_config(keys, architecture.all_slide)
     # A spec takes memory by these two, before any shape is compared.
     if config["num_hidden_layers"] > len(tensors) or config["head_dim"] > embedding.count:
         raise Unsupported("its sizes do not fit its tensors")
-    config |= {"vocab_size": embedding.shape[0], "tie_word_embeddings": True}
+    config = config | {"vocab_size": embedding.shape[0], "tie_word_embeddings": True}
     roles = {role: f".{NAMES.in_layer[role]}.bias" for role in ATTENTION + MLP}
     biased = {role for role, ending in roles.items() if any(name.endswith(ending) for name in tensors)}
     try:
@@ -111,7 +131,7 @@ def _read_spec(architecture: Architecture, keys: Keys, tensors: dict[str, Stored
             raise Unsupported(f"it has no tensor {weight.name} of shape {weight.shape}")
     if names := sorted(tensors.keys() - {weight.name for weight in weights}):
         raise Unsupported(f"the kernels would leave {unread.describe(names)} unread")
-    return _scale_rope(spec, tensors.get(ROPE_DIVISORS), length_factor)
+    return spec
 
 
 def _scale_rope(spec: ModelSpec, divisors: StoredTensor | None, length_factor: float) -> ModelSpec:
