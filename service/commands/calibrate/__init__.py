@@ -1,4 +1,4 @@
-"""Recommend a budget and an end-token bias for a file of prompts.
+"""Recommend a budget and an end-token bias for a file of prompts, or compare two models' endings.
 
 Each prompt is answered under the stopping and sampling flags given, with --max-tokens as the cap on the trial.
 Exit status: 0 if all that was asked has an answer, 3 if the data cannot support one, 1 for an error, 2 for bad flags.
@@ -9,7 +9,10 @@ from __future__ import annotations
 import argparse
 import json
 import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from service.commands import connection
 from service.commands.prompts import BadInput, Prompt, add_prompt_flags, read_prompts, warn_of_own_tools
@@ -18,15 +21,26 @@ from service.commands.terminal import RED, YELLOW, Terminal
 from service.commands.tool_flags import add_tool_flags, check_tool_flags
 from service.settings import whole_number
 
+if TYPE_CHECKING:
+    from stopline import Client
+
 UNSUPPORTED = 3
 DEFAULT_CAP = 1024
+DEFAULT_TRUNCATION = 0.05
 MOST_BAD_ROWS_SHOWN = 10
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("prompts", type=Path, metavar="PROMPTS", help="a file of prompts: JSON Lines, CSV or plain text")
-    add("--target-truncation", type=_share, default=0.05, metavar="RATE", help="as 1%% or 0.01 (default: 5%%)")
+    add("--against", metavar="HOST:PORT", help="instead, compare the endings of this server's model with the first's")
+    add(
+        "--target-truncation",
+        type=_share,
+        default=DEFAULT_TRUNCATION,
+        metavar="RATE",
+        help="as 1%% or 0.01 (default: 5%%)",
+    )
     add("--confidence", type=_share, default=0.95, metavar="LEVEL", help="of every interval (default: 95%%)")
     add("--target-length", type=whole_number(1), metavar="N", help="find the eos_bias for this mean length in tokens")
     add("--try-stop", type=escaped, action="append", metavar="TEXT", help="count a stop string, unused; repeatable")
@@ -52,7 +66,10 @@ def run(flags: argparse.Namespace) -> int:
         return 1
     if warning := next(filter(None, (warn_of_own_tools(flags.prompts, prompt) for prompt in prompts)), None):
         terminal.line(warning, YELLOW)
+    return (_calibrate if flags.against is None else _compare)(prompts, flags, terminal)
 
+
+def _calibrate(prompts: list[Prompt], flags: argparse.Namespace, terminal: Terminal) -> int:
     from service.commands.calibrate.calibration import calibrate
     from service.commands.calibrate.summary import as_json, as_text
     from service.commands.calibrate.trials import TrialFailed
@@ -67,7 +84,57 @@ def run(flags: argparse.Namespace) -> int:
     return 0 if result.answered else UNSUPPORTED
 
 
+def _compare(prompts: list[Prompt], flags: argparse.Namespace, terminal: Terminal) -> int:
+    from service.commands.calibrate.comparing.comparison import compare
+    from service.commands.calibrate.comparing.summary import as_json, as_text
+    from service.commands.calibrate.trials import TrialFailed
+
+    try:
+        # The other first, so that a wrong address is known before a private server has loaded its model.
+        with _connect_to_other(flags) as other, connection.connect(flags) as reference:
+            result = compare(reference, other, prompts, flags)
+    except TrialFailed as error:
+        terminal.line(f"error: {error}", RED)
+        return 1
+    terminal.answer((json.dumps(as_json(result), indent=2) if flags.json else as_text(result)) + "\n")
+    if result.failures:
+        terminal.line(f"error: {len(result.failures)} calls failed, and the figures leave their prompts out", RED)
+        return 1
+    return UNSUPPORTED if result.unsupported else 0
+
+
+@contextmanager
+def _connect_to_other(flags: argparse.Namespace) -> Iterator[Client]:
+    aimed = argparse.Namespace(**vars(flags) | {"server": flags.against, "model": None, "serve_flags": ""})
+    with ExitStack() as stack:
+        try:
+            client = stack.enter_context(connection.connect(aimed))
+        except connection.NoServer as error:
+            raise connection.NoServer(f"--against: {str(error).replace('--server', 'the address')}") from None
+        yield client
+
+
+def _check_comparison_flags(flags: argparse.Namespace) -> None:
+    if not flags.against.strip() or "/" in flags.against or flags.against.endswith(".gguf"):
+        flags.refuse(
+            "--against is a running server's gRPC HOST:PORT, not a URL or a model: `stopline serve` starts one"
+        )
+    recommending = {
+        # By identity, since a 5% that was typed would be ignored as much as any other rate.
+        "--target-truncation": flags.target_truncation is not DEFAULT_TRUNCATION,
+        "--target-length": flags.target_length,
+        "--try-stop": flags.try_stop,
+    }
+    for name, given in recommending.items():
+        if given:
+            flags.refuse(f"{name} is for calibrating one model, and --against compares two: drop one")
+    if flags.max_time_ms is not None or flags.land_on_time:
+        flags.refuse("--max-time-ms and --land-on-time would compare the servers' speeds: drop them, or --against")
+
+
 def _check_flags(flags: argparse.Namespace) -> None:
+    if flags.against is not None:
+        _check_comparison_flags(flags)
     if not flags.max_tokens:
         flags.refuse("--max-tokens is the cap on the trial, so it must be at least 1")
     if flags.ignore_eos:

@@ -42,7 +42,7 @@ def calibrate(client: Client, prompts: Sequence[Prompt], flags: argparse.Namespa
     except Error as error:
         raise TrialFailed(str(error)) from None
     cap = min(flags.max_tokens, model.limits.max_tokens)
-    starts = [(prompt.line, _start(prompt, number, flags, model, cap)) for number, prompt in enumerate(prompts)]
+    starts = [(prompt.line, start_for(prompt, number, flags, model, cap)) for number, prompt in enumerate(prompts)]
     trials, first_bias = TrialRunner(client, starts, model, flags.concurrency), flags.eos_bias or 0.0
     answers = trials.run(first_bias, rivals=flags.target_length is not None)
     lengths, cut = [answer.length for answer in answers], [answer.truncated for answer in answers]
@@ -67,7 +67,7 @@ def calibrate(client: Client, prompts: Sequence[Prompt], flags: argparse.Namespa
     )
 
 
-def _start(prompt: Prompt, number: int, flags: argparse.Namespace, model: pb.DescribeResponse, cap: int) -> pb.Start:
+def start_for(prompt: Prompt, number: int, flags: argparse.Namespace, model: pb.DescribeResponse, cap: int) -> pb.Start:
     start = rules_from(flags, tools_from(flags))
     set_input(start, prompt, flags, model.has_chat_template)
     start.stopping.max_tokens = cap

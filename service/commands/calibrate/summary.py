@@ -22,7 +22,7 @@ def as_text(result: Calibration) -> str:
     sections = [
         [
             f"{result.model}: {result.prompts} answers, {result.truncated} truncated; the cap was {result.cap} tokens",
-            f"mean length {result.mean_length:.1f} tokens; intervals are at {_percent(result.confidence)} confidence",
+            f"mean length {result.mean_length:.1f} tokens; intervals are at {percent(result.confidence)} confidence",
         ],
         _budget(result.budget),
         _bias(result.bias) if result.bias else [],
@@ -34,7 +34,7 @@ def as_text(result: Calibration) -> str:
 
 
 def _budget(budget: BudgetEstimate) -> list[str]:
-    title = f"Budget for at most {_percent(budget.target)} truncation"
+    title = f"Budget for at most {percent(budget.target)} truncation"
     if budget.truncation is None:
         lines = [f"{title}: the data cannot say", str(budget.unsupported)]
         if budget.estimate is not None:
@@ -42,7 +42,7 @@ def _budget(budget: BudgetEstimate) -> list[str]:
         return lines
     return [
         f"{title}: --max-tokens {budget.max_tokens}",
-        f"it truncates {_rate(budget.truncation)}",
+        f"it truncates {rate_text(budget.truncation)}",
         f"the smallest that would do is about {budget.estimate} ({budget.low} to {budget.max_tokens})",
     ]
 
@@ -66,7 +66,7 @@ def _bias(bias: BiasEstimate) -> list[str]:
 
 
 def _empty_answer(empty: EmptyAnswerOdds) -> list[str]:
-    lines = [f"The empty answer is likelier than the model's own: {_rate(empty.rate)}"]
+    lines = [f"The empty answer is likelier than the model's own: {rate_text(empty.rate)}"]
     if empty.chosen:
         lines.append(f"that includes {empty.chosen} answers that were empty")
     if empty.undecided:
@@ -75,15 +75,15 @@ def _empty_answer(empty: EmptyAnswerOdds) -> list[str]:
 
 
 def _stop(count: StopCount) -> list[str]:
-    lines = [f"Stop string {count.stop!r} occurs in {count.answers} answers: {_rate(count.rate)}"]
+    lines = [f"Stop string {count.stop!r} occurs in {count.answers} answers: {rate_text(count.rate)}"]
     if count.example:
-        lines.append(f"it would remove {_percent(count.text_lost)} of all text, as in {count.example!r}")
+        lines.append(f"it would remove {percent(count.text_lost)} of all text, as in {count.example!r}")
     return lines
 
 
-def _rate(rate: RateEstimate) -> str:
-    return f"{_percent(rate.estimate)} ({_percent(rate.low)} to {_percent(rate.high)})"
+def rate_text(rate: RateEstimate) -> str:
+    return f"{percent(rate.estimate)} ({percent(rate.low)} to {percent(rate.high)})"
 
 
-def _percent(share: float) -> str:
+def percent(share: float) -> str:
     return f"{100 * share:.3g}%"

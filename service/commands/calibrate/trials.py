@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from threading import Event
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +15,8 @@ from tqdm import tqdm
 
 from stopline import Client, Error
 from stopline.v1 import generation_pb2 as pb
+
+T = TypeVar("T")
 
 # How many of the likeliest tokens stand for all those that would carry an answer on.
 RIVALS = 8
@@ -37,6 +41,23 @@ class TrialAnswer:
     rivals: NDArray[np.float32]
 
 
+def run_calls(calls: Sequence[Callable[[], T]], title: str, concurrency: int, abandoned: Event) -> list[T]:
+    """After an error or Ctrl-C it sets `abandoned`, at which running calls must end at their next token."""
+    with ThreadPoolExecutor(concurrency) as pool:
+        try:
+            running = [pool.submit(call) for call in calls]
+            return [call.result() for call in tqdm(running, title, unit="prompt", leave=False, disable=None)]
+        except BaseException:
+            abandoned.set()
+            pool.shutdown(cancel_futures=True)
+            raise
+
+
+def needed_length(started: pb.Started, finish: pb.Finish) -> int:
+    """An answer that was landed early, or caught in a loop, would not have ended within its limit either."""
+    return started.token_limit if finish.landed or finish.reason in _LIMITS else finish.usage.completion_tokens
+
+
 class TrialRunner:
     def __init__(
         self, client: Client, starts: Sequence[tuple[int, pb.Start]], model: pb.DescribeResponse, concurrency: int
@@ -49,15 +70,8 @@ class TrialRunner:
 
     def run(self, eos_bias: float, rivals: bool) -> list[TrialAnswer]:
         abandoned = Event()
-        with ThreadPoolExecutor(self._concurrency) as pool:
-            try:
-                calls = [pool.submit(self._answer, *row, eos_bias, rivals, abandoned) for row in self._starts]
-                shown = tqdm(calls, f"eos_bias {eos_bias:g}", unit="prompt", leave=False, disable=None)
-                return [call.result() for call in shown]
-            finally:
-                # After an error or Ctrl-C, running calls are dropped at their next token.
-                abandoned.set()
-                pool.shutdown(cancel_futures=True)
+        calls = [partial(self._answer, *row, eos_bias, rivals, abandoned) for row in self._starts]
+        return run_calls(calls, f"eos_bias {eos_bias:g}", self._concurrency, abandoned)
 
     def _answer(self, line: int, given: pb.Start, eos_bias: float, rivals: bool, abandoned: Event) -> TrialAnswer:
         start = pb.Start(trace_eos=True, logprobs=pb.Logprobs(top=self._top if rivals else 0))
@@ -84,11 +98,9 @@ class TrialRunner:
             row[: len(others)] = others
         with np.errstate(divide="ignore"):
             ending = np.log(np.array(output.eos_probabilities, np.float32))
-        # An answer that was landed early, or caught in a loop, would not have ended within its limit either.
-        reached = finish.landed or finish.reason in _LIMITS
         return TrialAnswer(
             text=stream.text,
-            length=started.token_limit if reached else finish.usage.completion_tokens,
+            length=needed_length(started, finish),
             truncated=finish.truncated,
             end_token=finish.matched_token_id if finish.reason == pb.FINISH_REASON_EOS else None,
             logprob=sum(scored.logprob for scored in output.logprobs),
