@@ -98,7 +98,7 @@ def _compare(prompts: list[Prompt], flags: argparse.Namespace, terminal: Termina
         return 1
     terminal.answer((json.dumps(as_json(result), indent=2) if flags.json else as_text(result)) + "\n")
     if result.failures:
-        terminal.line(f"error: {len(result.failures)} calls failed, and the figures leave their prompts out", RED)
+        terminal.line(f"error: {len(result.failures)} calls failed, so the figures cover only the rest", RED)
         return 1
     return UNSUPPORTED if result.unsupported else 0
 

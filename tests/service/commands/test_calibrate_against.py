@@ -132,9 +132,11 @@ def test_a_word_that_only_the_other_model_ends_at_is_an_early_stop(run, changed)
     assert "the end tokens differ" in result["notes"][-1]
 
 
-def test_an_answer_that_was_cut_has_no_end_to_score(run, changed):
-    _, result = run(changed, [HASTY], "--max-tokens", 2, "--json")
-    assert result["at_end"] is None
+def test_what_cut_answers_hide_is_named(run, changed):
+    _, result = run(changed, [HESITANT] * 8, "--max-tokens", 2, "--json")
+    assert (result["at_end"], result["differences"]) == (None, [])
+    assert "only 0 scored answers have an end token" in result["notes"][0]
+    assert "both models were cut on 8 of 8" in result["notes"][1]
 
 
 def test_both_models_get_the_references_sampling(run, changed):

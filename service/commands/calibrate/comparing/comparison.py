@@ -140,7 +140,7 @@ def compare(first: Client, second: Client, prompts: list[Prompt], flags: argpars
         before_end=EndProbability(len(scored), paired.compare_means(*before_end, confidence)) if scored else None,
         most_different=_most_different(pairs, length),
         failures=failures,
-        notes=list(_notes(reference.model, other.model, runs, flags)),
+        notes=[*_blind_spots(cut, len(ended), needed), *_notes(reference.model, other.model, runs, flags)],
         warnings=list(dict.fromkeys(w for pair in pairs for reply in pair.replies for w in reply.started.warnings)),
     )
 
@@ -187,6 +187,16 @@ def _most_different(pairs: Sequence[Pair], length: Callable[[pb.CompleteResponse
 
 def _asked(prompt: Prompt) -> str:
     return str(prompt.messages[-1].get("content") or "") if prompt.messages else prompt.text or ""
+
+
+def _blind_spots(cut: tuple[list[bool], list[bool]], ended: int, needed: int) -> Iterator[str]:
+    """Where a difference could not have shown, though there are enough prompts."""
+    if (pairs := len(cut[0])) < needed:
+        return
+    if ended < needed:
+        yield f"only {ended} scored answers have an end token: a difference at the end needs {needed} to show"
+    if both := sum(own and others for own, others in zip(*cut, strict=True)):
+        yield f"both models were cut on {both} of {pairs} prompts, which hides any difference in those lengths"
 
 
 def _notes(
