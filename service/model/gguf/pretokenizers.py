@@ -72,7 +72,7 @@ _ROWS = {
             _DIGIT,
         )
     ),
-    "deepseek-v3": PreTokenizer(
+    "deepseek-v3 joyai-llm": PreTokenizer(
         (
             _THREE_DIGITS,
             r"[\x{4e00}-\x{9fa5}\x{3040}-\x{30ff}]+",

@@ -97,9 +97,12 @@ def read_spellings(metadata: Mapping[str, Any]) -> list[str]:
 
 
 def read_token_list(
-    metadata: Mapping[str, Any], named: Collection[int], template: str, is_merged: Callable[[str], bool]
+    metadata: Mapping[str, Any], named: Collection[int], closer: str, template: str, is_merged: Callable[[str], bool]
 ) -> TokenList:
-    """`named` are the tokens that have a key of their own. `is_merged` says if plain text can come to a token."""
+    """`named` are the tokens that have a key of their own, and `closer` is what the template writes after an answer.
+
+    `is_merged` says whether plain text can come to a token.
+    """
     spellings = read_spellings(metadata)
     types = optional_list(metadata, TYPES, int, len(spellings)) or [TokenType.NORMAL] * len(spellings)
     if unknown := set(types).difference(TokenType):
@@ -110,7 +113,7 @@ def read_token_list(
     suspects = {*written, *END_SPELLINGS}
     for token, spelling in enumerate(spellings):
         if token in named or spelling in suspects:
-            _correct_type(tokens, token, token in named, spelling in written, is_merged)
+            _correct_type(tokens, token, token in named or spelling == closer, spelling in written, is_merged)
             if types[token] == TokenType.CONTROL and spelling in END_SPELLINGS:
                 tokens.ends.append(token)
     _make_distinct(tokens, named)
@@ -128,7 +131,7 @@ def _drop_padding(tokens: TokenList, named: Collection[int]) -> None:
 
 def _correct_type(tokens: TokenList, token: int, named: bool, written: bool, is_merged: Callable[[str], bool]) -> None:
     spelling, kind = tokens.spellings[token], tokens.types[token]
-    if kind not in (TokenType.NORMAL, TokenType.USER_DEFINED) or not _MARKER.fullmatch(spelling):
+    if kind not in (TokenType.NORMAL, TokenType.USER_DEFINED) or not _MARKER.fullmatch(spelling.removeprefix("▁")):
         return
     # Qwen has `</s>` as a piece of HTML.
     if kind == TokenType.NORMAL and is_merged(spelling):

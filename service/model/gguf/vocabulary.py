@@ -28,7 +28,7 @@ from service.model.gguf.tokenizer import (
     sentencepiece_tokenizer,
 )
 from service.model.sampling import check_default
-from stopping.end_tokens import find_seams
+from stopping.end_tokens import Seams, find_seams
 from stopping.errors import excerpt
 
 MODEL, TEMPLATE_KEY = "tokenizer.ggml.model", "tokenizer.chat_template"
@@ -70,10 +70,7 @@ def read_vocabulary(metadata: Mapping[str, Any], config: dict[str, Any], chat_te
         template = _read_template(metadata, named, opens_with_bos=before is not None)
     else:
         template = operators_template(chat_template, named)
-    try:
-        tokenizer, tokens = _read_tokenizer(metadata, pre, set(ids.values()), template)
-    except UnicodeError:
-        raise CannotStart(f"{TOKENS} or {MERGES} has text that is not UTF-8: convert the model again") from None
+    tokenizer, tokens = _read_tokenizer(metadata, pre, set(ids.values()), template)
     put_around_texts(tokenizer, before, after)
 
     facts = GgufFacts(
@@ -138,20 +135,23 @@ def _read_template(metadata: Mapping[str, Any], named: dict[str, str], opens_wit
 def _read_tokenizer(
     metadata: Mapping[str, Any], pre: PreTokenizer | None, named: set[int], template: ChatTemplate | None
 ) -> tuple[Tokenizer, TokenList]:
-    seams = "\0".join(find_seams(template.render_history)) if template else ""
-    written = "\0".join((seams, template.program.source, template.for_tools.program.source)) if template else ""
+    seams = find_seams(template.render_history) if template else Seams("", "", "", "")
+    written = "\0".join((*seams, template.program.source, template.for_tools.program.source)) if template else ""
+    closer = seams.after_last.strip()
     if pre is not None:
         if (merges := optional_list(metadata, MERGES, str)) is None:
             raise CannotStart(f"{MERGES} is missing: convert the model again, with its tokenizer.json")
         known = set(merges)
-        tokens = read_token_list(metadata, named, written, lambda s: any(" ".join(p) in known for p in _splits(s)))
+        tokens = read_token_list(
+            metadata, named, closer, written, lambda s: not known.isdisjoint(map(" ".join, _splits(s)))
+        )
         return byte_level_tokenizer(tokens, merges, pre), tokens
     pieces = set(metadata[TOKENS])
-    tokens = read_token_list(metadata, named, written, lambda s: any(map(pieces.issuperset, _splits(s))))
+    tokens = read_token_list(metadata, named, closer, written, lambda s: any(map(pieces.issuperset, _splits(s))))
     scores = optional_list(metadata, SCORES, float, len(tokens.spellings)) or [0.0] * len(tokens.spellings)
     space_first = optional(metadata, "tokenizer.ggml.add_space_prefix", bool) is not False
     # No key tells Llama 2's tokenizer, which puts a space after a special token, from Mistral's, whose template does.
-    writes_space = any(f"{spelling} " in seams for spelling in tokens.of_types({TokenType.CONTROL}))
+    writes_space = any(f"{spelling} " in "\0".join(seams) for spelling in tokens.of_types({TokenType.CONTROL}))
     return sentencepiece_tokenizer(tokens, scores, space_first, space_after_special=not writes_space), tokens
 
 
