@@ -39,11 +39,10 @@ def findings(checkpoint: Checkpoint, facts: GgufFacts, vocabulary: Vocabulary, s
         if TEMPLATE in places:
             yield from _closer_faults(facts, vocabulary, token)
     if sources and not facts.end_tokens and not _closers(sources):
-        token = _likeliest_end(facts, sources)
         yield Finding(
             "end-token-missing",
             f"the file has no {EOS}: a server that does not know end tokens by their spelling runs past the end",
-            set_eos(facts, token),
+            set_eos(facts, _likeliest_end(facts, sources)),
         )
     if name := facts.assumed_pre_tokenizer:
         yield Finding(
