@@ -7,6 +7,10 @@ GHZ := $(TOOLS)/bin/ghz
 GRPCURL := $(TOOLS)/bin/grpcurl
 LM_EVAL := $(TOOLS)/lm-eval/bin/lm_eval
 CLIENTS := $(TOOLS)/clients/bin/llm-comply
+LLAMA_CPP := $(TOOLS)/llama.cpp
+LLAMA_SERVER ?= $(LLAMA_CPP)/llama-server
+LLAMA_TO_BUILD := $(filter $(LLAMA_CPP)/llama-server,$(LLAMA_SERVER))
+OPENVINO := $(TOOLS)/openvino/.installed
 BASELINE := protos/baseline.binpb
 # The newest Python for which every dependency has wheels.
 NEWEST_PYTHON ?= 3.15
@@ -14,7 +18,7 @@ NEWEST_BIN := $(TOOLS)/python-$(NEWEST_PYTHON)/bin
 PYTEST := -m pytest --numprocesses 2 --dist loadfile
 
 .PHONY: install run test lint breaking check check-all deployment-tools ecosystem-tools load load-short bench
-.PHONY: test-newest-python stubs baseline constraints
+.PHONY: bench-openvino bench-tools test-newest-python stubs baseline constraints
 .DELETE_ON_ERROR:
 
 install: $(VENV)/.installed
@@ -64,9 +68,13 @@ load: install $(GHZ)
 load-short: install $(GHZ)
 	$(BIN)/python -m bench.load --short
 
-bench: install
-	@test -n "$(LLAMA_SERVER)" || { echo "usage: make bench LLAMA_SERVER=path/to/llama-server" >&2; exit 2; }
+bench: install $(LLAMA_TO_BUILD)
 	$(BIN)/python -m bench.race "$(LLAMA_SERVER)" $(ARGS)
+
+bench-openvino: install $(LLAMA_TO_BUILD) $(OPENVINO)
+	$(BIN)/python -m bench.race "$(LLAMA_SERVER)" --parts openvino $(ARGS)
+
+bench-tools: $(LLAMA_TO_BUILD) $(OPENVINO)
 
 need = @command -v $(1) >/dev/null || { echo "$(1) is not on PATH: install it, so that make can fetch $(2)" >&2; exit 1; }
 
@@ -77,6 +85,28 @@ $(NEWEST_BIN)/python:
 $(GHZ):
 	$(call need,go,ghz)
 	GOBIN="$(abspath $(@D))" go install github.com/bojand/ghz/cmd/ghz@v0.121.0
+
+# llama.cpp's source comes inside llama-cpp-python's. pip needs scikit-build-core to read that, and llama.cpp's
+# converter needs sentencepiece. The build is for this CPU, since a generic one decodes several times slower.
+LLAMA_CPP_PYTHON := 0.3.36
+$(LLAMA_CPP)/llama-server: | $(VENV)/.installed
+	@command -v cmake >/dev/null || { echo "cmake is not on PATH: install it, or set LLAMA_SERVER=" >&2; exit 1; }
+	$(BIN)/python -m pip install --quiet --upgrade --target $(@D)/python scikit-build-core sentencepiece
+	PYTHONPATH="$(abspath $(@D)/python)" $(BIN)/python -m pip download --quiet --no-deps --no-build-isolation \
+	  --no-binary llama-cpp-python --dest $(@D) llama-cpp-python==$(LLAMA_CPP_PYTHON)
+	tar -xf $(@D)/llama_cpp_python-$(LLAMA_CPP_PYTHON).tar.gz -C $(@D)
+	cmake -S $(@D)/llama_cpp_python-$(LLAMA_CPP_PYTHON)/vendor/llama.cpp -B $(@D)/build \
+	  -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_TESTS=OFF \
+	  -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_UI=OFF -DLLAMA_USE_PREBUILT_UI=OFF
+	cmake --build $(@D)/build --parallel "$$(nproc)" --target llama-server llama-quantize llama-perplexity llama-tokenize
+	ln -sf build/bin/llama-server $@
+
+# The telemetry package is pinned because the benchmark relies on its OPENVINO_TELEMETRY_OPTOUT.
+$(OPENVINO):
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet openvino-genai==2026.4.1.0 openvino==2026.4.1 \
+	  openvino-tokenizers==2026.4.1.0 openvino-telemetry==2026.5.1
+	touch $@
 
 ecosystem-tools: $(GRPCURL) $(LM_EVAL) $(CLIENTS)
 

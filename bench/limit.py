@@ -1,8 +1,8 @@
-"""The machine's limit: how fast it reads memory, how fast it multiplies, and what that allows a model."""
+"""The machine's limit: how fast it reads memory, and how fast it multiplies floats. Prints both as JSON."""
 
+import json
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 
 import numba
 import numpy as np
@@ -10,7 +10,6 @@ import numpy as np
 from engine.cpu import vectors as v
 from engine.cpu.host import TILE_ROWS
 from engine.machine import usable_cores
-from engine.weights.safetensors import list_tensors
 
 ROUNDS = 2_000_000
 
@@ -62,28 +61,15 @@ def _best_seconds(function, arguments):
     return min(times)
 
 
-@dataclass
-class Limit:
-    bytes_a_second: float
-    operations_a_second: float
-    weights: int
-    weight_bytes: int
-    head: int
-
-    def tokens_a_second(self, streams, prompt, output):
-        """A step reads every weight once and multiplies by it once a row. Attention is taken to be free."""
-        prefill = streams * prompt * 2 * (self.weights - self.head) / self.operations_a_second
-        step = max(self.weight_bytes / self.bytes_a_second, streams * 2 * self.weights / self.operations_a_second)
-        return streams * output / (prefill + (output - 1) * step)
-
-
-def measure_limit(folder):
-    cores, tensors = usable_cores(), list_tensors(folder)
+def main():
+    cores = usable_cores()
     parts = [np.ones(1 << 26, np.float32) for _ in range(cores)]
-    return Limit(
-        bytes_a_second=sum(part.nbytes for part in parts) / _best_seconds(_read, parts),
-        operations_a_second=cores * ROUNDS * TILE_ROWS * 16 * 2 / _best_seconds(_multiply, [0.5] * cores),
-        weights=sum(tensor.count for tensor in tensors.values()),
-        weight_bytes=sum(tensor.size for tensor in tensors.values()),
-        head=tensors["model.embed_tokens.weight"].count,
-    )
+    rates = {
+        "bytes_a_second": sum(part.nbytes for part in parts) / _best_seconds(_read, parts),
+        "operations_a_second": cores * ROUNDS * TILE_ROWS * 16 * 2 / _best_seconds(_multiply, [0.5] * cores),
+    }
+    print(json.dumps(rates))
+
+
+if __name__ == "__main__":
+    main()

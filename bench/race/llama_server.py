@@ -8,20 +8,27 @@ import urllib.request
 
 import psutil
 
-from bench.timing import Timed
+from bench.timing import Timed, together
+from engine.machine import usable_cores
 from tests.running import eventually
 from tests.workloads import free_port
 
 
-class Peer:
-    def __init__(self, process, port):
+class LlamaServer:
+    name = "llama-server"
+
+    def __init__(self, process, port, flash_attention):
         self.process, self._url = psutil.Process(process.pid), f"http://127.0.0.1:{port}"
+        self.setting = f"-fa {flash_attention}"
 
     def is_ready(self):
-        assert self.process.status() != psutil.STATUS_ZOMBIE, "llama-server has exited: is --gguf its model?"
+        assert self.process.status() != psutil.STATUS_ZOMBIE, "llama-server has exited: can it read this file?"
         with contextlib.suppress(OSError), urllib.request.urlopen(f"{self._url}/health", timeout=2):
             return True
         return False
+
+    def run(self, requests):
+        return together(self.timed, requests)
 
     def timed(self, start):
         """The same request as stopline gets. Samplers that llama-server has on by default are switched off."""
@@ -32,7 +39,7 @@ class Peer:
             body |= {"top_p": sampling.top_p, "top_k": 0, "min_p": 0}
         request = urllib.request.Request(f"{self._url}/completion", json.dumps(body).encode())
         began, arrivals = time.perf_counter(), []
-        with urllib.request.urlopen(request, timeout=600) as response:
+        with urllib.request.urlopen(request, timeout=1800) as response:
             for line in response:
                 if line.startswith(b"data: "):
                     arrivals.append(time.perf_counter())
@@ -45,10 +52,10 @@ class Peer:
 def llama_server(program, gguf, slots, slot_tokens, flash_attention):
     port = free_port()
     command = [program, "-m", gguf, "--host", "127.0.0.1", "--port", port, "-np", slots, "-c", slots * slot_tokens]
-    command += ["--cache-ram", 0, "-fa", flash_attention]
+    command += ["--cache-ram", 0, "-fa", flash_attention, "--threads", usable_cores()]
     process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     try:
-        peer = Peer(process, port)
+        peer = LlamaServer(process, port, flash_attention)
         eventually(peer.is_ready, "llama-server")
         yield peer
     finally:

@@ -1,0 +1,1 @@
+"""stopline against other CPU servers."""

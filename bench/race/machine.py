@@ -1,0 +1,71 @@
+"""The processor, and what its speed allows a model."""
+
+import json
+import math
+import platform
+import re
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import gguf
+
+from engine.machine import usable_cores
+
+FEATURES = {"avx2": "AVX2", "avx512f": "AVX-512", "avx512_vnni": "VNNI", "avx_vnni": "VNNI", "amx_int8": "AMX"}
+FEATURES |= {"asimd": "NEON", "asimddp": "dot product"}
+
+
+def processor():
+    """A virtual machine often hides the part number, so the family and the instructions are named too."""
+    info = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
+    fields = dict(re.findall(r"^(.+?)\s*: (.*)$", info, re.MULTILINE))
+    flags = (fields.get("flags") or fields.get("Features", "")).split()
+    details = [f"family {fields['cpu family']} model {fields['model']}"] if "cpu family" in fields else []
+    details += dict.fromkeys(name for flag, name in FEATURES.items() if flag in flags)
+    return f"{usable_cores()} cores of {fields.get('model name', platform.machine())} ({', '.join(details)})"
+
+
+def measure_rates():
+    """In another process: with numba loaded here, the server would share its pages and seem to need less memory."""
+    return json.loads(subprocess.check_output([sys.executable, "-m", "bench.limit"]))
+
+
+@dataclass
+class Limit:
+    bytes_a_second: float
+    operations_a_second: float
+    weights: int
+    weight_bytes: int
+    head: int
+    quantized: bool
+
+    @property
+    def reading_seconds(self):
+        return self.weight_bytes / self.bytes_a_second
+
+    def tokens_a_second(self, streams, prompt, output):
+        """A step reads every weight once and multiplies by it once a row. Attention is taken to be free.
+
+        None for quantized weights: their products are of integers, whose peak rate is not measured.
+        """
+        if self.quantized:
+            return None
+        prefill = streams * prompt * 2 * (self.weights - self.head) / self.operations_a_second
+        step = max(self.reading_seconds, streams * 2 * self.weights / self.operations_a_second)
+        return streams * output / (prefill + (output - 1) * step)
+
+
+def limit_for(path, rates):
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+    # A step reads only a few rows of the embedding, unless that is the head too.
+    embedding = tensors.pop("token_embd.weight")
+    head = tensors.setdefault("output.weight", embedding)
+    return Limit(
+        **rates,
+        weights=sum(math.prod(tensor.shape.tolist()) for tensor in tensors.values()),
+        weight_bytes=sum(int(tensor.n_bytes) for tensor in tensors.values()),
+        head=math.prod(head.shape.tolist()),
+        quantized=any(gguf.GGML_QUANT_SIZES[tensor.tensor_type][0] > 1 for tensor in tensors.values()),
+    )
