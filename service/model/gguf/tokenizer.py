@@ -31,17 +31,17 @@ def byte_level_tokenizer(tokens: TokenList, merges: Sequence[str], pre: PreToken
 
 
 def sentencepiece_tokenizer(
-    tokens: TokenList, scores: Sequence[float], space_first: bool, space_after_special: bool
+    tokens: TokenList, scores: Sequence[float], space_first: bool, doubles_space: bool
 ) -> Tokenizer:
-    """The last two say where a space is put in: before a text, and also before each later part of it."""
+    """`space_first` puts a space before a text and after each added token, and `doubles_space` even where one is."""
     ids = _ids(tokens)
     unknown = next(iter(tokens.of_types({TokenType.UNKNOWN})), "<unk>" if "<unk>" in ids else None)
     model = models.BPE(ids, _merges_by_score(tokens, scores), unk_token=unknown, fuse_unk=True, byte_fallback=True)
     tokenizer = Tokenizer(model)
-    if space_first and space_after_special:
+    if space_first and doubles_space:
         tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend(SPACE), normalizers.Replace(" ", SPACE)])
     else:
-        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, "first" if space_first else "never", split=False)
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, "always" if space_first else "never", split=False)
     steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)] if space_first else steps)
     _add_tokens(tokenizer, tokens)

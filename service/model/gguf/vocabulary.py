@@ -150,9 +150,9 @@ def _read_tokenizer(
     tokens = read_token_list(metadata, named, closer, written, lambda s: any(map(pieces.issuperset, _splits(s))))
     scores = optional_list(metadata, SCORES, float, len(tokens.spellings)) or [0.0] * len(tokens.spellings)
     space_first = optional(metadata, "tokenizer.ggml.add_space_prefix", bool) is not False
-    # No key tells Llama 2's tokenizer, which puts a space after a special token, from Mistral's, whose template does.
+    # Mistral's templates write the space that follows a special token, and the model was trained on only one.
     writes_space = any(f"{spelling} " in "\0".join(seams) for spelling in tokens.of_types({TokenType.CONTROL}))
-    return sentencepiece_tokenizer(tokens, scores, space_first, space_after_special=not writes_space), tokens
+    return sentencepiece_tokenizer(tokens, scores, space_first, doubles_space=not writes_space), tokens
 
 
 def _splits(spelling: str) -> list[tuple[str, str]]:

@@ -10,9 +10,11 @@ from service.commands import doctor, main
 from service.commands.doctor import probes
 from service.model import findings
 from service.model.checkpoint import read_checkpoint
+from service.model.gguf import findings as gguf_findings
 from stopline import Client
 from stopline.v1 import generation_pb2 as pb
 from stopping import Vocabulary
+from tests.gguf_files import convert
 from tests.published import smol_folder
 from tests.running import SMOL, serving
 from tests.scripted import chain, tape
@@ -134,7 +136,7 @@ def test_each_disagreement_has_its_finding(run, scripted, changes, expected):
 
 
 def test_every_kind_of_finding_can_be_accepted():
-    source = Path(findings.__file__).read_text() + Path(probes.__file__).read_text()
+    source = "".join(Path(module.__file__).read_text() for module in (findings, gguf_findings, probes))
     assert set(re.findall(r'"([a-z]+(?:-[a-z]+)+)"(?:,| if)', source)) - {"probe-question", "probe-answer"} == set(
         doctor.KINDS
     )
@@ -291,3 +293,14 @@ def test_the_probes_call_is_shown(run, tmp_path):
     _, shown = run("--model", tmp_path, "--serve-flags=--threads 1")
     assert """with choice auto: called 'get_weather {"city": "Oslo"}'""" in shown
     assert "required" not in shown
+
+
+def test_a_gguf_files_keys_are_the_sources_and_the_fix_is_a_command_for_it(run, tiny_llama, tmp_path):
+    file = convert(tiny_llama, tmp_path / "model.gguf", keys={"tokenizer.ggml.eos_token_id": 9999})
+    status, result = run("--model", file, "--static", "--json")
+    assert (status, kinds(result)) == (3, ["no-such-token", "turn-closer-missing"])
+    assert {entry["text"]: entry["sources"] for entry in result["end_tokens"]} == {
+        "<eos>": ["tokenizer.ggml.tokens"],
+        "<eot>": ["chat template"],
+    }
+    assert result["findings"][1]["fix"] == f"run gguf-set-metadata FILE tokenizer.ggml.eos_token_id {EOT}"

@@ -29,6 +29,7 @@ from tests.service.model.gguf.vocabularies import (
 )
 
 VARIED = "He'LL pay  ½ of 12345.6\r\n\n\tcafé 中文 한국어 🙂 नमस्ते camelCase a/b <think>   "
+SPACED = "<s>{% for m in messages %}[INST] {{ m.content }}{% endfor %}"
 
 
 def pieces(metadata, text):
@@ -96,7 +97,7 @@ def test_an_old_file_with_no_pre_tokenizer_is_known_by_its_tokens():
         ({}, "a</s>a", ["▁a", "</s>", "▁a"]),
         ({"add_space_prefix": False}, "a a", ["a", "▁a"]),
         ({"scores": [-1000.0] * 269}, " abc", ["▁▁", "ab", "c"]),
-        ({"template": "<s>{% for m in messages %}[INST] {{ m.content }}{% endfor %}"}, "[INST] a", ["[INST]", "▁a"]),
+        ({"template": SPACED}, "[INST] a</s>a", ["[INST]", "▁a", "</s>", "▁a"]),
     ],
 )
 def test_sentencepiece_joins_by_score_and_puts_spaces_where_the_model_had_them(changes, text, expected):
