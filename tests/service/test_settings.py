@@ -24,3 +24,8 @@ def test_an_origin_that_no_browser_would_send_stops_the_start(origin):
     with pytest.raises(CannotStart) as caught:
         settings(STOPLINE_CORS_ORIGINS=f"https://fine.example,{origin}")
     assert str(caught.value).startswith(f"STOPLINE_CORS_ORIGINS: {origin!r} is not an origin: give")
+
+
+def test_a_quantized_type_may_be_spelled_as_in_a_files_name():
+    assert settings("--quantize", "Q4_0").quantize == settings(STOPLINE_QUANTIZE="q4_0").quantize == "q4_0"
+    assert (settings().quantize, settings().kv_cache_dtype) == (None, "auto")

@@ -25,6 +25,7 @@ from engine.transformers import backend as torch_backend
 from engine.weights.safetensors import list_tensors
 from tests import random_models
 from tests.engine.gpu.device import DEVICE, LOGIT_TOLERANCE
+from tests.gguf_files import convert
 
 TOKENS = random.Random(0).choices(range(256), k=60)
 LLAMA3_ROPE = {
@@ -265,3 +266,19 @@ def test_the_triton_back_end_is_refused_without_a_gpu(device, folder, monkeypatc
     monkeypatch.setattr(loading, "_has_cuda", lambda: False)
     with pytest.raises(CannotServe, match=r"GPU only|no CUDA device"):
         load_backend(Options(str(folder), backend="triton", device=device), print)
+
+
+def test_a_quantized_file_is_widened_with_a_warning(folder, tmp_path, seeming_gpu, replays, monkeypatch):
+    monkeypatch.setattr(backend, "check_kernels", lambda *_: None)
+    news = []
+    served = load_backend(Options(str(convert(folder, tmp_path / "model.gguf", "Q8_0")), max_running=1), news.append)
+    assert any(line.startswith("warning: on a GPU quantized weights are widened") and "GB" in line for line in news)
+    served.allocate(1)
+    got, want = served.forward([Chunk(TOKENS[:9], 0, [0], 9)]), np.asarray(Reference(folder).logits(TOKENS[:9]))
+    assert np.linalg.norm(got - want) < 0.1 * np.linalg.norm(want)
+
+
+def test_a_gguf_file_is_never_left_to_torch(folder, tmp_path, seeming_gpu, monkeypatch):
+    monkeypatch.setattr(backend, "check_kernels", lambda *_: 1 / 0)
+    with pytest.raises(CannotServe, match=r"failed their check.*--device cpu"):
+        load_backend(Options(str(convert(folder, tmp_path / "model.gguf"))), print)
