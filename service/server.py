@@ -133,6 +133,8 @@ class _Server:
             self._dispatcher.serve(loaded)
             # A full collection would walk the vocabulary, in the middle of somebody's stream.
             gc.freeze()
+            # Reading a large vocabulary leaves 100 MB free in the heap.
+            heap.return_free_pages()
             # A step's messages are many, short-lived and without cycles.
             gc.set_threshold(20_000)
             await self._set_ready(True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
@@ -27,7 +28,8 @@ def read_shards(file: Path, with_tokenizer: bool = False) -> Header:
     if not (name := _SHARD.fullmatch(file.name)) or type(count) is not int:
         raise CannotServe(f"{file} is one of several shards: name them all like MODEL-00001-of-00003.gguf")
     way_out = "download all the shards again"
-    metadata, tensors = {}, dict[str, StoredTensor]()
+    metadata: dict[str, Any] = {}
+    tensors: dict[str, StoredTensor] = {}
     for index in range(count):
         path = file.with_name(f"{name[1]}-{index + 1:05}-of-{count:05}{name[2]}")
         if not path.is_file():

@@ -8,8 +8,8 @@ from typing import Any
 from engine.models.decoder import Config
 from engine.models.spec import Unsupported
 
-# The embedding table gives the vocabulary's size, and the others are only notes.
-_HARMLESS = ("vocab_size", "rope.scaling.finetuned", "tensor_data_layout")
+# The embedding table gives the vocabulary's size, no norm is a layer norm, and the others are only notes.
+_HARMLESS = ("vocab_size", "attention.layer_norm_epsilon", "rope.scaling.finetuned", "tensor_data_layout")
 # Each with the value at which it changes nothing.
 _NEUTRAL = {
     "attention.causal": True,
