@@ -24,7 +24,8 @@ def processor():
     flags = (fields.get("flags") or fields.get("Features", "")).split()
     details = [f"family {fields['cpu family']} model {fields['model']}"] if "cpu family" in fields else []
     details += dict.fromkeys(name for flag, name in FEATURES.items() if flag in flags)
-    return f"{usable_cores()} cores of {fields.get('model name', platform.machine())} ({', '.join(details)})"
+    cores, name = usable_cores(), fields.get("model name", platform.machine())
+    return f"{cores} core{'s' * (cores > 1)} of {name} ({', '.join(details)})"
 
 
 def measure_rates():

@@ -67,11 +67,11 @@ def _summary(runs):
 
 def interrupt(racer, prompt):
     """The p99 and longest gaps of four streams, in milliseconds, when a long prompt arrives as they decode."""
-    racer.run(fresh_requests(4, 8, 4))
+    # After the time that eight tokens take, each stream is decoding, however fast the racer is.
+    rate, _ = racer.run(fresh_requests(4, 8, 8))
     with ThreadPoolExecutor(4) as pool:
         streams = [pool.submit(racer.timed, start) for start in fresh_requests(4, 8, 64)]
-        # Short, or a 4-bit model would have finished.
-        time.sleep(0.15)
+        time.sleep(4 * 8 / rate)
         racer.timed(fixed_length(fresh_prompt(prompt), 1))
     gaps = [gap for stream in streams for gap in stream.result().gaps]
     return [milliseconds(gaps, 99), milliseconds(gaps, 100)]
