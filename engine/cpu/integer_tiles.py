@@ -128,6 +128,7 @@ class IntegerProduct:
                     x = word(row, index)
                     for each, vector in zip(sums[row], vectors, strict=True):
                         each.add(vector, x)
+                _fence(builder)
             scales = self._scale(weights, block, part)
             minimums = self._scale(weights, block, 1) if kind.zero is None else None
             for row in range(rows):
@@ -139,6 +140,11 @@ class IntegerProduct:
                         total = emit_fma(builder, builder.fneg(minimums[register]), word(row, SCALED_SUM, FLOAT), total)
                     scaled = builder.fmul(builder.sitofp(each.total(), self._floats), scales[register])
                     emit_store(builder, place, emit_fma(builder, scaled, factor, total))
+
+
+def _fence(builder: Any) -> None:
+    """No load moves past this. LLVM would otherwise fetch early what there is no register for."""
+    builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
 
 class _Sum:
@@ -160,9 +166,11 @@ class _Sum:
         before = self.start if self._sum is None else self._sum
         match self._host.dot:
             case "vnni":
-                self._sum = call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", words, before, quad, x)
+                self._sum = self._pinned(
+                    call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", words, before, quad, x)
+                )
             case "sdot":
-                self._sum = call(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", words, before, quad, x)
+                self._sum = self._pinned(call(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", words, before, quad, x))
             case "pairs":
                 self._add_pairs(quad, x)
             case "plain":
@@ -203,4 +211,10 @@ class _Sum:
 
     def _pinned(self, value: Any) -> Any:
         """Unless it is told not to look, LLVM reorders the additions into a tree, which runs out of registers."""
-        return self._builder.asm(ir.FunctionType(value.type, [value.type]), "", "=v,0", [value], side_effect=True)
+        return self._builder.asm(
+            ir.FunctionType(value.type, [value.type]),
+            "",
+            "=v,0" if self._host.x86 else "=w,0",
+            [value],
+            side_effect=True,
+        )
