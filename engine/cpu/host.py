@@ -10,7 +10,7 @@ from typing import Literal
 
 import numba
 from numba.core.codegen import get_host_cpu_features
-from numpy._core import _multiarray_umath
+from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +42,7 @@ def describe(x86: bool, features: Collection[str]) -> Host:
 
 def _features() -> list[str]:
     # On Arm, LLVM lists only a few of the host's features. NumPy asks the kernel.
-    if numba.config.CPU_FEATURES is None and _multiarray_umath.__cpu_features__.get("ASIMDDP"):
+    if numba.config.CPU_FEATURES is None and __cpu_features__.get("ASIMDDP"):
         os.environ["NUMBA_CPU_FEATURES"] = f"{get_host_cpu_features()},+dotprod".lstrip(",")
         numba.config.reload_config()
     # NUMBA_CPU_NAME=generic leaves an empty list, which means no features, not the host's.

@@ -36,7 +36,7 @@ def _quantize_blocks(blocks: Floats, sizes: NDArray[np.int32], bits: int, scales
             for i in range(BLOCK_WEIGHTS // 2):
                 low = np.int32(blocks[index, i] * factor + np.float32(8.5))
                 high = np.int32(blocks[index, BLOCK_WEIGHTS // 2 + i] * factor + np.float32(8.5))
-                out[index, 2 + i] = min(low, 15) | min(high, 15) << 4
+                out[index, 2 + i] = np.minimum(low, 15) | np.minimum(high, 15) << 4
 
 
 def quantize(rows: Floats, form: str) -> Bytes:
