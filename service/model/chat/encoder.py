@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import re
 import secrets
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from tokenizers import AddedToken, Tokenizer
@@ -62,10 +61,7 @@ class ChatEncoder:
         self._tool_marks = Marks(self._reserved_with_tools.values(), template.markers or ())
         self._tool_chats = ToolChats(template.for_tools, self._tool_marks)
 
-        saved = json.loads(tokenizer.to_str())
-        for entry in saved["added_tokens"]:
-            entry["special"] |= entry["id"] in self._reserved
-        self._tokenizer = Tokenizer.from_str(json.dumps(saved))
+        self._tokenizer = _with_special(tokenizer, self._reserved)
         self._tokenizer.encode_special_tokens = True
         secret = secrets.randbits(96)
         self._alias_opening = f"\ue000{secret}."
@@ -148,3 +144,15 @@ class ChatEncoder:
             read = stretch.end
             # An alias that is taken for text makes tokens that the prompt will not have.
             check_count(len(ids) - max(0, missed) * self._longest_alias, most, read / len(aliased))
+
+
+def _with_special(tokenizer: Tokenizer, special: Container[int]) -> Tokenizer:
+    """A copy in which those added tokens are special too. It shares the model, which can take 40 MB."""
+    copy = Tokenizer(tokenizer.model)
+    for step in ("normalizer", "pre_tokenizer", "post_processor", "decoder"):
+        setattr(copy, step, getattr(tokenizer, step))
+    added = sorted(tokenizer.get_added_tokens_decoder().items())
+    for token, entry in added:
+        entry.special |= token in special
+    copy.add_tokens([entry for _, entry in added])
+    return copy
