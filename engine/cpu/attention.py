@@ -7,30 +7,75 @@ has the same bits whichever rows it is grouped with.
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from engine.backend import BLOCK
 from engine.cpu import vectors as v
-from engine.cpu.compiler import kernel
+from engine.cpu.compiler import inline_kernel, kernel
 from engine.cpu.crew import Turn, begin_commit, claim, end_commit, next_phase
 from engine.cpu.host import PANEL
 from engine.cpu.layout import Sizes, StepArrays, Work
-from engine.cpu.tiles import add_cache_product, store_in_cache
+from engine.cpu.tiles import add_cache_product, element_bytes, store_in_cache
 from engine.cpu.vectors import LANES, Pointer, at
 
 # Of float32, or of uint16 for float16.
 Cache = NDArray[Any]
 # How many blocks' keys make a panel.
 PAIR = PANEL // BLOCK
+# How many blocks ahead the cache is fetched.
+LOOK_AHEAD = 4
 
 
-@kernel
-def _keys_of(cache: Cache, sizes: Sizes, block: int, layer: int, kv_head: int) -> Pointer:
+class Group(NamedTuple):
+    """Consecutive rows of one sequence, and one KV head."""
+
+    first_row: int
+    rows: int
+    kv_head: int
+    position: int
+    table: Pointer
+    # The blocks that its rows attend to.
+    first_block: int
+    last_block: int
+    # Where this layer's and this head's keys are in the cache's first block, and the size of a block.
+    keys: Pointer
+    apart: int
+
+
+@inline_kernel
+def _group(item: int, sizes: Sizes, layer: int, window: int, batch: StepArrays, cache: Cache) -> Group:
+    """Items go through a sequence head by head, so those in a row read the same memory, or the next."""
+    first, count = batch.groups[item // sizes.kv_heads, 2], batch.groups[item // sizes.kv_heads, 3]
+    kv_head, index = divmod(item - first * sizes.kv_heads, count)
+    first_row, rows = batch.groups[first + index, 0], batch.groups[first + index, 1]
+    position, table, share = (
+        batch.positions[first_row],
+        at(batch.blocks, batch.tables[first_row]),
+        2 * BLOCK * sizes.padded_head,
+    )
+    first_block, last_block = max(0, position + 1 - window) // BLOCK, (position + rows - 1) // BLOCK
+    keys, apart = at(cache, (layer * sizes.kv_heads + kv_head) * share), sizes.layers * sizes.kv_heads * share
+    return Group(first_row, rows, kv_head, position, table, first_block, last_block, keys, apart)
+
+
+@inline_kernel
+def _keys(group: Group, block: int) -> Pointer:
     """The block's values follow its keys."""
-    return at(cache, ((block * sizes.layers + layer) * sizes.kv_heads + kv_head) * 2 * BLOCK * sizes.padded_head)
+    return at(group.keys, group.table[min(block, group.last_block)] * group.apart)
+
+
+@inline_kernel
+def _ahead(group: Group, following: Group, block: int, wide: int) -> Pointer:
+    """What is read some blocks later. Counting goes on from the keys to the values, and then to the next group's keys."""
+    blocks, count = group.last_block + 1 - group.first_block, block + LOOK_AHEAD - group.first_block
+    if count < blocks:
+        return _keys(group, group.first_block + count)
+    if count < 2 * blocks:
+        return at(_keys(group, group.first_block + count - blocks), BLOCK * wide)
+    return _keys(following, following.first_block + count - 2 * blocks)
 
 
 @kernel
@@ -43,7 +88,13 @@ def _rotate(head: Pointer, sizes: Sizes, norm: Pointer, rotation: Pointer) -> No
         scale = np.float32(1 / math.sqrt(squares / size + sizes.epsilon))
         for i in range(size):
             head[i] = head[i] * scale * norm[i]
-    for i in range(half):
+    whole = half // LANES * LANES
+    for i in range(0, whole, LANES):
+        firsts, seconds = v.load(at(head, i)), v.load(at(head, half + i))
+        cosines, sines = v.load(at(rotation, i)), v.load(at(rotation, half + i))
+        v.store(at(head, i), v.subtract(v.multiply(firsts, cosines), v.multiply(seconds, sines)))
+        v.store(at(head, half + i), v.add(v.multiply(seconds, cosines), v.multiply(firsts, sines)))
+    for i in range(whole, half):
         first, second = head[i], head[half + i]
         head[i] = first * rotation[i] - second * rotation[half + i]
         head[half + i] = second * rotation[i] + first * rotation[half + i]
@@ -51,26 +102,25 @@ def _rotate(head: Pointer, sizes: Sizes, norm: Pointer, rotation: Pointer) -> No
 
 @kernel
 def remember(turn: Turn, sizes: Sizes, layer: int, norms: Pointer, batch: StepArrays, work: Work, cache: Cache) -> Turn:
-    """Rotate each row's queries and keys, and put its keys and values in the cache."""
-    size, group = sizes.head_size, sizes.heads // sizes.kv_heads
-    items = len(batch.groups) * sizes.kv_heads
+    """Rotate each row's keys, and put them in the cache with its values."""
+    size, wide, items = sizes.head_size, sizes.padded_head, len(batch.groups) * sizes.kv_heads
     item = claim(turn, items)
     while item >= 0:
         if begin_commit(turn, item):
-            kv_head, index = divmod(item, len(batch.groups))
-            for row in range(batch.groups[index, 0], batch.groups[index, 0] + batch.groups[index, 1]):
-                heads, rotation = at(work.qkv, row * work.qkv.shape[1]), at(batch.rotations, row * size)
-                for head in range(kv_head * group, (kv_head + 1) * group):
-                    _rotate(at(heads, head * size), sizes, norms, rotation)
-                key = at(heads, sizes.keys_start + kv_head * size)
-                value = at(heads, sizes.values_start + kv_head * size)
-                _rotate(key, sizes, at(norms, size), rotation)
+            group = _group(item, sizes, layer, 1, batch, cache)
+            # A token's keys are a column, and so touch every line of the block's keys.
+            following = _group(min(item + 1, items - 1), sizes, layer, 1, batch, cache)
+            for i in range(0, BLOCK * wide, 64 // element_bytes(group.keys)):
+                v.prefetch(at(_keys(following, following.last_block), i))
+            for row in range(group.first_row, group.first_row + group.rows):
+                heads = at(work.qkv, row * work.qkv.shape[1] + group.kv_head * size)
+                key, value = at(heads, sizes.keys_start), at(heads, sizes.values_start)
+                _rotate(key, sizes, at(norms, size), at(batch.rotations, row * size))
                 block, slot = divmod(batch.positions[row], BLOCK)
-                keys = _keys_of(cache, sizes, batch.blocks[batch.tables[row] + block], layer, kv_head)
-                values = at(keys, (BLOCK + slot) * sizes.padded_head)
+                keys = _keys(group, block)
                 for i in range(0, size, LANES):
                     store_in_cache(at(keys, i * BLOCK + slot), BLOCK, at(key, i))
-                    store_in_cache(at(values, i), 1, at(value, i))
+                    store_in_cache(at(keys, (BLOCK + slot) * wide + i), 1, at(value, i))
             end_commit(turn, item)
         item = claim(turn, items)
     return next_phase(turn)
@@ -94,66 +144,54 @@ def _soften(scores: Pointer, span: int, first: int, last: int) -> np.float32:
     return np.float32(v.total(sums))
 
 
-@kernel
+@inline_kernel
 def _attend_item(
     turn: Turn,
     item: int,
     sizes: Sizes,
-    layer: int,
     window: int,
+    norm: Pointer,
+    group: Group,
+    following: Group,
     batch: StepArrays,
     work: Work,
-    cache: Cache,
     own: Pointer,
 ) -> None:
-    kv_head, index = divmod(item, len(batch.groups))
-    size, wide, group = sizes.head_size, sizes.padded_head, sizes.heads // sizes.kv_heads
-    first_row, rows = batch.groups[index, 0], batch.groups[index, 1]
-    count, position, table = rows * group, batch.positions[first_row], at(batch.blocks, batch.tables[first_row])
-    end = position + rows
-    first_block, last_block = max(0, position + 1 - window) // BLOCK, (end - 1) // BLOCK
+    size, wide, sharing = sizes.head_size, sizes.padded_head, sizes.heads // sizes.kv_heads
+    count, first_block, last_block = group.rows * sharing, group.first_block, group.last_block
     origin, span = first_block * BLOCK, (last_block + 1 - first_block) * BLOCK
-    # An odd number of vectors, or the rows of a long sequence would all fall in the same cache sets.
-    # A panel may overhang the last block, or a head.
+    # A panel may overhang the last block, or a head. And a row of scores is an odd number of vectors, or those of a
+    # long sequence would all fall in the same cache sets.
     stride, room = (span + PANEL - LANES) | LANES, wide + PANEL - LANES
     queries, mixed, scores = own, at(own, count * wide), at(own, count * (wide + room))
     sums = at(scores, count * stride)
 
-    scale = np.float32(1 / math.sqrt(size))
+    scale = v.splat(1 / math.sqrt(size))
     for query in range(count):
-        source = at(
-            work.qkv, (first_row + query // group) * work.qkv.shape[1] + (kv_head * group + query % group) * size
-        )
-        for i in range(size):
-            queries[query * wide + i] = source[i] * scale
+        row, head = group.first_row + query // sharing, group.kv_head * sharing + query % sharing
+        source, target = at(work.qkv, row * work.qkv.shape[1] + head * size), at(queries, query * wide)
+        for i in range(0, size, LANES):
+            v.store(at(target, i), v.load(at(source, i)))
+        _rotate(target, sizes, norm, at(batch.rotations, row * size))
+        for i in range(0, size, LANES):
+            v.store(at(target, i), v.multiply(v.load(at(target, i)), scale))
     for i in range(0, count * (room + stride), LANES):
         v.store(at(mixed, i), v.splat(0))
 
-    # The keys of block b are at start + table[b] * apart.
-    start, apart, to_values = (
-        _keys_of(cache, sizes, 0, layer, kv_head),
-        sizes.layers * sizes.kv_heads * 2 * BLOCK * wide,
-        BLOCK * wide,
-    )
     for block in range(first_block, last_block + 1, PAIR):
-        keys = at(start, table[block] * apart), at(start, table[min(block + 1, last_block)] * apart)
-        following, part = (block + PAIR, 0) if block + PAIR <= last_block else (first_block, to_values)
-        ahead = (
-            at(start, table[following] * apart + part),
-            at(start, table[min(following + 1, last_block)] * apart + part),
-        )
+        keys = _keys(group, block), _keys(group, block + 1)
+        ahead = _ahead(group, following, block, wide), _ahead(group, following, block + 1, wide)
         add_cache_product(count, at(scores, block * BLOCK - origin), stride, queries, wide, size, keys, BLOCK, ahead)
 
     for query in range(count):
-        last = position + query // group
+        last = group.position + query // sharing
         sums[query] = _soften(at(scores, query * stride), span, max(0, last + 1 - window) - origin, last - origin)
 
     for block in range(first_block, last_block + 1):
-        values = at(start, table[block] * apart + to_values)
-        upcoming = at(start, table[min(block + PAIR, last_block)] * apart + to_values)
-        weights = at(scores, block * BLOCK - origin)
+        values, weights = at(_keys(group, block), BLOCK * wide), at(scores, block * BLOCK - origin)
+        upcoming = _ahead(group, following, block + span // BLOCK, wide)
         # Slots past the end hold whatever an earlier sequence left, and zero times NaN is not zero.
-        depth = min(BLOCK, end - block * BLOCK)
+        depth = min(BLOCK, group.position + group.rows - block * BLOCK)
         for i in range(0, wide, PANEL):
             second = min(i + LANES, wide - LANES)
             columns, ahead = (
@@ -165,7 +203,7 @@ def _attend_item(
     if not begin_commit(turn, item):
         return
     for query in range(count):
-        row, head = first_row + query // group, kv_head * group + query % group
+        row, head = group.first_row + query // sharing, group.kv_head * sharing + query % sharing
         target, share = at(work.attended, row * work.attended.shape[1] + head * size), np.float32(1) / sums[query]
         for i in range(size):
             target[i] = mixed[query * room + i] * share
@@ -174,11 +212,21 @@ def _attend_item(
 
 @kernel
 def attend(
-    turn: Turn, sizes: Sizes, layer: int, window: int, batch: StepArrays, work: Work, cache: Cache, own: Pointer
+    turn: Turn,
+    sizes: Sizes,
+    layer: int,
+    window: int,
+    norm: Pointer,
+    batch: StepArrays,
+    work: Work,
+    cache: Cache,
+    own: Pointer,
 ) -> Turn:
     items = len(batch.groups) * sizes.kv_heads
     item = claim(turn, items)
     while item >= 0:
-        _attend_item(turn, item, sizes, layer, window, batch, work, cache, own)
+        group = _group(item, sizes, layer, window, batch, cache)
+        following = _group(min(item + 1, items - 1), sizes, layer, window, batch, cache)
+        _attend_item(turn, item, sizes, window, norm, group, following, batch, work, own)
         item = claim(turn, items)
     return next_phase(turn)

@@ -14,6 +14,7 @@ from engine.cpu.forms import routines
 from engine.cpu.host import PANEL
 from engine.cpu.layout import QUERIES, StepArrays, Work, aligned_zeros, padded
 from engine.cpu.packing import choose_forms, pack_model
+from engine.cpu.quantized import BLOCK_WEIGHTS
 from engine.cpu.rounding import rounded_words
 from engine.cpu.step import OTHER_PHASES, PHASES_PER_LAYER, run_step
 from engine.cpu.vectors import LANES
@@ -86,11 +87,12 @@ class KernelBackend:
         positions: list[int] = []
         tables: list[int] = []
         blocks: list[int] = []
-        groups: list[tuple[int, int]] = []
+        groups: list[tuple[int, int, int, int]] = []
         wanted: list[int] = []
         for chunk in chunks:
             first, end = len(positions), len(positions) + len(chunk.tokens)
-            groups += [(row, min(self._group_rows, end - row)) for row in range(first, end, self._group_rows)]
+            starts = range(first, end, self._group_rows)
+            groups += [(row, min(self._group_rows, end - row), len(groups), len(starts)) for row in starts]
             wanted += range(end - chunk.wanted, end)
             positions += range(chunk.start, chunk.start + len(chunk.tokens))
             tables += [len(blocks)] * len(chunk.tokens)
@@ -113,7 +115,7 @@ class KernelBackend:
         sizes = self._model.sizes
         queries = self._group_rows * (sizes.heads // sizes.kv_heads)
         for_attention = queries * (2 * sizes.padded_head + padded(self.context) + 4 * LANES)
-        deepest = max(sizes.hidden, sizes.heads * sizes.head_size, self._inner)
+        deepest = max(sizes.hidden, sizes.heads * sizes.head_size)
         return Work(
             residual=aligned_zeros((rows, padded(sizes.hidden))),
             normed=aligned_zeros((rows, padded(sizes.hidden))),
@@ -123,5 +125,6 @@ class KernelBackend:
             inner=aligned_zeros((rows, padded(self._inner) | LANES)),
             logits=aligned_zeros((wanted, padded(self.vocabulary_size) | LANES)),
             rounded=aligned_zeros((rounded_words(rows, deepest),), np.int32),
-            scratch=aligned_zeros((self._crew.threads, max(for_attention, 2 * PANEL * rows))),
+            rounded_inner=aligned_zeros((rounded_words(rows, self._inner),), np.int32),
+            scratch=aligned_zeros((self._crew.threads, max(for_attention, (2 * rows + 1) * BLOCK_WEIGHTS))),
         )

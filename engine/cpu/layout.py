@@ -58,7 +58,7 @@ class StepArrays(NamedTuple):
     positions: Integers
     tables: Integers
     blocks: Integers
-    # [group][first row, rows]: consecutive rows of one sequence that attend together.
+    # Consecutive rows of one sequence attend together: [group][first row, rows, the sequence's first group, its groups]
     groups: Integers
     # [row][cosines, sines][head size / 2]
     rotations: Floats
@@ -75,8 +75,9 @@ class Work(NamedTuple):
     attended: Floats
     inner: Floats
     logits: Floats
-    # What the next product multiplies, as `rounding.py` lays it out.
+    # As `rounding.py` lays them out: `normed` or `attended`, whichever was last written, and `inner`.
     rounded: NDArray[np.int32]
+    rounded_inner: NDArray[np.int32]
     # A row for each thread.
     scratch: Floats
 

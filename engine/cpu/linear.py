@@ -35,6 +35,8 @@ class Linear(NamedTuple):
     # The addresses of `forms.Routines`.
     product: int
     look_up: int
+    # Whether its form is quantized, and so reads rounded activations.
+    rounds: int
 
 
 RECORD = np.dtype([(name, np.int64) for name in Linear._fields])

@@ -145,7 +145,9 @@ def _place(groups: list[list[Projection]], form_of: dict[Weight, str]) -> tuple[
         for projection in group:
             form, bias = form_of[projection.weight], biases if projection.bias else 0
             addresses = forms.routines(form).product.address, forms.routines(form).look_up.address
-            table.append(Linear(panels, forms.stored_depth(form, depth), start, stride, bias, *addresses))
+            table.append(
+                Linear(panels, forms.stored_depth(form, depth), start, stride, bias, *addresses, form in QUANTIZED)
+            )
             start += forms.panel_bytes(form, depth)
             biases += panels * PANEL if projection.bias else 0
         end += panels * stride

@@ -16,7 +16,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from engine.cpu.compiler import kernel
+from engine.cpu.compiler import inline_kernel, kernel
 from engine.cpu.quantized import BLOCK_WEIGHTS, QUADS, QUANTIZED
 from engine.cpu.vectors import (
     FLOAT,
@@ -74,12 +74,15 @@ def emit_round(builder: Any, source: Any, line: Any) -> None:
             put(word, builder.neg(builder.mul(part, I32(kind.zero))))
 
 
-_round_block = instruction(types.void, None, None)(emit_round)
+_round = instruction(types.void, None, None)(emit_round)
+
+
+@inline_kernel
+def round_block(source: Pointer, rounded: Pointer, block: int, row: int, rows: int) -> None:
+    _round(source, at(rounded, ((block // STRETCH * rows + row) * STRETCH + block % STRETCH) * LINE_WORDS))
 
 
 @kernel
 def round_row(source: Pointer, depth: int, rounded: Pointer, row: int, rows: int) -> None:
-    """What `depth` has beyond whole blocks is padding, and is left out."""
     for block in range(depth // BLOCK_WEIGHTS):
-        line = (block // STRETCH * rows + row) * STRETCH + block % STRETCH
-        _round_block(at(source, block * BLOCK_WEIGHTS), at(rounded, line * LINE_WORDS))
+        round_block(at(source, block * BLOCK_WEIGHTS), rounded, block, row, rows)

@@ -20,7 +20,6 @@ from engine.cpu.layout import (
     LINEARS_PER_LAYER,
     OUTPUT,
     QUERY,
-    UP,
     VALUE,
     Integers,
     PackedModel,
@@ -28,11 +27,12 @@ from engine.cpu.layout import (
     StepArrays,
     Work,
 )
-from engine.cpu.linear import Linear, Linears, apply_panel, look_up
-from engine.cpu.rounding import round_row
+from engine.cpu.linear import Linears, apply_panel, look_up
+from engine.cpu.quantized import BLOCK_WEIGHTS
+from engine.cpu.rounding import round_block, round_row
 from engine.cpu.vectors import LANES, Pointer, at
 
-PHASES_PER_LAYER, OTHER_PHASES = 10, 3
+PHASES_PER_LAYER, OTHER_PHASES = 9, 3
 
 
 @kernel
@@ -116,27 +116,30 @@ def _project(
 
 
 @kernel
-def _gate(turn: Turn, linears: Linears, gates: Linear, ups: Linear, rows: int, work: Work, own: Pointer) -> Turn:
-    """inner = silu(gates(normed)) * ups(normed)"""
-    items = gates.panels
+def _gate(turn: Turn, linears: Linears, base: int, rows: int, work: Work, own: Pointer) -> Turn:
+    """inner = silu(gates(normed)) * ups(normed). An item is one block of columns, which can be rounded at once."""
+    parts, rounds = BLOCK_WEIGHTS // PANEL, linears.table[base + DOWN].rounds
+    items, ups, block = (
+        linears.table[base + GATE].panels // parts,
+        at(own, rows * BLOCK_WEIGHTS),
+        at(own, 2 * rows * BLOCK_WEIGHTS),
+    )
     item = claim(turn, items)
     while item >= 0:
-        for half in range(2):
-            apply_panel(
-                linears,
-                ups if half else gates,
-                item,
-                work.normed,
-                at(work.rounded, 0),
-                rows,
-                at(own, half * rows * PANEL),
-            )
+        for index in range(2 * parts):
+            part, half = divmod(index, 2)
+            linear, out = linears.table[base + GATE + half], at(ups if half else own, part * rows * PANEL)
+            apply_panel(linears, linear, item * parts + part, work.normed, at(work.rounded, 0), rows, out)
         if begin_commit(turn, item):
             for row in range(rows):
-                for i in range(0, PANEL, LANES):
-                    gate, up = v.load(at(own, row * PANEL + i)), v.load(at(own, (rows + row) * PANEL + i))
+                target = block if rounds else at(work.inner, row * work.inner.shape[1] + item * BLOCK_WEIGHTS)
+                for i in range(0, BLOCK_WEIGHTS, LANES):
+                    place = (i // PANEL * rows + row) * PANEL + i % PANEL
+                    gate, up = v.load(at(own, place)), v.load(at(ups, place))
                     silu = v.divide(gate, v.add(v.splat(1), v.exp(v.subtract(v.splat(0), gate))))
-                    v.store(at(work.inner, row * work.inner.shape[1] + item * PANEL + i), v.multiply(silu, up))
+                    v.store(at(target, i), v.multiply(silu, up))
+                if rounds:
+                    round_block(block, at(work.rounded_inner, 0), item, row, rows)
             end_commit(turn, item)
         item = claim(turn, items)
     return next_phase(turn)
@@ -155,7 +158,8 @@ def run_step(
 ) -> None:
     sizes, linears, rows, width = model.sizes, model.linears, len(every_row), model.norms.shape[1]
     turn = first_phase(board, sizes.layers * PHASES_PER_LAYER + OTHER_PHASES, thread, threads, rows)
-    own, rounded = at(work.scratch, thread * work.scratch.shape[1]), at(work.rounded, 0)
+    own = at(work.scratch, thread * work.scratch.shape[1])
+    rounded, rounded_inner = at(work.rounded, 0), at(work.rounded_inner, 0)
     # Typed values, since numba would compile a function anew for each literal.
     writes, adds = np.bool_(0), np.bool_(1)
     turn = _embed(turn, linears, batch.tokens, work)
@@ -164,16 +168,15 @@ def run_step(
         output, down = base + OUTPUT, base + DOWN
         turn = _normalize(turn, sizes, at(model.norms, 2 * layer * width), every_row, work)
         turn = _project(turn, linears, base + QUERY, base + VALUE, work.normed, rounded, rows, work.qkv, writes, own)
-        turn = remember(turn, sizes, layer, at(model.head_norms, 2 * layer * sizes.head_size), batch, work, cache)
-        turn = attend(turn, sizes, layer, model.windows[layer], batch, work, cache, own)
+        head_norms = at(model.head_norms, 2 * layer * sizes.head_size)
+        turn = remember(turn, sizes, layer, head_norms, batch, work, cache)
+        turn = attend(turn, sizes, layer, model.windows[layer], head_norms, batch, work, cache, own)
         if sizes.rounds:
             turn = _round(turn, work.attended, rows, rounded)
         turn = _project(turn, linears, output, output, work.attended, rounded, rows, work.residual, adds, own)
         turn = _normalize(turn, sizes, at(model.norms, (2 * layer + 1) * width), every_row, work)
-        turn = _gate(turn, linears, linears.table[base + GATE], linears.table[base + UP], rows, work, own)
-        if sizes.rounds:
-            turn = _round(turn, work.inner, rows, rounded)
-        turn = _project(turn, linears, down, down, work.inner, rounded, rows, work.residual, adds, own)
+        turn = _gate(turn, linears, base, rows, work, own)
+        turn = _project(turn, linears, down, down, work.inner, rounded_inner, rows, work.residual, adds, own)
     if len(batch.wanted):
         head = sizes.layers * LINEARS_PER_LAYER
         turn = _normalize(turn, sizes, at(model.norms, 2 * sizes.layers * width), batch.wanted, work)
