@@ -16,15 +16,15 @@ from engine.backend import BLOCK
 from engine.cpu import vectors as v
 from engine.cpu.compiler import inline_kernel, kernel
 from engine.cpu.crew import Turn, begin_commit, claim, end_commit, next_phase
-from engine.cpu.host import PANEL
+from engine.cpu.host import STRIP
 from engine.cpu.layout import Sizes, StepArrays, Work
 from engine.cpu.tiles import add_cache_product, element_bytes, store_in_cache
 from engine.cpu.vectors import LANES, Pointer, at
 
 # Of float32, or of uint16 for float16.
 Cache = NDArray[Any]
-# How many blocks' keys make a panel.
-PAIR = PANEL // BLOCK
+# How many blocks' keys make a strip.
+PAIR = STRIP // BLOCK
 # How many blocks ahead the cache is fetched.
 LOOK_AHEAD = 4
 
@@ -69,7 +69,7 @@ def _keys(group: Group, block: int) -> Pointer:
 
 @inline_kernel
 def _ahead(group: Group, following: Group, block: int, wide: int) -> Pointer:
-    """What is read some blocks later. Counting goes on from the keys to the values, and then to the next group's keys."""
+    """What is read some blocks later. The count runs on from the keys to the values, and to the next group's keys."""
     blocks, count = group.last_block + 1 - group.first_block, block + LOOK_AHEAD - group.first_block
     if count < blocks:
         return _keys(group, group.first_block + count)
@@ -160,9 +160,9 @@ def _attend_item(
     size, wide, sharing = sizes.head_size, sizes.padded_head, sizes.heads // sizes.kv_heads
     count, first_block, last_block = group.rows * sharing, group.first_block, group.last_block
     origin, span = first_block * BLOCK, (last_block + 1 - first_block) * BLOCK
-    # A panel may overhang the last block, or a head. And a row of scores is an odd number of vectors, or those of a
+    # A strip may overhang the last block, or a head. And a row of scores is an odd number of vectors, or those of a
     # long sequence would all fall in the same cache sets.
-    stride, room = (span + PANEL - LANES) | LANES, wide + PANEL - LANES
+    stride, room = (span + STRIP - LANES) | LANES, wide + STRIP - LANES
     queries, mixed, scores = own, at(own, count * wide), at(own, count * (wide + room))
     sums = at(scores, count * stride)
 
@@ -192,7 +192,7 @@ def _attend_item(
         upcoming = _ahead(group, following, block + span // BLOCK, wide)
         # Slots past the end hold whatever an earlier sequence left, and zero times NaN is not zero.
         depth = min(BLOCK, group.position + group.rows - block * BLOCK)
-        for i in range(0, wide, PANEL):
+        for i in range(0, wide, STRIP):
             second = min(i + LANES, wide - LANES)
             columns, ahead = (
                 (at(values, i), at(values, second)),

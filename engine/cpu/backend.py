@@ -14,7 +14,6 @@ from engine.cpu.forms import routines
 from engine.cpu.host import PANEL
 from engine.cpu.layout import QUERIES, StepArrays, Work, aligned_zeros, padded
 from engine.cpu.packing import choose_forms, pack_model
-from engine.cpu.quantized import BLOCK_WEIGHTS
 from engine.cpu.rounding import rounded_words
 from engine.cpu.step import OTHER_PHASES, PHASES_PER_LAYER, run_step
 from engine.cpu.vectors import LANES
@@ -126,5 +125,5 @@ class KernelBackend:
             logits=aligned_zeros((wanted, padded(self.vocabulary_size) | LANES)),
             rounded=aligned_zeros((rounded_words(rows, deepest),), np.int32),
             rounded_inner=aligned_zeros((rounded_words(rows, self._inner),), np.int32),
-            scratch=aligned_zeros((self._crew.threads, max(for_attention, (2 * rows + 1) * BLOCK_WEIGHTS))),
+            scratch=aligned_zeros((self._crew.threads, max(for_attention, 2 * PANEL * rows))),
         )

@@ -12,15 +12,17 @@ import numba
 from numba.core.codegen import get_host_cpu_features
 from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
+# The columns that a thread takes at a time. They are stored as one strip, or as two, one after the other.
+PANEL = 32
+
 
 @dataclass(frozen=True, slots=True)
 class Host:
     x86: bool
     # How many float32 or int32 one register holds.
     lanes: int
-    # The columns of a panel. A row needs at least two registers, since with one, each multiply-add of a lone row would
-    # wait for the last and fall behind the memory.
-    panel: int
+    # The columns of a tile, and so of a strip of a panel: two registers or more.
+    strip: int
     # The most rows of a tile of floats, and of one of integers. All their sums must stay in registers.
     rows: int
     integer_rows: int
@@ -52,4 +54,4 @@ def _features() -> list[str]:
 
 HOST = describe(platform.machine().lower() in ("x86_64", "amd64"), _features())
 # Compiled code sees these as constants.
-X86, PANEL, TILE_ROWS = HOST.x86, HOST.panel, HOST.rows
+X86, STRIP, TILE_ROWS = HOST.x86, HOST.strip, HOST.rows

@@ -1,6 +1,6 @@
-"""The product of rounded activations and a quantized panel. Everything here writes LLVM instructions.
+"""The product of rounded activations and a quantized strip. Everything here writes LLVM instructions.
 
-The panel is taken a stretch at a time, which stays in the first cache while every tile of rows passes over it. Within a
+The strip is taken a stretch at a time, which stays in the first cache while every tile of rows passes over it. Within a
 block the sums are integers, and so exact. Each is then scaled and added to its output, in order of depth. So the
 bits depend neither on the other rows nor on which instruction does the multiplying.
 """
@@ -12,7 +12,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from engine.cpu.host import Host
+from engine.cpu.host import PANEL, Host
 from engine.cpu.quantized import BLOCK_WEIGHTS, ONES, QUADS, Quantized
 from engine.cpu.rounding import LINE_WORDS, OFFSETS, SCALE, SCALED_SUM, STRETCH
 from engine.cpu.unpacking import Columns
@@ -45,18 +45,18 @@ class IntegerProduct:
     def __init__(self, builder: Any, host: Host, kind: Quantized) -> None:
         self._builder, self._host, self._kind = builder, host, kind
         self._registers = [
-            Columns(builder, host, kind, first, host.lanes) for first in range(0, host.panel, host.lanes)
+            Columns(builder, host, kind, first, host.lanes) for first in range(0, host.strip, host.lanes)
         ]
         self._words, self._floats = ir.VectorType(I32, host.lanes), ir.VectorType(FLOAT, host.lanes)
-        self._block_bytes = kind.span_bytes * host.panel // kind.blocks
+        self._block_bytes = kind.span_bytes * host.strip // kind.blocks
         # Only VNNI can multiply by a whole unsigned byte. Elsewhere the zero is taken off first.
         self._signed = kind.bits == 8 and host.dot != "vnni"
         self._scales_a_block = kind.parts + (kind.zero is None)
         # A K type's scales take long to work out, so that is done once for all tiles.
         self._scales = cgutils.alloca_once(builder, self._floats, STRETCH * self._scales_a_block * len(self._registers))
 
-    def emit(self, rows: Any, out: Any, rounded: Any, panel: Any, depth: Any) -> None:
-        """out[rows, PANEL] += rounded[rows, depth] @ panel[depth, PANEL]"""
+    def emit(self, rows: Any, out: Any, rounded: Any, strip: Any, depth: Any) -> None:
+        """out[rows, columns] += rounded[rows, depth] @ strip[depth, columns], where a row of `out` is a panel wide."""
         builder, most = self._builder, self._host.integer_rows
         blocks, tiles = (
             builder.udiv(depth, I64(BLOCK_WEIGHTS)),
@@ -67,14 +67,14 @@ class IntegerProduct:
         distance = builder.select(builder.icmp_unsigned(">", tiles, I64(1)), I64(STRETCH * self._block_bytes), I64(0))
         with cgutils.for_range_slice(builder, I64(0), blocks, I64(STRETCH)) as (first, _):
             count = emit_min(builder, builder.sub(blocks, first), I64(STRETCH))
-            weights = step(builder, panel, first, self._block_bytes)
+            weights = step(builder, strip, first, self._block_bytes)
             lines = step(builder, rounded, builder.mul(first, rows), LINE_WORDS)
             ahead = step(builder, weights, builder.add(distance, I64(PREFETCH_BYTES)))
             if self._kind.blocks > 1:
                 self._keep_scales(weights)
             with cgutils.for_range(builder, tiles) as tile:
                 row = builder.mul(tile.index, I64(most))
-                target, source = step(builder, out, row, self._host.panel), step(builder, lines, row, ROW_WORDS)
+                target, source = step(builder, out, row, PANEL), step(builder, lines, row, ROW_WORDS)
                 upcoming = step(builder, ahead, builder.mul(tile.index, builder.mul(share, count)))
                 for height in each_count(builder, emit_min(builder, builder.sub(rows, row), I64(most)), most):
                     with cgutils.for_range(builder, count) as block:
@@ -105,8 +105,8 @@ class IntegerProduct:
 
     def _block(self, rows: int, out: Any, lines: Any, weights: Any, block: Any) -> None:
         builder, kind, host = self._builder, self._kind, self._host
-        stride = self._block_bytes if kind.blocks == 1 else 4 * kind.bits * host.panel
-        quads = step(builder, step(builder, weights, block, stride), kind.header_bytes * host.panel)
+        stride = self._block_bytes if kind.blocks == 1 else 4 * kind.bits * host.strip
+        quads = step(builder, step(builder, weights, block, stride), kind.header_bytes * host.strip)
 
         def word(row: int, index: int, element: Any = I32) -> Any:
             return emit_splat(
@@ -134,7 +134,7 @@ class IntegerProduct:
             for row in range(rows):
                 factor = word(row, SCALE, FLOAT)
                 for register, each in enumerate(sums[row]):
-                    place = step(builder, out, row * host.panel + register * host.lanes)
+                    place = step(builder, out, row * PANEL + register * host.lanes)
                     total = builder.load(builder.bitcast(place, self._floats.as_pointer()), align=4)
                     if minimums:
                         total = emit_fma(builder, builder.fneg(minimums[register]), word(row, SCALED_SUM, FLOAT), total)

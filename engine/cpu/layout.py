@@ -1,9 +1,9 @@
-"""The arrays that the kernels work on. Every width is padded with zeros to whole blocks, and so to whole panels.
+"""The arrays that the kernels work on. Every width is padded with zeros to whole panels.
 
 The KV cache is float32 or float16, `[block][layer][KV head]`, and each of those holds:
 
-    keys    [head size][16 tokens]      16 columns of a panel, which are tokens, so scores are a tile
-    values  [16 tokens][head size]      16 deep, 16 deep, so the weighted sum is a tile for each panel of columns
+    keys    [head size][16 tokens]      16 columns of a strip, which are tokens, so scores are a tile
+    values  [16 tokens][head size]      16 deep, 16 deep, so the weighted sum is a tile for each strip of columns
 """
 
 from __future__ import annotations
@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.backend import Floats
+from engine.cpu.host import PANEL
 from engine.cpu.linear import Linears
-from engine.cpu.quantized import BLOCK_WEIGHTS
 
 Integers = NDArray[np.int64]
 
@@ -82,7 +82,7 @@ class Work(NamedTuple):
     scratch: Floats
 
 
-def padded(size: int, unit: int = BLOCK_WEIGHTS) -> int:
+def padded(size: int, unit: int = PANEL) -> int:
     return -(-size // unit) * unit
 
 

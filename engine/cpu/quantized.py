@@ -1,10 +1,10 @@
-"""The quantized types that stay packed, and their order in a panel.
+"""The quantized types that stay packed, and their order in a strip.
 
 A *block* is 32 weights along the depth. Each is an unsigned number u of a few bits, which stands for
 
     scale * (u - zero)       or       scale * u - minimum
 
-A *span* is one block, or eight in the K types, and has one header for its scales. A panel holds the file's bits and no
+A *span* is one block, or eight in the K types, and has one header for its scales. A strip holds the file's bits and no
 more, but side by side for all its columns: a *line* is one field of every column. For Q5_K:
 
     span:   scale | minimum | three lines of 6-bit factors on those two | block 0 | block 1 | ... | block 7
@@ -50,12 +50,12 @@ class Quantized:
     def span_bytes(self) -> int:
         return self.header_bytes + self.blocks * 4 * self.bits
 
-    def fill(self, panels: Bytes, rows: Bytes) -> None:
-        """`panels` is [panel][bytes], and `rows` is [panel][column][bytes] as the file has them."""
+    def fill(self, strips: Bytes, rows: Bytes) -> None:
+        """`strips` is [strip][bytes], and `rows` is [strip][column][bytes] as the file has them."""
         count, columns, _ = rows.shape
         header, quads = self.split(rows.reshape(count, columns, -1, self.span_bytes).swapaxes(1, 2))
         lines = [line for first in range(0, len(quads), QUADS) for line in self._join(quads[first : first + QUADS])]
-        spans, start = panels.reshape(count, -1, columns * self.span_bytes), 0
+        spans, start = strips.reshape(count, -1, columns * self.span_bytes), 0
         for field in header + lines:
             end = start + columns * field.itemsize
             spans[:, :, start:end].view(field.dtype)[...] = field

@@ -28,7 +28,6 @@ from engine.cpu.layout import (
     Work,
 )
 from engine.cpu.linear import Linears, apply_panel, look_up
-from engine.cpu.quantized import BLOCK_WEIGHTS
 from engine.cpu.rounding import round_block, round_row
 from engine.cpu.vectors import LANES, Pointer, at
 
@@ -117,29 +116,22 @@ def _project(
 
 @kernel
 def _gate(turn: Turn, linears: Linears, base: int, rows: int, work: Work, own: Pointer) -> Turn:
-    """inner = silu(gates(normed)) * ups(normed). An item is one block of columns, which can be rounded at once."""
-    parts, rounds = BLOCK_WEIGHTS // PANEL, linears.table[base + DOWN].rounds
-    items, ups, block = (
-        linears.table[base + GATE].panels // parts,
-        at(own, rows * BLOCK_WEIGHTS),
-        at(own, 2 * rows * BLOCK_WEIGHTS),
-    )
+    """inner = silu(gates(normed)) * ups(normed). A panel is as wide as a block, so it can be rounded at once."""
+    items, rounds = linears.table[base + GATE].panels, linears.table[base + DOWN].rounds
     item = claim(turn, items)
     while item >= 0:
-        for index in range(2 * parts):
-            part, half = divmod(index, 2)
-            linear, out = linears.table[base + GATE + half], at(ups if half else own, part * rows * PANEL)
-            apply_panel(linears, linear, item * parts + part, work.normed, at(work.rounded, 0), rows, out)
+        for half in range(2):
+            out = at(own, half * rows * PANEL)
+            apply_panel(linears, linears.table[base + GATE + half], item, work.normed, at(work.rounded, 0), rows, out)
         if begin_commit(turn, item):
             for row in range(rows):
-                target = block if rounds else at(work.inner, row * work.inner.shape[1] + item * BLOCK_WEIGHTS)
-                for i in range(0, BLOCK_WEIGHTS, LANES):
-                    place = (i // PANEL * rows + row) * PANEL + i % PANEL
-                    gate, up = v.load(at(own, place)), v.load(at(ups, place))
+                target = at(own, row * PANEL) if rounds else at(work.inner, row * work.inner.shape[1] + item * PANEL)
+                for i in range(0, PANEL, LANES):
+                    gate, up = v.load(at(own, row * PANEL + i)), v.load(at(own, (rows + row) * PANEL + i))
                     silu = v.divide(gate, v.add(v.splat(1), v.exp(v.subtract(v.splat(0), gate))))
                     v.store(at(target, i), v.multiply(silu, up))
                 if rounds:
-                    round_block(block, at(work.rounded_inner, 0), item, row, rows)
+                    round_block(target, at(work.rounded_inner, 0), item, row, rows)
             end_commit(turn, item)
         item = claim(turn, items)
     return next_phase(turn)

@@ -1,13 +1,13 @@
 """The product of floats by floats, for 16-bit and 32-bit weights and for attention.
 
-A *panel* is 16 columns of a matrix, or 32 where the host has registers for that. It is stored depth
-first, so that a tile reads it once from front to back:
+A *strip* is 16 columns of a matrix, or 32 where the host has registers for that. It is stored depth first, so that a
+tile reads it once from front to back:
 
     depth 0: c0 c1 c2 ... c15 | depth 1: c0 c1 c2 ... c15 | ...            float32 and float16
     depth 0: c0 c8 c1 c9 ... c7 c15 | ...                                  bfloat16
 
 In the bfloat16 order a 32-bit lane holds two columns, and a shift and a mask widen them. A *tile* multiplies a few rows
-by one panel. Each output is one chain of multiply-adds in order of depth, so its bits do not depend on which other rows
+by one strip. Each output is one chain of multiply-adds in order of depth, so its bits do not depend on which other rows
 share the tile.
 """
 
@@ -21,7 +21,7 @@ from numba.core import cgutils
 
 from engine.cpu.compiler import kernel
 from engine.cpu.halves import emit_from_half, emit_to_half
-from engine.cpu.host import HOST, PANEL, TILE_ROWS, Host
+from engine.cpu.host import HOST, PANEL, STRIP, TILE_ROWS, Host
 from engine.cpu.vectors import (
     FLOAT,
     I8,
@@ -40,13 +40,16 @@ from engine.cpu.vectors import (
     emit_store,
     instruction,
     keep_rolled,
+    prefetch,
     shuffle,
     step,
 )
 
-BFLOAT16_ORDER = [column for lane in range(PANEL // 2) for column in (lane, lane + PANEL // 2)]
+BFLOAT16_ORDER = [column for lane in range(STRIP // 2) for column in (lane, lane + STRIP // 2)]
 # How far ahead of a lone tile the weights are fetched.
-PREFETCH_BYTES = 128 * PANEL
+PREFETCH_BYTES = 128 * STRIP
+# With so few rows, each multiply-add in a narrow strip would wait for the last, and fall behind the memory.
+FEW_ROWS = 2
 
 
 def _emit_widen(builder: Any, host: Host, weights: Any, columns: int) -> Any:
@@ -65,20 +68,22 @@ def _emit_widen(builder: Any, host: Host, weights: Any, columns: int) -> Any:
 def emit_tile(
     builder: Any,
     host: Host,
+    most_rows: int,
+    columns: int,
     rows: Any,
     out: Any,
     out_stride: Any,
     x: Any,
     x_stride: Any,
     depth: Any,
-    panel_stride: Any,
+    strip_stride: Any,
     ahead_bytes: Any,
     *pieces: Any,
 ) -> None:
-    """`pieces` are where each part of the panel starts, from left to right, and then what to fetch for each."""
+    """`pieces` are where each part of the columns starts, from left to right, and then what to fetch for each."""
     parts, aheads = pieces[: len(pieces) // 2], pieces[len(pieces) // 2 :]
-    for count in each_count(builder, rows, host.rows):
-        sums = [cgutils.alloca_once_value(builder, constant(0.0, lanes=host.panel)) for _ in range(count)]
+    for count in each_count(builder, rows, most_rows):
+        sums = [cgutils.alloca_once_value(builder, constant(0.0, lanes=columns)) for _ in range(count)]
         inputs = [step(builder, x, x_stride, row) for row in range(count)]
         with cgutils.for_range(builder, depth) as loop:
             for ahead in aheads:
@@ -86,14 +91,14 @@ def emit_tile(
                     builder,
                     step(builder, builder.bitcast(ahead, I8.as_pointer()), builder.mul(loop.index, ahead_bytes)),
                 )
-            line = builder.mul(loop.index, panel_stride)
-            loaded = [_emit_widen(builder, host, step(builder, part, line), host.panel // len(parts)) for part in parts]
-            weights = shuffle(builder, loaded[0], loaded[-1], range(host.panel))
+            line = builder.mul(loop.index, strip_stride)
+            loaded = [_emit_widen(builder, host, step(builder, part, line), columns // len(parts)) for part in parts]
+            weights = shuffle(builder, loaded[0], loaded[-1], range(columns))
             for row, running in zip(inputs, sums, strict=True):
-                value = emit_splat(builder, builder.load(step(builder, row, loop.index)), host.panel)
+                value = emit_splat(builder, builder.load(step(builder, row, loop.index)), columns)
                 builder.store(emit_fma(builder, value, weights, builder.load(running)), running)
             last = builder.block
-        if host.panel > LANES:
+        if columns > LANES:
             keep_rolled(last)
         for index, running in enumerate(sums):
             place = step(builder, out, out_stride, index)
@@ -107,15 +112,19 @@ _TILE = (types.int64, None, types.int64, None, *[types.int64] * 4)
 
 @instruction(types.void, *_TILE, None, None)
 def _weights_tile(builder: Any, *values: Any) -> None:
-    emit_tile(builder, HOST, *values)
+    emit_tile(builder, HOST, TILE_ROWS, STRIP, *values)
+
+
+@instruction(types.void, *_TILE, None, None, None, None)
+def _two_strips_tile(builder: Any, *values: Any) -> None:
+    emit_tile(builder, HOST, FEW_ROWS, 2 * STRIP, *values)
 
 
 @instruction(types.void, *_TILE, None, None, None, None)
 def _cache_tile(builder: Any, *values: Any) -> None:
     *common, left, right, ahead_left, ahead_right = values
-    emit_tile(
-        builder, HOST, *common, *((left, right, ahead_left, ahead_right) if PANEL > LANES else (left, ahead_left))
-    )
+    pieces = (left, right, ahead_left, ahead_right) if STRIP > LANES else (left, ahead_left)
+    emit_tile(builder, HOST, TILE_ROWS, STRIP, *common, *pieces)
 
 
 @instruction(types.int64, None)
@@ -124,13 +133,13 @@ def element_bytes(builder: Any, pointer: Any) -> Any:
 
 
 @instruction(types.int64, None)
-def _line_elements(builder: Any, panel: Any) -> Any:
-    return I64(PANEL // 2 if panel.type.pointee == I32 else PANEL)
+def _line_elements(builder: Any, strip: Any) -> Any:
+    return I64(STRIP // 2 if strip.type.pointee == I32 else STRIP)
 
 
 @instruction(types.float32, None, types.int64)
 def _weight(builder: Any, line: Any, column: Any) -> Any:
-    return builder.extract_element(_emit_widen(builder, HOST, line, PANEL), column)
+    return builder.extract_element(_emit_widen(builder, HOST, line, STRIP), column)
 
 
 @instruction(types.void, None, types.int64, None)
@@ -150,19 +159,30 @@ def add_weights_product(rows: int, out: Pointer, x: Pointer, x_stride: int, pane
     The tiles share that fetching, so memory stays busy while the later ones work from the cache.
     """
     tiles, size, line = (rows + TILE_ROWS - 1) // TILE_ROWS, element_bytes(panel), _line_elements(panel)
-    ahead = at(panel, depth * line if tiles > 1 else PREFETCH_BYTES // size)
-    share, row = (line * size + tiles - 1) // tiles, 0
-    for tile in range(tiles):
-        count = (rows - row) // (tiles - tile)
-        place, source, upcoming = at(out, row * PANEL), at(x, row * x_stride), at(ahead, tile * depth * share // size)
-        _weights_tile(count, place, PANEL, source, x_stride, depth, line, share, panel, upcoming)
-        row += count
+    near, share = PREFETCH_BYTES // size, (line * size + tiles - 1) // tiles
+    if STRIP < PANEL and rows <= FEW_ROWS:
+        right = at(panel, depth * line)
+        for i in range(0, near, 64 // size):
+            prefetch(at(panel, 2 * depth * line + i))
+            prefetch(at(panel, 3 * depth * line + i))
+        _two_strips_tile(
+            rows, out, PANEL, x, x_stride, depth, line, share, panel, right, at(panel, near), at(right, near)
+        )
+        return
+    for column in range(0, PANEL, STRIP):
+        strip, row = at(panel, column // STRIP * depth * line), 0
+        ahead = at(strip, depth * line if tiles > 1 else near)
+        for tile in range(tiles):
+            count, upcoming = (rows - row) // (tiles - tile), at(ahead, tile * depth * share // size)
+            place, source = at(out, row * PANEL + column), at(x, row * x_stride)
+            _weights_tile(count, place, PANEL, source, x_stride, depth, line, share, strip, upcoming)
+            row += count
 
 
 @kernel
 def copy_column(out: Pointer, panel: Pointer, column: int, depth: int) -> None:
     for i in range(depth):
-        out[i] = _weight(at(panel, i * _line_elements(panel)), column)
+        out[i] = _weight(at(panel, (column // STRIP * depth + i) * _line_elements(panel)), column % STRIP)
 
 
 @kernel
@@ -173,18 +193,18 @@ def add_cache_product(
     x: Pointer,
     x_stride: int,
     depth: int,
-    panel: tuple[Pointer, Pointer],
-    panel_stride: int,
+    strip: tuple[Pointer, Pointer],
+    strip_stride: int,
     ahead: tuple[Pointer, Pointer],
 ) -> None:
-    """The same for a panel of the KV cache, which comes in parts of 16 columns. A narrow one has no second part."""
-    tiles, size = (rows + TILE_ROWS - 1) // TILE_ROWS, element_bytes(panel[0])
+    """The same for a strip of the KV cache, which comes in parts of 16 columns. A narrow one has no second part."""
+    tiles, size = (rows + TILE_ROWS - 1) // TILE_ROWS, element_bytes(strip[0])
     share, row = (LANES * size + tiles - 1) // tiles, 0
     for tile in range(tiles):
         count, done = (rows - row) // (tiles - tile), tile * depth * share // size
         place, source = at(out, row * out_stride), at(x, row * x_stride)
         left, right = at(ahead[0], done), at(ahead[1], done)
         _cache_tile(
-            count, place, out_stride, source, x_stride, depth, panel_stride, share, panel[0], panel[1], left, right
+            count, place, out_stride, source, x_stride, depth, strip_stride, share, strip[0], strip[1], left, right
         )
         row += count

@@ -1,4 +1,4 @@
-"""How a kernel reads a quantized panel, whose order `quantized.py` draws. Everything here writes LLVM instructions."""
+"""How a kernel reads a quantized strip, whose order `quantized.py` draws. Everything here writes LLVM instructions."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from engine.cpu.vectors import FLOAT, I8, I16, I32, I64, constant, emit_load, em
 
 @dataclass(frozen=True)
 class Columns:
-    """Some neighbouring columns of a panel, one in each lane. A place in the panel is a pointer to bytes."""
+    """Some neighbouring columns of a strip, one in each lane. A place in the strip is a pointer to bytes."""
 
     builder: Any
     host: Host
@@ -55,7 +55,7 @@ class Columns:
 
     def _field(self, place: Any, offset: int, element: Any) -> Any:
         """`offset` is the bytes that come before the field in one column."""
-        line = self.builder.bitcast(step(self.builder, place, offset * self.host.panel), element.as_pointer())
+        line = self.builder.bitcast(step(self.builder, place, offset * self.host.strip), element.as_pointer())
         return emit_load(self.builder, step(self.builder, line, self.first), ir.VectorType(element, self.lanes))
 
     def _half(self, span: Any, offset: int) -> Any:
@@ -66,17 +66,17 @@ class Columns:
         return self.builder.and_(shift(word, constant(abs(down), I32, self.lanes)), constant(mask, I32, self.lanes))
 
 
-def emit_look_up(builder: Any, host: Host, kind: Quantized, out: Any, panel: Any, column: Any, depth: Any) -> None:
-    """out[depth] = one column of the panel"""
+def emit_look_up(builder: Any, host: Host, kind: Quantized, out: Any, strip: Any, column: Any, depth: Any) -> None:
+    """out[depth] = one column of the strip"""
     columns, weights = Columns(builder, host, kind, column, 1), kind.blocks * BLOCK_WEIGHTS
     with cgutils.for_range(builder, builder.udiv(depth, I64(weights))) as spans:
         span, target = (
-            step(builder, panel, spans.index, kind.span_bytes * host.panel),
+            step(builder, strip, spans.index, kind.span_bytes * host.strip),
             step(builder, out, spans.index, weights),
         )
         scales = [emit_splat(builder, builder.extract_element(scale, I32(0)), 4) for scale in columns.scales(span)]
         for number in range(kind.blocks):
-            block = step(builder, span, (kind.header_bytes + number * 4 * kind.bits) * host.panel)
+            block = step(builder, span, (kind.header_bytes + number * 4 * kind.bits) * host.strip)
             own = scales[number * len(scales) // kind.blocks :]
             for index in range(QUADS):
                 quad = builder.bitcast(columns.quad(block, index), ir.VectorType(I8, 4))

@@ -11,7 +11,7 @@ import pytest
 from llvmlite import ir
 
 from engine.cpu import halves, rounding
-from engine.cpu.host import HOST, describe
+from engine.cpu.host import HOST, PANEL, describe
 from engine.cpu.integer_tiles import IntegerProduct
 from engine.cpu.quantized import QUANTIZED
 from engine.cpu.unpacking import emit_look_up
@@ -75,21 +75,21 @@ def random_rows(form, fill=None, depth=DEPTH):
     return spans.reshape(COLUMNS, -1)
 
 
-def panels_of(host, form, rows):
-    rows = rows.reshape(-1, HOSTS[host].panel, rows.shape[1])
-    panels = np.zeros((len(rows), rows[0].size), np.uint8)
-    QUANTIZED[form].fill(panels, rows)
-    return panels
+def strips_of(host, form, rows):
+    rows = rows.reshape(-1, HOSTS[host].strip, rows.shape[1])
+    strips = np.zeros((len(rows), rows[0].size), np.uint8)
+    QUANTIZED[form].fill(strips, rows)
+    return strips
 
 
 def product(host, form, rows, x):
     rounded = np.zeros(rounding.rounded_words(*x.shape), np.int32)
     round_rows(x, rounded)
     outs = []
-    for panel in panels_of(host, form, rows):
-        outs.append(np.zeros((len(x), HOSTS[host].panel), np.float32))
-        product_routine(host, form)(len(x), outs[-1], rounded, panel, x.shape[1])
-    return np.hstack(outs)
+    for strip in strips_of(host, form, rows):
+        outs.append(np.zeros((len(x), PANEL), np.float32))
+        product_routine(host, form)(len(x), outs[-1], rounded, strip, x.shape[1])
+    return np.hstack([out[:, : HOSTS[host].strip] for out in outs])
 
 
 def weights_of(form, rows):
@@ -156,9 +156,9 @@ def test_an_embedding_is_exactly_the_gguf_packages_row(form):
         emit_look_up(builder, HOSTS["plain"], QUANTIZED[form], *values)
 
     look_up, rows = compiled(emit, FLOAT.as_pointer(), I8.as_pointer(), I64, I64), random_rows(form)
-    got, panels = np.zeros((COLUMNS, DEPTH), np.float32), panels_of("plain", form, rows)
+    got, strips = np.zeros((COLUMNS, DEPTH), np.float32), strips_of("plain", form, rows)
     for column in range(COLUMNS):
-        look_up(got[column], panels[column // 16], column % 16, DEPTH)
+        look_up(got[column], strips[column // 16], column % 16, DEPTH)
     assert np.array_equal(got, weights_of(form, rows))
 
 

@@ -88,7 +88,7 @@ def test_a_host_without_avx_or_fma_gives_right_answers(tmp_path, dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(host.PANEL == 16, reason="compares an AVX-512 host with its own AVX2")
+@pytest.mark.skipif(host.STRIP == 16, reason="compares an AVX-512 host with its own AVX2")
 def test_replicas_with_avx2_and_avx512_give_the_same_bits(folder, tmp_path):
     start(folder, tmp_path)
     wide = (tmp_path / "logits.npy").read_bytes()
