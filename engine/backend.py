@@ -44,6 +44,8 @@ class Sizing:
     most_cache_tokens: int | None
     # How much of `free_memory` the cache may take.
     cache_share: float = 0.5
+    # The step to aim for while several requests are decoding, if one so short costs little more for each token.
+    short_step_tokens: int | None = None
 
 
 # A CPU's memory is shared with other programs, while a GPU is the server's own.

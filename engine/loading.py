@@ -7,6 +7,7 @@ import os
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from engine import machine
 from engine.backend import BLOCK, GPU_SIZING, Backend, CannotServe, Chunk, Report, blocks_for, gigabytes
@@ -56,7 +57,11 @@ def start_engine(backend: Backend, options: Options, report: Report) -> Engine:
     report("warming up (a first start also compiles the kernels)" if backend.compiles_on_first_step else "warming up")
     backend.forward([Chunk([0], 0, [0], 1)])
     step_tokens = options.step_tokens or backend.sizing.step_tokens
-    return Engine(backend, Scheduler(blocks, step_tokens, options.max_running, options.prefix_caching), context)
+    short = None if options.step_tokens else backend.sizing.short_step_tokens
+    scheduler: Scheduler[Any] = Scheduler(
+        blocks, step_tokens, options.max_running, options.prefix_caching, short_step_tokens=short
+    )
+    return Engine(backend, scheduler, context)
 
 
 def load_backend(options: Options, report: Report) -> Backend:

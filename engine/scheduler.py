@@ -24,7 +24,7 @@ from typing import Generic
 
 from engine.backend import BLOCK, blocks_for
 from engine.blocks import BlockPool
-from engine.interface import SHARE_SET_ASIDE
+from engine.interface import SHARE_SET_ASIDE, room_for_prompts
 from engine.sequence import Scheduled
 from engine.turns import BY_PLACE, Account, Turns
 
@@ -49,9 +49,10 @@ class Scheduler(Generic[Scheduled]):
         max_running: int,
         prefix_caching: bool = True,
         clock: Callable[[], float] = time.monotonic,
+        short_step_tokens: int | None = None,
     ) -> None:
         self.total_blocks, self.step_tokens, self.max_running = blocks, step_tokens, max_running
-        self.preemptions = 0
+        self.short_step_tokens, self.preemptions = short_step_tokens, 0
         self._pool, self._prefix_caching = BlockPool(blocks), prefix_caching
         self._turns: Turns[Scheduled] = Turns(clock)
         # Each sequence, with the length that it came with.
@@ -124,7 +125,7 @@ class Scheduler(Generic[Scheduled]):
     def _add_prompts(
         self, step: _Step[Scheduled], asking: list[Account[Scheduled]], begun: dict[Account[Scheduled], list[Scheduled]]
     ) -> None:
-        room = max(self.step_tokens - sum(step.counts.values()), self.step_tokens // 4, 1)
+        room = room_for_prompts(self.step_tokens, self.short_step_tokens, sum(step.counts.values()))
         turns = [(account.served, index, account) for index, account in enumerate(asking)]
         heapq.heapify(turns)
         may_start = True

@@ -138,7 +138,9 @@ class Settings:
     kv_cache_tokens: int | None = _setting(
         None, whole_number(2), "TOKENS", "default: 16384 on a CPU, free memory on a GPU, and at least one context"
     )
-    step_tokens: int | None = _setting(None, _count, "TOKENS", "tokens in one step (default: 256, or 2048 on a GPU)")
+    step_tokens: int | None = _setting(
+        None, _count, "TOKENS", "tokens in one step (default: up to 256, or 2048 on a GPU)"
+    )
     max_running: int = _setting(256, _count, "N", "requests in one batch")
     prefix_caching: bool = _setting(True, _switch, "", "reuse the KV cache of a prompt's start (default: on)")
     speculation: str = _setting(

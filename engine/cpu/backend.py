@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -25,7 +26,7 @@ class KernelBackend:
     name = "kernels"
     device = "cpu"
     capabilities = CPU_CAPABILITIES._replace(batch_invariant=True)
-    sizing = CPU_SIZING
+    sizing = replace(CPU_SIZING, short_step_tokens=64)
     compiles_on_first_step = True
 
     def __init__(
