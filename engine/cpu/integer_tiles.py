@@ -15,6 +15,7 @@ from numba.core import cgutils
 from engine.cpu.host import PANEL, Host
 from engine.cpu.quantized import BLOCK_WEIGHTS, ONES, QUADS, Quantized
 from engine.cpu.rounding import LINE_WORDS, OFFSETS, SCALE, SCALED_SUM, STRETCH
+from engine.cpu.tiles import PREFETCH_BYTES
 from engine.cpu.unpacking import Columns
 from engine.cpu.vectors import (
     FLOAT,
@@ -36,8 +37,6 @@ from engine.cpu.vectors import (
     step,
 )
 
-# How far ahead of the tiles the weights are fetched.
-PREFETCH_BYTES = 4096
 ROW_WORDS = STRETCH * LINE_WORDS
 
 
@@ -64,12 +63,11 @@ class IntegerProduct:
         )
         # The tiles share the fetching of what comes next, so memory stays busy while later ones work from the cache.
         share = builder.udiv(builder.add(tiles, I64(self._block_bytes - 1)), tiles)
-        distance = builder.select(builder.icmp_unsigned(">", tiles, I64(1)), I64(STRETCH * self._block_bytes), I64(0))
         with cgutils.for_range_slice(builder, I64(0), blocks, I64(STRETCH)) as (first, _):
             count = emit_min(builder, builder.sub(blocks, first), I64(STRETCH))
             weights = step(builder, strip, first, self._block_bytes)
             lines = step(builder, rounded, builder.mul(first, rows), LINE_WORDS)
-            ahead = step(builder, weights, builder.add(distance, I64(PREFETCH_BYTES)))
+            ahead = step(builder, weights, PREFETCH_BYTES)
             if self._kind.blocks > 1:
                 self._keep_scales(weights)
             with cgutils.for_range(builder, tiles) as tile:

@@ -40,16 +40,13 @@ from engine.cpu.vectors import (
     emit_store,
     instruction,
     keep_rolled,
-    prefetch,
     shuffle,
     step,
 )
 
 BFLOAT16_ORDER = [column for lane in range(STRIP // 2) for column in (lane, lane + STRIP // 2)]
 # How far ahead of a lone tile the weights are fetched.
-PREFETCH_BYTES = 128 * STRIP
-# With so few rows, each multiply-add in a narrow strip would wait for the last, and fall behind the memory.
-FEW_ROWS = 2
+PREFETCH_BYTES = 8192
 
 
 def _emit_widen(builder: Any, host: Host, weights: Any, columns: int) -> Any:
@@ -68,8 +65,6 @@ def _emit_widen(builder: Any, host: Host, weights: Any, columns: int) -> Any:
 def emit_tile(
     builder: Any,
     host: Host,
-    most_rows: int,
-    columns: int,
     rows: Any,
     out: Any,
     out_stride: Any,
@@ -80,9 +75,9 @@ def emit_tile(
     ahead_bytes: Any,
     *pieces: Any,
 ) -> None:
-    """`pieces` are where each part of the columns starts, from left to right, and then what to fetch for each."""
-    parts, aheads = pieces[: len(pieces) // 2], pieces[len(pieces) // 2 :]
-    for count in each_count(builder, rows, most_rows):
+    """`pieces` are where each part of the strip starts, from left to right, and then what to fetch for each."""
+    parts, aheads, columns = pieces[: len(pieces) // 2], pieces[len(pieces) // 2 :], host.strip
+    for count in each_count(builder, rows, host.rows):
         sums = [cgutils.alloca_once_value(builder, constant(0.0, lanes=columns)) for _ in range(count)]
         inputs = [step(builder, x, x_stride, row) for row in range(count)]
         with cgutils.for_range(builder, depth) as loop:
@@ -112,19 +107,14 @@ _TILE = (types.int64, None, types.int64, None, *[types.int64] * 4)
 
 @instruction(types.void, *_TILE, None, None)
 def _weights_tile(builder: Any, *values: Any) -> None:
-    emit_tile(builder, HOST, TILE_ROWS, STRIP, *values)
-
-
-@instruction(types.void, *_TILE, None, None, None, None)
-def _two_strips_tile(builder: Any, *values: Any) -> None:
-    emit_tile(builder, HOST, FEW_ROWS, 2 * STRIP, *values)
+    emit_tile(builder, HOST, *values)
 
 
 @instruction(types.void, *_TILE, None, None, None, None)
 def _cache_tile(builder: Any, *values: Any) -> None:
     *common, left, right, ahead_left, ahead_right = values
     pieces = (left, right, ahead_left, ahead_right) if STRIP > LANES else (left, ahead_left)
-    emit_tile(builder, HOST, TILE_ROWS, STRIP, *common, *pieces)
+    emit_tile(builder, HOST, *common, *pieces)
 
 
 @instruction(types.int64, None)
@@ -160,15 +150,6 @@ def add_weights_product(rows: int, out: Pointer, x: Pointer, x_stride: int, pane
     """
     tiles, size, line = (rows + TILE_ROWS - 1) // TILE_ROWS, element_bytes(panel), _line_elements(panel)
     near, share = PREFETCH_BYTES // size, (line * size + tiles - 1) // tiles
-    if STRIP < PANEL and rows <= FEW_ROWS:
-        right = at(panel, depth * line)
-        for i in range(0, near, 64 // size):
-            prefetch(at(panel, 2 * depth * line + i))
-            prefetch(at(panel, 3 * depth * line + i))
-        _two_strips_tile(
-            rows, out, PANEL, x, x_stride, depth, line, share, panel, right, at(panel, near), at(right, near)
-        )
-        return
     for column in range(0, PANEL, STRIP):
         strip, row = at(panel, column // STRIP * depth * line), 0
         ahead = at(strip, depth * line if tiles > 1 else near)

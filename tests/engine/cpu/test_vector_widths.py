@@ -58,9 +58,7 @@ def integer_loops(target, form):
 def test_the_tile_uses_the_full_width_and_keeps_its_sums_in_registers(target, weights):
     host, floats, panel = host_of(target), FLOAT.as_pointer(), WEIGHTS[weights].as_pointer()
     arguments = (I64, floats, I64, floats, *[I64] * 4, panel, panel)
-    loops = inner_loops(
-        target, lambda builder, *values: tiles.emit_tile(builder, host, host.rows, host.strip, *values), *arguments
-    )
+    loops = inner_loops(target, lambda builder, *values: tiles.emit_tile(builder, host, *values), *arguments)
     assert host.rows * host.strip // host.lanes in {len(re.findall(TARGETS[target][3], loop)) for loop in loops}
     # With 12 rows a few addresses may come from the stack, but never a sum or a weight.
     on_stack = [line for loop in loops for line in loop.splitlines() if re.search(r"\(%rsp\)|\[sp\b", line)]
