@@ -29,16 +29,18 @@ class Host:
     # What multiplies four bytes by four and adds them up: `vpdpbusd`, `vpmaddubsw`, `sdot`, or ordinary arithmetic.
     dot: Literal["vnni", "pairs", "sdot", "plain"]
     converts_float16: bool
+    # Whether memory that is read once comes sooner if it is fetched as such. On AMD it does, by a twentieth.
+    hints_single_use: bool = False
 
 
 def describe(x86: bool, features: Collection[str]) -> Host:
     if not x86:
         return Host(False, 4, 16, 6, 4, "sdot" if "+dotprod" in features else "plain", True)
-    halves = "+f16c" in features
+    halves, amd = "+f16c" in features, "+sse4a" in features
     if "+avx512f" in features and "+avx512bw" in features:
-        return Host(True, 16, 32, 12, 8, "vnni" if "+avx512vnni" in features else "pairs", halves)
+        return Host(True, 16, 32, 12, 8, "vnni" if "+avx512vnni" in features else "pairs", halves, amd)
     if "+avx2" in features:
-        return Host(True, 8, 16, 6, 4, "vnni" if "+avxvnni" in features else "pairs", halves)
+        return Host(True, 8, 16, 6, 4, "vnni" if "+avxvnni" in features else "pairs", halves, amd)
     return Host(True, 4, 16, 6, 2, "plain", halves)
 
 

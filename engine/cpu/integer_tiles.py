@@ -87,7 +87,7 @@ class IntegerProduct:
         lines = -(-self._block_bytes // 64)
         gap = self._builder.udiv(size, I64(lines))
         for line in range(lines):
-            emit_prefetch(self._builder, step(self._builder, start, gap, line))
+            emit_prefetch(self._builder, step(self._builder, start, gap, line), self._host.hints_single_use)
 
     def _keep_scales(self, span: Any) -> None:
         for register, columns in enumerate(self._registers):

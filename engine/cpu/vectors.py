@@ -127,9 +127,10 @@ def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return call(builder, f"llvm.fmuladd.v{a.type.count}f32", a.type, a, b, c)
 
 
-def emit_prefetch(builder: Any, pointer: Any) -> None:
+def emit_prefetch(builder: Any, pointer: Any, single_use: bool = False) -> None:
     """Ask for a cache line to be read. Any address will do: a prefetch cannot fault."""
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.bitcast(pointer, I8.as_pointer()), I32(0), I32(3), I32(1))
+    address, locality = builder.bitcast(pointer, I8.as_pointer()), I32(0 if single_use else 3)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), locality, I32(1))
 
 
 def emit_min(builder: Any, a: Any, b: Any) -> Any:
