@@ -54,8 +54,7 @@ async def run_batcher(
 async def _rehearse(engine: Engine, out: trio.abc.SendChannel[Sequence[FromBatcher]]) -> None:
     """So that even the first calls are judged by this machine's pace."""
     scheduler = engine.scheduler
-    sizes = scheduler.total_blocks * BLOCK, BLOCK, scheduler.step_tokens, scheduler.max_running
-    await out.send([Limits(*sizes, scheduler.short_step_tokens)])
+    await out.send([Limits(scheduler.total_blocks * BLOCK, BLOCK, scheduler.step_tokens, scheduler.max_running)])
     if engine.backend.capabilities.accelerated:
         # Its first large step compiles kernels.
         engine.rehearse(scheduler.step_tokens)

@@ -77,7 +77,6 @@ class Limits:
     block_tokens: int
     step_tokens: int
     seats: int
-    short_step_tokens: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

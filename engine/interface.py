@@ -17,15 +17,6 @@ from stopping import Constraint as Constraint
 SHARE_SET_ASIDE = 0.75
 
 
-def room_for_prompts(step_tokens: int, short_step_tokens: int | None, decoding: int) -> int:
-    """How many prompt tokens may join a step in which so many tokens are decoded. Prompts always get some."""
-    room = max(step_tokens - decoding, step_tokens // 4, 1)
-    if not (decoding and short_step_tokens):
-        return room
-    # Whoever is decoding waits for the whole step. So the more of them, the shorter it is, but half of it is prompts.
-    return min(room, max(step_tokens // decoding - decoding, short_step_tokens - decoding, decoding))
-
-
 class Range(NamedTuple):
     """The values that the sampler can take for an option. The front end refuses others."""
 

@@ -37,6 +37,8 @@ class Options:
     max_context: int | None = None
     kv_cache_tokens: int | None = None
     step_tokens: int | None = None
+    # Whether steps may be shortened for those who are decoding, which puts off others' first tokens.
+    short_steps: bool = True
     max_running: int = 256
     prefix_caching: bool = True
     trust_remote_code: bool = False
@@ -57,7 +59,7 @@ def start_engine(backend: Backend, options: Options, report: Report) -> Engine:
     report("warming up (a first start also compiles the kernels)" if backend.compiles_on_first_step else "warming up")
     backend.forward([Chunk([0], 0, [0], 1)])
     step_tokens = options.step_tokens or backend.sizing.step_tokens
-    short = None if options.step_tokens else backend.sizing.short_step_tokens
+    short = backend.sizing.short_step_tokens if options.short_steps and not options.step_tokens else None
     scheduler: Scheduler[Any] = Scheduler(
         blocks, step_tokens, options.max_running, options.prefix_caching, short_step_tokens=short
     )

@@ -24,7 +24,7 @@ from typing import Generic
 
 from engine.backend import BLOCK, blocks_for
 from engine.blocks import BlockPool
-from engine.interface import SHARE_SET_ASIDE, room_for_prompts
+from engine.interface import SHARE_SET_ASIDE
 from engine.sequence import Scheduled
 from engine.turns import BY_PLACE, Account, Turns
 
@@ -125,7 +125,7 @@ class Scheduler(Generic[Scheduled]):
     def _add_prompts(
         self, step: _Step[Scheduled], asking: list[Account[Scheduled]], begun: dict[Account[Scheduled], list[Scheduled]]
     ) -> None:
-        room = room_for_prompts(self.step_tokens, self.short_step_tokens, sum(step.counts.values()))
+        room = self._room_for_prompts(sum(step.counts.values()))
         turns = [(account.served, index, account) for index, account in enumerate(asking)]
         heapq.heapify(turns)
         may_start = True
@@ -148,6 +148,13 @@ class Scheduler(Generic[Scheduled]):
                 room -= count
                 account.served += count
                 heapq.heappush(turns, (account.served, index, account))
+
+    def _room_for_prompts(self, decoding: int) -> int:
+        room = max(self.step_tokens - decoding, self.step_tokens // 4, 1)
+        if not (decoding and self.short_step_tokens):
+            return room
+        # Whoever is decoding waits for the whole step. So the more of them, the shorter it is, but half is for prompts.
+        return min(room, max(self.step_tokens // decoding - decoding, self.short_step_tokens - decoding, decoding))
 
     def _seated(self) -> list[Scheduled]:
         return [s for s in self._running if s.credit or not s.paused]

@@ -14,7 +14,7 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from actors.messages import Limits, Step
-from engine.interface import SHARE_SET_ASIDE, room_for_prompts
+from engine.interface import SHARE_SET_ASIDE
 from service.calls.history import StepTimes
 
 # The share of the cache by which a forecast may be out. It is out by more the further it looks.
@@ -126,8 +126,8 @@ class Forecast:
             self._go_to(step)
 
     def _prefill(self, tokens: float) -> None:
-        decoding = min(len(self._ends), self._limits.seats)
-        room = room_for_prompts(self._limits.step_tokens, self._limits.short_step_tokens, decoding)
+        step_tokens, decoding = self._limits.step_tokens, min(len(self._ends), self._limits.seats)
+        room = max(step_tokens - decoding, step_tokens // 4, 1)
         self.seconds += tokens / room * self._times.seconds(decoding + room)
         self._go_to(self._steps + tokens / room)
 

@@ -66,6 +66,8 @@ class BatcherProcess:
 async def open_batcher(path: Path, settings: Settings) -> AsyncIterator[BatcherProcess]:
     """However the block ends, the process is gone after it."""
     options = {"path": str(path)} | {name: getattr(settings, name) for name in _ENGINE_SETTINGS}
+    # A limit on the wait for a first token says that it matters more than the gaps after it.
+    options["short_steps"] = settings.max_wait is None
     ours, theirs = socket.socketpair()
     # -P: a folder named `engine` or `actors` where the operator stands is not ours.
     command = [sys.executable, "-P", "-m", "actors.batcher_main", str(theirs.fileno()), json.dumps(options)]

@@ -6,7 +6,7 @@ from engine import loading
 from engine.backend import BLOCK
 from engine.interface import Capabilities
 from engine.loading import Options, start_engine
-from tests.engine.driving import BACKENDS, backend_for
+from tests.engine.driving import BACKENDS, backend_for, engine_for
 
 
 @pytest.mark.parametrize(("name", "batch_invariant"), [("kernels", True), ("torch", False)])
@@ -20,3 +20,12 @@ def test_a_cpus_cache_takes_half_the_free_memory_between_a_context_and_its_limit
     backend = backend_for(tiny_llama, name)
     backend.free_memory = lambda: loading.HEADROOM + free * backend.cache_bytes_per_token
     assert start_engine(backend, Options(str(tiny_llama)), print).scheduler.total_blocks * BLOCK == tokens
+
+
+def test_only_the_kernels_shorten_their_steps_and_only_if_the_operator_lets_them(tiny_llama):
+    def sizes(name, **options):
+        scheduler = engine_for(tiny_llama, name, **options).scheduler
+        return scheduler.step_tokens, scheduler.short_step_tokens
+
+    assert sizes("kernels") == (256, 64)
+    assert sizes("kernels", step_tokens=256) == sizes("kernels", short_steps=False) == sizes("torch") == (256, None)

@@ -36,6 +36,16 @@ def test_a_long_prompt_is_chunked_and_never_stops_a_decoder():
     assert [step(scheduler) for _ in range(3)] == [{decoder: 1, long: count} for count in (31, 31, 8)]
 
 
+@pytest.mark.parametrize(("decoders", "room"), [(0, 256), (1, 255), (2, 126), (4, 60), (16, 48), (100, 100), (250, 64)])
+def test_the_more_are_decoding_the_less_a_prompt_holds_them_up(decoders, room):
+    scheduler = Scheduler(2048, 256, 256, short_step_tokens=64)
+    running = [add(scheduler, 1, index) for index in range(decoders)]
+    while not all(sequence.computed for sequence in running):
+        step(scheduler)
+    long = add(scheduler, 300, 1000)
+    assert step(scheduler) == dict.fromkeys(running, 1) | {long: room}
+
+
 def test_a_draft_is_never_split_over_two_steps():
     scheduler = Scheduler(64, 32, 8)
     sequence = add(scheduler, 34)
