@@ -66,10 +66,9 @@ def read_vocabulary(metadata: Mapping[str, Any], config: dict[str, Any], chat_te
     after = _added_token(metadata, ADD_EOS, EOS, ids, default=False)
 
     named = {name: spellings[ids[key]] for name, key in _NAMED.items() if key in ids}
-    if chat_template is None:
-        template = _read_template(metadata, named, opens_with_bos=before is not None)
-    else:
-        template = operators_template(chat_template, named)
+    template = _read_template(metadata, named) if chat_template is None else operators_template(chat_template, named)
+    if template and before is not None:
+        template = _opening_with_bos(template, named)
     tokenizer, tokens = _read_tokenizer(metadata, pre, set(ids.values()), template)
     put_around_texts(tokenizer, before, after)
 
@@ -116,20 +115,28 @@ def _added_token(metadata: Mapping[str, Any], switch: str, key: str, ids: dict[s
     return ids.get(key) if wanted or (wanted is None and default) else None
 
 
-def _read_template(metadata: Mapping[str, Any], named: dict[str, str], opens_with_bos: bool) -> ChatTemplate | None:
+def _read_template(metadata: Mapping[str, Any], named: dict[str, str]) -> ChatTemplate | None:
     source, for_tools = optional(metadata, TEMPLATE_KEY, str), optional(metadata, f"{TEMPLATE_KEY}.{TOOL_USE}", str)
-    if not source:
-        return None
-
-    def with_bos(text: str) -> str:
-        """llama.cpp puts the BOS before a chat too, so some exporters take it out of the template."""
-        lacks_it = opens_with_bos and "bos_token" not in text and named["bos_token"] not in text
-        return "{{ bos_token }}" + text if lacks_it else text
-
     try:
-        return ChatTemplate(with_bos(source), named, for_tools and with_bos(for_tools))
+        return ChatTemplate(source, named, for_tools) if source else None
     except CannotStart as error:
         raise CannotStart(f"{TEMPLATE_KEY}: {error}; give another with --chat-template") from None
+
+
+def _opening_with_bos(template: ChatTemplate, named: dict[str, str]) -> ChatTemplate:
+    """llama.cpp puts the BOS before a chat too, so a template that was written for it may leave that out."""
+
+    def source(of: ChatTemplate) -> str:
+        text, bos = of.program.source, named["bos_token"]
+        chat = of.render_history([("user", "probe-question")])
+        has_it = chat.lstrip().startswith(bos) if chat else "bos_token" in text or bos in text
+        # Jinja drops the newline after a comment, and the template still begins a line, whose indent is dropped too.
+        return text if has_it else "{{ bos_token }}{# #}\n" + text
+
+    for_tools = None if template.for_tools is template else source(template.for_tools)
+    opening = ChatTemplate(source(template), named, for_tools)
+    opening.tool_source_fault = template.tool_source_fault
+    return opening
 
 
 def _read_tokenizer(

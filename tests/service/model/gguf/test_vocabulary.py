@@ -125,13 +125,33 @@ def test_a_plain_prompt_gets_the_tokens_that_the_file_or_its_family_puts_around_
     assert pieces(byte_level(**changes), "hello") == expected
 
 
-@pytest.mark.parametrize("opening", ["", "{{ bos_token }}", "<|begin_of_text|>"])
+OPENINGS = [
+    "",
+    "{{ bos_token }}",
+    "<|begin_of_text|>",
+    "{{ '<|begin_' + 'of_text|>' }}",
+    "{# the bos_token is the tokenizer's to add #}",
+    "{% if messages[0].role == 'tool' %}{{ bos_token }}{% endif %}",
+    "  {% set indented = true %}",
+]
+
+
+@pytest.mark.parametrize("opening", OPENINGS)
 def test_a_chat_opens_with_one_bos_whether_or_not_the_template_writes_it(opening):
     assert chat(byte_level(opening + CHATML, add_bos_token=True))[:2] == [BOS, START]
 
 
-def test_the_operators_template_is_taken_as_it_is():
-    assert chat(byte_level("{% broken", add_bos_token=True), chat_template=CHATML)[0] == START
+@pytest.mark.parametrize("opening", ["", "{{ bos_token }}"])
+def test_the_operators_template_replaces_the_files_and_gets_one_bos_too(opening):
+    assert chat(byte_level("{% broken", add_bos_token=True), chat_template=opening + CHATML)[:2] == [BOS, START]
+    assert chat(byte_level("{% broken"), chat_template=CHATML)[0] == START
+
+
+def test_a_template_for_tools_gets_its_own_bos():
+    metadata = byte_level("{{ bos_token }}" + CHATML, add_bos_token=True) | {"tokenizer.chat_template.tool_use": CHATML}
+    template = read(metadata)[0].template
+    for each in (template, template.for_tools):
+        assert each.render([("user", "a")], prompting=False).startswith("<|begin_of_text|><|im_start|>")
 
 
 def test_a_template_for_tools_is_read_beside_the_default():
