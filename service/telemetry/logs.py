@@ -5,7 +5,10 @@ from __future__ import annotations
 import json
 import logging
 import os
+import re
 from datetime import UTC, datetime
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 def timestamp(seconds: float) -> str:
@@ -30,7 +33,11 @@ class _Text(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         # As JSON, a caller's text cannot start a line of its own or drive a terminal.
         fields = (f" {name}={json.dumps(value)}" for name, value in getattr(record, "fields", {}).items() if value)
-        return f"{self.formatTime(record, '%H:%M:%S')} {record.levelname} {record.message}{''.join(fields)}"
+        message = record.message
+        if record.name == "stopline":
+            # Nor can the names in a model's files, which a message may quote.
+            message = _CONTROL.sub(lambda found: repr(found[0])[1:-1], message)
+        return f"{self.formatTime(record, '%H:%M:%S')} {record.levelname} {message}{''.join(fields)}"
 
 
 def _is_more_than_a_departure(record: logging.LogRecord) -> bool:
