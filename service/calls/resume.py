@@ -94,7 +94,8 @@ def _open(token: bytes, fingerprint: str) -> tuple[pb.Start, Snapshot]:
         raise invalid("resume_token", _DAMAGED)
     body = msgpack.unpackb(envelope["body"], use_list=False)
     if body["model"] != fingerprint:
-        raise invalid("resume_token", " was made by another model: send it to a replica of that one")
+        other = "another model, or with another quantization or --kv-cache-dtype"
+        raise invalid("resume_token", f" was made by {other}: send it to a replica of that one")
     state, start = body["state"], pb.Start.FromString(body["start"])
     snapshot = Snapshot(**state)
     if start.WhichOneof("input") != "tokens" or not all(_is_a(value, _STATE[name]) for name, value in state.items()):

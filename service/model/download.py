@@ -10,29 +10,31 @@ import re
 from pathlib import Path
 
 from service.errors import CannotStart
-from service.model.gguf.choice import Models, choose, group_models, how_to_choose
+from service.model.gguf.choice import Models, choose, group_models, how_to_choose, is_shard
 
 log = logging.getLogger("stopline")
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_HUB_LINK = re.compile(
+    r"(https?://)?(hf|huggingface)\.co/(?P<name>[^/?]+/[^/?]+)(/(blob|resolve)/(?P<revision>[^/]+)/(?P<file>[^?]+))?"
+)
 _FILES = ["*.json", "*.jinja", "model*.safetensors", "merges.txt", "vocab.txt", "*.model"]
 # Of what is in folders, only chat templates are wanted.
 _IN_FOLDERS = [f"*/*.{ending}" for ending in ("json", "safetensors", "txt", "model", "py")]
 
 
 def find_model(model: str, revision: str | None, trust_remote_code: bool) -> Path:
-    """Links are not followed: in the hub's cache only a link has the name by which a file's other shards are found."""
     source, wanted = _split(model)
-    path = Path(source).expanduser()
+    path = Path(os.path.expanduser(source))
     if os.path.exists(path):
         if revision:
             kind = "folder" if path.is_dir() else "file"
             raise CannotStart(f"--revision is for hub models, but {source} is a {kind}: drop it")
-        return (_find_in_folder(path, source, wanted) if path.is_dir() else _check_file(path, model, wanted)).absolute()
-    if source.lower().endswith(".gguf") and (path.parent.is_dir() or not _HUB_NAME.fullmatch(source)):
-        raise CannotStart(f"--model {model}: there is no such file")
-    if not _HUB_NAME.fullmatch(source):
-        raise CannotStart(f"--model {model}: there is no such folder")
+        found = _find_in_folder(path, source, wanted) if path.is_dir() else _check_file(path, model, wanted)
+        return _as_shard(found).absolute()
+    _refuse_link(model)
+    if not _HUB_NAME.fullmatch(source) or (source.lower().endswith(".gguf") and os.path.isdir(path.parent)):
+        raise CannotStart(_why_absent(model, path))
     log.info("fetching %s", model)
     try:
         return _fetch_gguf(source, revision, wanted) if wanted else _fetch_folder(source, revision, trust_remote_code)
@@ -47,6 +49,36 @@ def _split(model: str) -> tuple[str, str | None]:
     """A repository or a path, and the type or the file's name after a colon."""
     source, _, wanted = model.rpartition(":")
     return (source, wanted) if source and wanted and not os.path.exists(os.path.expanduser(model)) else (model, None)
+
+
+def _refuse_link(model: str) -> None:
+    if link := _HUB_LINK.match(model):
+        file = f":{link['file']}" if (link["file"] or "").lower().endswith(".gguf") else ""
+        revision = "" if link["revision"] in (None, "main") else f" --revision {link['revision']}"
+        raise CannotStart(f"--model {model} is a link: give {link['name']}{file}{revision}")
+    if "://" in model:
+        raise CannotStart(f"--model {model} is a link: download the model, and give its path")
+
+
+def _why_absent(model: str, path: Path) -> str:
+    try:
+        os.stat(path)
+    except PermissionError as error:
+        return f"--model {model} cannot be read: {error.strerror}"
+    except OSError:
+        pass
+    return f"--model {model}: there is no such {'file' if '.gguf' in model.lower() else 'folder'}"
+
+
+def _as_shard(path: Path) -> Path:
+    """Links are followed only as far as a shard's name, by which the other shards are found.
+
+    In the hub's cache that name is itself a link, to a file that is named by its hash.
+    """
+    target = path
+    while target.is_symlink() and not is_shard(target.name):
+        target = target.parent / target.readlink()
+    return target if is_shard(target.name) else path
 
 
 def _check_file(file: Path, model: str, wanted: str | None) -> Path:
@@ -73,6 +105,8 @@ def _find_in_folder(folder: Path, source: str, wanted: str | None) -> Path:
     if not wanted and not models:
         return folder
     file = folder / choose(models, source, wanted)[0]
+    if not os.path.isfile(file):
+        raise CannotStart(f"--model {source}: {file} is not a file, or is a link to one that is gone")
     log.info("using %s", file)
     return file
 

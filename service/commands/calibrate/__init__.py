@@ -115,7 +115,7 @@ def _connect_to_other(flags: argparse.Namespace) -> Iterator[Client]:
 
 
 def _check_comparison_flags(flags: argparse.Namespace) -> None:
-    if not flags.against.strip() or "/" in flags.against or flags.against.endswith(".gguf"):
+    if not flags.against.strip() or "/" in flags.against or flags.against.lower().endswith(".gguf"):
         flags.refuse(
             "--against is a running server's gRPC HOST:PORT, not a URL or a model: `stopline serve` starts one"
         )

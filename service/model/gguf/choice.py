@@ -27,6 +27,10 @@ def group_models(names: Iterable[str]) -> Models:
     return dict(sorted((models | whole).items()))
 
 
+def is_shard(name: str) -> bool:
+    return bool((ending := _ENDING.search(name)) and ending[1])
+
+
 def choose(models: Models, source: str, wanted: str | None) -> list[str]:
     """The files of the one model that has the type or the name `wanted`. Raises `CannotStart`."""
     if not models:

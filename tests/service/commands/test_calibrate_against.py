@@ -209,6 +209,7 @@ def test_a_missing_server_is_named_by_its_flag(run):
         ["--land-on-time"],
         ["--against", ""],
         ["--against", "model.gguf"],
+        ["--against", "model.GGUF"],
     ],
 )
 def test_flags_that_make_no_sense_in_a_comparison_are_refused(run, reference, words):

@@ -1,10 +1,11 @@
 """From a name to one GGUF model's files: on disk, on the hub, and in its cache."""
 
+import os
 import re
 
 import huggingface_hub
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_api
 
 from engine.models.gguf import read_gguf
 from service.errors import CannotStart
@@ -103,7 +104,7 @@ def hub(tmp_path, monkeypatch):
             settings | {"HF_HUB_CACHE": tmp_path / "cache", "HF_HUB_DISABLE_IMPLICIT_TOKEN": True}
         ).items():
             monkeypatch.setattr(constants, name, value)
-        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
+        monkeypatch.setattr(hf_api.api, "endpoint", server.url)
         yield server
 
 
@@ -142,3 +143,52 @@ def test_an_unclear_name_fetches_nothing_and_says_what_to_give(hub, model, revis
     with pytest.raises(CannotStart, match=cause):
         find(model, revision)
     assert not hub.fetched
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        ("hf.co/owner/repo:Q4_K_M", "owner/repo:Q4_K_M"),
+        ("https://huggingface.co/owner/repo", "owner/repo"),
+        ("https://huggingface.co/owner/repo/resolve/main/Q8/m.gguf?download=true", "owner/repo:Q8/m.gguf"),
+        ("https://huggingface.co/owner/repo/blob/v2/m.gguf", "owner/repo:m.gguf --revision v2"),
+        ("https://example.invalid/m.gguf", "its path"),
+    ],
+)
+def test_a_link_is_refused_with_the_name_to_give_and_the_hub_is_not_asked(given, meant, monkeypatch):
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", None)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", None)
+    with pytest.raises(CannotStart, match=f"is a link: .*give {re.escape(meant)}$"):
+        find(given)
+
+
+@pytest.mark.parametrize("name", ["~no-such-user/m.gguf", f"/{'a' * 300}/m.gguf", "/absent/a:b/m.gguf"])
+def test_a_path_that_leads_nowhere_is_one_line(name):
+    with pytest.raises(CannotStart, match="no such file"):
+        find(name)
+
+
+def test_a_folder_that_may_not_be_entered_is_not_called_missing(tmp_path, monkeypatch):
+    stat = os.stat
+
+    def guarded(path, **options):
+        if "private" in str(path):
+            raise PermissionError(13, "Permission denied")
+        return stat(path, **options)
+
+    monkeypatch.setattr(os, "stat", guarded)
+    with pytest.raises(CannotStart, match="cannot be read: Permission denied"):
+        find(tmp_path / "private" / "m.gguf")
+
+
+def test_a_broken_link_in_a_folder_is_named(tmp_path):
+    (tmp_path / "m.gguf").symlink_to(tmp_path / "gone")
+    with pytest.raises(CannotStart, match=r"m\.gguf is not a file, or is a link to one that is gone"):
+        find(tmp_path)
+
+
+def test_a_link_to_a_shard_leads_to_the_name_by_which_the_others_are_found(tmp_path):
+    (tmp_path / "blob").touch()
+    (shard := tmp_path / "m-00001-of-00002.gguf").symlink_to("blob")
+    (tmp_path / "current.gguf").symlink_to(shard.name)
+    assert find(tmp_path / "current.gguf") == find(shard) == shard
