@@ -24,7 +24,7 @@ from engine.cpu.vectors import LANES, Pointer, at
 # Of float32, or of uint16 for float16.
 Cache = NDArray[Any]
 # How many blocks' keys make a strip.
-PAIR = STRIP // BLOCK
+STRIP_BLOCKS = STRIP // BLOCK
 # How many blocks ahead the cache is fetched.
 LOOK_AHEAD = 4
 
@@ -42,7 +42,7 @@ class Group(NamedTuple):
     last_block: int
     # Where this layer's and this head's keys are in the cache's first block, and the size of a block.
     keys: Pointer
-    apart: int
+    block_stride: int
 
 
 @inline_kernel
@@ -51,20 +51,18 @@ def _group(item: int, sizes: Sizes, layer: int, window: int, batch: StepArrays, 
     first, count = batch.groups[item // sizes.kv_heads, 2], batch.groups[item // sizes.kv_heads, 3]
     kv_head, index = divmod(item - first * sizes.kv_heads, count)
     first_row, rows = batch.groups[first + index, 0], batch.groups[first + index, 1]
-    position, table, share = (
-        batch.positions[first_row],
-        at(batch.blocks, batch.tables[first_row]),
-        2 * BLOCK * sizes.padded_head,
-    )
+    position, table = batch.positions[first_row], at(batch.blocks, batch.tables[first_row])
     first_block, last_block = max(0, position + 1 - window) // BLOCK, (position + rows - 1) // BLOCK
-    keys, apart = at(cache, (layer * sizes.kv_heads + kv_head) * share), sizes.layers * sizes.kv_heads * share
-    return Group(first_row, rows, kv_head, position, table, first_block, last_block, keys, apart)
+    head_stride = 2 * BLOCK * sizes.padded_head
+    keys = at(cache, (layer * sizes.kv_heads + kv_head) * head_stride)
+    block_stride = sizes.layers * sizes.kv_heads * head_stride
+    return Group(first_row, rows, kv_head, position, table, first_block, last_block, keys, block_stride)
 
 
 @inline_kernel
 def _keys(group: Group, block: int) -> Pointer:
-    """The block's values follow its keys."""
-    return at(group.keys, group.table[min(block, group.last_block)] * group.apart)
+    """Where a block's keys start. Its values follow them. A block past the group's last stands for the last."""
+    return at(group.keys, group.table[min(block, group.last_block)] * group.block_stride)
 
 
 @inline_kernel
@@ -178,7 +176,7 @@ def _attend_item(
     for i in range(0, count * (room + stride), LANES):
         v.store(at(mixed, i), v.splat(0))
 
-    for block in range(first_block, last_block + 1, PAIR):
+    for block in range(first_block, last_block + 1, STRIP_BLOCKS):
         keys = _keys(group, block), _keys(group, block + 1)
         ahead = _ahead(group, following, block, wide), _ahead(group, following, block + 1, wide)
         add_cache_product(count, at(scores, block * BLOCK - origin), stride, queries, wide, size, keys, BLOCK, ahead)

@@ -38,7 +38,7 @@ class KernelBackend:
         quantize: str | None = None,
         cache_dtype: str = "float32",
     ) -> None:
-        """`spec` has passed `check_spec`. Raises `CannotServe` if the weights do not fit in memory."""
+        """`spec` has passed `check_spec`. Raises `CannotServe` if the weights do not fit in memory or in their form."""
         forms = choose_forms(spec, tensors, quantize, report)
         self._model = pack_model(spec, tensors, forms, threads, report)
         self._routines = [routines(form) for form in set(forms.values())]
@@ -114,6 +114,7 @@ class KernelBackend:
     def _make_work(self, rows: int, wanted: int) -> Work:
         sizes = self._model.sizes
         queries = self._group_rows * (sizes.heads // sizes.kv_heads)
+        # As `attention.py` divides it: for each query, itself, its result, its scores and their sum, with overhangs.
         for_attention = queries * (2 * sizes.padded_head + padded(self.context) + 4 * LANES)
         deepest = max(sizes.hidden, sizes.heads * sizes.head_size)
         return Work(

@@ -81,7 +81,8 @@ class CodeCache:
 
     def _path(self, signature: Any, codegen: Any) -> Path:
         versions = (sys.implementation.cache_tag, sys.abiflags, numba.__version__, llvmlite.__version__)
-        key = (versions, codegen.magic_tuple(), self._bytecode, str(signature))
+        # The routines of two forms have the same bytecode and signature, and differ only in name.
+        key = (versions, codegen.magic_tuple(), self.cache_path.name, self._bytecode, str(signature))
         return self.cache_path / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.nbc"
 
 

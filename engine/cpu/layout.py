@@ -3,7 +3,7 @@
 The KV cache is float32 or float16, `[block][layer][KV head]`, and each of those holds:
 
     keys    [head size][16 tokens]      16 columns of a strip, which are tokens, so scores are a tile
-    values  [16 tokens][head size]      16 deep, 16 deep, so the weighted sum is a tile for each strip of columns
+    values  [16 tokens][head size]      16 deep, so the weighted sum is a tile for each strip of columns
 """
 
 from __future__ import annotations

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine import machine
-from engine.backend import Floats, Report, gigabytes
+from engine.backend import CannotServe, Floats, Report, gigabytes
 from engine.cpu import forms, quantizing
 from engine.cpu.host import PANEL
 from engine.cpu.layout import PackedModel, Sizes, aligned_zeros, padded
@@ -106,7 +106,7 @@ def _pack(
         form, start = form_of[weight], linear.start + first * linear.stride
         shape = (count, forms.panel_bytes(form, linear.depth))
         panels: NDArray[np.uint8] = np.ndarray(shape, np.uint8, store, start, (linear.stride, 1))
-        forms.fill(form, panels, _read_as(form, tensors[weight.name], first * PANEL, (first + count) * PANEL))
+        forms.fill(form, panels, _read_as(form, weight.name, tensors, first * PANEL, (first + count) * PANEL))
         return panels.size
 
     slices = []
@@ -124,11 +124,16 @@ def _pack(
     return Linears(np.array(table, RECORD), store, biases)
 
 
-def _read_as(form: str, stored: StoredTensor, first: int, end: int) -> NDArray[Any]:
+def _read_as(form: str, name: str, tensors: dict[str, StoredTensor], first: int, end: int) -> NDArray[Any]:
+    stored = tensors[name]
     if form == stored.dtype:
         return stored.read(first, end)
     rows = stored.floats(first, end)
-    return quantizing.quantize(rows, form) if form in QUANTIZED else rows.astype(np.float16)
+    try:
+        return quantizing.quantize(rows, form) if form in QUANTIZED else quantizing.to_float16(rows)
+    except OverflowError:
+        way_out = "drop --quantize" if form in QUANTIZED else "download the file again, or use another type"
+        raise CannotServe(f"{name} has a weight that is not finite, or too large for {form}: {way_out}") from None
 
 
 def _place(groups: list[list[Projection]], form_of: dict[Weight, str]) -> tuple[list[Linear], int, int]:

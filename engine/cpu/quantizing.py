@@ -39,13 +39,22 @@ def _quantize_blocks(blocks: Floats, sizes: NDArray[np.int32], bits: int, scales
                 out[index, 2 + i] = np.minimum(low, 15) | np.minimum(high, 15) << 4
 
 
+def to_float16(values: Floats) -> NDArray[np.float16]:
+    """Raises `OverflowError` unless all stay finite. Such a model would load, and then fail its requests."""
+    with np.errstate(over="ignore"):
+        halves = values.astype(np.float16)
+    if not np.isfinite(halves).all():
+        raise OverflowError
+    return halves
+
+
 def quantize(rows: Floats, form: str) -> Bytes:
-    """[row][depth] to [row][bytes]. A row is first padded with zeros to whole blocks."""
+    """[row][depth] to [row][bytes]. A row is first padded with zeros to whole blocks. Raises `OverflowError`."""
     kind = QUANTIZED[form]
     if missing := -rows.shape[1] % BLOCK_WEIGHTS:
         rows = np.pad(rows, ((0, 0), (0, missing)))
     blocks = np.ascontiguousarray(rows).reshape(-1, BLOCK_WEIGHTS)
     scales, out = np.empty(len(blocks), np.float32), np.empty((len(blocks), kind.span_bytes), np.uint8)
     _quantize_blocks(blocks, blocks.view(np.int32), kind.bits, scales, out)
-    out[:, :2].view(np.float16)[:, 0] = scales
+    out[:, :2].view(np.float16)[:, 0] = to_float16(scales)
     return out.reshape(len(rows), -1)
