@@ -1,5 +1,6 @@
 """Whatever happens to the kernel cache or its disk, a start costs at most the compiling and one line."""
 
+import ctypes
 import errno
 import os
 import resource
@@ -7,6 +8,7 @@ import shutil
 import struct
 from pathlib import Path
 
+import numba
 import pytest
 
 from engine.backend import Chunk
@@ -97,6 +99,27 @@ def test_a_full_disk_under_a_damaged_cache_is_one_line_and_leaves_no_half_file(k
 def test_a_folder_that_cannot_be_made_costs_only_the_compiling(kept, monkeypatch):
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(kept))
     assert "cannot be written (Not a directory)" in start()[1]
+
+
+def start_routine(name, number):
+    """As with the forms, only a closure tells one of these from another. Returns what `start` does."""
+
+    def write(out):
+        out[0] = number
+
+    routine, out = compiler.routine(name, write, numba.types.CPointer(numba.int64)), ctypes.c_int64()
+    routine.ctypes(ctypes.byref(out))
+    assert out.value == number
+    return bool(routine.cache_hits), compiler.cache_fault(routine)
+
+
+def test_a_routine_never_runs_anothers_code_and_its_damaged_file_is_replaced(monkeypatch, tmp_path):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    assert [start_routine("one", 1), start_routine("two", 2)] == [(False, None)] * 2
+    one, two = sorted(tmp_path.rglob("*.nbc"))
+    shutil.copy(one, two)
+    assert "compiled again" in start_routine("two", 2)[1]
+    assert [start_routine("one", 1), start_routine("two", 2)] == [(True, None)] * 2
 
 
 def test_the_fault_is_reported_once_while_loading(tiny_llama, monkeypatch):

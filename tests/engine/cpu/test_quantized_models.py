@@ -1,6 +1,11 @@
 """Whole models with quantized weights, or a 16-bit cache."""
 
+import hashlib
 import itertools
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -9,7 +14,7 @@ import torch
 
 from engine import machine
 from engine.backend import CannotServe, Chunk
-from engine.cpu import packing
+from engine.cpu import host, packing
 from engine.cpu.quantized import QUANTIZED
 from engine.cpu.quantizing import quantize
 from engine.loading import Options, load_backend
@@ -21,6 +26,16 @@ from tests.random_models import build
 TOKENS = random_tokens(100)
 PAIRS = [TOKENS[start : start + 2] for start in range(0, 60, 2)]
 ODD = {"hidden_size": 42, "num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": 22, "intermediate_size": 53}
+
+SAVE_LOGITS = """
+import sys, numpy
+from engine.backend import Chunk
+from engine.loading import Options, load_backend
+
+backend = load_backend(Options(sys.argv[1], backend="kernels", threads=1), lambda news: None)
+backend.allocate(10)
+numpy.save(sys.argv[2], backend.forward([Chunk(list(range(150)), 0, range(10), 150)]))
+"""
 
 
 def load(path, threads=1, news=None, **options):
@@ -134,6 +149,42 @@ def test_quantizing_gives_the_gguf_packages_bytes(form):
     assert quantize(rows, form).tobytes() == gguf.quantize(rows, gguf.GGMLQuantizationType[form]).tobytes()
 
 
+@pytest.mark.parametrize(("form", "digest"), [("Q8_0", "f473394f453a9512"), ("Q4_0", "247a3d7c7b74628b")])
+def test_quantizing_gives_the_bytes_that_fingerprints_stand_for(form, digest):
+    """If this fails, a resume token would continue under other weights. No library's generator makes the input."""
+    numbers = np.frombuffer(hashlib.shake_128(b"weights").digest(2 * 600 * 90), "<i2").reshape(600, 90)
+    rows = np.ldexp(numbers.astype(np.float32), -np.arange(600, dtype=np.int32)[:, None] % 40 - 40)
+    rows[:200] = numbers[:200] % 33 - 16
+    rows[200:300], rows[200:300, ::32], rows[0] = numbers[200:300] % 509 - 254, 254, 0
+    assert hashlib.sha256(quantize(rows, form)).hexdigest()[:16] == digest
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("value", [1e7, -np.inf, np.nan])
+@pytest.mark.parametrize("form", ["q8_0", "q4_0"])
+def test_a_weight_that_no_scale_can_reach_is_refused_by_name(wide, tmp_path, form, value):
+    matrix = np.ones((256, 256), np.float32)
+    matrix[200, 77] = value
+    file = convert(wide, tmp_path / "large.gguf", tensors={"blk.1.ffn_up.weight": matrix})
+    with pytest.raises(CannotServe, match=r"blk\.1\.ffn_up\.weight .* too large .* drop --quantize"):
+        load(file, quantize=form)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_weight_too_large_to_widen_is_refused_by_name(wide, tmp_path):
+    matrix = np.ones((256, 256), np.float32)
+    matrix[200, 77] = 1e5
+    with pytest.raises(CannotServe, match=r"blk\.1\.ffn_up\.weight .* too large for F16"):
+        load(convert(wide, tmp_path / "large.gguf", "Q4_1", tensors={"blk.1.ffn_up.weight": matrix}))
+
+
+@pytest.mark.parametrize("role", ["k", "v"])
+def test_what_a_16_bit_cache_cannot_hold_is_never_clipped_into_an_answer(wide, tmp_path, role):
+    file = convert(wide, tmp_path / "large.gguf", tensors={f"blk.0.attn_{role}.bias": np.full(128, 1e5, np.float32)})
+    assert np.isfinite(in_chunks(load(file), TOKENS, ())).all()
+    assert not np.isfinite(in_chunks(load(file, kv_cache_dtype="float16"), TOKENS, ())).any()
+
+
 @pytest.mark.parametrize("config", [{"tie_word_embeddings": True}, ODD], ids=["tied", "odd-sizes"])
 @pytest.mark.parametrize("form", ["q8_0", "q4_0"])
 def test_quantizing_at_load_keeps_8_bits_for_the_embedding_and_the_head(tmp_path, form, config):
@@ -160,3 +211,19 @@ def test_a_token_outside_the_vocabulary_is_never_looked_up(mixed):
     for token in (-1, backend.vocabulary_size):
         with pytest.raises(IndexError):
             backend.forward([Chunk([token], 0, [0], 1)])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not host.X86 or host.HOST.lanes < 8, reason="runs code for AVX2")
+def test_mixed_types_have_the_same_bits_with_avx2_and_avx512_and_are_close_without_either(mixed, tmp_path):
+    def logits(**target):
+        command = [sys.executable, "-c", SAVE_LOGITS, mixed, tmp_path / "logits.npy"]
+        subprocess.run(command, env=os.environ | target, cwd=Path(__file__).parents[3], check=True)
+        return np.load(tmp_path / "logits.npy")
+
+    # All three share one kernel cache, and none may take another's code.
+    own = logits()
+    avx2 = logits(NUMBA_CPU_NAME="znver3", NUMBA_CPU_FEATURES="+avx2,+fma,+f16c,+bmi2")
+    assert avx2.tobytes() == own.tobytes()
+    # With no fused multiply-add the last places differ, and some activations then round the other way.
+    assert 0 < error(logits(NUMBA_CPU_NAME="generic"), own) < 0.1
