@@ -175,11 +175,15 @@ def test_float16_converts_as_numpys_does_with_or_without_an_instruction_for_it(h
             run(out[start:], source[start:])
         return out
 
+    def bits(values):
+        """Zero has a sign, but one NaN is as good as another."""
+        return np.where(np.isnan(values), np.nan, values).tobytes()
+
     every = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
     wide = every.astype(np.float32)
-    assert np.array_equal(converted(halves.emit_from_half, I16, every, np.float32), wide, equal_nan=True)
+    assert bits(converted(halves.emit_from_half, I16, every, np.float32)) == bits(wide)
     with np.errstate(over="ignore", invalid="ignore"):
         ties = (wide + np.roll(wide, 1)) / 2
         floats = np.concatenate([wide, wide * 3, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf)])
         want = floats.astype(np.float16)
-    assert np.array_equal(converted(halves.emit_to_half, FLOAT, floats, np.float16), want, equal_nan=True)
+    assert bits(converted(halves.emit_to_half, FLOAT, floats, np.float16)) == bits(want)
