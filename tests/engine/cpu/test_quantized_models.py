@@ -80,7 +80,8 @@ def assert_close(backend, want):
 
 @pytest.fixture(scope="module")
 def wide(tmp_path_factory):
-    return build(tmp_path_factory.mktemp("wide"), attention_bias=True, **WIDE)
+    """Its MLP is two stretches deep, since the first lies in the same place however many rows there are."""
+    return build(tmp_path_factory.mktemp("wide"), attention_bias=True, **WIDE | {"intermediate_size": 512})
 
 
 @pytest.fixture(scope="module")
@@ -163,7 +164,7 @@ def test_quantizing_gives_the_bytes_that_fingerprints_stand_for(form, digest):
 @pytest.mark.parametrize("value", [1e7, -np.inf, np.nan])
 @pytest.mark.parametrize("form", ["q8_0", "q4_0"])
 def test_a_weight_that_no_scale_can_reach_is_refused_by_name(wide, tmp_path, form, value):
-    matrix = np.ones((256, 256), np.float32)
+    matrix = np.ones((512, 256), np.float32)
     matrix[200, 77] = value
     file = convert(wide, tmp_path / "large.gguf", tensors={"blk.1.ffn_up.weight": matrix})
     with pytest.raises(CannotServe, match=r"blk\.1\.ffn_up\.weight .* too large .* drop --quantize"):
@@ -172,7 +173,7 @@ def test_a_weight_that_no_scale_can_reach_is_refused_by_name(wide, tmp_path, for
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_a_weight_too_large_to_widen_is_refused_by_name(wide, tmp_path):
-    matrix = np.ones((256, 256), np.float32)
+    matrix = np.ones((512, 256), np.float32)
     matrix[200, 77] = 1e5
     with pytest.raises(CannotServe, match=r"blk\.1\.ffn_up\.weight .* too large for F16"):
         load(convert(wide, tmp_path / "large.gguf", "Q4_1", tensors={"blk.1.ffn_up.weight": matrix}))
