@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine import machine
-from engine.backend import CannotServe, Floats, Report, gigabytes
+from engine.backend import CannotServe, Floats, Report
 from engine.cpu import forms, quantizing
 from engine.cpu.host import PANEL
 from engine.cpu.layout import PackedModel, Sizes, aligned_zeros, padded
@@ -43,8 +43,8 @@ def choose_forms(
         which = ", ".join(f"{dtype} ({count} of the matrices)" for dtype, count in sorted(counts.items()))
         before, after = sum(each.size for each in widened.values()), sum(2 * each.count for each in widened.values())
         report(
-            f"warning: there is no kernel for {which}, so {gigabytes(before)} of weights are widened to"
-            f" {gigabytes(after)} of float16, which is slower: {', '.join(QUANTIZED)} stay packed"
+            f"warning: there is no kernel for {which}, so {before / 1e6:,.0f} MB of weights are widened to"
+            f" {after / 1e6:,.0f} MB of float16, which is slower: {', '.join(QUANTIZED)} stay packed"
         )
     return {weight: "F16" if weight in widened else each.dtype for weight, each in stored.items()}
 

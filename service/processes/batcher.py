@@ -65,9 +65,7 @@ class BatcherProcess:
 @asynccontextmanager
 async def open_batcher(path: Path, settings: Settings) -> AsyncIterator[BatcherProcess]:
     """However the block ends, the process is gone after it."""
-    options = {"path": str(path)} | {name: getattr(settings, name) for name in _ENGINE_SETTINGS}
-    # A limit on the wait for a first token says that it matters more than the gaps after it.
-    options["short_steps"] = settings.max_wait is None
+    options = engine_options(path, settings)
     ours, theirs = socket.socketpair()
     # -P: a folder named `engine` or `actors` where the operator stands is not ours.
     command = [sys.executable, "-P", "-m", "actors.batcher_main", str(theirs.fileno()), json.dumps(options)]
@@ -88,6 +86,12 @@ async def open_batcher(path: Path, settings: Settings) -> AsyncIterator[BatcherP
             process.kill()
             with trio.CancelScope(shield=True):
                 await process.wait()
+
+
+def engine_options(path: Path, settings: Settings) -> dict[str, object]:
+    # A limit on the wait for a first token says that it matters more than the gaps after it.
+    derived = {"path": str(path), "short_steps": settings.max_wait is None}
+    return derived | {name: getattr(settings, name) for name in _ENGINE_SETTINGS}
 
 
 def batcher_environment(own: Mapping[str, str]) -> dict[str, str]:
