@@ -130,15 +130,14 @@ def draw(path, results):
 
 
 def _draw_row(axes, results):
-    table, second = ({r["streams"]: r for r in results if r["part"] == part} for part in ("table", "openvino"))
+    """The second peer is left out: it is timed in other rounds, and the machine's speed drifts."""
+    table = {result["streams"]: result for result in results if result["part"] == "table"}
     streams = sorted(table)
-    bars = [("stopline", "#0b6bcb", table, "ours"), ("llama-server", "#e08a1e", table, "theirs")]
-    if second.keys() >= table.keys():
-        bars.append(("openvino-genai", "#8a93a1", second, "theirs"))
+    bars = [("stopline", "#0b6bcb", "ours"), ("llama-server", "#e08a1e", "theirs")]
     width = 0.8 / len(bars)
-    for index, (name, colour, source, side) in enumerate(bars):
+    for index, (name, colour, side) in enumerate(bars):
         places = [place + (index - (len(bars) - 1) / 2) * width for place in range(len(streams))]
-        rates = [source[count][side]["rate"] for count in streams]
+        rates = [table[count][side]["rate"] for count in streams]
         axes.bar_label(axes.bar(places, rates, width * 0.92, label=name, color=colour), fmt="%.0f", size=9)
     axes.set_xticks(range(len(streams)), [f"{count} stream{'s' * (count > 1)}" for count in streams])
     axes.set_title(results[0]["row"])
