@@ -26,7 +26,7 @@ from engine.backend import GPU_SIZING, Backend, Chunk, Floats, blocks_for
 from engine.core import Engine
 from engine.interface import Constraint, Failed, Sampling, Scoring
 from engine.loading import Options, start_engine
-from engine.models.families import read_spec
+from engine.models.families import read_config, read_spec
 from engine.models.spec import ModelSpec
 from engine.weights.stored import StoredTensor
 
@@ -169,7 +169,7 @@ def _spec(model: Any) -> ModelSpec:
     }
     with tempfile.TemporaryDirectory() as folder:
         model.config.save_pretrained(folder)
-        return read_spec(Path(folder), tensors, trust_remote_code=False)
+        return read_spec(read_config(Path(folder)), tensors, trust_remote_code=False)
 
 
 def _seconds(work: Callable[[], object], device: str) -> float:

@@ -13,6 +13,8 @@ from engine.interface import Capabilities
 
 # Tokens a block of the KV cache. The CPU kernels keep one block's keys in one vector.
 BLOCK = 16
+# In place of a slot: the recurrent state before any token, which is all zeros.
+NO_STATE = -1
 
 Floats = NDArray[np.float32]
 # Takes a line of news for the operator while a model loads. A warning starts with "warning: ".
@@ -33,6 +35,11 @@ class Chunk:
     blocks: Sequence[int]
     # How many of the last tokens need logits.
     wanted: int
+    # For recurrent layers: the slot that holds their state after `start` tokens. Several chunks may read one slot.
+    state: int = NO_STATE
+    # (count, slot), by rising count: the state after the first `count` of `tokens` goes in that slot. One may be the
+    # slot that this chunk reads, but none is read or written by another chunk of the step.
+    saves: Sequence[tuple[int, int]] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,12 +72,14 @@ class Backend(Protocol):
     vocabulary_size: int
     context: int
     cache_bytes_per_token: int
+    # Of one slot, which holds a sequence's state in all recurrent layers. 0 if the model has none.
+    state_bytes: int
 
     def free_memory(self) -> int:
         """Bytes that the cache could still take, on the device that would hold it."""
 
-    def allocate(self, blocks: int) -> None:
-        """Make the KV cache. Comes before any `forward`."""
+    def allocate(self, blocks: int, states: int = 0) -> None:
+        """Make the KV cache, and the slots for recurrent states. Comes before any `forward`."""
 
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
         """Cache the chunks' keys and values. Returns one row of logits for each wanted token, in order."""

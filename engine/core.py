@@ -129,9 +129,9 @@ class Engine:
 
 
 def _chunk(state: _Request, count: int) -> Chunk:
-    end = state.computed + count
+    start, end = state.computed - state.replayed, state.computed + count
     wanted = max(0, end - max(state.first_wanted, state.computed))
-    return Chunk(state.tokens[state.computed : end], state.computed, state.blocks, wanted)
+    return Chunk(state.tokens[start:end], start, state.blocks, wanted, state.state, state.saves)
 
 
 def _task(state: _Request, chunk: Chunk) -> SamplingTask:

@@ -10,21 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from engine import machine
-from engine.backend import BLOCK, GPU_SIZING, Backend, CannotServe, Chunk, Report, blocks_for, gigabytes
+from engine.adapters import adapter_digest, with_adapter
+from engine.backend import GPU_SIZING, Backend, CannotServe, Chunk, Report
+from engine.checkpoint import Checkpoint, open_checkpoint
 from engine.core import Engine
 from engine.cpu import support as cpu_support
 from engine.gpu import support as gpu_support
 from engine.models import unread
-from engine.models.families import read_config, read_spec
-from engine.models.gguf import read_gguf
-from engine.models.spec import ModelSpec, Unsupported
+from engine.models.spec import Unsupported
 from engine.scheduler import Scheduler
-from engine.weights.gguf_shards import digest_shards
-from engine.weights.safetensors import list_tensors
-from engine.weights.stored import StoredTensor, digest
-
-# Left free for activations, logits and the front end.
-HEADROOM = 300_000_000
+from engine.sizing import size_memory
+from engine.states import States
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +40,8 @@ class Options:
     trust_remote_code: bool = False
     quantize: str | None = None
     kv_cache_dtype: str = "auto"
+    # A PEFT LoRA folder, to merge into the weights.
+    adapter: str | None = None
 
 
 def load_engine(options: Options, report: Report) -> Engine:
@@ -52,22 +50,21 @@ def load_engine(options: Options, report: Report) -> Engine:
 
 def start_engine(backend: Backend, options: Options, report: Report) -> Engine:
     """Give a loaded back end its cache and its scheduler."""
-    context, blocks = _size_cache(backend, options)
-    size = gigabytes(blocks * BLOCK * backend.cache_bytes_per_token)
-    report(f"context of {context} tokens; KV cache of {blocks * BLOCK} tokens, {size} when full")
-    backend.allocate(blocks)
+    sizes = size_memory(backend, options.max_context, options.kv_cache_tokens, options.max_running, report)
+    backend.allocate(sizes.blocks, sizes.slots)
     report("warming up (a first start also compiles the kernels)" if backend.compiles_on_first_step else "warming up")
     backend.forward([Chunk([0], 0, [0], 1)])
     step_tokens = options.step_tokens or backend.sizing.step_tokens
     short = backend.sizing.short_step_tokens if options.short_steps and not options.step_tokens else None
+    states = States(sizes.slots, sizes.idle_snapshots) if sizes.slots else None
     scheduler: Scheduler[Any] = Scheduler(
-        blocks, step_tokens, options.max_running, options.prefix_caching, short_step_tokens=short
+        sizes.blocks, step_tokens, sizes.seats, options.prefix_caching, short_step_tokens=short, states=states
     )
-    return Engine(backend, scheduler, context)
+    return Engine(backend, scheduler, sizes.context)
 
 
 def load_backend(options: Options, report: Report) -> Backend:
-    weights = _Weights(options)
+    weights = _open(options, report)
     threads = options.threads or machine.usable_cores()
     if options.backend == "kernels" and options.device == "cuda":
         raise CannotServe("--backend kernels runs on the CPU only: drop it, or drop --device cuda")
@@ -79,34 +76,27 @@ def load_backend(options: Options, report: Report) -> Backend:
     backend = None
     if options.backend != "torch":
         backend = _load_kernels(options, weights, threads, report) if on_cpu else _load_triton(options, weights, report)
-    return backend or _load_torch(options, weights.tensors, "cpu" if on_cpu else "cuda", threads, report)
+    return backend or _load_torch(options, weights, "cpu" if on_cpu else "cuda", threads, report)
 
 
 def weights_digest(options: Options, backend: Backend) -> bytes:
     """Of the weights, and of the options that change what they answer. Resume tokens store it, so it cannot change."""
-    weights = _Weights(options)
-    plain = digest_shards(weights.tensors) if weights.gguf else digest(weights.tensors)
+    weights = open_checkpoint(Path(options.path))
+    plain = weights.digest()
     changes = [f"quantize {options.quantize}"] if options.quantize else []
     if not backend.capabilities.accelerated and (cache := _cpu_cache_dtype(options, weights)) != "float32":
         changes.append(f"cache {cache}")
+    if options.adapter:
+        changes.append(f"adapter {adapter_digest(Path(options.adapter))}")
     return hashlib.sha256(plain + ", ".join(changes).encode()).digest() if changes else plain
 
 
-class _Weights:
-    """A folder of safetensors files, or a GGUF file."""
-
-    def __init__(self, options: Options) -> None:
-        self._path, self._trust_remote_code = Path(options.path), options.trust_remote_code
-        self.gguf = read_gguf(self._path) if self._path.is_file() else None
-        self.tensors = self.gguf.tensors if self.gguf else list_tensors(self._path)
-        self.block_types = sorted({stored.dtype for stored in self.tensors.values() if stored.in_blocks})
-
-    def spec(self) -> ModelSpec:
-        """Raises `Unsupported`."""
-        return self.gguf.spec if self.gguf else read_spec(self._path, self.tensors, self._trust_remote_code)
+def _open(options: Options, report: Report) -> Checkpoint:
+    checkpoint = open_checkpoint(Path(options.path), report)
+    return with_adapter(checkpoint, Path(options.adapter), report) if options.adapter else checkpoint
 
 
-def _cpu_cache_dtype(options: Options, weights: _Weights) -> str:
+def _cpu_cache_dtype(options: Options, weights: Checkpoint) -> str:
     if options.kv_cache_dtype != "auto":
         return options.kv_cache_dtype
     return "float16" if options.quantize or weights.block_types else "float32"
@@ -121,8 +111,8 @@ def _kernels_only_flag(options: Options, on_cpu: bool) -> str | None:
     return None
 
 
-def _refuse_clashes(options: Options, weights: _Weights, on_cpu: bool) -> None:
-    if weights.gguf and options.backend == "torch":
+def _refuse_clashes(options: Options, weights: Checkpoint, on_cpu: bool) -> None:
+    if weights.gguf_spec and options.backend == "torch":
         raise CannotServe("--backend torch cannot run a GGUF file: drop it, or use the model's safetensors checkpoint")
     if options.quantize and weights.block_types:
         types = ", ".join(weights.block_types)
@@ -134,14 +124,14 @@ def _refuse_clashes(options: Options, weights: _Weights, on_cpu: bool) -> None:
             raise CannotServe(f"{flag} is for the CPU kernels, but a GPU would be used: drop it, or use --device cpu")
 
 
-def _load_kernels(options: Options, weights: _Weights, threads: int, report: Report) -> Backend | None:
+def _load_kernels(options: Options, weights: Checkpoint, threads: int, report: Report) -> Backend | None:
     """Returns None, and reports why, if the model is left to torch."""
     try:
-        spec = weights.spec()
+        spec = weights.spec(options.trust_remote_code)
         cpu_support.check_spec(spec)
     except Unsupported as reason:
         cause = f"the CPU kernels cannot run this model ({reason})"
-        if weights.gguf:
+        if weights.gguf_spec:
             raise CannotServe(f"{cause}: use its safetensors checkpoint") from None
         if flag := _kernels_only_flag(options, on_cpu=True):
             raise CannotServe(f"{cause}, and {flag} is only for them: drop it") from None
@@ -156,17 +146,24 @@ def _load_kernels(options: Options, weights: _Weights, threads: int, report: Rep
     return KernelBackend(spec, weights.tensors, threads, report, quantize=options.quantize, cache_dtype=cache_dtype)
 
 
-def _load_torch(
-    options: Options, tensors: dict[str, StoredTensor], device: str, threads: int, report: Report
-) -> Backend:
-    from engine.transformers.backend import TorchBackend, knows_quantization
+def _load_torch(options: Options, checkpoint: Checkpoint, device: str, threads: int, report: Report) -> Backend:
+    import torch
 
-    folder = Path(options.path)
-    config = read_config(folder)
+    from engine.transformers.backend import TorchBackend, free_on
+    from engine.transformers.loading import knows_quantization, load_model
+
+    if device == "cuda" and not torch.cuda.is_available():
+        raise CannotServe("--device is cuda but torch finds no CUDA device: use --device cpu")
+    config, tensors = checkpoint.config, checkpoint.tensors
     unread.refuse_unscaled(tensors, config, knows_quantization)
     report(f"loading weights with torch, on {device}")
-    backend = TorchBackend(folder, sum(t.count for t in tensors.values()), device, threads, options.trust_remote_code)
-    if names := unread.needed(backend.left_over, tensors, config):
+    torch.set_num_threads(threads)
+    size = sum(t.count for t in tensors.values()) * (4 if device == "cpu" else 2)
+    machine.require_memory("the weights need", size, free_on(device), "use a smaller model")
+    dtype = torch.float32 if device == "cpu" else None
+    model, left_over = load_model(checkpoint.path, config, tensors, device, dtype, options.trust_remote_code)
+    backend = TorchBackend(model, device)
+    if names := unread.needed(left_over, tensors, config):
         way_out = "check that config.json is the one that belongs to these weights"
         if unread.quantized({name: tensors[name] for name in names if name in tensors}, config):
             way_out = "use a 16-bit checkpoint"
@@ -174,26 +171,26 @@ def _load_torch(
     return backend
 
 
-def _load_triton(options: Options, weights: _Weights, report: Report) -> Backend | None:
+def _load_triton(options: Options, weights: Checkpoint, report: Report) -> Backend | None:
     """Returns None, and reports why, if the model is left to torch."""
     if not _has_cuda():
         raise CannotServe("--device is cuda but torch finds no CUDA device: use --device cpu")
-    way_out = "use --device cpu, or the model's safetensors checkpoint" if weights.gguf else "use --backend torch"
+    way_out = "use --device cpu, or the model's safetensors checkpoint" if weights.gguf_spec else "use --backend torch"
     try:
-        spec = weights.spec()
+        spec = weights.spec(options.trust_remote_code)
         gpu_support.check_spec(spec)
     except Unsupported as reason:
-        if options.backend == "triton" or weights.gguf:
+        if options.backend == "triton" or weights.gguf_spec:
             raise CannotServe(f"the Triton kernels cannot run this model ({reason}): {way_out}") from None
         report(f"the Triton kernels cannot run this model ({reason}), so torch will")
         return None
-    from engine.gpu.backend import open_backend
+    from engine.gpu.opening import open_backend
 
     step_tokens = options.step_tokens or GPU_SIZING.step_tokens
     try:
         return open_backend(spec, weights.tensors, "cuda", step_tokens, options.max_running, report)
     except gpu_support.FailedCheck as failure:
-        if weights.gguf:
+        if weights.gguf_spec:
             raise CannotServe(f"{failure}: {way_out}") from None
         report(f"warning: {failure}, so torch will run the model")
         return None
@@ -206,21 +203,3 @@ def _has_cuda() -> bool:
     import torch
 
     return torch.cuda.is_available()
-
-
-def _size_cache(backend: Backend, options: Options) -> tuple[int, int]:
-    """The context to serve, and the number of blocks."""
-    context, tokens = options.max_context or backend.context, options.kv_cache_tokens
-    if context > backend.context:
-        raise CannotServe(f"--max-context is {context} but the model's context is {backend.context}: lower it")
-    free = max(0, backend.free_memory() - HEADROOM)
-    if tokens is None:
-        useful = backend.sizing.most_cache_tokens or options.max_running * context
-        room = int(free * backend.sizing.cache_share)
-        tokens = max(context, min(useful, room // backend.cache_bytes_per_token // BLOCK * BLOCK))
-    elif options.max_context and tokens < context:
-        raise CannotServe(f"--kv-cache-tokens is {tokens} but --max-context is {context}: it must hold one context")
-    size = blocks_for(tokens) * BLOCK * backend.cache_bytes_per_token
-    way_out = "lower --kv-cache-tokens" if options.kv_cache_tokens else "lower --max-context"
-    machine.require_memory(f"a KV cache of {tokens} tokens needs", size, free, way_out)
-    return min(context, tokens), blocks_for(tokens)

@@ -26,6 +26,7 @@ from engine.backend import BLOCK, blocks_for
 from engine.blocks import BlockPool
 from engine.interface import SHARE_SET_ASIDE
 from engine.sequence import Scheduled
+from engine.states import SLOTS_TO_START, States
 from engine.turns import BY_PLACE, Account, Turns
 
 # An answer's length until some have been seen, and how many of the latest set it from then on.
@@ -50,10 +51,11 @@ class Scheduler(Generic[Scheduled]):
         prefix_caching: bool = True,
         clock: Callable[[], float] = time.monotonic,
         short_step_tokens: int | None = None,
+        states: States | None = None,
     ) -> None:
         self.total_blocks, self.step_tokens, self.max_running = blocks, step_tokens, max_running
         self.short_step_tokens, self.preemptions = short_step_tokens, 0
-        self._pool, self._prefix_caching = BlockPool(blocks), prefix_caching
+        self._pool, self._states, self._prefix_caching = BlockPool(blocks), states, prefix_caching
         self._turns: Turns[Scheduled] = Turns(clock)
         # Each sequence, with the length that it came with.
         self._sequences: dict[Scheduled, int] = {}
@@ -107,6 +109,8 @@ class Scheduler(Generic[Scheduled]):
         """The sequences to run, and how many tokens of each. They all have the blocks for it."""
         for sequence in self._running:
             self._name_blocks(sequence)
+            if self._states:
+                self._states.settle(sequence)
         # A paused sequence's seat is given away, so more than there are seats for may have both blocks and credit.
         grown = list(islice((s for s in self._running[:] if s.credit and s.blocks and self._grow(s)), self.max_running))
         ready = [s for s in grown if s.blocks]
@@ -120,7 +124,11 @@ class Scheduler(Generic[Scheduled]):
             self._turns.account_of(sequence).served += count
         step = _Step(decoding | {s: 0 for s in ready if s not in decoding}, self.max_running - len(self._seated()))
         self._add_prompts(step, asking, prefilling)
-        return [(sequence, count) for sequence, count in step.counts.items() if count]
+        planned = [(sequence, count) for sequence, count in step.counts.items() if count]
+        if self._states:
+            for sequence, count in planned:
+                self._states.route(sequence, count)
+        return planned
 
     def _add_prompts(
         self, step: _Step[Scheduled], asking: list[Account[Scheduled]], begun: dict[Account[Scheduled], list[Scheduled]]
@@ -187,8 +195,11 @@ class Scheduler(Generic[Scheduled]):
         return max(len(step.counts), min(int(SHARE_SET_ASIDE * to_come) // BLOCK, self.total_blocks // 2))
 
     def _start(self, sequence: Scheduled, found: list[int], step: _Step[Scheduled]) -> bool:
+        cached_blocks = len(found)
+        if self._states:
+            found = found[: self._states.usable_blocks(sequence, cached_blocks)]
         missing = blocks_for(len(sequence.tokens)) - len(found)
-        while step.free_seats <= 0 or not self._make_room(missing + self._spare(step), found):
+        while step.free_seats <= 0 or not self._make_room(missing + self._spare(step), found, SLOTS_TO_START):
             if (victim := self._yields_to(sequence, _one_seat if step.free_seats <= 0 else _blocks)) is None:
                 return False
             self._preempt(victim)
@@ -199,6 +210,8 @@ class Scheduler(Generic[Scheduled]):
         sequence.blocks, sequence.named, sequence.computed = found, len(found), len(found) * BLOCK
         sequence.cached = sequence.computed if sequence.cached is None else sequence.cached
         self._take_blocks(sequence)
+        if self._states:
+            self._states.start(sequence, self._sequences[sequence], cached_blocks)
         self._turns.take(sequence)
         insort(self._running, sequence, key=attrgetter("number"))
         step.free_seats -= 1
@@ -236,9 +249,10 @@ class Scheduler(Generic[Scheduled]):
         richest = max((s.standing.caller for s in reversed(candidates)), key=held.__getitem__, default=None)
         return max((s for s in candidates if s.standing.caller == richest), key=BY_PLACE, default=None)
 
-    def _make_room(self, blocks: int, besides: list[int]) -> bool:
-        """Free that many blocks, at the cost of paused sequences if need be."""
-        while blocks > self._pool.free - self._pool.count_unheld(besides):
+    def _make_room(self, blocks: int, besides: list[int], slots: int = 0) -> bool:
+        """Free that many blocks, and slots for states, at the cost of paused sequences if need be."""
+        pool, states = self._pool, self._states
+        while blocks > pool.free - pool.count_unheld(besides) or (states and slots > states.free):
             paused = next((s for s in reversed(self._running) if s.paused and not s.credit), None)
             if paused is None:
                 return False
@@ -262,6 +276,8 @@ class Scheduler(Generic[Scheduled]):
     def _evict(self, sequence: Scheduled) -> None:
         self._name_blocks(sequence)
         self._pool.give_back(sequence.blocks)
+        if self._states:
+            self._states.release(sequence)
         self._running.remove(sequence)
         sequence.blocks, sequence.computed, sequence.named = [], 0, 0
 

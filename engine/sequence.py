@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from engine.backend import BLOCK
+from engine.backend import BLOCK, NO_STATE
 from engine.blocks import block_name
 from engine.interface import Standing
 
@@ -30,6 +30,11 @@ class Sequence:
     # The names of its first blocks, and how many of those the pool has been told.
     names: list[bytes] = field(default_factory=list)
     named: int = 0
+    # For the next step of a hybrid model, as `engine.states` sets them: how many computed tokens run again, and the
+    # `Chunk`'s fields of the same names.
+    replayed: int = 0
+    state: int = NO_STATE
+    saves: list[tuple[int, int]] = field(default_factory=list)
     # Set when it joins its caller's queue: its number in order of arrival, and its place among that caller's sequences.
     number: int = 0
     place: tuple[float, int] = (0.0, 0)

@@ -107,6 +107,7 @@ class Settings:
     model: str = _setting(DEFAULT_MODEL, str, "NAME", "a Hugging Face name, NAME:Q4_K_M, a folder or a GGUF file")
     model_aliases: tuple[str, ...] = _setting((), _words, "LIST", "more names that an HTTP request's model may have")
     revision: str | None = _setting(None, str, "REV", "the hub model's branch, tag or commit")
+    adapter: str | None = _setting(None, str, "NAME", "a PEFT LoRA folder or hub name, merged into the model at load")
     trust_remote_code: bool = _setting(False, _switch, "", "run Python code that comes with the model")
     chat_template: str | None = _setting(None, str, "FILE|TEXT", "a Jinja chat template, in place of the model's own")
     tool_syntax: str | None = _setting(None, str, "NAME", "how the model writes a tool call (default: its template's)")

@@ -19,7 +19,7 @@ from engine.cpu.rounding import rounded_words
 from engine.cpu.step import OTHER_PHASES, PHASES_PER_LAYER, run_step
 from engine.cpu.vectors import LANES
 from engine.models.spec import ModelSpec
-from engine.weights.stored import StoredTensor
+from engine.weights.stored import Tensors
 
 
 class KernelBackend:
@@ -28,11 +28,12 @@ class KernelBackend:
     capabilities = CPU_CAPABILITIES._replace(batch_invariant=True)
     sizing = replace(CPU_SIZING, short_step_tokens=64)
     compiles_on_first_step = True
+    state_bytes = 0
 
     def __init__(
         self,
         spec: ModelSpec,
-        tensors: dict[str, StoredTensor],
+        tensors: Tensors,
         threads: int,
         report: Report,
         quantize: str | None = None,
@@ -59,7 +60,7 @@ class KernelBackend:
     def free_memory(self) -> int:
         return machine.free_memory()
 
-    def allocate(self, blocks: int) -> None:
+    def allocate(self, blocks: int, states: int = 0) -> None:
         self._cache = aligned_zeros((blocks * BLOCK * self.cache_bytes_per_token,), np.uint8).view(self._cache_type)
 
     def forward(self, chunks: Sequence[Chunk]) -> Floats:

@@ -19,7 +19,7 @@ from engine.cpu.linear import RECORD, Linear, Linears
 from engine.cpu.quantized import QUANTIZED
 from engine.cpu.vectors import LANES
 from engine.models.spec import ModelSpec, Projection, Weight
-from engine.weights.stored import StoredTensor
+from engine.weights.stored import Tensors
 
 # Loading more bytes than this takes long enough to report on, a fifth at a time.
 REPORTED_BYTES = 2_000_000_000
@@ -27,9 +27,7 @@ REPORTED_BYTES = 2_000_000_000
 SLICE_WEIGHTS, MOST_THREADS = 1 << 21, 4
 
 
-def choose_forms(
-    spec: ModelSpec, tensors: dict[str, StoredTensor], quantize: str | None, report: Report
-) -> dict[Weight, str]:
+def choose_forms(spec: ModelSpec, tensors: Tensors, quantize: str | None, report: Report) -> dict[Weight, str]:
     """The form in which each matrix is kept."""
     tables = (spec.embedding, spec.head.weight)
     matrices = [*tables, *(projection.weight for layer in spec.layers for projection in layer.projections)]
@@ -41,7 +39,7 @@ def choose_forms(
     if widened:
         counts = Counter(each.dtype for each in widened.values())
         which = ", ".join(f"{dtype} ({count} of the matrices)" for dtype, count in sorted(counts.items()))
-        before, after = sum(each.size for each in widened.values()), sum(2 * each.count for each in widened.values())
+        before, after = sum(each.nbytes for each in widened.values()), sum(2 * each.count for each in widened.values())
         report(
             f"warning: there is no kernel for {which}, so {before / 1e6:,.0f} MB of weights are widened to"
             f" {after / 1e6:,.0f} MB of float16, which is slower: {', '.join(QUANTIZED)} stay packed"
@@ -50,7 +48,7 @@ def choose_forms(
 
 
 def pack_model(
-    spec: ModelSpec, tensors: dict[str, StoredTensor], form_of: dict[Weight, str], threads: int, report: Report
+    spec: ModelSpec, tensors: Tensors, form_of: dict[Weight, str], threads: int, report: Report
 ) -> PackedModel:
     groups: list[list[Projection]] = []
     for layer in spec.layers:
@@ -92,7 +90,7 @@ def pack_model(
 
 def _pack(
     groups: list[list[Projection]],
-    tensors: dict[str, StoredTensor],
+    tensors: Tensors,
     form_of: dict[Weight, str],
     threads: int,
     report: Report,
@@ -124,7 +122,7 @@ def _pack(
     return Linears(np.array(table, RECORD), store, biases)
 
 
-def _read_as(form: str, name: str, tensors: dict[str, StoredTensor], first: int, end: int) -> NDArray[Any]:
+def _read_as(form: str, name: str, tensors: Tensors, first: int, end: int) -> NDArray[Any]:
     stored = tensors[name]
     if form == stored.dtype:
         return stored.read(first, end)

@@ -4,55 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from engine import machine
-from engine.backend import BLOCK, GPU_CAPABILITIES, GPU_SIZING, Chunk, Floats, Report, blocks_for, gigabytes
+from engine.backend import BLOCK, GPU_CAPABILITIES, GPU_SIZING, Chunk, Floats, Report, blocks_for
 from engine.choosing import SamplingResult, SamplingTask, choose_on_host
 from engine.gpu import sampling
 from engine.gpu.attention import tile_rows
 from engine.gpu.batch import StepTensors, lay_out
-from engine.gpu.checks import LONG, check_kernels, check_sampling, require_close
+from engine.gpu.checks import LONG, check_sampling, require_close
 from engine.gpu.graphs import Graphs
-from engine.gpu.model import DeviceModel, read_stored
+from engine.gpu.model import DeviceModel
 from engine.gpu.results import read_results
 from engine.gpu.sampling import BATCH_PICKS, make_batches
 from engine.gpu.staging import Arrays, Staging, Tensors
-from engine.gpu.support import FailedCheck
-from engine.models.spec import ModelSpec
-from engine.weights.stored import StoredTensor
 
 # The most that sampling holds at once for each logit of a `SamplingBatch`, most of it for sorting.
 SAMPLING_BYTES = 80
 # For the graphs, cuBLAS's workspaces, and what the allocator loses to fragments.
 SPARE_BYTES = 1 << 30
-
-
-def open_backend(
-    spec: ModelSpec,
-    tensors: dict[str, StoredTensor],
-    device: str,
-    step_tokens: int,
-    max_running: int,
-    report: Report,
-) -> TritonBackend:
-    """Raises `FailedCheck` if the kernels do not work on this device."""
-    report("checking the Triton kernels (a first start also compiles them)")
-    try:
-        check_kernels(spec, device, torch.bfloat16)
-    except Exception as error:
-        raise FailedCheck(f"the Triton kernels failed their check ({_first_line(error)})") from error
-    size = 2 * sum(stored.count for stored in tensors.values())
-    if any(stored.in_blocks for stored in tensors.values()):
-        packed = gigabytes(sum(stored.size for stored in tensors.values()))
-        report(f"warning: on a GPU quantized weights are widened to 16 bits, from {packed} to {gigabytes(size)}")
-    machine.require_memory("the weights need", size, _free_memory(device), "use a smaller model")
-    report(f"loading weights for the Triton kernels, on {device}")
-    model = DeviceModel(spec, partial(read_stored, tensors), device, torch.bfloat16)
-    return TritonBackend(model, step_tokens, max_running, report)
 
 
 class TritonBackend:
@@ -61,6 +33,7 @@ class TritonBackend:
     # `free_memory` has already set aside what a step needs.
     sizing = replace(GPU_SIZING, cache_share=1)
     compiles_on_first_step = False
+    state_bytes = 0
 
     def __init__(self, model: DeviceModel, step_tokens: int, max_running: int, report: Report) -> None:
         spec, attention = model.spec, model.spec.layers[0].attention
@@ -80,23 +53,23 @@ class TritonBackend:
             check_sampling(self._choose_from, spec.vocabulary, model.device, model.dtype)
         except Exception as error:
             self._samples_on_device = False
-            report(f"warning: sampling on the device failed its check ({_first_line(error)}), so the host will sample")
+            report(f"warning: sampling on the device failed its check ({first_line(error)}), so the host will sample")
 
     def free_memory(self) -> int:
         spec = self._model.spec
         attention, mlp = spec.layers[0].attention, spec.layers[0].mlp
         row = spec.vocabulary + 5 * mlp.inner + 6 * spec.hidden + 24 * attention.heads * attention.head_size
         step = self._step_rows * row * self._model.dtype.itemsize + BATCH_PICKS * spec.vocabulary * SAMPLING_BYTES
-        return max(0, _free_memory(self.device) - step - SPARE_BYTES)
+        return max(0, free_on(self.device) - step - SPARE_BYTES)
 
-    def allocate(self, blocks: int) -> None:
+    def allocate(self, blocks: int, states: int = 0) -> None:
         """Also records the graphs, which hold the cache's address."""
         self._graphs = None
         self._model.allocate(blocks)
         try:
             self._graphs = self._record_graphs(min(LONG, self.context, blocks * BLOCK))
         except Exception as error:
-            self._report(f"warning: CUDA graphs failed their check ({_first_line(error)}), so decoding will be slower")
+            self._report(f"warning: CUDA graphs failed their check ({first_line(error)}), so decoding will be slower")
 
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
         logits, _ = self._run(chunks, [])
@@ -144,11 +117,11 @@ class TritonBackend:
         return graphs
 
 
-def _first_line(error: Exception) -> str:
+def first_line(error: Exception) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
 
 
-def _free_memory(device: str) -> int:
+def free_on(device: str) -> int:
     if device == "cpu":
         return machine.free_memory()
     torch.cuda.empty_cache()

@@ -14,7 +14,8 @@ from engine.gpu.batch import StepTensors
 from engine.gpu.fused import add_and_norm, gate, rotate_and_cache
 from engine.gpu.linear import Linear, Load
 from engine.models.spec import LayerSpec, ModelSpec, Rope, Weight
-from engine.weights.stored import StoredTensor
+from engine.ranks import ALONE, Ranks
+from engine.weights.stored import Tensors
 
 
 class _Layer:
@@ -30,9 +31,11 @@ class _Layer:
 
 
 class DeviceModel:
-    def __init__(self, spec: ModelSpec, read: Callable[[Weight], Tensor], device: str, dtype: torch.dtype) -> None:
+    def __init__(
+        self, spec: ModelSpec, read: Callable[[Weight], Tensor], device: str, dtype: torch.dtype, ranks: Ranks = ALONE
+    ) -> None:
         """`spec` has passed `check_spec`. `read` gives a weight on any device and in any type, and is not kept."""
-        self.spec, self.device, self.dtype = spec, device, dtype
+        self.spec, self.device, self.dtype, self.ranks = spec, device, dtype, ranks
         self._embedding = read(spec.embedding).to(device, dtype)
 
         def load(weight: Weight) -> Tensor:
@@ -55,13 +58,14 @@ class DeviceModel:
         for layer, cache in zip(self._layers, self._caches, strict=True):
             qkv = layer.qkv(add_and_norm(residual, update, layer.attention_norm, epsilon))
             rotate_and_cache(layer.attention, qkv, cache, batch, self._rotations, layer.head_norms, epsilon)
-            update = layer.output(attend(layer.attention, qkv, cache, batch))
-            update = layer.down(gate(layer.gate_and_up(add_and_norm(residual, update, layer.mlp_norm, epsilon))))
+            update = self.ranks.sum(layer.output(attend(layer.attention, qkv, cache, batch)))
+            inner = gate(layer.gate_and_up(add_and_norm(residual, update, layer.mlp_norm, epsilon)))
+            update = self.ranks.sum(layer.down(inner))
         normed = add_and_norm(residual, update, self._final_norm, epsilon)
         return self._head(normed.index_select(0, batch.wanted), out)
 
 
-def read_stored(tensors: dict[str, StoredTensor], weight: Weight) -> Tensor:
+def read_stored(tensors: Tensors, weight: Weight) -> Tensor:
     stored = tensors[weight.name]
     tensor = torch.from_numpy(stored.floats() if stored.in_blocks else stored.read())
     return tensor.view(torch.bfloat16) if stored.dtype == "BF16" else tensor

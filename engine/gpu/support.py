@@ -2,7 +2,7 @@
 
 import importlib.util
 
-from engine.models.spec import ModelSpec, Unsupported
+from engine.models.spec import ExpertsSpec, ModelSpec, Unsupported
 
 
 class FailedCheck(Exception):
@@ -12,6 +12,12 @@ class FailedCheck(Exception):
 def check_spec(spec: ModelSpec) -> None:
     """Raise `Unsupported` unless the kernels compute exactly what `spec` describes, and can be compiled here."""
     spec.require_activations("silu")
+    if len(spec.attentions) < len(spec.layers):
+        raise Unsupported("it has recurrent layers")
+    if any(isinstance(layer.mlp, ExpertsSpec) for layer in spec.layers):
+        raise Unsupported("it is a mixture of experts")
+    if spec.norm_offset or spec.embedding_scale != 1:
+        raise Unsupported("it scales its embeddings and norms")
     # The first layer stands for all in a step's tiles and rotations, and in the start-up checks.
     spec.require_alike_layers()
     if importlib.util.find_spec("triton") is None:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from engine.models.rope import read_rope
-from engine.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec, Projection, Unsupported, Weight
+from engine.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec, Projection, Rope, Unsupported, Weight
 
 Config = dict[str, Any]
 
@@ -25,6 +25,15 @@ class TensorNames:
     # Comes before a layer's index, and `in_layer` after it, by role.
     layers: str
     in_layer: dict[str, str]
+
+    def with_roles(self, **in_layer: str) -> TensorNames:
+        return replace(self, in_layer=self.in_layer | in_layer)
+
+    def module(self, layer: int, role: str) -> str:
+        return f"{self.layers}.{layer}.{self.in_layer[role]}"
+
+    def weight(self, layer: int, role: str, *shape: int) -> Weight:
+        return Weight(f"{self.module(layer, role)}.weight", shape)
 
 
 TRANSFORMERS_NAMES = TensorNames(
@@ -44,6 +53,10 @@ TRANSFORMERS_NAMES = TensorNames(
         "gate": "mlp.gate_proj",
         "up": "mlp.up_proj",
         "down": "mlp.down_proj",
+        "router": "mlp.gate",
+        "expert_gate": "mlp.experts.{}.gate_proj",
+        "expert_up": "mlp.experts.{}.up_proj",
+        "expert_down": "mlp.experts.{}.down_proj",
     },
 )
 
@@ -55,43 +68,37 @@ def decoder_spec(
     biased: Container[str] = (),
     slides: Callable[[int], bool] | None = None,
     head_norms: bool = False,
+    rope: Rope | None = None,
     names: TensorNames = TRANSFORMERS_NAMES,
 ) -> ModelSpec:
     """The spec of a Llama-like decoder. A family that differs in more ways can `dataclasses.replace` parts of it.
 
     `config` includes the family's defaults, and `stored` holds the names of the checkpoint's tensors. `biased` lists
     the roles whose projections have a bias. `slides` says from a layer's index whether it has a sliding window, unless
-    the config's `layer_types` does; with None, no layer has one.
+    the config's `layer_types` does; with None, no layer has one. `rope` takes the place of the config's.
     """
-    heads = config["num_attention_heads"]
-    head_size = config.get("head_dim") or config["hidden_size"] // heads
+    heads, head_size = config["num_attention_heads"], head_size_of(config)
     kv_heads = config.get("num_key_value_heads") or heads
     depth, context = config["num_hidden_layers"], config["max_position_embeddings"]
     windows = _windows(config, slides)
-    # The kernels check no bounds, so what they index by is checked here.
-    if not all(
-        isinstance(count, int) and count > 0 for count in (heads, kv_heads, head_size, depth, context, *windows)
-    ):
-        raise ValueError("sizes must be positive whole numbers")
+    require_sizes(heads, kv_heads, head_size, depth, context, *windows)
     if heads % kv_heads:
         raise ValueError(f"{heads} heads cannot share {kv_heads} KV heads")
     if len(windows) != depth:
         raise ValueError("layer_types does not list every layer")
-    rope = read_rope(config, head_size)
+    turns = rope or read_rope(config, head_size)
     vocabulary, hidden, inner = config["vocab_size"], config["hidden_size"], config["intermediate_size"]
     epsilon = float(config.get("rms_norm_eps", 1e-6))
 
-    def projection(layer: str, role: str, outputs: int, inputs: int) -> Projection:
-        module = f"{layer}.{names.in_layer[role]}"
+    def projection(layer: int, role: str, outputs: int, inputs: int) -> Projection:
+        module = names.module(layer, role)
         bias = Weight(f"{module}.bias", (outputs,))
         if role not in biased and bias.name in stored:
             raise Unsupported(f"its config.json does not call for {bias.name}")
         return Projection(Weight(f"{module}.weight", (outputs, inputs)), bias if role in biased else None)
 
-    def norm(layer: str, role: str, size: int) -> Weight:
-        return Weight(f"{layer}.{names.in_layer[role]}.weight", (size,))
-
-    def layer_spec(layer: str, window: int) -> LayerSpec:
+    def layer_spec(layer: int, window: int) -> LayerSpec:
+        norm = names.weight
         query_norm, key_norm = norm(layer, "query_norm", head_size), norm(layer, "key_norm", head_size)
         return LayerSpec(
             attention_norm=norm(layer, "attention_norm", hidden),
@@ -100,12 +107,13 @@ def decoder_spec(
                 kv_heads,
                 head_size,
                 window,
-                rope,
+                turns,
                 query=projection(layer, "query", heads * head_size, hidden),
                 key=projection(layer, "key", kv_heads * head_size, hidden),
                 value=projection(layer, "value", kv_heads * head_size, hidden),
                 output=projection(layer, "output", hidden, heads * head_size),
                 head_norms=(query_norm, key_norm) if head_norms else (),
+                scale=head_size**-0.5,
             ),
             mlp_norm=norm(layer, "mlp_norm", hidden),
             mlp=MlpSpec(
@@ -124,10 +132,21 @@ def decoder_spec(
         context,
         epsilon,
         embedding,
-        layers=tuple(layer_spec(f"{names.layers}.{index}", window) for index, window in enumerate(windows)),
+        layers=tuple(layer_spec(index, window) for index, window in enumerate(windows)),
         final_norm=Weight(f"{names.final_norm}.weight", (hidden,)),
         head=Projection(embedding if config.get("tie_word_embeddings") and head.name not in stored else head),
     )
+
+
+def head_size_of(config: Config) -> int:
+    size: int = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    return size
+
+
+def require_sizes(*sizes: object) -> None:
+    """The kernels check no bounds, so what they index by is checked here."""
+    if not all(isinstance(size, int) and size > 0 for size in sizes):
+        raise ValueError("sizes must be positive whole numbers")
 
 
 def _windows(config: Config, slides: Callable[[int], bool] | None) -> list[int]:

@@ -6,18 +6,21 @@ import json
 from collections.abc import Callable, Container
 from pathlib import Path
 
-from engine.models import llama, mistral, qwen2, qwen3, unread
+from engine.models import gemma3, llama, mistral, qwen2, qwen3, qwen3_5, qwen3_moe, unread
 from engine.models.decoder import Config
 from engine.models.spec import ModelSpec, Unsupported
-from engine.weights.stored import DTYPES, StoredTensor
+from engine.weights.stored import DTYPES, Tensors
 
 # By the `model_type` of config.json. Each function takes that file and the names of the checkpoint's tensors. It raises
 # `Unsupported` for a variant that no spec describes, and may trust the config: `read_spec` words any other error.
 FAMILIES: dict[str, Callable[[Config, Container[str]], ModelSpec]] = {
+    "gemma3_text": gemma3.read_spec,
     "llama": llama.read_spec,
     "mistral": mistral.read_spec,
     "qwen2": qwen2.read_spec,
     "qwen3": qwen3.read_spec,
+    "qwen3_moe": qwen3_moe.read_spec,
+    "qwen3_5_text": qwen3_5.read_spec,
 }
 
 
@@ -26,12 +29,11 @@ def read_config(folder: Path) -> Config:
     return config
 
 
-def read_spec(folder: Path, tensors: dict[str, StoredTensor], trust_remote_code: bool) -> ModelSpec:
+def read_spec(config: Config, tensors: Tensors, trust_remote_code: bool) -> ModelSpec:
     """Every weight of the result is in `tensors`, in the right shape and a readable type. Raises `Unsupported`.
 
     No other tensor bears on the logits.
     """
-    config = read_config(folder)
     family = config.get("model_type")
     if family not in FAMILIES:
         raise Unsupported(f"its type is {family}")

@@ -10,13 +10,17 @@ import numpy as np
 from engine.models.spec import Rope, Unsupported
 
 
-def read_rope(config: dict[str, Any], head_size: int) -> Rope:
+def read_rope(config: dict[str, Any], head_size: int, partial: bool = False) -> Rope:
+    """`partial` says that the family heeds `partial_rotary_factor`."""
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if any(isinstance(value, dict) for value in rope.values()):
         raise Unsupported("its RoPE differs from layer to layer")
     kind = rope.get("rope_type") or rope.get("type") or "default"
     theta = rope.get("rope_theta") or config.get("rope_theta") or 10_000.0
-    if (rope.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1) != 1 or head_size % 2:
+    share = rope.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1
+    if partial and 2 <= head_size * share < head_size:
+        head_size, share = int(head_size * share), 1
+    if share != 1 or head_size % 2:
         raise Unsupported("it rotates only part of each head")
     # Rounded to float32 at the same steps as in transformers, since a position multiplies any difference.
     pairs = np.arange(head_size // 2, dtype=np.float32)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 
 from engine.backend import CannotServe
 from engine.models.decoder import Config
-from engine.weights.stored import DTYPES, StoredTensor, widen
+from engine.weights.stored import DTYPES, Tensors, TensorSource, widen
 
 # Computed from the config, but saved by older libraries.
 _BUFFER = re.compile(
@@ -30,7 +30,7 @@ _QUANTIZERS_OWN = re.compile(r"(\.(weight_scale\w*|scale_weight|input_scale|qwei
 _WEIGHT_SCALE = re.compile(r"(.*)\.(?!(?:input|output|activation|q|k|v|kv)_scale$)[^.]*scale[^.]*")
 
 
-def needed(names: Iterable[str], tensors: Mapping[str, StoredTensor], config: Config) -> list[str]:
+def needed(names: Iterable[str], tensors: Tensors, config: Config) -> list[str]:
     """Those of `names` that may bear on the logits for a text, in order."""
     text = _text_config(config)
     # DeepSeek's and GLM's draft heads are numbered as further layers.
@@ -52,7 +52,7 @@ def describe(names: list[str]) -> str:
     return names[0] + (f" and {len(names) - 1} more" if names[1:] else "")
 
 
-def quantized(tensors: Mapping[str, StoredTensor], config: Config) -> list[str]:
+def quantized(tensors: Tensors, config: Config) -> list[str]:
     """The tensors that mean nothing without a quantization method: scales first, and then weights of few bits."""
     scales = (name for name in tensors if _QUANTIZERS_OWN.search(name))
     narrow = (
@@ -63,7 +63,7 @@ def quantized(tensors: Mapping[str, StoredTensor], config: Config) -> list[str]:
     return needed(scales, tensors, config) + needed(narrow, tensors, config)
 
 
-def refuse_unscaled(tensors: Mapping[str, StoredTensor], config: Config, knows: Callable[[str], bool]) -> None:
+def refuse_unscaled(tensors: Tensors, config: Config, knows: Callable[[str], bool]) -> None:
     """Raises `CannotServe` for quantized weights that lack their scales, or a method that the back end `knows`."""
     way_out = "use a 16-bit checkpoint"
     scaled = {found[1] for name in tensors if (found := _WEIGHT_SCALE.fullmatch(name))}
@@ -86,5 +86,5 @@ def _text_config(config: Config) -> Config:
     return text if isinstance(text := config.get("text_config"), dict) else config
 
 
-def _is_small_float(stored: StoredTensor) -> bool:
+def _is_small_float(stored: TensorSource) -> bool:
     return stored.dtype.startswith(("F8", "F6", "F4"))

@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-import json
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import transformers
-from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 from engine import machine
 from engine.backend import (
@@ -25,7 +20,7 @@ from engine.backend import (
     blocks_for,
 )
 from engine.transformers.attention import Cache, Paged, paged_attention
-from engine.weights.safetensors import INDEX
+from engine.transformers.loading import one_line
 
 ATTENTION = "stopline_paged"
 PROBE_TOKENS = 24
@@ -34,31 +29,25 @@ PROBE_TOKENS = 24
 class TorchBackend:
     name = "torch"
     compiles_on_first_step = False
+    state_bytes = 0
 
-    def __init__(self, folder: Path, parameters: int, device: str, threads: int, trust_remote_code: bool) -> None:
-        if device == "cuda" and not torch.cuda.is_available():
-            raise CannotServe("--device is cuda but torch finds no CUDA device: use --device cpu")
-        self.device = device
+    def __init__(self, model: Any, device: str) -> None:
+        """`model` comes from `load_model`."""
+        self._model, self.device = model, device
         self.capabilities = CPU_CAPABILITIES if device == "cpu" else GPU_CAPABILITIES
         self.sizing = CPU_SIZING if device == "cpu" else GPU_SIZING
-        torch.set_num_threads(threads)
-        size = parameters * (4 if device == "cpu" else 2)
-        machine.require_memory("the weights need", size, self.free_memory(), "use a smaller model")
-        # `left_over` names the checkpoint's tensors that the model has no place for.
-        self._model, self.left_over = _load(folder, device, trust_remote_code)
         config = self._model.config.get_text_config()
         self.context = _context(config)
         self._windows = _windows(config)
         try:
             self._check_against_own_attention()
         except Exception as error:
-            raise CannotServe(f"{type(self._model).__name__} cannot be served: {_one_line(error)}") from error
+            raise CannotServe(f"{type(self._model).__name__} cannot be served: {one_line(error)}") from error
 
     def free_memory(self) -> int:
-        # A GPU keeps a tenth back for activations.
-        return machine.free_memory() if self.device == "cpu" else int(torch.cuda.mem_get_info()[0] * 0.9)
+        return free_on(self.device)
 
-    def allocate(self, blocks: int) -> None:
+    def allocate(self, blocks: int, states: int = 0) -> None:
         self._cache = Cache(blocks, self._windows)
 
     @torch.inference_mode()
@@ -107,60 +96,9 @@ class TorchBackend:
         self.cache_bytes_per_token = self._cache.bytes_per_token()
 
 
-def knows_quantization(method: str) -> bool:
-    """transformers passes over any other method, and takes the weights without their scales."""
-    return method in AUTO_QUANTIZATION_CONFIG_MAPPING
-
-
-def _load(folder: Path, device: str, trust_remote_code: bool) -> tuple[Any, set[str]]:
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    try:
-        with _in_plain_utf8(folder) as readable:
-            model, found = transformers.AutoModelForCausalLM.from_pretrained(
-                readable,
-                dtype=torch.float32 if device == "cpu" else "auto",
-                use_safetensors=True,
-                trust_remote_code=trust_remote_code,
-                attn_implementation="eager",
-                ignore_mismatched_sizes=True,
-                output_loading_info=True,
-            )
-        model = model.to(device).eval()
-    except Exception as error:
-        if "trust_remote_code" in str(error):
-            raise CannotServe("the model brings its own code: pass --trust-remote-code if you trust it") from error
-        raise CannotServe(f"transformers cannot load the model: {_one_line(error)}") from error
-    if missing := sorted(found["missing_keys"]):
-        raise CannotServe(f"the checkpoint lacks {len(missing)} of the model's tensors, among them {missing[0]}")
-    # Left to transformers, this error would only point to a report that is not shown.
-    if mismatched := sorted(found["mismatched_keys"]):
-        name, stored, wanted = mismatched[0]
-        raise CannotServe(f"{name} has the shape {tuple(stored)} but config.json calls for {tuple(wanted)}")
-    if not model.is_backend_compatible():
-        raise CannotServe(f"{type(model).__name__} cannot be served: it does not take a custom attention function")
-    for module in model.modules():
-        # Llama 4 scales a query by its row in the step, not by its position. Within the context served, the scale is 1.
-        if hasattr(module, "attn_temperature_tuning"):
-            module.attn_temperature_tuning = False
-    return model, set(found["unexpected_keys"])
-
-
-@contextmanager
-def _in_plain_utf8(folder: Path) -> Iterator[Path]:
-    """transformers cannot read JSON with a byte order mark or in UTF-16, so such a folder gets a stand-in of links."""
-    configs = [folder / name for name in ("config.json", "generation_config.json", INDEX)]
-    odd = [path for path in configs if path.is_file() and json.detect_encoding(path.read_bytes()) != "utf-8"]
-    if not odd:
-        yield folder
-        return
-    with tempfile.TemporaryDirectory() as stand_in:
-        for path in folder.iterdir():
-            if path in odd:
-                Path(stand_in, path.name).write_text(json.dumps(json.loads(path.read_bytes())))
-            else:
-                Path(stand_in, path.name).symlink_to(path.absolute())
-        yield Path(stand_in)
+def free_on(device: str) -> int:
+    # A GPU keeps a tenth back for activations.
+    return machine.free_memory() if device == "cpu" else int(torch.cuda.mem_get_info(device)[0] * 0.9)
 
 
 def _context(config: Any) -> int:
@@ -190,8 +128,3 @@ def _windows(config: Any) -> list[int | None]:
     if unknown := set(kinds) - {"full_attention", "sliding_attention", "chunked_attention"}:
         raise CannotServe(f"the model has {min(unknown)} layers, whose state a paged KV cache cannot hold")
     return [window if kind == "sliding_attention" else None for kind in kinds]
-
-
-def _one_line(error: Exception) -> str:
-    first, *rest = str(error).strip().splitlines() or [type(error).__name__]
-    return (f"{first} {rest[0].strip()}" if rest and first.endswith(":") else first)[:300]

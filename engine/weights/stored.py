@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,20 +17,20 @@ from numpy.typing import NDArray
 from engine.backend import Floats
 
 DTYPES: dict[str, type[np.generic]] = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32}
+# What else `read` can give, which means something only with a quantization method.
+RAW_DTYPES: dict[str, type[np.generic]] = {"F8_E4M3": np.uint8, "U8": np.uint8, "I8": np.int8, "I32": np.int32}
 BLOCK_TYPES = frozenset(kind.name for kind, (weights, _) in gguf.GGML_QUANT_SIZES.items() if weights > 1)
 
 
-@dataclass(frozen=True, slots=True)
-class StoredTensor:
-    file: Path
+class TensorSource(ABC):
+    """A tensor that is read some rows at a time: from a file, or worked out from others, such as a merge or a slice."""
+
+    __slots__ = ()
+
     # As safetensors or GGUF names it, such as "BF16" or "Q4_K".
     dtype: str
     # In weights, whatever the type.
     shape: tuple[int, ...]
-    offset: int
-    size: int
-    # If not 0, each head of so many rows is stored with its two halves interleaved. Reading undoes that.
-    interleaved_head: int = 0
 
     @property
     def count(self) -> int:
@@ -39,8 +41,40 @@ class StoredTensor:
         """Whether this is one of GGUF's quantized types, in which a block of weights shares its scales."""
         return self.dtype in BLOCK_TYPES
 
+    @property
+    def nbytes(self) -> int:
+        """Of all that `read` gives."""
+        if not self.in_blocks:
+            return self.count * np.dtype((DTYPES | RAW_DTYPES)[self.dtype]).itemsize
+        weights, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[self.dtype]]
+        return self.count // weights * size
+
+    @abstractmethod
     def read(self, first: int = 0, end: int | None = None) -> NDArray[Any]:
         """The rows from `first` up to `end`, or all of them. A row of a quantized type is the bytes of its blocks."""
+
+    def floats(self, first: int = 0, end: int | None = None) -> Floats:
+        """The same rows as float32."""
+        data = self.read(first, end)
+        if not self.in_blocks:
+            return widen(data)
+        return gguf.dequantize(data, gguf.GGMLQuantizationType[self.dtype]).reshape(len(data), *self.shape[1:])
+
+
+Tensors = Mapping[str, TensorSource]
+
+
+@dataclass(frozen=True, slots=True)
+class StoredTensor(TensorSource):
+    file: Path
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+    size: int
+    # If not 0, each head of so many rows is stored with its two halves interleaved. Reading undoes that.
+    interleaved_head: int = 0
+
+    def read(self, first: int = 0, end: int | None = None) -> NDArray[Any]:
         rows, head = self.shape[0] if self.shape else 1, self.interleaved_head or 1
         end = rows if end is None else min(end, rows)
         low, high, row_bytes = first // head * head, -(-end // head) * head, self.size // max(rows, 1)
@@ -50,14 +84,9 @@ class StoredTensor:
         data = data.reshape(high - low, row_bytes)[first - low : end - low]
         if self.in_blocks:
             return data
-        return data.view(DTYPES[self.dtype]).reshape((end - first, *self.shape[1:]) if self.shape else ())
-
-    def floats(self, first: int = 0, end: int | None = None) -> Floats:
-        """The same rows as float32."""
-        data = self.read(first, end)
-        if not self.in_blocks:
-            return widen(data)
-        return gguf.dequantize(data, gguf.GGMLQuantizationType[self.dtype]).reshape(len(data), *self.shape[1:])
+        return data.view((DTYPES | RAW_DTYPES)[self.dtype]).reshape(
+            (end - first, *self.shape[1:]) if self.shape else ()
+        )
 
 
 def widen(values: NDArray[Any]) -> Floats:

@@ -63,9 +63,9 @@ class BatcherProcess:
 
 
 @asynccontextmanager
-async def open_batcher(path: Path, settings: Settings) -> AsyncIterator[BatcherProcess]:
+async def open_batcher(path: Path, settings: Settings, adapter: Path | None = None) -> AsyncIterator[BatcherProcess]:
     """However the block ends, the process is gone after it."""
-    options = engine_options(path, settings)
+    options = engine_options(path, settings, adapter)
     ours, theirs = socket.socketpair()
     # -P: a folder named `engine` or `actors` where the operator stands is not ours.
     command = [sys.executable, "-P", "-m", "actors.batcher_main", str(theirs.fileno()), json.dumps(options)]
@@ -88,9 +88,9 @@ async def open_batcher(path: Path, settings: Settings) -> AsyncIterator[BatcherP
                 await process.wait()
 
 
-def engine_options(path: Path, settings: Settings) -> dict[str, object]:
+def engine_options(path: Path, settings: Settings, adapter: Path | None = None) -> dict[str, object]:
     # A limit on the wait for a first token says that it matters more than the gaps after it.
-    derived = {"path": str(path), "short_steps": settings.max_wait is None}
+    derived = {"path": str(path), "short_steps": settings.max_wait is None, "adapter": adapter and str(adapter)}
     return derived | {name: getattr(settings, name) for name in _ENGINE_SETTINGS}
 
 

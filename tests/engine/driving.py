@@ -6,7 +6,7 @@ import numpy as np
 import torch
 import transformers
 
-from engine.backend import Chunk, blocks_for
+from engine.backend import NO_STATE, Chunk, blocks_for
 from engine.interface import Constraint, Sampling, Scoring
 from engine.loading import Options, load_backend, load_engine
 
@@ -20,7 +20,7 @@ torch.set_num_threads(1)
 
 def backend_for(folder, name, threads=1, blocks=64):
     backend = load_backend(Options(str(folder), backend=name, device="cpu", threads=threads), lambda news: None)
-    backend.allocate(blocks)
+    backend.allocate(blocks, states=4)
     return backend
 
 
@@ -47,7 +47,8 @@ def in_chunks(backend, tokens, sizes, company=True):
     blocks, rows, start = list(range(2 * blocks_for(len(tokens)) + 1, 2, -2)), [], 0
     for size in (*sizes, len(tokens) - sum(sizes)):
         others = [Chunk(random_tokens(size % 30 + 1, size), 0, [0, 2], 0)] if company else []
-        rows.append(backend.forward([*others, Chunk(tokens[start : start + size], start, blocks, size)]).copy())
+        own = Chunk(tokens[start : start + size], start, blocks, size, 1 if start else NO_STATE, [(size, 1)])
+        rows.append(backend.forward([*others, own]).copy())
         start += size
     return np.concatenate(rows)
 

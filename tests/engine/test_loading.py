@@ -2,7 +2,7 @@
 
 import pytest
 
-from engine import loading
+from engine import sizing
 from engine.backend import BLOCK
 from engine.interface import Capabilities
 from engine.loading import Options, start_engine
@@ -18,7 +18,7 @@ def test_only_the_kernels_are_batch_invariant(tiny_llama, name, batch_invariant)
 @pytest.mark.parametrize(("free", "tokens"), [(100_000, 16_384), (4096, 2048), (600, 512)])
 def test_a_cpus_cache_takes_half_the_free_memory_between_a_context_and_its_limit(tiny_llama, name, free, tokens):
     backend = backend_for(tiny_llama, name)
-    backend.free_memory = lambda: loading.HEADROOM + free * backend.cache_bytes_per_token
+    backend.free_memory = lambda: sizing.HEADROOM + free * backend.cache_bytes_per_token
     assert start_engine(backend, Options(str(tiny_llama)), print).scheduler.total_blocks * BLOCK == tokens
 
 

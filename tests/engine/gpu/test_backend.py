@@ -11,17 +11,16 @@ pytest.importorskip("triton")
 import torch
 import transformers
 
-from engine import loading
+from engine import loading, sizing
 from engine.backend import BLOCK, CannotServe, Chunk
 from engine.core import Engine
-from engine.gpu import attention, backend, graphs, sampling
+from engine.gpu import attention, backend, graphs, opening, sampling
 from engine.gpu.model import DeviceModel, read_stored
 from engine.gpu.staging import Staging
 from engine.interface import Capabilities, Constraint, Sampled, Sampling, Score, Scoring
 from engine.loading import Options, load_backend, start_engine
-from engine.models.families import read_spec
+from engine.models.families import read_config, read_spec
 from engine.scheduler import Scheduler
-from engine.transformers import backend as torch_backend
 from engine.weights.safetensors import list_tensors
 from tests import random_models
 from tests.engine.gpu.device import DEVICE, LOGIT_TOLERANCE
@@ -45,7 +44,9 @@ def folder(tmp_path_factory):
 
 def load(folder, report, max_running=1):
     tensors = list_tensors(folder)
-    model = DeviceModel(read_spec(folder, tensors, False), partial(read_stored, tensors), DEVICE, torch.float32)
+    model = DeviceModel(
+        read_spec(read_config(folder), tensors, False), partial(read_stored, tensors), DEVICE, torch.float32
+    )
     return backend.TritonBackend(model, 32, max_running, report)
 
 
@@ -103,7 +104,7 @@ def test_logits_are_those_of_transformers(family, config, tmp_path, replays):
 
 def test_bfloat16_passes_its_checks_and_stays_close(folder, replays):
     tensors, news = list_tensors(folder), []
-    served = backend.open_backend(read_spec(folder, tensors, False), tensors, DEVICE, 32, 1, news.append)
+    served = opening.open_backend(read_spec(read_config(folder), tensors, False), tensors, DEVICE, 32, 1, news.append)
     served.allocate(4)
     assert not [line for line in news if "warning" in line]
     want = Reference(folder).logits(TOKENS)[10:40]
@@ -217,20 +218,13 @@ def test_bad_device_sampling_is_left_to_the_host_with_a_warning(folder, replays,
     assert first_token(served) == Reference(folder).logits(TOKENS[:2])[-1].argmax()
 
 
-class Named(str):
-    """Stands for a back end that has read every tensor."""
-
-    __slots__ = ()
-    left_over = ()
-
-
 @pytest.fixture
 def seeming_gpu(monkeypatch):
     """Loading finds a GPU. Without a real one the model stays on the CPU, and the torch back end is only named."""
-    opened = backend.open_backend
+    opened = opening.open_backend
     monkeypatch.setattr(loading, "_has_cuda", lambda: True)
-    monkeypatch.setattr(backend, "open_backend", lambda model, tensors, _, *rest: opened(model, tensors, DEVICE, *rest))
-    monkeypatch.setattr(torch_backend, "TorchBackend", lambda folder, size, device, *_: Named(f"torch on {device}"))
+    monkeypatch.setattr(opening, "open_backend", lambda model, tensors, _, *rest: opened(model, tensors, DEVICE, *rest))
+    monkeypatch.setattr(loading, "_load_torch", lambda options, checkpoint, device, *_: f"torch on {device}")
 
 
 @pytest.mark.parametrize("attend", [lambda spec, qkv, *_: qkv[:, :64], lambda *_: 1 / 0], ids=["wrong", "raises"])
@@ -242,13 +236,13 @@ def test_a_bad_kernel_leaves_the_model_to_torch_with_a_warning(attend, folder, s
 
 
 def test_a_gpu_takes_the_triton_back_end_and_gives_the_cache_its_free_memory(folder, seeming_gpu, replays, monkeypatch):
-    monkeypatch.setattr(backend, "check_kernels", lambda *_: None)
+    monkeypatch.setattr(opening, "check_kernels", lambda *_: None)
     options = Options(str(folder), device="cuda", max_running=1)
     served = load_backend(options, print)
     assert served.name == "triton"
     assert served.capabilities == Capabilities(cheap_rows=16, batch_invariant=False, accelerated=True)
     assert load_backend(Options(str(folder), backend="torch"), print) == "torch on cuda"
-    served.free_memory = lambda: loading.HEADROOM + 50_005 * served.cache_bytes_per_token
+    served.free_memory = lambda: sizing.HEADROOM + 50_005 * served.cache_bytes_per_token
     for max_running, tokens in [(3, 3 * 64), (1000, 50_000)]:
         engine = start_engine(served, Options(str(folder), max_running=max_running), print)
         assert engine.scheduler.total_blocks * BLOCK == tokens
@@ -269,7 +263,7 @@ def test_the_triton_back_end_is_refused_without_a_gpu(device, folder, monkeypatc
 
 
 def test_a_quantized_file_is_widened_with_a_warning(folder, tmp_path, seeming_gpu, replays, monkeypatch):
-    monkeypatch.setattr(backend, "check_kernels", lambda *_: None)
+    monkeypatch.setattr(opening, "check_kernels", lambda *_: None)
     news = []
     served = load_backend(Options(str(convert(folder, tmp_path / "model.gguf", "Q8_0")), max_running=1), news.append)
     assert any(line.startswith("warning: on a GPU quantized weights are widened") and "GB" in line for line in news)
@@ -279,6 +273,6 @@ def test_a_quantized_file_is_widened_with_a_warning(folder, tmp_path, seeming_gp
 
 
 def test_a_gguf_file_is_never_left_to_torch(folder, tmp_path, seeming_gpu, monkeypatch):
-    monkeypatch.setattr(backend, "check_kernels", lambda *_: 1 / 0)
+    monkeypatch.setattr(opening, "check_kernels", lambda *_: 1 / 0)
     with pytest.raises(CannotServe, match=r"failed their check.*--device cpu"):
         load_backend(Options(str(convert(folder, tmp_path / "model.gguf"))), print)

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from engine.backend import CannotServe
-from engine.models.families import read_spec
+from engine.models.families import read_config, read_spec
 from engine.models.spec import Unsupported
 from engine.weights.safetensors import list_tensors
 from tests.engine.driving import BACKENDS, backend_for, in_chunks, random_tokens
@@ -46,7 +46,7 @@ def edit_tensors(folder, changes):
 def assert_refused(folder, name):
     # Both kinds of kernels take their model from `read_spec`.
     with pytest.raises(Unsupported, match=re.escape(name)):
-        read_spec(folder, list_tensors(folder), False)
+        read_spec(read_config(folder), list_tensors(folder), False)
     for backend in (*BACKENDS, "auto"):
         with pytest.raises(CannotServe, match=rf"\A.*{re.escape(name)}.*\Z"):
             backend_for(folder, backend)
@@ -73,7 +73,7 @@ def test_a_scale_for_activations_is_not_taken_for_the_weights_own(folder, scale)
 
 
 def test_scales_that_a_known_method_leaves_unread_are_not_blamed_on_the_config(folder, monkeypatch):
-    monkeypatch.setattr("engine.transformers.backend.knows_quantization", lambda method: True)
+    monkeypatch.setattr("engine.transformers.loading.knows_quantization", lambda method: True)
     edit_tensors(folder, lambda _: {f"{DOWN}.weight_scale": torch.tensor(0.01)})
     edit_config(folder, quantization_config={"quant_method": "other"})
     with pytest.raises(CannotServe, match="weight_scale, which would go unread: use a 16-bit checkpoint"):
