@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -27,6 +28,10 @@ SAMPLING_BYTES = 80
 SPARE_BYTES = 1 << 30
 
 
+class _NoGraphs(Exception):
+    pass
+
+
 class TritonBackend:
     name = "triton"
     capabilities = GPU_CAPABILITIES
@@ -37,6 +42,9 @@ class TritonBackend:
 
     def __init__(self, model: DeviceModel, step_tokens: int, max_running: int, report: Report) -> None:
         spec, attention = model.spec, model.spec.layers[0].attention
+        if (index := torch.device(model.device).index) is not None:
+            # Triton's launches, streams and graphs all go to the current device.
+            torch.cuda.set_device(index)
         self.device, self.vocabulary_size, self.context = model.device, spec.vocabulary, spec.context
         cached_numbers = len(spec.layers) * 2 * attention.kv_heads * attention.head_size
         self.cache_bytes_per_token = cached_numbers * model.dtype.itemsize
@@ -68,8 +76,12 @@ class TritonBackend:
         self._model.allocate(blocks)
         try:
             self._graphs = self._record_graphs(min(LONG, self.context, blocks * BLOCK))
-        except Exception as error:
-            self._report(f"warning: CUDA graphs failed their check ({first_line(error)}), so decoding will be slower")
+        except _NoGraphs as error:
+            self._report(f"warning: CUDA graphs failed their check ({error}), so decoding will be slower")
+
+    def follow(self, chunks: Sequence[Chunk]) -> None:
+        """Another rank's part in the leader's `forward` or `choose`: run the model, and fetch nothing."""
+        self._run(chunks, [])
 
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
         logits, _ = self._run(chunks, [])
@@ -103,18 +115,33 @@ class TritonBackend:
 
     def _record_graphs(self, length: int) -> Graphs:
         """Record each size on one batch, then compare its replay with an eager run on another."""
-        graphs = Graphs(self._model, self._decode_rows)
+        with self._on_every_rank():
+            graphs = Graphs(self._model, self._decode_rows)
         tokens, blocks = [(7 * index + 3) % self.vocabulary_size for index in range(length)], range(blocks_for(length))
         self._model.run(self._stage([Chunk(tokens, 0, blocks, 0)], 0, [])[0])
         # Largest first, so that the others fit in its memory.
         for size in reversed(graphs.sizes):
-            graphs.record(self._stage([Chunk(tokens[:1], 0, blocks[:1], 1)], size, [])[0])
+            with self._on_every_rank():
+                graphs.record(self._stage([Chunk(tokens[:1], 0, blocks[:1], 1)], size, [])[0])
             positions = [(length - 1 - row) % length for row in range(size)]
             batch, _ = self._stage([Chunk([tokens[p]], p, blocks, 1) for p in positions], size, [])
-            got, want = graphs.replay(size), self._model.run(batch)
-            # Logits that are not finite in both are a matter for each request, not for start-up.
-            require_close(f"a replay of {size} rows", got.nan_to_num(0, 0, 0), want.nan_to_num(0, 0, 0))
+            want = self._model.run(batch)
+            with self._on_every_rank():
+                got = graphs.replay(size)
+                # Logits that are not finite in both are a matter for each request, not for start-up.
+                require_close(f"a replay of {size} rows", got.nan_to_num(0, 0, 0), want.nan_to_num(0, 0, 0))
         return graphs
+
+    @contextmanager
+    def _on_every_rank(self) -> Iterator[None]:
+        """A failure on one rank is raised on all, so none goes on to a collective that the others skip."""
+        cause = None
+        try:
+            yield
+        except Exception as error:
+            cause = first_line(error)
+        if not self._model.ranks.all_agree(cause is None):
+            raise _NoGraphs(cause or "on another rank")
 
 
 def first_line(error: Exception) -> str:
@@ -125,4 +152,4 @@ def free_on(device: str) -> int:
     if device == "cpu":
         return machine.free_memory()
     torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info()[0]
+    return torch.cuda.mem_get_info(device)[0]

@@ -33,7 +33,8 @@ class Recorder:
         with torch.cuda.stream(self._stream):
             # Compiling a kernel and making cuBLAS's workspace for this stream cannot be recorded, so they come first.
             run()
-            with torch.cuda.graph(graph, pool=self._pool, stream=self._stream):
+            # In the default mode, a call by any other thread, such as NCCL's watchdog, would spoil the recording.
+            with torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"):
                 run()
         torch.cuda.synchronize()
         return graph.replay

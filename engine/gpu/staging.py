@@ -23,7 +23,7 @@ class Staging:
     """Packs arrays end to end into one buffer, so an array's address depends only on the sizes of those before it."""
 
     def __init__(self, capacity: int, device: str) -> None:
-        self._host = torch.empty(capacity, dtype=torch.uint8, pin_memory=device == "cuda")
+        self._host = torch.empty(capacity, dtype=torch.uint8, pin_memory=device != "cpu")
         self._device = torch.empty(capacity, dtype=torch.uint8, device=device)
 
     def holds(self, tensor: Tensor) -> bool:
