@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.backend import BLOCK
+from engine.backend import BLOCK, Floats
 from engine.cpu import vectors as v
 from engine.cpu.compiler import inline_kernel, kernel
 from engine.cpu.crew import Turn, begin_commit, claim, end_commit, next_phase
+from engine.cpu.functions import copy_padded, soften, times_sigmoid
 from engine.cpu.host import STRIP
-from engine.cpu.layout import Sizes, StepArrays, Work
+from engine.cpu.layout import Layer, Sizes, StepArrays
 from engine.cpu.tiles import add_cache_product, element_bytes, store_in_cache
 from engine.cpu.vectors import LANES, Pointer, at
 
@@ -55,7 +56,7 @@ def _group(item: int, sizes: Sizes, layer: int, window: int, batch: StepArrays, 
     first_block, last_block = max(0, position + 1 - window) // BLOCK, (position + rows - 1) // BLOCK
     head_stride = 2 * BLOCK * sizes.padded_head
     keys = at(cache, (layer * sizes.kv_heads + kv_head) * head_stride)
-    block_stride = sizes.layers * sizes.kv_heads * head_stride
+    block_stride = sizes.cached_layers * sizes.kv_heads * head_stride
     return Group(first_row, rows, kv_head, position, table, first_block, last_block, keys, block_stride)
 
 
@@ -76,9 +77,14 @@ def _ahead(group: Group, following: Group, block: int, wide: int) -> Pointer:
     return _keys(following, following.first_block + count - 2 * blocks)
 
 
+@inline_kernel
+def _rotation(sizes: Sizes, layer: Layer, batch: StepArrays, row: int) -> Pointer:
+    return at(batch.rotations, (layer.rope * len(batch.rows) + row) * 2 * sizes.pairs)
+
+
 @kernel
 def _rotate(head: Pointer, sizes: Sizes, norm: Pointer, rotation: Pointer) -> None:
-    size, half = sizes.head_size, sizes.head_size // 2
+    size, half = sizes.head_size, sizes.pairs
     if sizes.head_norms:
         squares = np.float32(0)
         for i in range(size):
@@ -99,21 +105,23 @@ def _rotate(head: Pointer, sizes: Sizes, norm: Pointer, rotation: Pointer) -> No
 
 
 @kernel
-def remember(turn: Turn, sizes: Sizes, layer: int, norms: Pointer, batch: StepArrays, work: Work, cache: Cache) -> Turn:
+def remember(
+    turn: Turn, sizes: Sizes, layer: Layer, norms: Pointer, batch: StepArrays, qkv: Floats, cache: Cache
+) -> Turn:
     """Rotate each row's keys, and put them in the cache with its values."""
     size, wide, items = sizes.head_size, sizes.padded_head, len(batch.groups) * sizes.kv_heads
     item = claim(turn, items)
     while item >= 0:
         if begin_commit(turn, item):
-            group = _group(item, sizes, layer, 1, batch, cache)
+            group = _group(item, sizes, layer.number, 1, batch, cache)
             # A token's keys are a column, and so touch every line of the block's keys.
-            following = _group(min(item + 1, items - 1), sizes, layer, 1, batch, cache)
+            following = _group(min(item + 1, items - 1), sizes, layer.number, 1, batch, cache)
             for i in range(0, BLOCK * wide, 64 // element_bytes(group.keys)):
                 v.prefetch(at(_keys(following, following.last_block), i))
             for row in range(group.first_row, group.first_row + group.rows):
-                heads = at(work.qkv, row * work.qkv.shape[1] + group.kv_head * size)
+                heads = at(qkv, row * qkv.shape[1] + group.kv_head * size)
                 key, value = at(heads, sizes.keys_start), at(heads, sizes.values_start)
-                _rotate(key, sizes, at(norms, size), at(batch.rotations, row * size))
+                _rotate(key, sizes, at(norms, size), _rotation(sizes, layer, batch, row))
                 block, slot = divmod(batch.positions[row], BLOCK)
                 keys = _keys(group, block)
                 for i in range(0, size, LANES):
@@ -124,35 +132,18 @@ def remember(turn: Turn, sizes: Sizes, layer: int, norms: Pointer, batch: StepAr
     return next_phase(turn)
 
 
-@kernel
-def _soften(scores: Pointer, span: int, first: int, last: int) -> np.float32:
-    """Make scores first..last softmax weights, yet to be divided by the sum that is returned, and the rest 0."""
-    for i in range(first):
-        scores[i] = -np.inf
-    for i in range(last + 1, span):
-        scores[i] = -np.inf
-    peaks = v.splat(-np.inf)
-    for i in range(0, span, LANES):
-        peaks = v.maximum(peaks, v.load(at(scores, i)))
-    peak, sums = v.splat(v.largest(peaks)), v.splat(0)
-    for i in range(0, span, LANES):
-        weights = v.exp(v.subtract(v.load(at(scores, i)), peak))
-        v.store(at(scores, i), weights)
-        sums = v.add(sums, weights)
-    return np.float32(v.total(sums))
-
-
 @inline_kernel
 def _attend_item(
     turn: Turn,
     item: int,
     sizes: Sizes,
-    window: int,
+    layer: Layer,
     norm: Pointer,
     group: Group,
     following: Group,
     batch: StepArrays,
-    work: Work,
+    qkv: Floats,
+    out: Floats,
     own: Pointer,
 ) -> None:
     size, wide, sharing = sizes.head_size, sizes.padded_head, sizes.heads // sizes.kv_heads
@@ -164,13 +155,13 @@ def _attend_item(
     queries, mixed, scores = own, at(own, count * wide), at(own, count * (wide + room))
     sums = at(scores, count * stride)
 
-    scale = v.splat(1 / math.sqrt(size))
+    scale, head_stride = v.splat(sizes.score_scale), 2 * size if sizes.gated else size
     for query in range(count):
         row, head = group.first_row + query // sharing, group.kv_head * sharing + query % sharing
-        source, target = at(work.qkv, row * work.qkv.shape[1] + head * size), at(queries, query * wide)
+        source, target = at(qkv, row * qkv.shape[1] + head * head_stride), at(queries, query * wide)
         for i in range(0, size, LANES):
             v.store(at(target, i), v.load(at(source, i)))
-        _rotate(target, sizes, norm, at(batch.rotations, row * size))
+        _rotate(target, sizes, norm, _rotation(sizes, layer, batch, row))
         for i in range(0, size, LANES):
             v.store(at(target, i), v.multiply(v.load(at(target, i)), scale))
     for i in range(0, count * (room + stride), LANES):
@@ -183,7 +174,7 @@ def _attend_item(
 
     for query in range(count):
         last = group.position + query // sharing
-        sums[query] = _soften(at(scores, query * stride), span, max(0, last + 1 - window) - origin, last - origin)
+        sums[query] = soften(at(scores, query * stride), span, max(0, last + 1 - layer.window) - origin, last - origin)
 
     for block in range(first_block, last_block + 1):
         values, weights = at(_keys(group, block), BLOCK * wide), at(scores, block * BLOCK - origin)
@@ -202,9 +193,12 @@ def _attend_item(
         return
     for query in range(count):
         row, head = group.first_row + query // sharing, group.kv_head * sharing + query % sharing
-        target, share = at(work.attended, row * work.attended.shape[1] + head * size), np.float32(1) / sums[query]
-        for i in range(size):
-            target[i] = mixed[query * room + i] * share
+        result, share = at(mixed, query * room), v.splat(np.float32(1) / sums[query])
+        gates = at(qkv, row * qkv.shape[1] + head * head_stride + size)
+        for i in range(0, size, LANES):
+            mean = v.multiply(v.load(at(result, i)), share)
+            v.store(at(result, i), times_sigmoid(mean, v.load(at(gates, i))) if sizes.gated else mean)
+        copy_padded(at(out, row * out.shape[1] + head * size), size, result, size)
     end_commit(turn, item)
 
 
@@ -212,19 +206,19 @@ def _attend_item(
 def attend(
     turn: Turn,
     sizes: Sizes,
-    layer: int,
-    window: int,
+    layer: Layer,
     norm: Pointer,
     batch: StepArrays,
-    work: Work,
+    qkv: Floats,
     cache: Cache,
+    out: Floats,
     own: Pointer,
 ) -> Turn:
     items = len(batch.groups) * sizes.kv_heads
     item = claim(turn, items)
     while item >= 0:
-        group = _group(item, sizes, layer, window, batch, cache)
-        following = _group(min(item + 1, items - 1), sizes, layer, window, batch, cache)
-        _attend_item(turn, item, sizes, window, norm, group, following, batch, work, own)
+        group = _group(item, sizes, layer.number, layer.window, batch, cache)
+        following = _group(min(item + 1, items - 1), sizes, layer.number, layer.window, batch, cache)
+        _attend_item(turn, item, sizes, layer, norm, group, following, batch, qkv, out, own)
         item = claim(turn, items)
     return next_phase(turn)

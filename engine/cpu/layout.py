@@ -1,6 +1,6 @@
 """The arrays that the kernels work on. Every width is padded with zeros to whole panels.
 
-The KV cache is float32 or float16, `[block][layer][KV head]`, and each of those holds:
+The KV cache is float32 or float16, `[block][attention layer][KV head]`, and each of those holds:
 
     keys    [head size][16 tokens]      16 columns of a strip, which are tokens, so scores are a tile
     values  [16 tokens][head size]      16 deep, so the weighted sum is a tile for each strip of columns
@@ -21,63 +21,141 @@ Integers = NDArray[np.int64]
 
 # The most queries (rows times heads of a group) that share one pass over a sequence's keys.
 QUERIES = 24
-# Where each of a layer's `Linear`s is among them, and how many there are.
-QUERY, KEY, VALUE, OUTPUT, GATE, UP, DOWN, LINEARS_PER_LAYER = range(8)
+# Where a `Linear` is among those of attention, of a delta layer and of an MLP, in the order of their `projections`.
+OUTPUT, DELTA_OUTPUT = 3, 4
+GATE, UP, DOWN, MLP_LINEARS = range(4)
 
 
 class Sizes(NamedTuple):
-    layers: int
     hidden: int
+    # Those with attention, which all have one shape.
+    cached_layers: int
     heads: int
     kv_heads: int
     head_size: int
     padded_head: int
+    # How many pairs of a head RoPE turns.
+    pairs: int
+    score_scale: float
     # Where a row of `Work.qkv` has its keys and its values.
     keys_start: int
     values_start: int
     head_norms: bool
+    gated: bool
+    output_norms: bool
+    # Or else SiLU.
+    gelu: bool
+    experts: int
+    chosen: int
+    normalizes_chosen: bool
+    # Which `Linear` gives the logits.
+    head: int
     # Whether any weights are quantized, so that activations must be rounded.
     rounds: bool
+    embedding_scale: float
     epsilon: float
+
+
+class Layer(NamedTuple):
+    # Its first `Linear`.
+    first: int
+    # Whether it is a delta layer, and its number among those or among the others.
+    recurrent: int
+    number: int
+    window: int
+    # Which of `StepArrays.rotations` it takes.
+    rope: int
+    has_experts: int
+
+
+LAYER = np.dtype([(name, np.int64) for name in Layer._fields])
+
+
+class DeltaSizes(NamedTuple):
+    """See `delta.py`. The defaults are for a model with no delta layers."""
+
+    layers: int = 0
+    key_heads: int = 0
+    # How many value heads read one key head.
+    sharing: int = 0
+    tiled: bool = False
+    key_size: int = 0
+    value_size: int = 0
+    padded_key: int = 0
+    padded_value: int = 0
+    channels: int = 0
+    taps: int = 0
+    # How many floats of a slot one key head of one layer takes.
+    head_state: int = 0
+    # Where a row of `Work.qkv` has these, after the convolution's inputs.
+    gates_start: int = 0
+    strengths_start: int = 0
+    decays_start: int = 0
+    row_width: int = 0
+    epsilon: float = 0.0
+
+
+class DeltaModel(NamedTuple):
+    sizes: DeltaSizes
+    # A row for each delta layer: [key head][tap][channel], two of [value head], and [padded value].
+    convolutions: Floats
+    rates: Floats
+    decay_biases: Floats
+    norms: Floats
 
 
 class PackedModel(NamedTuple):
     sizes: Sizes
-    windows: Integers
-    # [2 * layer] before attention, [2 * layer + 1] before the MLP, and the final one last.
+    # A `LAYER` for each.
+    layers: NDArray[Any]
+    # [2 * layer] before attention, [2 * layer + 1] before the MLP, and the final one last. Then those after each.
     norms: Floats
-    # [layer][queries, keys][head size]
+    output_norms: Floats
+    # [attention layer][queries, keys][head size]
     head_norms: Floats
-    # For each layer, one for each of the roles above. Then the head, and the embedding if it is not the head.
+    delta: DeltaModel
+    # Each layer's projections. Then the head, and the embedding if it is not the head.
     linears: Linears
 
 
 class StepArrays(NamedTuple):
-    # For each row: its token, its position, and where its sequence's blocks start in `blocks`.
+    # For each row: its number, its token, its position, and where its sequence's blocks start in `blocks`.
+    rows: Integers
     tokens: Integers
     positions: Integers
     tables: Integers
     blocks: Integers
     # Consecutive rows of one sequence attend together: [group][first row, rows, the sequence's first group, its groups]
     groups: Integers
-    # [row][cosines, sines][head size / 2]
+    # [RoPE][row][cosines, sines][pair]
     rotations: Floats
+    # For each layer, the one run in which a plain MLP takes all rows: see `products.gate`.
+    whole_runs: Integers
     # The rows whose logits are wanted.
     wanted: Integers
+
+
+class Activations(NamedTuple):
+    """What goes into a product, a row for each token."""
+
+    floats: Floats
+    # For quantized weights. Each row has room here, but a run of rows fills its room as `rounding.py` says.
+    rounded: NDArray[np.int32]
 
 
 class Work(NamedTuple):
     """One step's activations, a row for each token."""
 
     residual: Floats
-    normed: Floats
+    # With output norms: what attention or the MLP gave, until the next norm adds it to the residual.
+    update: Floats
+    normed: Activations
     qkv: Floats
-    attended: Floats
-    inner: Floats
+    # What attention gives, and what a delta layer does. They differ in width, and padding must stay zero.
+    attended: Activations
+    recalled: Activations
+    inner: Activations
     logits: Floats
-    # As `rounding.py` lays them out: `normed` or `attended`, whichever was last written, and `inner`.
-    rounded: NDArray[np.int32]
-    rounded_inner: NDArray[np.int32]
     # A row for each thread.
     scratch: Floats
 

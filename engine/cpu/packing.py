@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -11,14 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine import machine
-from engine.backend import CannotServe, Floats, Report
+from engine.backend import CannotServe, Report
 from engine.cpu import forms, quantizing
 from engine.cpu.host import PANEL
-from engine.cpu.layout import PackedModel, Sizes, aligned_zeros, padded
+from engine.cpu.layout import aligned_zeros, padded
 from engine.cpu.linear import RECORD, Linear, Linears
 from engine.cpu.quantized import QUANTIZED
-from engine.cpu.vectors import LANES
-from engine.models.spec import ModelSpec, Projection, Weight
+from engine.models.spec import DeltaSpec, ExpertsSpec, ModelSpec, Projection, Weight
 from engine.weights.stored import Tensors
 
 # Loading more bytes than this takes long enough to report on, a fifth at a time.
@@ -33,7 +32,8 @@ def choose_forms(spec: ModelSpec, tensors: Tensors, quantize: str | None, report
     matrices = [*tables, *(projection.weight for layer in spec.layers for projection in layer.projections)]
     if quantize:
         # An error in the head goes straight into a logit, so it keeps 8 bits, as does the embedding.
-        return {weight: "Q8_0" if weight in tables else quantize.upper() for weight in matrices}
+        chosen = dict.fromkeys(matrices, quantize.upper()) | dict.fromkeys(tables, "Q8_0")
+        return chosen | {weight: tensors[weight.name].dtype for weight in _delicate(spec)}
     stored = {weight: tensors[weight.name] for weight in matrices}
     widened = {weight: each for weight, each in stored.items() if each.in_blocks and each.dtype not in QUANTIZED}
     if widened:
@@ -47,48 +47,16 @@ def choose_forms(spec: ModelSpec, tensors: Tensors, quantize: str | None, report
     return {weight: "F16" if weight in widened else each.dtype for weight, each in stored.items()}
 
 
-def pack_model(
-    spec: ModelSpec, tensors: Tensors, form_of: dict[Weight, str], threads: int, report: Report
-) -> PackedModel:
-    groups: list[list[Projection]] = []
+def _delicate(spec: ModelSpec) -> Iterator[Weight]:
+    """Small matrices that stay as they are: an error in one changes a row's experts, or builds up in a state."""
     for layer in spec.layers:
-        attention, mlp = layer.attention, layer.mlp
-        groups += [[attention.query], [attention.key], [attention.value], [attention.output]]
-        groups += [[mlp.gate, mlp.up], [mlp.down]]
-    groups += [[spec.head]] if spec.tied else [[spec.head], [Projection(spec.embedding)]]
-    linears = _pack(groups, tensors, form_of, threads, report)
-
-    def vectors(weights: Sequence[Weight], width: int) -> Floats:
-        rows = [tensors[weight.name].floats() for weight in weights]
-        return np.stack([np.pad(row, (0, width - len(row))) for row in rows])
-
-    norms = [norm for layer in spec.layers for norm in (layer.attention_norm, layer.mlp_norm)]
-    head_norms = [norm for layer in spec.layers for norm in layer.attention.head_norms]
-    attention = spec.layers[0].attention
-    queries, keys = (padded(heads * attention.head_size) for heads in (attention.heads, attention.kv_heads))
-    sizes = Sizes(
-        layers=len(spec.layers),
-        hidden=spec.hidden,
-        heads=attention.heads,
-        kv_heads=attention.kv_heads,
-        head_size=attention.head_size,
-        padded_head=padded(attention.head_size, LANES),
-        keys_start=queries,
-        values_start=queries + keys,
-        head_norms=bool(head_norms),
-        rounds=any(form in QUANTIZED for form in form_of.values()),
-        epsilon=spec.epsilon,
-    )
-    return PackedModel(
-        sizes=sizes,
-        windows=np.array([layer.attention.window for layer in spec.layers], np.int64),
-        norms=vectors([*norms, spec.final_norm], padded(spec.hidden)),
-        head_norms=vectors(head_norms, attention.head_size) if head_norms else np.zeros((1, 1), np.float32),
-        linears=linears,
-    )
+        if isinstance(layer.mlp, ExpertsSpec):
+            yield layer.mlp.router.weight
+        if isinstance(layer.attention, DeltaSpec):
+            yield from (layer.attention.strength.weight, layer.attention.decay.weight)
 
 
-def _pack(
+def pack(
     groups: list[list[Projection]],
     tensors: Tensors,
     form_of: dict[Weight, str],

@@ -9,131 +9,75 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.backend import Floats
+from engine.cpu import experts
 from engine.cpu import vectors as v
 from engine.cpu.attention import attend, remember
 from engine.cpu.compiler import entry_point, kernel
 from engine.cpu.crew import Turn, begin_commit, claim, end_commit, first_phase, next_phase
-from engine.cpu.host import PANEL
-from engine.cpu.layout import (
-    DOWN,
-    GATE,
-    LINEARS_PER_LAYER,
-    OUTPUT,
-    QUERY,
-    VALUE,
-    Integers,
-    PackedModel,
-    Sizes,
-    StepArrays,
-    Work,
-)
-from engine.cpu.linear import Linears, apply_panel, look_up
-from engine.cpu.rounding import round_block, round_row
+from engine.cpu.delta import StateRoutes, recall
+from engine.cpu.experts import ExpertWork, Routes, add_experts
+from engine.cpu.functions import dot
+from engine.cpu.layout import DELTA_OUTPUT, DOWN, OUTPUT, Activations, Integers, PackedModel, Sizes, StepArrays, Work
+from engine.cpu.linear import Linears, look_up
+from engine.cpu.products import gate, project
+from engine.cpu.rounding import round_row
 from engine.cpu.vectors import LANES, Pointer, at
 
-PHASES_PER_LAYER, OTHER_PHASES = 9, 3
+MOST_PHASES_PER_LAYER, OTHER_PHASES = 7 + experts.PHASES, 3
 
 
 @kernel
-def _embed(turn: Turn, linears: Linears, tokens: Integers, work: Work) -> Turn:
-    table, width = linears.table[len(linears.table) - 1], work.residual.shape[1]
+def _embed(turn: Turn, linears: Linears, scale: float, tokens: Integers, residual: Floats) -> Turn:
+    table, width = linears.table[len(linears.table) - 1], residual.shape[1]
     item = claim(turn, len(tokens))
     while item >= 0:
         if begin_commit(turn, item):
-            look_up(linears, table, tokens[item], at(work.residual, item * width))
+            row = at(residual, item * width)
+            look_up(linears, table, tokens[item], row)
             for i in range(table.depth, width):
-                work.residual[item, i] = 0
+                row[i] = 0
+            for i in range(0, width, LANES):
+                v.store(at(row, i), v.multiply(v.load(at(row, i)), v.splat(scale)))
             end_commit(turn, item)
         item = claim(turn, len(tokens))
     return next_phase(turn)
 
 
 @kernel
-def _round(turn: Turn, x: Floats, rows: int, rounded: Pointer) -> Turn:
-    item = claim(turn, rows)
+def _round(turn: Turn, x: Activations, rows: int) -> Turn:
+    item, width = claim(turn, rows), x.floats.shape[1]
     while item >= 0:
         if begin_commit(turn, item):
-            round_row(at(x, item * x.shape[1]), x.shape[1], rounded, item, rows)
+            round_row(at(x.floats, item * width), width, at(x.rounded, 0), item, rows)
             end_commit(turn, item)
         item = claim(turn, rows)
     return next_phase(turn)
 
 
 @kernel
-def _normalize(turn: Turn, sizes: Sizes, weights: Pointer, rows: Integers, work: Work) -> Turn:
-    """RMSNorm of the given rows of the residual, into the first rows of `normed` and of `rounded`."""
-    width = work.residual.shape[1]
+def _norm(sizes: Sizes, source: Pointer, weights: Pointer, width: int, target: Pointer, adds: np.bool_) -> None:
+    scale = v.splat(1 / math.sqrt(dot(source, source, width) / sizes.hidden + sizes.epsilon))
+    for i in range(0, width, LANES):
+        normed = v.multiply(v.multiply(v.load(at(source, i)), scale), v.load(at(weights, i)))
+        v.store(at(target, i), v.add(v.load(at(target, i)), normed) if adds else normed)
+
+
+@kernel
+def _normalize(turn: Turn, model: PackedModel, index: int, rows: Integers, work: Work) -> Turn:
+    """That norm of the given rows of the residual, into the first rows of `normed`. A waiting update is added first."""
+    sizes, width = model.sizes, work.residual.shape[1]
     item = claim(turn, len(rows))
     while item >= 0:
         if begin_commit(turn, item):
-            source, target = at(work.residual, rows[item] * width), at(work.normed, item * width)
-            squares = v.splat(0)
-            for i in range(0, width, LANES):
-                squares = v.fma(v.load(at(source, i)), v.load(at(source, i)), squares)
-            scale = v.splat(1 / math.sqrt(v.total(squares) / sizes.hidden + sizes.epsilon))
-            for i in range(0, width, LANES):
-                v.store(at(target, i), v.multiply(v.multiply(v.load(at(source, i)), scale), v.load(at(weights, i))))
+            residual, normed = at(work.residual, rows[item] * width), at(work.normed.floats, item * width)
+            if sizes.output_norms and index:
+                update, weights = at(work.update, rows[item] * width), at(model.output_norms, (index - 1) * width)
+                _norm(sizes, update, weights, width, residual, np.bool_(1))
+            _norm(sizes, residual, at(model.norms, index * width), width, normed, np.bool_(0))
             if sizes.rounds:
-                round_row(target, width, at(work.rounded, 0), item, len(rows))
+                round_row(normed, width, at(work.normed.rounded, 0), item, len(rows))
             end_commit(turn, item)
         item = claim(turn, len(rows))
-    return next_phase(turn)
-
-
-@kernel
-def _project(
-    turn: Turn,
-    linears: Linears,
-    first: int,
-    last: int,
-    x: Floats,
-    rounded: Pointer,
-    rows: int,
-    out: Floats,
-    adds: np.bool_,
-    own: Pointer,
-) -> Turn:
-    """Apply the `Linear`s from first to last to x. Their results go side by side in `out`, or are added to it."""
-    table = linears.table
-    items = table[first].panels
-    for index in range(first + 1, last + 1):
-        items += table[index].panels
-    item = claim(turn, items)
-    while item >= 0:
-        index, panel = first, item
-        while panel >= table[index].panels:
-            index, panel = index + 1, panel - table[index].panels
-        apply_panel(linears, table[index], panel, x, rounded, rows, own)
-        if begin_commit(turn, item):
-            for row in range(rows):
-                for i in range(0, PANEL, LANES):
-                    place, result = at(out, row * out.shape[1] + item * PANEL + i), v.load(at(own, row * PANEL + i))
-                    v.store(place, v.add(v.load(place), result) if adds else result)
-            end_commit(turn, item)
-        item = claim(turn, items)
-    return next_phase(turn)
-
-
-@kernel
-def _gate(turn: Turn, linears: Linears, base: int, rows: int, work: Work, own: Pointer) -> Turn:
-    """inner = silu(gates(normed)) * ups(normed). A panel is as wide as a block, so it can be rounded at once."""
-    items, rounds = linears.table[base + GATE].panels, linears.table[base + DOWN].rounds
-    item = claim(turn, items)
-    while item >= 0:
-        for half in range(2):
-            out = at(own, half * rows * PANEL)
-            apply_panel(linears, linears.table[base + GATE + half], item, work.normed, at(work.rounded, 0), rows, out)
-        if begin_commit(turn, item):
-            for row in range(rows):
-                target = at(own, row * PANEL) if rounds else at(work.inner, row * work.inner.shape[1] + item * PANEL)
-                for i in range(0, PANEL, LANES):
-                    gate, up = v.load(at(own, row * PANEL + i)), v.load(at(own, (rows + row) * PANEL + i))
-                    silu = v.divide(gate, v.add(v.splat(1), v.exp(v.subtract(v.splat(0), gate))))
-                    v.store(at(target, i), v.multiply(silu, up))
-                if rounds:
-                    round_block(target, at(work.rounded_inner, 0), item, row, rows)
-            end_commit(turn, item)
-        item = claim(turn, items)
     return next_phase(turn)
 
 
@@ -144,32 +88,41 @@ def run_step(
     board: NDArray[np.int32],
     model: PackedModel,
     batch: StepArrays,
+    state_routes: StateRoutes,
+    routes: Routes,
     work: Work,
+    expert_work: ExpertWork,
     cache: NDArray[Any],
-    every_row: Integers,
+    states: Floats,
 ) -> None:
-    sizes, linears, rows, width = model.sizes, model.linears, len(every_row), model.norms.shape[1]
-    turn = first_phase(board, sizes.layers * PHASES_PER_LAYER + OTHER_PHASES, thread, threads, rows)
+    sizes, linears, rows, depth = model.sizes, model.linears, len(batch.tokens), len(model.layers)
+    turn = first_phase(board, depth * MOST_PHASES_PER_LAYER + OTHER_PHASES, thread, threads, rows)
     own = at(work.scratch, thread * work.scratch.shape[1])
-    rounded, rounded_inner = at(work.rounded, 0), at(work.rounded_inner, 0)
     # Typed values, since numba would compile a function anew for each literal.
-    writes, adds = np.bool_(0), np.bool_(1)
-    turn = _embed(turn, linears, batch.tokens, work)
-    for layer in range(sizes.layers):
-        base = layer * LINEARS_PER_LAYER
-        output, down = base + OUTPUT, base + DOWN
-        turn = _normalize(turn, sizes, at(model.norms, 2 * layer * width), every_row, work)
-        turn = _project(turn, linears, base + QUERY, base + VALUE, work.normed, rounded, rows, work.qkv, writes, own)
-        head_norms = at(model.head_norms, 2 * layer * sizes.head_size)
-        turn = remember(turn, sizes, layer, head_norms, batch, work, cache)
-        turn = attend(turn, sizes, layer, model.windows[layer], head_norms, batch, work, cache, own)
+    writes, adds = np.bool_(0), np.bool_(not sizes.output_norms)
+    out = work.residual if adds else work.update
+    turn = _embed(turn, linears, sizes.embedding_scale, batch.tokens, work.residual)
+    for index in range(depth):
+        layer = model.layers[index]
+        output = layer.first + (DELTA_OUTPUT if layer.recurrent else OUTPUT)
+        mixed, mlp = work.recalled if layer.recurrent else work.attended, output + 1
+        turn = _normalize(turn, model, 2 * index, batch.rows, work)
+        turn = project(turn, linears, layer.first, output - 1, work.normed, rows, work.qkv, writes, own)
+        if layer.recurrent:
+            turn = recall(turn, model.delta, layer.number, state_routes, work.qkv, states, mixed.floats, own)
+        else:
+            norms = at(model.head_norms, 2 * layer.number * sizes.head_size)
+            turn = remember(turn, sizes, layer, norms, batch, work.qkv, cache)
+            turn = attend(turn, sizes, layer, norms, batch, work.qkv, cache, mixed.floats, own)
         if sizes.rounds:
-            turn = _round(turn, work.attended, rows, rounded)
-        turn = _project(turn, linears, output, output, work.attended, rounded, rows, work.residual, adds, own)
-        turn = _normalize(turn, sizes, at(model.norms, (2 * layer + 1) * width), every_row, work)
-        turn = _gate(turn, linears, base, rows, work, own)
-        turn = _project(turn, linears, down, down, work.inner, rounded_inner, rows, work.residual, adds, own)
+            turn = _round(turn, mixed, rows)
+        turn = project(turn, linears, output, output, mixed, rows, out, adds, own)
+        turn = _normalize(turn, model, 2 * index + 1, batch.rows, work)
+        if layer.has_experts:
+            turn = add_experts(turn, sizes, linears, index, mlp, work.normed, rows, expert_work, routes, out, own)
+        else:
+            turn = gate(turn, linears, batch.whole_runs[index : index + 1], sizes.gelu, work.normed, work.inner, own)
+            turn = project(turn, linears, mlp + DOWN, mlp + DOWN, work.inner, rows, out, adds, own)
     if len(batch.wanted):
-        head = sizes.layers * LINEARS_PER_LAYER
-        turn = _normalize(turn, sizes, at(model.norms, 2 * sizes.layers * width), batch.wanted, work)
-        _project(turn, linears, head, head, work.normed, rounded, len(batch.wanted), work.logits, writes, own)
+        turn = _normalize(turn, model, 2 * depth, batch.wanted, work)
+        project(turn, linears, sizes.head, sizes.head, work.normed, len(batch.wanted), work.logits, writes, own)

@@ -18,6 +18,7 @@ LANES = 16
 
 # These have no Python type: they exist only inside compiled code.
 Pointer = Any
+Vector = Any
 
 I8, I16, I32, I64, FLOAT = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 VECTOR = ir.VectorType(FLOAT, LANES)

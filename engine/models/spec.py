@@ -6,7 +6,7 @@ compute, so whoever adds a field or a kind of layer here must handle it or refus
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -220,3 +220,8 @@ class ModelSpec:
         for aspect, values in aspects.items():
             if len(values) > 1:
                 raise Unsupported(f"its {aspect} differs from layer to layer")
+
+
+def require_alike(aspect: str, of_each_layer: Iterable[Hashable]) -> None:
+    if len(set(of_each_layer)) > 1:
+        raise Unsupported(f"its {aspect} differs from layer to layer")

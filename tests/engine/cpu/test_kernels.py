@@ -7,11 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.torch import load_file, save_file
 
 from engine.backend import Chunk
 from engine.cpu import compiler, host
 from tests.engine.driving import TOLERANCE, backend_for, error, in_chunks, logits_of, random_tokens, reference
-from tests.random_models import build
+from tests.random_models import DELTA, EXPERTS, GEMMA3, build
 
 TOKENS = random_tokens(150)
 START = """
@@ -27,10 +28,13 @@ print("cached" if run_step.stats.cache_hits else "compiled", "torch" in sys.modu
 """
 
 
-@pytest.fixture(scope="module", params=["llama", "mistral", "qwen3"])
+CONFIGS = {"llama": {}, "mistral": {"sliding_window": 21}, "qwen3": {"head_dim": 22}}
+CONFIGS |= {"gemma3_text": GEMMA3, "qwen3_moe": EXPERTS, "qwen3_5_text": DELTA}
+
+
+@pytest.fixture(scope="module", params=CONFIGS)
 def folder(request, tmp_path_factory):
-    config = {"llama": {}, "mistral": {"sliding_window": 21}, "qwen3": {"head_dim": 22}}[request.param]
-    return build(tmp_path_factory.mktemp(request.param), request.param, **config)
+    return build(tmp_path_factory.mktemp(request.param), request.param, **CONFIGS[request.param])
 
 
 def start(folder, scratch, **environment):
@@ -52,10 +56,36 @@ def test_logits_have_the_same_bits_however_they_are_chunked_batched_or_threaded(
 
 def test_logits_have_the_same_bits_in_a_batch_of_any_size(folder):
     backend = backend_for(folder, "kernels")
-    want = backend.forward([Chunk(TOKENS[:9], 0, [0], 1)]).tobytes()
+    want = backend.forward([Chunk(TOKENS[:9], 0, [0], 1, saves=[(8, 0)])]).tobytes()
     for others in range(30):
         chunks = [Chunk([other], 0, [1 + other], 1) for other in range(others)]
-        assert backend.forward([*chunks, Chunk(TOKENS[8:9], 8, [0], 1)])[-1].tobytes() == want
+        assert backend.forward([*chunks, Chunk(TOKENS[8:9], 8, [0], 1, state=0)])[-1].tobytes() == want
+
+
+def test_every_save_holds_the_state_after_its_tokens(tmp_path):
+    backend, blocks = backend_for(build(tmp_path, "qwen3_5_text", **DELTA), "kernels"), range(3)
+    want = backend.forward([Chunk(TOKENS[:40], 0, blocks, 40)]).copy()
+    backend.forward([Chunk(TOKENS[:5], 0, blocks, 0, saves=[(5, 2)])])
+    saves = [(11, 0), (11, 1), (20, 2), (34, 3)]
+    assert backend.forward([Chunk(TOKENS[5:40], 5, blocks, 35, 2, saves)]).tobytes() == want[5:].tobytes()
+    for count, slot in saves:
+        at = 5 + count
+        assert backend.forward([Chunk(TOKENS[at : at + 1], at, blocks, 1, slot)]).tobytes() == want[at].tobytes()
+    with pytest.raises(IndexError, match="slot"):
+        backend.forward([Chunk([1], 0, blocks, 1, saves=[(1, 4)])])
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_text"])
+def test_a_row_that_is_not_finite_spoils_no_other(tmp_path, family):
+    file = build(tmp_path, family, **CONFIGS[family]) / "model.safetensors"
+    tensors = load_file(file)
+    tensors["model.embed_tokens.weight"][1] = float("nan")
+    save_file(tensors, file)
+    backend, sound = backend_for(tmp_path, "kernels"), Chunk(TOKENS[:9], 0, [0], 1)
+    want = backend.forward([sound]).tobytes()
+    spoiled, beside = backend.forward([Chunk([5, 1, 5], 0, [1], 1), sound])
+    assert np.isnan(spoiled).all()
+    assert beside.tobytes() == want
 
 
 def test_the_second_start_loads_the_compiled_kernels_and_never_imports_torch(tiny_llama, tmp_path):

@@ -19,7 +19,7 @@ from tests.engine.driving import (
     random_tokens,
     reference,
 )
-from tests.random_models import build
+from tests.random_models import DELTA, EXPERTS, GEMMA3, build
 
 TRAINED = {"original_max_position_embeddings": 64, "factor": 8.0}
 ROPES = {
@@ -45,6 +45,10 @@ CASES = {
     "qwen2-sliding": ("qwen2", SLIDING),
     "qwen3": ("qwen3", {"head_dim": 24}),
     "qwen3-sliding": ("qwen3", SLIDING | {"head_dim": 24, "attention_bias": True}),
+    "gemma3": ("gemma3_text", GEMMA3),
+    "experts": ("qwen3_moe", EXPERTS),
+    "some-experts": ("qwen3_moe", EXPERTS | {"norm_topk_prob": False, "mlp_only_layers": [0], "head_dim": 24}),
+    "delta": ("qwen3_5_text", DELTA),
 }
 on_each_backend = pytest.mark.parametrize("backend", BACKENDS)
 
