@@ -21,9 +21,10 @@ from actors.wire import Decoder, encode
 from engine.core import Engine
 from engine.interface import Score
 from engine.scheduler import Scheduler
+from engine.states import States
 from stopping import Generation, InvalidRequest
 from stopping.request import compile_rules
-from tests.actors.toy import CONTEXT, Answer, Ask, ToyBackend
+from tests.actors.toy import CONTEXT, Answer, Ask, ToyBackend, ToyHybrid
 
 STEP = 0.01
 STEP_TIMEOUT = 5.0
@@ -44,6 +45,8 @@ class Setup:
     lag: float = 0.0
     # How long every answer takes to reach the batcher.
     latency: float = 0.0
+    # With any, the model is a hybrid.
+    slots: int = 0
 
 
 class _Watched(Generation):
@@ -143,9 +146,10 @@ class _Carrier:
 class Rig:
     def __init__(self, setup: Setup, rng: random.Random) -> None:
         self.setup, self._rng = setup, rng
-        backend = ToyBackend()
-        backend.allocate(setup.blocks)
-        scheduler = Scheduler(setup.blocks, setup.step_tokens, setup.max_running, setup.prefix_caching)
+        backend, self._states = ToyHybrid() if setup.slots else ToyBackend(), States(setup.slots, 2)
+        backend.allocate(setup.blocks, setup.slots)
+        sizes = setup.blocks, setup.step_tokens, setup.max_running
+        scheduler = Scheduler(*sizes, setup.prefix_caching, states=self._states if setup.slots else None)
         self.engine, self.link = Engine(backend, scheduler, CONTEXT), Link()
         self.step = STEP
         self.lost: str | None = None

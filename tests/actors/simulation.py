@@ -44,6 +44,7 @@ async def _simulate(rng: random.Random) -> Counter:
         runs_ahead=rng.random() < 0.4,
         cheap_rows=rng.choice([0, 6, 16]),
         lag=rng.choice([0, 0.004, 0.04]),
+        slots=0 if rng.random() < 0.6 else rng.choice([2, 3, 5, 30]),
     )
     stem, gentle = _tokens(rng, 40), rng.random() < 0.25
     mishaps = [None if gentle else rng.choice(MISHAPS) for _ in range(rng.randint(2, 5))]

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from engine import sampler
-from engine.backend import BLOCK
+from engine.backend import BLOCK, NO_STATE
 from engine.interface import Sampling, Scoring
 from stopping import Finish, Generation, Model, Progress, Reason, Rules, Steer, ToolCall, Vocabulary
 
@@ -48,7 +48,7 @@ class ToyBackend:
     def free_memory(self):
         return 1 << 30
 
-    def allocate(self, blocks):
+    def allocate(self, blocks, states=0):
         self.cache = [[0] * BLOCK for _ in range(blocks)]
 
     def forward(self, chunks):
@@ -61,6 +61,31 @@ class ToyBackend:
                 if position >= chunk.start + len(chunk.tokens) - chunk.wanted:
                     rows.append(_logits(entries[-1], token))
         return np.array(rows, np.float32).reshape(-1, len(PIECES))
+
+
+class ToyHybrid(ToyBackend):
+    """Its recurrent state is the last entry, so it can tell whether a chunk was given the right one."""
+
+    def allocate(self, blocks, states):
+        super().allocate(blocks)
+        self.states, self.rows = [None] * states, 0
+
+    def forward(self, chunks):
+        def entry(chunk, position):
+            return self.cache[chunk.blocks[position // BLOCK]][position % BLOCK]
+
+        for chunk in chunks:
+            assert self.states[chunk.state] == entry(chunk, chunk.start - 1) if chunk.start else chunk.state == NO_STATE
+            others = [other for other in chunks if other is not chunk]
+            theirs = {other.state for other in others} | {slot for other in others for _, slot in other.saves}
+            assert all(slot not in theirs and 0 < count <= len(chunk.tokens) for count, slot in chunk.saves)
+            assert len({slot for _, slot in chunk.saves}) == len(chunk.saves)
+        logits = super().forward(chunks)
+        for chunk in chunks:
+            self.rows += len(chunk.tokens)
+            for count, slot in chunk.saves:
+                self.states[slot] = entry(chunk, chunk.start + count - 1)
+        return logits
 
 
 @dataclass(frozen=True)

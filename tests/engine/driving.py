@@ -30,7 +30,8 @@ def engine_for(folder, name, **options):
 
 
 def reference(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **plain)
 
 
 @torch.inference_mode()

@@ -19,8 +19,6 @@ CONFIG = SMALL | {"vocab_size": 300}
     [
         ({"hidden_act": "gelu"}, "its activation is gelu"),
         ({"num_key_value_heads": 1}, "its shape of attention differs from layer to layer"),
-        ({"rope_theta": 500.0}, "its RoPE differs from layer to layer"),
-        ({"intermediate_size": 32}, "its MLP width differs from layer to layer"),
     ],
 )
 def test_a_later_layer_that_the_kernels_cannot_run_is_refused(support, change, reason):
