@@ -67,8 +67,6 @@ def load_model(
     if mismatched := sorted(found["mismatched_keys"]):
         name, stored, wanted = mismatched[0]
         raise CannotServe(f"{name} has the shape {tuple(stored)} but config.json calls for {tuple(wanted)}")
-    if not model.is_backend_compatible():
-        raise CannotServe(f"{type(model).__name__} cannot be served: it does not take a custom attention function")
     for module in model.modules():
         # Llama 4 scales a query by its row in the step, not by its position. Within the context served, the scale is 1.
         if hasattr(module, "attn_temperature_tuning"):
