@@ -27,7 +27,8 @@ def main() -> int:
     from actors.messages import LoadFailed, Loading, Ready
     from actors.wire import Wire, encode
     from engine.backend import BLOCK, CannotServe
-    from engine.loading import Options, load_engine, weights_digest
+    from engine.loading import load_engine, weights_digest
+    from engine.options import Options
 
     connection, options = socket.socket(fileno=int(sys.argv[1])), Options(**json.loads(sys.argv[2]))
     try:

@@ -63,6 +63,12 @@ def _any_case(*choices: str) -> Callable[[str], str]:
     return lambda text: _one_of(*choices)(text.lower())
 
 
+def _device(text: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]{0,2}))?", text.strip()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not one of auto, cpu, cuda, or a GPU's index like cuda:1")
+    return text.strip()
+
+
 def _path(text: str) -> Path:
     if not text.strip():
         raise argparse.ArgumentTypeError("the file's name is empty")
@@ -121,7 +127,13 @@ class Settings:
     backend: str = _setting(
         "auto", _one_of("auto", "kernels", "triton", "torch"), "auto|kernels|triton|torch", "auto: the fastest that can"
     )
-    device: str = _setting("auto", _one_of("auto", "cpu", "cuda"), "auto|cpu|cuda", "auto takes a GPU if there is one")
+    device: str = _setting("auto", _device, "auto|cpu|cuda|cuda:N", "auto takes a GPU if there is one")
+    dtype: str = _setting(
+        "auto",
+        _one_of("auto", "bfloat16", "float16", "float32"),
+        "auto|bfloat16|float16|float32",
+        "the type that the model computes in; auto: float32 on a CPU",
+    )
     quantize: str | None = _setting(
         None, _any_case("q8_0", "q4_0"), "q8_0|q4_0", "quantize the weights as they load, for the CPU kernels"
     )

@@ -26,6 +26,7 @@ log = logging.getLogger("stopline")
 _ENGINE_SETTINGS = (
     "backend",
     "device",
+    "dtype",
     "threads",
     "max_context",
     "kv_cache_tokens",

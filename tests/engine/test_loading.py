@@ -1,11 +1,12 @@
 """What each back end says of itself, which sets the defaults of the scheduler, the cache and the front end."""
 
 import pytest
+import torch
 
-from engine import sizing
-from engine.backend import BLOCK
+from engine import loading, sizing
+from engine.backend import BLOCK, CannotServe
 from engine.interface import Capabilities
-from engine.loading import Options, start_engine
+from engine.loading import Options, load_backend, start_engine
 from tests.engine.driving import BACKENDS, backend_for, engine_for
 
 
@@ -29,3 +30,21 @@ def test_only_the_kernels_shorten_their_steps_and_only_if_the_operator_lets_them
 
     assert sizes("kernels") == (256, 64)
     assert sizes("kernels", step_tokens=256) == sizes("kernels", short_steps=False) == sizes("torch") == (256, None)
+
+
+def test_a_16_bit_dtype_takes_torch_on_a_cpu_and_halves_the_cache(tiny_llama):
+    full, half = (load_backend(Options(str(tiny_llama), device="cpu", dtype=d), print) for d in ("float32", "bfloat16"))
+    assert (full.name, half.name) == ("kernels", "torch")
+    assert full.cache_bytes_per_token == 2 * half.cache_bytes_per_token
+
+
+def test_a_gpus_index_becomes_the_current_device_if_it_is_there(tiny_llama, monkeypatch):
+    current = []
+    monkeypatch.setattr(loading, "_has_cuda", lambda: True)
+    monkeypatch.setattr(loading, "_load_torch", lambda options, checkpoint, device, *_: device)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "set_device", current.append)
+    assert load_backend(Options(str(tiny_llama), backend="torch", device="cuda:1"), print) == "cuda:1"
+    with pytest.raises(CannotServe, match=r"is cuda:2 but the last GPU .* is cuda:1"):
+        load_backend(Options(str(tiny_llama), backend="torch", device="cuda:2"), print)
+    assert current == [1]
