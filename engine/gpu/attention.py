@@ -5,7 +5,8 @@
     cache   [keys, values][block][KV head][BLOCK][head size]
 
 A program takes one tile and one KV head. Its *lanes* are the tile's rows times the query heads that share that KV
-head, so a key is read once for all of them. It walks the keys KEYS at a time, keeping a running softmax.
+head, so a key is read once for all of them. It walks the keys KEYS at a time, keeping a running softmax, while the
+next keys and values are copied to shared memory.
 
 Decoding has too few tiles to fill a GPU, so there each sequence's keys are also *split* among several programs, and
 a second kernel merges their results. The grid depends on the number of tiles alone, as a CUDA graph needs.
@@ -22,16 +23,18 @@ from torch import Tensor
 
 from engine.backend import BLOCK
 from engine.gpu.batch import StepTensors
-from engine.gpu.fused import OPTIONS
+from engine.gpu.fused import OPTIONS, PRECISION
 from engine.models.spec import AttentionSpec
 
-KEYS = 64
+# A pass of the loop takes this many keys, or as many as fit in so many bytes. Shared memory holds two passes' worth.
+MOST_KEYS, KEY_BYTES = 64, 16 * 1024
+STAGES = 3
 # The smallest side of a matrix product in Triton, and the height of Hopper's warp-group product.
 DECODE_LANES, PREFILL_LANES = 16, 64
 # Even a full batch is split, or one long sequence would hold up the step. A split with no keys ends at once.
 FEWEST_SPLITS, MOST_SPLITS = 8, 32
 ENOUGH_PROGRAMS = 2048
-SHORTEST_SPLIT = 2 * KEYS
+SHORTEST_SPLIT = 2 * MOST_KEYS
 
 
 def tile_rows(spec: AttentionSpec) -> int:
@@ -43,12 +46,14 @@ def attend(spec: AttentionSpec, qkv: Tensor, cache: Tensor, batch: StepTensors) 
     """Returns [row][heads * head size]. The batch's own keys and values are already in the cache."""
     out = qkv.new_empty(len(qkv), spec.heads * spec.head_size)
     group = triton.next_power_of_2(spec.heads // spec.kv_heads)
-    head = {"HEADS": spec.heads, "SIZE": spec.head_size, "WIDTH": max(16, triton.next_power_of_2(spec.head_size))}
-    shape = head | {"KV_HEADS": spec.kv_heads, "BLOCK": BLOCK, "KEYS": KEYS, "SHORTEST": SHORTEST_SPLIT}
-    inputs = (qkv, cache[0], cache[1], batch.blocks, spec.window, math.log2(math.e) / math.sqrt(spec.head_size))
+    width = max(16, triton.next_power_of_2(spec.head_size))
+    keys = max(16, min(MOST_KEYS, KEY_BYTES // (width * cache.element_size())))
+    head = {"HEADS": spec.heads, "SIZE": spec.head_size, "WIDTH": width, **OPTIONS}
+    shape = head | {"KV_HEADS": spec.kv_heads, "BLOCK": BLOCK, "KEYS": keys, "SHORTEST": SHORTEST_SPLIT}
+    inputs = (qkv, cache[0], cache[1], batch.blocks, spec.window, math.log2(math.e) * spec.scale)
     if tiles := len(batch.prefill_tiles):
         _attend[tiles, spec.kv_heads, 1](
-            batch.prefill_tiles, out, None, *inputs, LANES=max(PREFILL_LANES, group), num_stages=2, **shape, **OPTIONS
+            batch.prefill_tiles, out, None, *inputs, LANES=max(PREFILL_LANES, group), num_stages=STAGES, **shape
         )
     if tiles := len(batch.decode_tiles):
         splits = max(FEWEST_SPLITS, ENOUGH_PROGRAMS // (tiles * spec.kv_heads))
@@ -56,9 +61,9 @@ def attend(spec: AttentionSpec, qkv: Tensor, cache: Tensor, batch: StepTensors) 
         parts = qkv.new_empty(tiles, spec.heads, splits, spec.head_size, dtype=torch.float32)
         masses = parts.new_empty(tiles, spec.heads, splits)
         _attend[tiles, spec.kv_heads, splits](
-            batch.decode_tiles, parts, masses, *inputs, LANES=max(DECODE_LANES, group), num_stages=2, **shape, **OPTIONS
+            batch.decode_tiles, parts, masses, *inputs, LANES=max(DECODE_LANES, group), num_stages=STAGES, **shape
         )
-        _merge[tiles, spec.heads](batch.decode_tiles, parts, masses, out, splits, MOST=MOST_SPLITS, **head, **OPTIONS)
+        _merge[tiles, spec.heads](batch.decode_tiles, parts, masses, out, splits, MOST=MOST_SPLITS, **head)
     return out
 
 
@@ -103,20 +108,26 @@ def _attend(
     peak = tl.full([LANES], -1e30, tl.float32)
     total = tl.full([LANES], 0.0, tl.float32)
     mixed = tl.full([LANES, WIDTH], 0.0, tl.float32)
+    # Blocks are looked up a pass ahead. Triton shares its stages among loads that depend on each other within a pass,
+    # which would leave the keys and values with one buffer, and so with nothing to overlap.
+    key = begin + tl.arange(0, KEYS)
+    block = tl.load(table + key // BLOCK, mask=key < end, other=0)
     for first_key in range(begin, end, KEYS):
         key = first_key + tl.arange(0, KEYS)
         # Slots past the end hold what another sequence left, perhaps NaN, which a weight of zero would not hide.
         held = key < end
-        block = tl.load(table + key // BLOCK, mask=held, other=0).to(tl.int64)
-        place = ((block * KV_HEADS + kv_head) * BLOCK + key % BLOCK)[:, None] * SIZE + column
+        place = ((block.to(tl.int64) * KV_HEADS + kv_head) * BLOCK + key % BLOCK)[:, None] * SIZE + column
+        block = tl.load(table + (key + KEYS) // BLOCK, mask=key + KEYS < end, other=0)
         there = held[:, None] & (column < SIZE)
-        scores = tl.dot(query, tl.trans(tl.load(keys + place, mask=there, other=0.0))) * scale
+        scores = (
+            tl.dot(query, tl.trans(tl.load(keys + place, mask=there, other=0.0)), input_precision=PRECISION) * scale
+        )
         seen = held[None, :] & (key[None, :] <= position) & (key[None, :] > position - window)
         scores = tl.where(seen, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, shrink = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         value = tl.load(values + place, mask=there, other=0.0)
-        mixed = tl.dot(weights.to(value.dtype), value, mixed * shrink[:, None])
+        mixed = tl.dot(weights.to(value.dtype), value, mixed * shrink[:, None], input_precision=PRECISION)
         total = total * shrink + tl.sum(weights, 1)
         peak = new_peak
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,17 +11,22 @@ from torch import Tensor
 
 from engine.backend import BLOCK, Chunk, blocks_for
 from engine.choosing import SamplingResult, SamplingTask, choose_on_host
-from engine.gpu import attention, fused, plain
+from engine.gpu import attention, experts, fp8, fused, plain
 from engine.gpu.batch import StepTensors, lay_out
-from engine.gpu.model import make_rotations
+from engine.gpu.linear import Linear
+from engine.gpu.loader import Loader, dense_stacks, mlp_stacks
+from engine.gpu.matrix import TILES, Matrix
+from engine.gpu.reading import make_rotations
 from engine.gpu.sampling import settings_to_check
 from engine.interface import Constraint, Scoring
-from engine.models.spec import ModelSpec
+from engine.models.spec import AttentionSpec, ExpertsSpec, ModelSpec
 
 # Rounding to bfloat16 leaves a row wrong by under 0.01 of its length. A wrong index leaves it wrong by about 1.
 TOLERANCE = 0.03
 # Long enough to be split, and a window that cuts it short.
 LONG, NARROW_WINDOW = 300, 40
+# Fills no whole number of any kernel's programs.
+ROWS = 59
 
 
 class Mismatch(Exception):
@@ -36,43 +41,96 @@ def require_close(what: str, got: Tensor, want: Tensor) -> None:
 
 
 def check_kernels(model: ModelSpec, device: str, dtype: torch.dtype) -> None:
-    """Needs no weights, so it can come before they are loaded. It also compiles every kernel that serving uses."""
-    spec, inner = model.layers[0].attention, model.layers[0].mlp.inner
-    generator = torch.Generator().manual_seed(0)
+    """Needs no weights, so it can come before they are loaded. It also compiles every kernel that they need."""
+    random = Random(device, dtype)
+    for output_norms in {False, *(bool(layer.output_norms) for layer in model.layers)}:
+        _check_norm(model, output_norms, random)
+    for mlp in {(type(layer.mlp), layer.mlp.inner, layer.mlp.activation): layer.mlp for layer in model.layers}.values():
+        joined = random(ROWS, 2 * mlp.inner)
+        require_close("the activation kernel", fused.gate(joined, mlp.activation), plain.gate(joined, mlp.activation))
+        if isinstance(mlp, ExpertsSpec):
+            _check_experts(mlp, model.hidden, random)
+    # Layers with one shape differ only in what the kernels take as data: the window, the scale and the rotations.
+    for spec in {bool(each.head_norms): each for each in model.attentions}.values():
+        _check_attention(spec, model.epsilon, random)
 
-    def random(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator).to(device, dtype)
 
+class Random:
+    """Gives normally distributed tensors of any shape, made on the device."""
+
+    def __init__(self, device: str, dtype: torch.dtype) -> None:
+        self.device, self._dtype, self._generator = device, dtype, torch.Generator(device).manual_seed(0)
+
+    def __call__(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator, device=self.device, dtype=self._dtype)
+
+    def routings(self, spec: ExpertsSpec, hidden: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Rows, with their experts and shares: enough of them for each tile that the experts' product has."""
+        for tile in experts.ROW_TILES:
+            rows = max(1, tile * len(spec.experts) // (2 * spec.chosen))
+            yield self(rows, hidden), *experts.route(spec, self(rows, len(spec.experts)))
+
+
+def _check_norm(model: ModelSpec, output_norms: bool, random: Random) -> None:
+    # An update of length 1 would look the same with its norm and without.
+    residual, update, weight = random(ROWS, model.hidden), 3 * random(ROWS, model.hidden), random(model.hidden).float()
+    update_weight = random(model.hidden).float() if output_norms else None
+    total = residual.float() + (update if update_weight is None else plain.norm(update, update_weight, model.epsilon))
+    normed = fused.add_and_norm(residual, update, update_weight, weight, model.epsilon)
+    require_close("the norm kernel", normed, plain.norm(total, weight, model.epsilon))
+    require_close("the norm kernel's residual", residual, total)
+
+
+def _check_experts(spec: ExpertsSpec, hidden: int, random: Random) -> None:
+    # No kernel is specialised on the number of experts, so a few stand for all.
+    spec = replace(spec, experts=spec.experts[: 2 * spec.chosen])
+    gate_and_up = random(len(spec.experts) * 2 * spec.inner, hidden) * hidden**-0.5
+    down = random(len(spec.experts) * hidden, spec.inner) * spec.inner**-0.5
+    for routing in random.routings(spec, hidden):
+        got = experts.mix(spec, *routing, Matrix(gate_and_up), Matrix(down))
+        require_close("the experts' kernel", got, plain.mix(spec, *routing, gate_and_up, down))
+
+
+def _check_attention(spec: AttentionSpec, epsilon: float, random: Random) -> None:
     # A prompt's start, a later part of one, a long decode, a draft, and a first token.
     spans = [(0, 19), (70, 37), (LONG - 1, 1), (BLOCK - 1, 2), (0, 1)]
     sizes = [blocks_for(start + count) for start, count in spans]
-    tables = torch.randperm(sum(sizes), generator=generator).split(sizes)
+    tables = torch.randperm(sum(sizes), generator=torch.Generator().manual_seed(0)).split(sizes)
     chunks = [Chunk([0] * n, start, table.tolist(), 0) for (start, n), table in zip(spans, tables, strict=True)]
     arrays = lay_out(chunks, attention.tile_rows(spec))
-    batch = StepTensors(**{name: torch.from_numpy(array).to(device) for name, array in arrays.items()})
+    batch = StepTensors(**{name: torch.from_numpy(array).to(random.device) for name, array in arrays.items()})
     rows = len(batch.tokens)
-
-    residual, update, weight = random(rows, model.hidden), random(rows, model.hidden), random(model.hidden)
-    total = residual.float() + update.float()
-    normed = fused.add_and_norm(residual, update, weight, model.epsilon)
-    require_close("the norm kernel", normed, plain.norm(total, weight, model.epsilon))
-    require_close("the norm kernel's residual", residual, total)
-    joined = random(rows, 2 * inner)
-    require_close("the SiLU kernel", fused.gate(joined), plain.gate(joined))
 
     qkv = random(rows, (spec.heads + 2 * spec.kv_heads) * spec.head_size)
     cache = random(2, sum(sizes), spec.kv_heads, BLOCK, spec.head_size)
-    rotations = make_rotations(spec.rope, LONG).to(device)
-    norms = random(2, spec.head_size) if spec.head_norms else None
+    rotations = make_rotations(spec.rope, LONG, random.device)
+    norms = random(2, spec.head_size).float() if spec.head_norms else None
     plain_cache = cache.clone()
-    queries = plain.rotate_and_cache(spec, qkv, plain_cache, chunks, rotations, norms, model.epsilon)
-    fused.rotate_and_cache(spec, qkv, cache, batch, rotations, norms, model.epsilon)
+    queries = plain.rotate_and_cache(spec, qkv, plain_cache, chunks, rotations, norms, epsilon)
+    fused.rotate_and_cache(spec, qkv, cache, batch, rotations, norms, epsilon)
     require_close("the RoPE kernel's cache", cache, plain_cache)
     turned = qkv.view(rows, -1, spec.head_size)[:, : spec.heads]
     require_close("the RoPE kernel", turned, queries)
     for windowed in (replace(spec, window=LONG), replace(spec, window=NARROW_WINDOW)):
         want = plain.attend(windowed, turned.float(), cache, chunks)
         require_close("Triton attention", attention.attend(windowed, qkv, cache, batch), want)
+
+
+def check_fp8(model: ModelSpec, narrow: Loader, wide: Loader) -> None:
+    """Compare the checkpoint's own weights in 8 bits with the same weights widened, once for each kind of product."""
+    random = Random(wide.device, wide.dtype)
+    dense = [stack for layer in model.layers for stack in dense_stacks(layer) if narrow.kind_of(stack)]
+    for stack in {narrow.kind_of(stack): stack for stack in dense}.values():
+        ours, theirs = Linear(narrow, *stack), Linear(wide, *stack)
+        for rows in (*(tile - 3 for tile in TILES), fp8.MOST_ROWS + 1):
+            x = random(rows, stack[0].weight.shape[1])
+            require_close(f"a product with {stack[0].weight.name}", ours(x), theirs(x))
+    mixtures = [layer.mlp for layer in model.layers if isinstance(layer.mlp, ExpertsSpec)]
+    for kinds, spec in {tuple(map(narrow.kind_of, mlp_stacks(mlp))): mlp for mlp in mixtures}.items():
+        if any(kinds):
+            both = [[loader.matrix(stack) for stack in mlp_stacks(spec)] for loader in (narrow, wide)]
+            for routing in random.routings(spec, model.hidden):
+                require_close("the experts' product", *(experts.mix(spec, *routing, *matrices) for matrices in both))
 
 
 def check_sampling(

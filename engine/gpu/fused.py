@@ -12,22 +12,26 @@ from torch import Tensor
 
 from engine.backend import BLOCK
 from engine.gpu.batch import StepTensors
+from engine.gpu.support import GELU
 from engine.models.spec import AttentionSpec
 
 # About how many numbers one program takes.
 SHARE = 2048
 # Triton's default for fusing a multiply with an add depends on its version, and it warns unless told.
 OPTIONS = {"enable_fp_fusion": True}
+# By default the matrix units would round float32 to 10 bits. This has no effect on 16-bit types.
+PRECISION = tl.constexpr("ieee")
 
 
-def add_and_norm(residual: Tensor, update: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    """Add `update` to `residual` in place, and return the sum's RMS norm."""
+def add_and_norm(
+    residual: Tensor, update: Tensor, update_weight: Tensor | None, weight: Tensor, epsilon: float
+) -> Tensor:
+    """Add `update`, or its RMS norm if that has a weight, to `residual` in place. Returns the sum's RMS norm."""
     rows, size = residual.shape
     out, width = residual.new_empty(rows, size), triton.next_power_of_2(size)
     each = max(1, SHARE // width)
-    _add_and_norm[(triton.cdiv(rows, each),)](
-        residual, update, weight, out, rows, epsilon, SIZE=size, WIDTH=width, ROWS=each, num_warps=8, **OPTIONS
-    )
+    inputs = (residual, update, update_weight, weight, out, rows, epsilon)
+    _add_and_norm[(triton.cdiv(rows, each),)](*inputs, SIZE=size, WIDTH=width, ROWS=each, num_warps=8, **OPTIONS)
     return out
 
 
@@ -51,13 +55,13 @@ def rotate_and_cache(
     _rotate_and_cache[(triton.cdiv(vectors, each),)](*inputs, WIDTH=width, VECTORS=each, **shape, **OPTIONS)
 
 
-def gate(joined: Tensor) -> Tensor:
-    """SiLU of the left half of each row, times the right half."""
+def gate(joined: Tensor, activation: str) -> Tensor:
+    """The activation of the left half of each row, times the right half."""
     rows, size = len(joined), joined.shape[1] // 2
     out, width = joined.new_empty(rows, size), min(SHARE, triton.next_power_of_2(size))
     each = SHARE // width
     _gate[triton.cdiv(rows, each), triton.cdiv(size, width)](
-        joined, out, rows, SIZE=size, WIDTH=width, ROWS=each, **OPTIONS
+        joined, out, rows, GELU=activation == GELU, SIZE=size, WIDTH=width, ROWS=each, **OPTIONS
     )
     return out
 
@@ -66,6 +70,7 @@ def gate(joined: Tensor) -> Tensor:
 def _add_and_norm(
     residual: tl.tensor,
     update: tl.tensor,
+    update_weight: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
@@ -77,8 +82,11 @@ def _add_and_norm(
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     column = tl.arange(0, WIDTH)[None, :]
     place, live = row * SIZE + column, (row < rows) & (column < SIZE)
-    x = tl.load(residual + place, mask=live, other=0.0).to(tl.float32)
-    x += tl.load(update + place, mask=live, other=0.0).to(tl.float32)
+    x = tl.load(update + place, mask=live, other=0.0).to(tl.float32)
+    if update_weight is not None:
+        x *= tl.rsqrt(tl.sum(x * x, 1) / SIZE + epsilon)[:, None]
+        x *= tl.load(update_weight + column, mask=column < SIZE, other=0.0).to(tl.float32)
+    x += tl.load(residual + place, mask=live, other=0.0).to(tl.float32)
     tl.store(residual + place, x.to(residual.dtype.element_ty), mask=live)
     x *= tl.rsqrt(tl.sum(x * x, 1) / SIZE + epsilon)[:, None]
     x *= tl.load(weight + column, mask=column < SIZE, other=0.0).to(tl.float32)
@@ -138,11 +146,20 @@ def _rotate_and_cache(
 
 @triton.jit(do_not_specialize=["rows"])
 def _gate(
-    joined: tl.tensor, out: tl.tensor, rows: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr
+    joined: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    GELU: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
 ) -> None:
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     column = (tl.program_id(1) * WIDTH + tl.arange(0, WIDTH))[None, :]
     live = (row < rows) & (column < SIZE)
     left = tl.load(joined + row * (2 * SIZE) + column, mask=live, other=0.0).to(tl.float32)
     right = tl.load(joined + row * (2 * SIZE) + SIZE + column, mask=live, other=0.0).to(tl.float32)
-    tl.store(out + row * SIZE + column, (left / (1 + tl.exp(-left)) * right).to(out.dtype.element_ty), mask=live)
+    # Both are x * sigmoid(z). In GELU's tanh form, z = 2 * sqrt(2 / pi) * (x + 0.044715 * x ** 3).
+    z = 1.5957691216057308 * (left + 0.044715 * left * left * left) if GELU else left
+    active = left / (1 + tl.exp(tl.minimum(-z, 80.0)))
+    tl.store(out + row * SIZE + column, (active * right).to(out.dtype.element_ty), mask=live)

@@ -2,48 +2,73 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
-import numpy as np
 import torch
 from torch import Tensor
 
 from engine.backend import BLOCK
 from engine.gpu.attention import attend
 from engine.gpu.batch import StepTensors
+from engine.gpu.experts import mix, route
 from engine.gpu.fused import add_and_norm, gate, rotate_and_cache
-from engine.gpu.linear import Linear, Load
-from engine.models.spec import LayerSpec, ModelSpec, Rope, Weight
+from engine.gpu.linear import Linear
+from engine.gpu.loader import ALL_WIDENED, Fp8Weights, Loader, Read, attention_stacks, mlp_stacks, rope_key
+from engine.gpu.reading import make_rotations
+from engine.models.spec import AttentionSpec, ExpertsSpec, LayerSpec, MlpSpec, ModelSpec
 from engine.ranks import ALONE, Ranks
-from engine.weights.stored import Tensors
+
+
+class _Mlp:
+    def __init__(self, spec: MlpSpec, loader: Loader) -> None:
+        self._activation = spec.activation
+        self._gate_and_up, self._down = (Linear(loader, *stack) for stack in mlp_stacks(spec))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._down(gate(self._gate_and_up(x), self._activation))
+
+
+class _Experts:
+    def __init__(self, spec: ExpertsSpec, loader: Loader) -> None:
+        self._spec, self._router = spec, Linear(loader, spec.router)
+        self._gate_and_up, self._down = map(loader.matrix, mlp_stacks(spec))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return mix(self._spec, x, *route(self._spec, self._router(x)), self._gate_and_up, self._down)
 
 
 class _Layer:
-    def __init__(self, spec: LayerSpec, load: Load) -> None:
-        attention, mlp = spec.attention, spec.mlp
-        self.attention = attention
-        self.attention_norm, self.mlp_norm = load(spec.attention_norm), load(spec.mlp_norm)
-        self.head_norms = torch.stack([*map(load, attention.head_norms)]) if attention.head_norms else None
-        self.qkv = Linear(load, attention.query, attention.key, attention.value)
-        self.output = Linear(load, attention.output)
-        self.gate_and_up = Linear(load, mlp.gate, mlp.up)
-        self.down = Linear(load, mlp.down)
+    def __init__(
+        self, spec: LayerSpec, attention: AttentionSpec, rotations: Tensor, loader: Loader, offset: float
+    ) -> None:
+        self.attention, self.rotations = attention, rotations
+        self.attention_norm, self.mlp_norm = (loader.norm(n, offset) for n in (spec.attention_norm, spec.mlp_norm))
+        self.output_norms = [loader.norm(norm, offset) for norm in spec.output_norms]
+        head_norms = [loader.norm(norm, offset) for norm in attention.head_norms]
+        self.head_norms = torch.stack(head_norms) if head_norms else None
+        self.qkv, self.output = (Linear(loader, *stack) for stack in attention_stacks(attention))
+        self.mlp = _Experts(spec.mlp, loader) if isinstance(spec.mlp, ExpertsSpec) else _Mlp(spec.mlp, loader)
 
 
 class DeviceModel:
     def __init__(
-        self, spec: ModelSpec, read: Callable[[Weight], Tensor], device: str, dtype: torch.dtype, ranks: Ranks = ALONE
+        self,
+        spec: ModelSpec,
+        read: Read,
+        device: str,
+        dtype: torch.dtype,
+        ranks: Ranks = ALONE,
+        narrow: Fp8Weights = ALL_WIDENED,
     ) -> None:
-        """`spec` has passed `check_spec`. `read` gives a weight on any device and in any type, and is not kept."""
+        """`spec` has passed `check_spec`. `read` gives each weight that is not in `narrow`, and is not kept."""
         self.spec, self.device, self.dtype, self.ranks = spec, device, dtype, ranks
-        self._embedding = read(spec.embedding).to(device, dtype)
-
-        def load(weight: Weight) -> Tensor:
-            return self._embedding if weight == spec.embedding else read(weight).to(device, dtype)
-
-        self._head, self._final_norm = Linear(load, spec.head), load(spec.final_norm)
-        self._layers = [_Layer(layer, load) for layer in spec.layers]
-        self._rotations = make_rotations(spec.layers[0].attention.rope, spec.context).to(device)
+        loader = Loader(read, device, dtype, narrow)
+        self._head, self._final_norm = Linear(loader, spec.head), loader.norm(spec.final_norm, spec.norm_offset)
+        self._embedding = self._head.matrix.values if spec.tied else loader.tensor(spec.embedding)
+        ropes = {rope_key(each.rope): each.rope for each in spec.attentions}
+        rotations = {key: make_rotations(rope, spec.context, device) for key, rope in ropes.items()}
+        self._layers = [
+            _Layer(layer, attention, rotations[rope_key(attention.rope)], loader, spec.norm_offset)
+            for layer, attention in zip(spec.layers, spec.attentions, strict=True)
+        ]
         self._caches: list[Tensor] = []
 
     def allocate(self, blocks: int) -> None:
@@ -53,23 +78,16 @@ class DeviceModel:
     def run(self, batch: StepTensors, out: Tensor | None = None) -> Tensor:
         """Cache the batch's keys and values. Returns the logits of its wanted rows, in `out` if that is given."""
         epsilon = self.spec.epsilon
-        update = self._embedding.index_select(0, batch.tokens)
+        update, update_norm = self._embedding.index_select(0, batch.tokens), None
+        if self.spec.embedding_scale != 1:
+            update *= self.spec.embedding_scale
         residual = torch.zeros_like(update)
         for layer, cache in zip(self._layers, self._caches, strict=True):
-            qkv = layer.qkv(add_and_norm(residual, update, layer.attention_norm, epsilon))
-            rotate_and_cache(layer.attention, qkv, cache, batch, self._rotations, layer.head_norms, epsilon)
+            qkv = layer.qkv(add_and_norm(residual, update, update_norm, layer.attention_norm, epsilon))
+            rotate_and_cache(layer.attention, qkv, cache, batch, layer.rotations, layer.head_norms, epsilon)
             update = self.ranks.sum(layer.output(attend(layer.attention, qkv, cache, batch)))
-            inner = gate(layer.gate_and_up(add_and_norm(residual, update, layer.mlp_norm, epsilon)))
-            update = self.ranks.sum(layer.down(inner))
-        normed = add_and_norm(residual, update, self._final_norm, epsilon)
+            # The MLP's result is normed and added at the start of the next layer.
+            attended_norm, update_norm = layer.output_norms or (None, None)
+            update = self.ranks.sum(layer.mlp(add_and_norm(residual, update, attended_norm, layer.mlp_norm, epsilon)))
+        normed = add_and_norm(residual, update, update_norm, self._final_norm, epsilon)
         return self._head(normed.index_select(0, batch.wanted), out)
-
-
-def read_stored(tensors: Tensors, weight: Weight) -> Tensor:
-    stored = tensors[weight.name]
-    tensor = torch.from_numpy(stored.floats() if stored.in_blocks else stored.read())
-    return tensor.view(torch.bfloat16) if stored.dtype == "BF16" else tensor
-
-
-def make_rotations(rope: Rope, positions: int) -> Tensor:
-    return torch.from_numpy(rope.rotations(np.arange(positions, dtype=np.float32)))

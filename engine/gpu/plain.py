@@ -6,9 +6,11 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from engine.backend import BLOCK, Chunk
-from engine.models.spec import AttentionSpec
+from engine.gpu.support import GELU
+from engine.models.spec import AttentionSpec, ExpertsSpec
 
 
 def norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -16,9 +18,17 @@ def norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     return x * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt() * weight.float()
 
 
-def gate(joined: Tensor) -> Tensor:
+def gate(joined: Tensor, activation: str) -> Tensor:
     left, right = joined.float().chunk(2, dim=1)
-    return torch.nn.functional.silu(left) * right
+    return (functional.gelu(left, approximate="tanh") if activation == GELU else functional.silu(left)) * right
+
+
+def mix(spec: ExpertsSpec, x: Tensor, chosen: Tensor, shares: Tensor, gate_and_up: Tensor, down: Tensor) -> Tensor:
+    out, count = torch.zeros_like(x, dtype=torch.float32), len(spec.experts)
+    for expert, (first, second) in enumerate(zip(gate_and_up.chunk(count), down.chunk(count), strict=True)):
+        share = (shares * (chosen == expert)).sum(1, keepdim=True)
+        out += share * (gate(x.float() @ first.float().T, spec.activation) @ second.float().T)
+    return out
 
 
 def rotate_and_cache(
@@ -53,7 +63,7 @@ def attend(spec: AttentionSpec, queries: Tensor, cache: Tensor, chunks: Sequence
         # [keys, values][KV head][position][head size], and then a copy for each query head.
         held = cache[:, list(chunk.blocks)].transpose(1, 2).flatten(2, 3)[:, :, : len(positions)].float()
         keys, values = held.repeat_interleave(spec.heads // spec.kv_heads, dim=1)
-        scores = own.transpose(0, 1) @ keys.transpose(1, 2) * spec.head_size**-0.5
+        scores = own.transpose(0, 1) @ keys.transpose(1, 2) * spec.scale
         distances = positions[chunk.start :, None] - positions
         weights = scores.masked_fill((distances < 0) | (distances >= spec.window), -torch.inf).softmax(2)
         results.append((weights @ values).transpose(0, 1).flatten(1))

@@ -4,6 +4,8 @@ import importlib.util
 
 from engine.models.spec import ExpertsSpec, ModelSpec, Unsupported
 
+SILU, GELU = "silu", "gelu_pytorch_tanh"
+
 
 class FailedCheck(Exception):
     """The kernels do not work on this device, though torch may. The message is a clause."""
@@ -11,14 +13,19 @@ class FailedCheck(Exception):
 
 def check_spec(spec: ModelSpec) -> None:
     """Raise `Unsupported` unless the kernels compute exactly what `spec` describes, and can be compiled here."""
-    spec.require_activations("silu")
-    if len(spec.attentions) < len(spec.layers):
+    spec.require_activations(SILU, GELU)
+    attentions = spec.attentions
+    if len(attentions) < len(spec.layers):
         raise Unsupported("it has recurrent layers")
-    if any(isinstance(layer.mlp, ExpertsSpec) for layer in spec.layers):
-        raise Unsupported("it is a mixture of experts")
-    if spec.norm_offset or spec.embedding_scale != 1:
-        raise Unsupported("it scales its embeddings and norms")
-    # The first layer stands for all in a step's tiles and rotations, and in the start-up checks.
-    spec.require_alike_layers()
+    if any(each.gated for each in attentions):
+        raise Unsupported("its attention is gated")
+    if any(2 * len(each.rope.frequencies) != each.head_size for each in attentions):
+        raise Unsupported("its RoPE turns only part of each head")
+    # A step's tiles are laid out once for all layers.
+    if len({(each.heads, each.kv_heads, each.head_size) for each in attentions}) > 1:
+        raise Unsupported("its shape of attention differs from layer to layer")
+    experts = [each for layer in spec.layers if isinstance(layer.mlp, ExpertsSpec) for each in layer.mlp.experts]
+    if any(projection.bias for expert in experts for projection in expert.projections):
+        raise Unsupported("its experts have biases")
     if importlib.util.find_spec("triton") is None:
         raise Unsupported("the triton package is not installed")

@@ -15,7 +15,8 @@ from engine import loading, sizing
 from engine.backend import BLOCK, CannotServe, Chunk
 from engine.core import Engine
 from engine.gpu import attention, backend, graphs, opening, sampling
-from engine.gpu.model import DeviceModel, read_stored
+from engine.gpu.model import DeviceModel
+from engine.gpu.reading import read_stored
 from engine.gpu.staging import Staging
 from engine.interface import Capabilities, Constraint, Sampled, Sampling, Score, Scoring
 from engine.loading import Options, load_backend, start_engine
