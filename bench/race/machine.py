@@ -1,7 +1,6 @@
 """The processor, and what its speed allows a model."""
 
 import json
-import math
 import platform
 import re
 import subprocess
@@ -9,9 +8,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-import gguf
-
 from engine.machine import usable_cores
+from engine.weights.gguf_shards import read_shards
 
 FEATURES = {"avx2": "AVX2", "avx512f": "AVX-512", "avx512_vnni": "VNNI", "avx_vnni": "VNNI", "amx_int8": "AMX"}
 FEATURES |= {"asimd": "NEON", "asimddp": "dot product"}
@@ -37,14 +35,19 @@ def measure_rates():
 class Limit:
     bytes_a_second: float
     operations_a_second: float
+    # Those that one token is multiplied by.
     weights: int
+    # Without the experts'.
     weight_bytes: int
     head: int
     quantized: bool
+    expert_bytes: int
+    # The share of the experts that a token uses.
+    chosen: float
 
-    @property
-    def reading_seconds(self):
-        return self.weight_bytes / self.bytes_a_second
+    def reading_seconds(self, streams):
+        """Each stream is taken to choose its experts at random."""
+        return (self.weight_bytes + self.expert_bytes * (1 - (1 - self.chosen) ** streams)) / self.bytes_a_second
 
     def tokens_a_second(self, streams, prompt, output):
         """A step reads every weight once and multiplies by it once a row. Attention is taken to be free.
@@ -54,19 +57,25 @@ class Limit:
         if self.quantized:
             return None
         prefill = streams * prompt * 2 * (self.weights - self.head) / self.operations_a_second
-        step = max(self.reading_seconds, streams * 2 * self.weights / self.operations_a_second)
+        step = max(self.reading_seconds(streams), streams * 2 * self.weights / self.operations_a_second)
         return streams * output / (prefill + (output - 1) * step)
 
 
 def limit_for(path, rates):
-    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+    header = read_shards(path)
+    tensors, keys = dict(header.tensors), {key.partition(".")[2]: value for key, value in header.metadata.items()}
+    chosen = keys.get("expert_used_count", 0) / (keys.get("expert_count") or 1)
     # A step reads only a few rows of the embedding, unless that is the head too.
     embedding = tensors.pop("token_embd.weight")
     head = tensors.setdefault("output.weight", embedding)
+    experts = [tensor for tensor in tensors.values() if len(tensor.shape) == 3]
+    others = [tensor for tensor in tensors.values() if len(tensor.shape) != 3]
     return Limit(
         **rates,
-        weights=sum(math.prod(tensor.shape.tolist()) for tensor in tensors.values()),
-        weight_bytes=sum(int(tensor.n_bytes) for tensor in tensors.values()),
-        head=math.prod(head.shape.tolist()),
-        quantized=any(gguf.GGML_QUANT_SIZES[tensor.tensor_type][0] > 1 for tensor in tensors.values()),
+        weights=sum(tensor.count for tensor in others) + round(chosen * sum(tensor.count for tensor in experts)),
+        weight_bytes=sum(tensor.size for tensor in others),
+        head=head.count,
+        quantized=any(tensor.in_blocks for tensor in tensors.values()),
+        expert_bytes=sum(tensor.size for tensor in experts),
+        chosen=chosen,
     )

@@ -106,5 +106,5 @@ class Parts:
         # The limit is worked out from the peer's file.
         as_stored = not any(flag.startswith("--quantize") for flag in self._options.server_flags)
         result["limit"] = self._limit.tokens_a_second(streams, prompt, output) if as_stored else None
-        result["reading_ms"] = self._limit.reading_seconds * 1000 if as_stored else None
+        result["reading_ms"] = self._limit.reading_seconds(streams) * 1000 if as_stored else None
         return result | race(self._ours, peers, partial(fresh_requests, streams, prompt, output, **sampling), rounds)

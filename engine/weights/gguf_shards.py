@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -47,9 +48,14 @@ def read_shards(file: Path, with_tokenizer: bool = False) -> Header:
 
 def is_readable(stored: StoredTensor) -> bool:
     """Whether `floats` can read it. The gguf package has more types than it can dequantize, and no list of them."""
-    if not stored.in_blocks or len(stored.shape) < 2:
+    if not stored.in_blocks or len(stored.shape) != 2:
         return stored.dtype in DTYPES
-    kind = gguf.GGMLQuantizationType[stored.dtype]
+    return _can_dequantize(stored.dtype)
+
+
+@cache
+def _can_dequantize(dtype: str) -> bool:
+    kind = gguf.GGMLQuantizationType[dtype]
     try:
         gguf.dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
     except NotImplementedError:

@@ -8,51 +8,13 @@ from typing import Any
 
 from engine.backend import CannotServe
 from engine.models import unread
-from engine.models.decoder import ATTENTION, MLP, Config, TensorNames, decoder_spec
+from engine.models.gguf.architectures import ARCHITECTURES, Architecture
+from engine.models.gguf.joined import cut_up
 from engine.models.gguf.keys import Keys, read_config
-from engine.models.spec import ModelSpec, Rope, Unsupported, Weight
+from engine.models.gguf.names import NAMES, ROPE_DIVISORS
+from engine.models.spec import AttentionSpec, LayerSpec, ModelSpec, Rope, Unsupported, Weight
 from engine.weights.gguf_shards import is_readable, read_shards
 from engine.weights.stored import StoredTensor
-
-NAMES = TensorNames(
-    embedding="token_embd",
-    head="output",
-    final_norm="output_norm",
-    layers="blk",
-    in_layer={
-        "attention_norm": "attn_norm",
-        "query": "attn_q",
-        "key": "attn_k",
-        "value": "attn_v",
-        "output": "attn_output",
-        "query_norm": "attn_q_norm",
-        "key_norm": "attn_k_norm",
-        "mlp_norm": "ffn_norm",
-        "gate": "ffn_gate",
-        "up": "ffn_up",
-        "down": "ffn_down",
-    },
-)
-# Llama 3's scaling of RoPE, as a divisor for each frequency.
-ROPE_DIVISORS = "rope_freqs.weight"
-FUSED = ".attn_qkv."
-
-
-@dataclass(frozen=True, slots=True)
-class Architecture:
-    # Whether the converter reordered each query and key head, so that RoPE's pairs are neighbours.
-    interleaves: bool = False
-    head_norms: bool = False
-    # Whether a sliding window is for every layer. Otherwise a file does not say which layers have it.
-    all_slide: bool = False
-
-
-# By `general.architecture`. Mistral and SmolLM2 are converted to llama.
-ARCHITECTURES = {
-    "llama": Architecture(interleaves=True, all_slide=True),
-    "qwen2": Architecture(),
-    "qwen3": Architecture(head_norms=True),
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,76 +39,78 @@ def read_gguf(file: Path, with_tokenizer: bool = False) -> GgufModel:
     if "general.architecture" not in metadata:
         raise CannotServe(f"{file} names no architecture, so it is not a model: give the model's file")
     try:
+        if name == "qwen35moe":
+            raise Unsupported("only the torch back end runs Qwen3.5's mixtures of experts, and it reads no GGUF")
         if name not in ARCHITECTURES:
             raise Unsupported(f"its architecture is {name[:40]!r}, not one of {', '.join(ARCHITECTURES)}")
-        architecture = ARCHITECTURES[name]
-        config, length_factor = read_config(Keys(metadata, name), architecture.all_slide)
-        tensors = _unfuse(tensors, config)
-        spec = _scale_rope(_read_spec(architecture, config, tensors), tensors.get(ROPE_DIVISORS), length_factor)
+        spec, tensors = _read_model(ARCHITECTURES[name], Keys(metadata, name), tensors)
     except Unsupported as reason:
         raise CannotServe(f"{file} cannot be served ({reason}): use the model's safetensors checkpoint") from None
     for weight in spec.weights():
         if not is_readable(stored := tensors[weight.name]):
             raise CannotServe(f"{file} stores {weight.name} as {stored.dtype}: use another type, such as Q4_K_M")
-    return GgufModel(metadata, _mark_interleaved(spec, tensors) if architecture.interleaves else tensors, spec)
+    return GgufModel(metadata, tensors, spec)
 
 
-def _unfuse(tensors: dict[str, StoredTensor], config: Config) -> dict[str, StoredTensor]:
-    """The converter can join a layer's queries, keys and values, one below the other."""
-    kv_rows = config["num_key_value_heads"] * config["head_dim"]
-    parts = {"query": config["num_attention_heads"] * config["head_dim"], "key": kv_rows, "value": kv_rows}
-    result = dict(tensors)
-    for name, fused in tensors.items():
-        names = {role: name.replace(FUSED, f".{NAMES.in_layer[role]}.") for role in parts}
-        if FUSED in name and fused.shape[0] == sum(parts.values()) and tensors.keys().isdisjoint(names.values()):
-            offset, row_bytes = result.pop(name).offset, fused.size // fused.shape[0]
-            for role, rows in parts.items():
-                result[names[role]] = replace(
-                    fused, shape=(rows, *fused.shape[1:]), offset=offset, size=rows * row_bytes
-                )
-                offset += rows * row_bytes
-    return result
-
-
-def _read_spec(architecture: Architecture, config: Config, tensors: dict[str, StoredTensor]) -> ModelSpec:
+def _read_model(
+    architecture: Architecture, keys: Keys, tensors: dict[str, StoredTensor]
+) -> tuple[ModelSpec, dict[str, StoredTensor]]:
+    config, length_factor = read_config(keys, architecture.drafts), keys.number("rope.scaling.attn_factor", 1)
+    depth, drafts = config["num_hidden_layers"], config["num_nextn_predict_layers"]
     if (embedding := tensors.get(f"{NAMES.embedding}.weight")) is None:
         raise Unsupported(f"it has no tensor {NAMES.embedding}.weight")
+    if drafts and NAMES.weight(0, "attention_norm").name not in tensors:
+        raise Unsupported("it holds only the layers that draft tokens for a model")
     # A spec takes memory by these two, before any shape is compared.
-    if config["num_hidden_layers"] > len(tensors) or config["head_dim"] > embedding.count:
+    if depth + drafts > len(tensors) or config["head_dim"] > embedding.count:
         raise Unsupported("its sizes do not fit its tensors")
+    for_drafts = tuple(f"{NAMES.layers}.{layer}." for layer in range(depth, depth + drafts))
+    tensors = {name: stored for name, stored in tensors.items() if not name.startswith(for_drafts)}
     config = config | {"vocab_size": embedding.shape[0], "tie_word_embeddings": True}
-    roles = {role: f".{NAMES.in_layer[role]}.bias" for role in ATTENTION + MLP}
-    biased = {role for role, ending in roles.items() if any(name.endswith(ending) for name in tensors)}
     try:
-        spec = decoder_spec(
-            config, tensors, biased=biased, slides=lambda layer: True, head_norms=architecture.head_norms, names=NAMES
-        )
+        spec = architecture.read_spec(keys, config, tensors)
     except (ValueError, ArithmeticError) as error:
         raise Unsupported(f"it has a value that makes no sense: {error}") from None
+    if keys.count("rope.dimension_count", config["head_dim"]) != config["head_dim"]:
+        raise Unsupported("it rotates only part of each head")
+    keys.refuse_the_rest()
+    tensors = cut_up(spec, tensors)
+    _match_tensors(spec, tensors)
+    spec = _scale_rope(spec, tensors.get(ROPE_DIVISORS), length_factor)
+    return spec, _mark_interleaved(spec, tensors) if architecture.interleaves else tensors
+
+
+def _match_tensors(spec: ModelSpec, tensors: dict[str, StoredTensor]) -> None:
     weights = [*spec.weights()]
     if ROPE_DIVISORS in tensors:
-        weights.append(Weight(ROPE_DIVISORS, (config["head_dim"] // 2,)))
+        weights += [Weight(ROPE_DIVISORS, attention.rope.frequencies.shape) for attention in spec.attentions]
     for weight in weights:
         if weight.name not in tensors or tensors[weight.name].shape != weight.shape:
             raise Unsupported(f"it has no tensor {weight.name} of shape {weight.shape}")
     if names := sorted(tensors.keys() - {weight.name for weight in weights}):
         raise Unsupported(f"the kernels would leave {unread.describe(names)} unread")
-    return spec
 
 
-def _scale_rope(spec: ModelSpec, divisors: StoredTensor | None, length_factor: float) -> ModelSpec:
-    plain = spec.layers[0].attention.rope
-    if divisors and not (is_readable(divisors) and (divisors.floats() > 0).all()):
+def _scale_rope(spec: ModelSpec, stored: StoredTensor | None, length_factor: float) -> ModelSpec:
+    if stored and not (is_readable(stored) and (stored.floats() > 0).all()):
         raise Unsupported(f"{ROPE_DIVISORS} does not hold positive numbers")
-    rope = Rope(plain.frequencies / divisors.floats() if divisors else plain.frequencies, plain.scale * length_factor)
-    layers = tuple(replace(layer, attention=replace(layer.attention, rope=rope)) for layer in spec.layers)
-    return replace(spec, layers=layers)
+    divisors = stored.floats() if stored else 1
+    # Layers that shared a RoPE still do.
+    plain = {attention.rope for attention in spec.attentions}
+    ropes = {rope: Rope(rope.frequencies / divisors, rope.scale * length_factor) for rope in plain}
+
+    def scaled(layer: LayerSpec) -> LayerSpec:
+        if not isinstance(attention := layer.attention, AttentionSpec):
+            return layer
+        return replace(layer, attention=replace(attention, rope=ropes[attention.rope]))
+
+    return replace(spec, layers=tuple(map(scaled, spec.layers)))
 
 
 def _mark_interleaved(spec: ModelSpec, tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
     return tensors | {
-        weight.name: replace(tensors[weight.name], interleaved_head=layer.attention.head_size)
-        for layer in spec.layers
-        for projection in (layer.attention.query, layer.attention.key)
+        weight.name: replace(tensors[weight.name], interleaved_head=attention.head_size)
+        for attention in spec.attentions
+        for projection in (attention.query, attention.key)
         for weight in filter(None, (projection.weight, projection.bias))
     }

@@ -15,6 +15,9 @@ _NEUTRAL = {
     "attention.causal": True,
     "attention.clamp_kqv": 0,
     "attention.max_alibi_bias": 0,
+    "expert_group_count": 0,
+    "expert_group_used_count": 0,
+    "expert_shared_feed_forward_length": 0,
     "expert_used_count": 0,
     "nextn_predict_layers": 0,
     "pooling_type": 0,
@@ -40,6 +43,23 @@ class Keys:
     def number(self, key: str, default: float | None = None) -> float:
         return float(self._positive(key, default, (int, float)))
 
+    def layer_flags(self, key: str, depth: int, default: list[bool]) -> list[bool]:
+        flags = self.take(key, default)
+        if not isinstance(flags, list) or len(flags) != depth or not {0, 1}.issuperset(flags):
+            raise Unsupported(f"its {self._prefix}{key} is {flags!r:.40}, and not a flag for each of {depth} layers")
+        return list(map(bool, flags))
+
+    def layer_pattern(self, key: str, depth: int, period: int) -> list[bool]:
+        """A flag for each layer. In their place the key may give a period, whose last layer alone is False."""
+        if type(self._left.get(key)) is int:
+            period = self.take(key, period)
+        # As in llama.cpp, a period of 0 has no last layer.
+        return self.layer_flags(key, depth, [not period or (layer + 1) % period > 0 for layer in range(depth)])
+
+    def allow(self, values: dict[str, Any]) -> None:
+        """Take these keys where they only state what the architecture does anyway."""
+        self._left = {key: value for key, value in self._left.items() if value != values.get(key)}
+
     def refuse_the_rest(self) -> None:
         for key, value in self._left.items():
             if key not in _HARMLESS and value != _NEUTRAL.get(key):
@@ -60,34 +80,28 @@ class Keys:
         return value
 
 
-def read_config(keys: Keys, all_slide: bool) -> tuple[Config, float]:
-    """The config, and a further factor on the length of RoPE's pairs. Raises `Unsupported`."""
-    if keys.take("expert_count", 0):
-        raise Unsupported("it is a mixture of experts")
+def read_config(keys: Keys, may_draft: bool) -> Config:
+    """What all architectures have. The window is 0 if there is none. Raises `Unsupported`."""
     hidden, heads, context = map(keys.count, ("embedding_length", "attention.head_count", "context_length"))
     head_size = keys.count("attention.key_length", hidden // heads)
     if keys.count("attention.value_length", head_size) != head_size:
         raise Unsupported("its keys and values differ in size")
-    if keys.count("rope.dimension_count", head_size) != head_size:
-        raise Unsupported("it rotates only part of each head")
-    window = min(keys.count("attention.sliding_window", context), context)
-    if window < context and not all_slide:
-        raise Unsupported("it does not say which layers have its sliding window")
-    config = {
+    layers, drafts = keys.count("block_count"), keys.count("nextn_predict_layers", 0) if may_draft else 0
+    if drafts >= layers:
+        raise Unsupported(f"{drafts} of its {layers} layers are for drafting tokens")
+    return {
         "hidden_size": hidden,
         "intermediate_size": keys.count("feed_forward_length"),
-        "num_hidden_layers": keys.count("block_count"),
+        "num_hidden_layers": layers - drafts,
+        "num_nextn_predict_layers": drafts,
         "num_attention_heads": heads,
         "num_key_value_heads": keys.count("attention.head_count_kv", heads),
         "head_dim": head_size,
         "max_position_embeddings": context,
-        "sliding_window": window,
+        "sliding_window": min(keys.count("attention.sliding_window", 0), context),
         "rms_norm_eps": keys.number("attention.layer_norm_rms_epsilon"),
         "rope_parameters": _read_rope(keys, context),
     }
-    length_factor = keys.number("rope.scaling.attn_factor", 1)
-    keys.refuse_the_rest()
-    return config, length_factor
 
 
 def _read_rope(keys: Keys, context: int) -> Config:

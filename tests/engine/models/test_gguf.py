@@ -9,6 +9,7 @@ from engine.models.gguf import ARCHITECTURES, read_gguf
 from engine.weights.gguf_shards import read_shards
 from tests.engine.driving import TOLERANCE, backend_for, error, in_chunks, logits_of, random_tokens, reference
 from tests.engine.models.test_families import ODD, ROPES
+from tests.engine.models.test_gguf_families import FAMILIES
 from tests.gguf_files import convert, write
 from tests.random_models import build
 
@@ -48,7 +49,7 @@ def assert_same_logits(file, folder):
 
 
 def test_every_architecture_has_a_case():
-    assert {family for family, *_ in CASES.values()} >= ARCHITECTURES.keys()
+    assert {family for family, *_ in CASES.values()} | FAMILIES.keys() >= ARCHITECTURES.keys()
 
 
 @pytest.mark.parametrize("case", CASES)
