@@ -1,22 +1,28 @@
 """Paged attention for transformers' own model classes.
 
-All chunks of a step go through the model as one long row. Only attention needs to know where they part, and it is told
+All chunks of a step go through the model as one long row. Attention needs to know where they part, and it is told
 through the `paged` argument, which transformers hands down to it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from engine.backend import BLOCK, CannotServe, Chunk
+from engine.backend import BLOCK, CannotServe, Chunk, blocks_for
+from engine.transformers.indices import on_device
 
-# Single tokens attend together, padded to the longest. This bounds the keys gathered at once.
+# Chunks of up to each of these many tokens attend together, padded to the longest. They are decoding, with any drafts.
+PADDED_QUERIES = (1, 8, 40)
+# This bounds the keys gathered at once.
 MOST_GATHERED_TOKENS = 32_768
 
 
@@ -40,13 +46,21 @@ class Cache:
         return sum(tensor[0].nbytes for pair in self.layers.values() for tensor in pair)
 
 
+class _Span(NamedTuple):
+    """A chunk's rows in the step, the position after its last, and its blocks."""
+
+    row: int
+    queries: int
+    end: int
+    blocks: Sequence[int]
+
+
 @dataclass(frozen=True)
 class _Group:
-    # [sequence][query]: which rows of the step. [sequence][key]: which slots of the cache.
+    # [sequence][query]: which rows of the step, and their positions. [sequence][key]: which slots of the cache.
     rows: Tensor
+    positions: Tensor
     slots: Tensor
-    # [sequence][1][query][key]: how many tokens back each key is. Negative for the future and for padding.
-    distances: Tensor
 
 
 class Paged:
@@ -54,39 +68,55 @@ class Paged:
 
     def __init__(self, chunks: Sequence[Chunk], cache: Cache, device: str) -> None:
         self.cache = cache
-        self.groups: list[_Group] = []
-        self._masks: dict[tuple[int, int | None], Tensor] = {}
-        spans, new_slots, row = [], [], 0
+        self._masks: dict[tuple[int, int | None, int], Tensor] = {}
+        spans: list[_Span] = []
+        new_slots: list[int] = []
         for chunk in chunks:
             end = chunk.start + len(chunk.tokens)
-            slots = (torch.tensor(chunk.blocks)[:, None] * BLOCK + torch.arange(BLOCK)).flatten()[:end]
-            spans.append((torch.arange(row, row + len(chunk.tokens)), slots))
-            new_slots.append(slots[chunk.start :])
-            row += len(chunk.tokens)
-        self.new_slots = torch.cat(new_slots).to(device)
-        singles = sorted((span for span in spans if len(span[0]) == 1), key=lambda span: -len(span[1]))
-        while singles:
-            longest = len(singles[0][1])
-            alike = sum(1 for _, slots in singles if 2 * len(slots) >= longest)
-            count = min(alike, max(1, MOST_GATHERED_TOKENS // longest))
-            self.groups.append(_group(singles[:count], device))
-            del singles[:count]
-        self.groups += [_group([span], device) for span in spans if len(span[0]) > 1]
+            spans.append(_Span(len(new_slots), len(chunk.tokens), end, chunk.blocks))
+            new_slots += (chunk.blocks[at // BLOCK] * BLOCK + at % BLOCK for at in range(chunk.start, end))
+        tables = [table for alike in _sort_into_groups(spans) for table in _tables(alike)]
+        self.new_slots, *sent = on_device([new_slots, *tables], device)
+        self.groups = [_group(*sent[first : first + 3]) for first in range(0, len(sent), 3)]
 
-    def mask(self, index: int, window: int | None) -> Tensor:
-        if (index, window) not in self._masks:
-            distances = self.groups[index].distances
-            self._masks[index, window] = (distances >= 0) & (distances < window) if window else distances >= 0
-        return self._masks[index, window]
+    def mask(self, index: int, window: int | None, copies: int, dtype: torch.dtype) -> Tensor:
+        """[sequence][1][copy and query][key], to add to scores. From booleans, torch would make it in each layer."""
+        if (index, window, copies) not in self._masks:
+            group = self.groups[index]
+            positions = group.positions.repeat(1, copies)[:, None, :, None]
+            keys = torch.arange(group.slots.shape[1], device=positions.device)
+            hidden = (keys > positions) | (keys <= positions - window) if window else keys > positions
+            self._masks[index, window, copies] = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+        return self._masks[index, window, copies]
 
 
-def _group(spans: list[tuple[Tensor, Tensor]], device: str) -> _Group:
-    longest, queries = len(spans[0][1]), len(spans[0][0])
+def _sort_into_groups(spans: list[_Span]) -> Iterator[list[_Span]]:
+    for fewest, most in pairwise((0, *PADDED_QUERIES)):
+        short = sorted((span for span in spans if fewest < span.queries <= most), key=lambda span: -span.end)
+        while short:
+            longest = short[0].end
+            count = sum(2 * span.end >= longest for span in short[: max(1, MOST_GATHERED_TOKENS // longest)])
+            yield short[:count]
+            del short[:count]
+    yield from ([span] for span in spans if span.queries > PADDED_QUERIES[-1])
+
+
+def _tables(spans: list[_Span]) -> list[ArrayLike]:
+    """Rows, positions and blocks. A sequence with fewer queries than the others repeats its last."""
+    rows, queries, ends = np.array([(span.row, span.queries, span.end) for span in spans]).T[:, :, None]
+    offsets = np.minimum(np.arange(queries.max()), queries - 1)
+    blocks = np.zeros((len(spans), blocks_for(spans[0].end)), np.int64)
+    for own, span in zip(blocks, spans, strict=True):
+        own[: blocks_for(span.end)] = span.blocks[: blocks_for(span.end)]
+    return [rows + offsets, ends - queries + offsets, blocks]
+
+
+def _group(rows: Tensor, positions: Tensor, blocks: Tensor) -> _Group:
+    # Whole blocks, because a GPU's kernel needs the rows of a mask aligned, and would otherwise copy it.
+    keys = torch.arange(blocks.shape[1] * BLOCK, device=blocks.device)
+    slots = blocks[:, keys // BLOCK] * BLOCK + keys % BLOCK
     # Padding repeats a slot of the sequence's own, because another's might hold NaN, which no mask hides.
-    slots = torch.stack([torch.cat([own, own[:1].expand(longest - len(own))]) for _, own in spans])
-    positions = torch.stack([torch.arange(len(own) - queries, len(own), dtype=torch.int32) for _, own in spans])
-    distances = positions.to(device)[:, None, :, None] - torch.arange(longest, dtype=torch.int32, device=device)
-    return _Group(torch.stack([rows for rows, _ in spans]).to(device), slots.to(device), distances)
+    return _Group(rows, positions, torch.where(keys <= positions[:, -1:], slots, slots[:, :1]))
 
 
 def paged_attention(
@@ -115,12 +145,19 @@ def paged_attention(
     output = query.new_empty(*query.shape[:2], value.shape[-1])
     for index, group in enumerate(paged.groups):
         q, k, v = (t.transpose(1, 2) for t in (query[group.rows], keys[group.slots], values[group.slots]))
-        mask = paged.mask(index, window)
+        # Of a GPU's fused kernels, the one that takes a mask wants as many key heads as query heads. So the heads that
+        # share keys become one head with more queries, unless the mask for that would outweigh copies of the keys.
+        sharing, shape = q.shape[1] // k.shape[1], q.shape[:3]
+        copies = sharing if q.shape[2] <= PADDED_QUERIES[-1] else 1
+        if copies < sharing:
+            k, v = k.repeat_interleave(sharing, dim=1), v.repeat_interleave(sharing, dim=1)
+        q, mask = q.reshape(*k.shape[:2], -1, q.shape[3]), paged.mask(index, window, copies, q.dtype)
         if softcap is None and s_aux is None:
-            mixed = scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=q.shape[1] != k.shape[1])
+            mixed = scaled_dot_product_attention(q, k, v, mask, scale=scale)
         else:
-            mixed = _plain_attention(q, k, v, mask, scale, softcap, s_aux)
-        output[group.rows] = mixed.transpose(1, 2)
+            sinks = None if s_aux is None else s_aux[:, None].expand(shape).reshape(*q.shape[:3], 1)
+            mixed = _plain_attention(q, k, v, mask, scale, softcap, sinks)
+        output[group.rows] = mixed.reshape(*shape, -1).transpose(1, 2)
     return output[None], None
 
 
@@ -128,11 +165,10 @@ def _plain_attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float, softcap: float | None, sinks: Tensor | None
 ) -> Tensor:
     """For what the fused operation lacks: capped scores, and sinks, which take weight but have no value."""
-    k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for tensor in (k, v))
     scores = (q @ k.transpose(2, 3)).float() * scale
     if softcap is not None:
         scores = torch.tanh(scores / softcap) * softcap
-    scores = scores.masked_fill(~mask, -torch.inf)
+    scores = scores.masked_fill(mask < 0, -torch.inf)
     if sinks is not None:
-        scores = torch.cat([scores, sinks.float().view(1, -1, 1, 1).expand(*scores.shape[:3], 1)], dim=3)
+        scores = torch.cat([scores, sinks.float()], dim=3)
     return scores.softmax(dim=3)[..., : k.shape[2]].to(v.dtype) @ v

@@ -1,12 +1,14 @@
-"""Any causal LM of transformers that takes a custom attention function, on any device."""
+"""Any causal LM of transformers that takes a custom attention function, or is a gated-delta hybrid, on any device."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from engine import machine
 from engine.backend import (
@@ -20,27 +22,34 @@ from engine.backend import (
     blocks_for,
 )
 from engine.transformers.attention import Cache, Paged, paged_attention
+from engine.transformers.indices import on_device
 from engine.transformers.loading import one_line
+from engine.transformers.recurrent import Recurrent, Slots, wrap_delta_layers
 
 ATTENTION = "stopline_paged"
 PROBE_TOKENS = 24
+# Not cuDNN, which torch prefers on an H100: it builds a plan for each new shape, and the keys grow at every step.
+ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class TorchBackend:
     name = "torch"
     compiles_on_first_step = False
-    state_bytes = 0
 
     def __init__(self, model: Any, device: str) -> None:
         """`model` comes from `load_model`."""
         self._model, self.device = model, device
+        # transformers marks no hybrid as compatible, for the sake of its delta layers. The comparison below decides.
+        self._hybrid = wrap_delta_layers(model)
+        if not (self._hybrid or model.is_backend_compatible()):
+            raise CannotServe(f"{type(model).__name__} cannot be served: it does not take a custom attention function")
         self.capabilities = CPU_CAPABILITIES if device == "cpu" else GPU_CAPABILITIES
         self.sizing = CPU_SIZING if device == "cpu" else GPU_SIZING
         config = self._model.config.get_text_config()
         self.context = _context(config)
-        self._windows = _windows(config)
+        self._windows = _windows(config, self._hybrid)
         try:
-            self._check_against_own_attention()
+            self._check_against_own_logits()
         except Exception as error:
             raise CannotServe(f"{type(self._model).__name__} cannot be served: {one_line(error)}") from error
 
@@ -48,10 +57,14 @@ class TorchBackend:
         return free_on(self.device)
 
     def allocate(self, blocks: int, states: int = 0) -> None:
-        self._cache = Cache(blocks, self._windows)
+        self._cache, self._slots = Cache(blocks, self._windows), Slots(states)
 
-    @torch.inference_mode()
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
+        result: Floats = self.logits(chunks).float().cpu().numpy()
+        return result
+
+    def logits(self, chunks: Sequence[Chunk]) -> torch.Tensor:
+        """As `forward`, but they stay on the device and in the model's type, and nothing waits for them."""
         tokens: list[int] = []
         positions: list[int] = []
         wanted: list[int] = []
@@ -59,41 +72,63 @@ class TorchBackend:
             tokens += chunk.tokens
             positions += range(chunk.start, chunk.start + len(chunk.tokens))
             wanted += range(len(tokens) - chunk.wanted, len(tokens))
-        rows = torch.tensor(wanted, dtype=torch.long, device=self.device)
-        logits = self._model(
-            input_ids=torch.tensor([tokens], device=self.device),
-            position_ids=torch.tensor([positions], device=self.device),
-            use_cache=False,
-            logits_to_keep=rows,
-            paged=Paged(chunks, self._cache, self.device),
-        ).logits[0]
-        result: Floats = (logits if len(logits) == len(rows) else logits[rows]).float().cpu().numpy()
-        return result
+        with self._running():
+            input_ids, position_ids, rows = on_device([[tokens], [positions], wanted], self.device)
+            logits: torch.Tensor = self._model(
+                input_ids=input_ids,
+                position_ids=position_ids,
+                use_cache=False,
+                logits_to_keep=rows,
+                paged=Paged(chunks, self._cache, self.device),
+                **({"recurrent": Recurrent(chunks, self._slots)} if self._hybrid else {}),
+            ).logits[0]
+            return logits if len(logits) == len(rows) else logits[rows]
 
-    @torch.inference_mode()
-    def _check_against_own_attention(self) -> None:
-        """A model with state or positions outside attention gives other logits when it is chunked and batched."""
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        # Triton launches on the thread's current device, whichever one holds the tensors.
+        current = torch.cuda.device(self.device) if self.device.startswith("cuda") else nullcontext()
+        with torch.inference_mode(), sdpa_kernel(ATTENTION_KERNELS), current:
+            yield
+
+    def _check_against_own_logits(self) -> None:
+        """A model with state or positions that are not paged gives other logits when it is chunked and batched."""
         count = min(PROBE_TOKENS, self.context)
         tokens = [(7 * index + 3) % self._model.get_input_embeddings().num_embeddings for index in range(count)]
-        want = (
-            self._model(input_ids=torch.tensor([tokens], device=self.device), use_cache=False).logits[0].float().cpu()
-        )
+        with self._running():
+            own = self._model(input_ids=torch.tensor([tokens], device=self.device), use_cache=False).logits[0]
+        want = own.float().cpu()
         transformers.AttentionInterface.register(ATTENTION, paged_attention)
         self._model.set_attn_implementation(ATTENTION)
-        each = blocks_for(count)
-        self.allocate(2 * each)
-        own, other, half = range(each), range(each, 2 * each), count // 2
-        self.forward([Chunk(tokens[:half], 0, own, 0)])
-        got = torch.from_numpy(
-            self.forward([Chunk(tokens[::-1], 0, other, 0), Chunk(tokens[half:], half, own, count - half)])
-        )
+        self.allocate(2 * blocks_for(count), states=3)
+        got, positions = [], []
+        for chunks in _probe_steps(tokens, self._hybrid):
+            got.append(torch.from_numpy(self.forward(chunks)))
+            end = chunks[-1].start + len(chunks[-1].tokens)
+            positions += range(end - chunks[-1].wanted, end)
         tolerance = 1e-3 if self._model.dtype == torch.float32 else 0.1
         # Logits that are not finite in either are a matter for each request, not for start-up.
-        error = (got - want[half:]).nan_to_num(0, 0, 0).norm()
-        if not self._cache.layers or error > tolerance * want[half:].nan_to_num(0, 0, 0).norm():
+        error = (torch.cat(got) - want[positions]).nan_to_num(0, 0, 0).norm()
+        if not self._cache.layers or error > tolerance * want[positions].nan_to_num(0, 0, 0).norm():
             raise CannotServe("with a paged cache its logits differ from its own")
+        # In 16 bits, the tolerance could hide one layer that runs on from one chunk into the next.
+        kinds = getattr(self._model.config.get_text_config(), "layer_types", None) or []
+        if not len(self._slots.inputs) == len(self._slots.states) == kinds.count("linear_attention"):
+            raise CannotServe("its delta layers cannot be given a state for each request")
         self.vocabulary_size = want.shape[1]
-        self.cache_bytes_per_token = self._cache.bytes_per_token()
+        self.cache_bytes_per_token, self.state_bytes = self._cache.bytes_per_token(), self._slots.bytes_per_slot()
+
+
+def _probe_steps(tokens: list[int], hybrid: bool) -> Iterator[list[Chunk]]:
+    """Steps whose last chunk is a part of `tokens`. The second half runs behind another sequence."""
+    count, each = len(tokens), blocks_for(len(tokens))
+    own, other, half, early = range(each), range(each, 2 * each), count // 2, max(1, count // 4)
+    yield [Chunk(tokens[:half], 0, own, 0, saves=[(early, 1), (half, 0)])]
+    yield [Chunk(tokens[::-1], 0, other, 0, saves=[(count, 2)]), Chunk(tokens[half:], half, own, count - half, 0)]
+    if hybrid:
+        # From a state that was saved within a chunk: single tokens, beside another sequence's.
+        for at in range(early, min(early + 2, count)):
+            yield [Chunk(tokens[:1], at, other, 0, 2, [(1, 2)]), Chunk(tokens[at : at + 1], at, own, 1, 1, [(1, 1)])]
 
 
 def free_on(device: str) -> int:
@@ -118,13 +153,14 @@ def _context(config: Any) -> int:
     return int(min(filter(None, limits)))
 
 
-def _windows(config: Any) -> list[int | None]:
+def _windows(config: Any, hybrid: bool) -> list[int | None]:
     """Some models give their sliding window only to the mask, which paged attention does without."""
     window = getattr(config, "sliding_window", None)
     kinds = getattr(config, "layer_types", None)
     if kinds is None:
         slides = hasattr(type(config), "sliding_window") and getattr(config, "use_sliding_window", True)
         return [window if slides else None] * config.num_hidden_layers
-    if unknown := set(kinds) - {"full_attention", "sliding_attention", "chunked_attention"}:
+    known = {"full_attention", "sliding_attention", "chunked_attention", *(["linear_attention"] if hybrid else [])}
+    if unknown := set(kinds) - known:
         raise CannotServe(f"the model has {min(unknown)} layers, whose state a paged KV cache cannot hold")
     return [window if kind == "sliding_attention" else None for kind in kinds]
