@@ -104,6 +104,8 @@ class Scheduler(Generic[Scheduled]):
         sequence.computed = 0
         for block in sequence.blocks:
             self._pool.unname(block)
+        if self._states:
+            self._states.spoil(sequence)
 
     def plan(self) -> list[tuple[Scheduled, int]]:
         """The sequences to run, and how many tokens of each. They all have the blocks for it."""

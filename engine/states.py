@@ -100,6 +100,12 @@ class States:
         saves = [(holding.position, holding.slot), *((copy.position, copy.slot) for copy in holding.copies)]
         sequence.saves = sorted((position - start, slot) for position, slot in saves)
 
+    def spoil(self, sequence: Sequence) -> None:
+        """Forget the snapshots of this sequence's tokens. One that another is using goes when that one fails too."""
+        self._keep_copies(sequence, self._holdings[sequence])
+        for name in sequence.names:
+            self._forget(name)
+
     def release(self, sequence: Sequence) -> None:
         holding = self._holdings[sequence]
         self._keep_copies(sequence, holding)
@@ -121,10 +127,13 @@ class States:
                     holding.recent.append(name)
         holding.copies = []
         while len(holding.recent) >= SNAPSHOTS_EACH:
-            if (old := holding.recent.pop(0)) in self._snapshots and old not in self._borrowers:
-                self._blank.append(self._snapshots.pop(old))
+            self._forget(holding.recent.pop(0))
         if holding.position > sequence.computed:
             holding.position = 0
+
+    def _forget(self, name: bytes) -> None:
+        if name in self._snapshots and name not in self._borrowers:
+            self._blank.append(self._snapshots.pop(name))
 
     def _find_source(self, sequence: Sequence, holding: _Holding) -> None:
         position, sequence.state = holding.position, holding.slot if holding.position else NO_STATE

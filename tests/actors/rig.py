@@ -192,6 +192,7 @@ class Rig:
         await trio.sleep(1)
         assert (len(self.engine), self.engine.scheduler.used_blocks) == (0, 0)
         assert (self.link.load.running, self.link.load.waiting, self.link.load.used_blocks) == (0, 0, 0)
+        assert self._states.free == self.setup.slots
 
     def _lag(self):
         return self.setup.lag and self._rng.choice([0, 0, self._rng.uniform(0, self.setup.lag)])

@@ -2,10 +2,13 @@
 
 import random
 
+import numpy as np
 import pytest
 
 from engine.backend import BLOCK
+from engine.choosing import NOT_FINITE
 from engine.core import Engine
+from engine.interface import Failed
 from engine.scheduler import Scheduler
 from engine.states import States
 from tests.actors.toy import PIECES, POISON, ToyHybrid
@@ -83,6 +86,18 @@ def test_old_snapshots_make_way_before_fresh_slots_are_touched():
     for seed in range(30):
         rows_for(engine, text(60, seed), 40)
     assert sum(state is not None for state in engine.backend.states) <= 12
+
+
+def test_no_later_request_starts_from_a_state_that_was_not_finite(monkeypatch):
+    engine, prompt = hybrid(), text(100)
+    engine.admit(0, prompt, 100, GREEDY, UNSCORED)
+    engine.grant(0, 100, (FREE,))
+    engine.step()
+    engine.backend.states = ["spoiled" if state else None for state in engine.backend.states]
+    with monkeypatch.context() as patch:
+        patch.setattr(engine.backend, "forward", lambda chunks: np.full((1, len(PIECES)), np.nan))
+        assert engine.step() == [Failed(0, NOT_FINITE)]
+    assert [rows_for(engine, prompt[:length])[1] for length in (100, 70, 70)] == [0, 64, 64]
 
 
 def test_two_slots_are_enough_for_a_crowd():

@@ -64,10 +64,12 @@ def whole_context(loaded, step):
     return np.concatenate([loaded.forward([chunk]).copy() for chunk in steps])
 
 
-@pytest.mark.parametrize("quantize", [None, "q4_0"])
-def test_a_full_context_stays_within_its_arrays(folder, margins, quantize):
+@pytest.mark.parametrize(("quantize", "tolerance"), [(None, TOLERANCE), ("q8_0", 0.03), ("q4_0", 0.4)])
+def test_a_full_context_stays_within_its_arrays(folder, margins, quantize, tolerance):
     got = whole_context(load(folder, quantize), CONTEXT)
-    assert error(got, logits_of(reference(folder), TOKENS)) < (0.5 if quantize else TOLERANCE)
+    errors = [*map(error, got, logits_of(reference(folder), TOKENS))]
+    # Rounding gives a few rows other experts.
+    assert np.quantile(errors, 0.75 if quantize else 1) < tolerance
     assert all((margin == POISON).all() for margin in margins)
 
 
