@@ -9,7 +9,7 @@ import numpy as np
 
 from engine import machine
 from engine.backend import BLOCK, CPU_CAPABILITIES, CPU_SIZING, Chunk, Floats, Report
-from engine.cpu.batch import blank_routes, lay_out, make_expert_work, make_work, most_items, route_states
+from engine.cpu.batch import begin_mixture, lay_out, make_expert_work, make_work, most_items, route_states
 from engine.cpu.compiler import cache_fault
 from engine.cpu.crew import Crew
 from engine.cpu.forms import routines
@@ -72,11 +72,12 @@ class KernelBackend:
         rows, wanted = len(batch.rows), len(batch.wanted)
         if rows > len(self._work.residual) or wanted > len(self._work.logits):
             self._make_room(max(rows, len(self._work.residual)), max(wanted, len(self._work.logits)))
-        routes = route_states(chunks if self.state_bytes else (), len(self._states) - 1), blank_routes(model, rows)
-        memory = self._work, self._expert_work, self._cache, self._states
+        states = route_states(chunks, self._states) if self.state_bytes else None
+        mixture = begin_mixture(self._expert_work, model, rows) if model.sizes.experts else None
+        arguments = model, batch, self._work, self._cache, states, mixture
         phases, threads = len(model.layers) * MOST_PHASES_PER_LAYER + OTHER_PHASES, self._crew.threads
         board = self._crew.board(phases, self._most_items)
-        self._crew.run(lambda thread: run_step(thread, threads, board, model, batch, *routes, *memory))
+        self._crew.run(lambda thread: run_step(thread, threads, board, *arguments))
         if not self._has_run:
             compiled = [run_step, *(part for each in self._routines for part in (each.product, each.look_up))]
             if fault := next(filter(None, map(cache_fault, compiled)), None):

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from engine.backend import NO_STATE, Chunk
-from engine.cpu.delta import StateRoutes
-from engine.cpu.experts import ExpertWork, Routes
+from engine.backend import NO_STATE, Chunk, Floats
+from engine.cpu.delta import States
+from engine.cpu.experts import ExpertWork, Mixture
 from engine.cpu.host import PANEL
 from engine.cpu.layout import (
     DELTA_OUTPUT,
@@ -58,25 +58,24 @@ def lay_out(chunks: Sequence[Chunk], model: PackedModel, ropes: Sequence[Rope]) 
     )
 
 
-def route_states(chunks: Sequence[Chunk], slots: int) -> StateRoutes:
-    """One more slot follows the others, and stays all zeros."""
+def route_states(chunks: Sequence[Chunk], slots: Floats) -> States:
     table: list[tuple[int, int, int, int, int]] = []
     saves: list[tuple[int, int]] = []
-    row = 0
+    row, zeros = 0, len(slots) - 1
     for chunk in chunks:
         # The kernels check no bounds.
-        if not (NO_STATE <= chunk.state < slots and all(0 <= slot < slots for _, slot in chunk.saves)):
+        if not (NO_STATE <= chunk.state < zeros and all(0 <= slot < zeros for _, slot in chunk.saves)):
             raise IndexError("a state's slot was not allocated")
-        source = slots if chunk.state == NO_STATE else chunk.state
+        source = zeros if chunk.state == NO_STATE else chunk.state
         table.append((row, len(chunk.tokens), source, len(saves), len(saves) + len(chunk.saves)))
         saves += chunk.saves
         row += len(chunk.tokens)
-    return StateRoutes(np.array(table, np.int64).reshape(-1, 5), np.array(saves, np.int64).reshape(-1, 2))
+    return States(slots, np.array(table, np.int64), np.array(saves, np.int64).reshape(-1, 2))
 
 
-def blank_routes(model: PackedModel, rows: int) -> Routes:
+def begin_mixture(work: ExpertWork, model: PackedModel, rows: int) -> Mixture:
     depth, most_runs = len(model.layers), min(model.sizes.experts, rows * model.sizes.chosen)
-    return Routes(np.empty((depth, most_runs, 3), np.int64), np.empty(depth, np.int64))
+    return Mixture(work, np.empty((depth, most_runs, 3), np.int64), np.empty(depth, np.int64))
 
 
 def make_work(spec: ModelSpec, model: PackedModel, threads: int, rows: int, wanted: int) -> Work:

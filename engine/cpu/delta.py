@@ -27,7 +27,9 @@ STRIP = 2 * LANES
 LENGTH_EPSILON = 1e-6
 
 
-class StateRoutes(NamedTuple):
+class States(NamedTuple):
+    # One more slot follows the scheduler's, and stays all zeros.
+    slots: Floats
     # [chunk][first row, rows, the slot that it reads, its first save, the end of its saves]
     chunks: Integers
     # [save][after how many rows, slot]
@@ -133,28 +135,26 @@ def _token(
 
 
 @kernel
-def recall(
-    turn: Turn, model: DeltaModel, layer: int, routes: StateRoutes, x: Floats, states: Floats, out: Floats, own: Pointer
-) -> Turn:
+def recall(turn: Turn, model: DeltaModel, layer: int, states: States, x: Floats, out: Floats, own: Pointer) -> Turn:
     """States change in place, so all of an item's work is done as it commits."""
-    sizes, saves = model.sizes, routes.saves
-    items = len(routes.chunks) * sizes.key_heads
+    sizes, saves, stride = model.sizes, states.saves, states.slots.shape[1]
+    items = len(states.chunks) * sizes.key_heads
     item = claim(turn, items)
     while item >= 0:
         if begin_commit(turn, item):
             index, key_head = divmod(item, sizes.key_heads)
-            chunk, slots = routes.chunks[index], at(states, (layer * sizes.key_heads + key_head) * sizes.head_state)
-            before, save, end = at(slots, chunk[2] * states.shape[1]), chunk[3], chunk[4]
+            chunk = states.chunks[index]
+            slots = at(states.slots, (layer * sizes.key_heads + key_head) * sizes.head_state)
+            before, save, end = at(slots, chunk[2] * stride), chunk[3], chunk[4]
             for count in range(1, chunk[1] + 1):
                 # The state grows in the slot where it is next to be saved, or else in the thread's scratch.
-                after, row = at(slots, saves[save, 1] * states.shape[1]) if save < end else own, chunk[0] + count - 1
+                after, row = at(slots, saves[save, 1] * stride) if save < end else own, chunk[0] + count - 1
                 source, target = at(x, row * x.shape[1]), at(out, row * out.shape[1])
                 _token(model, layer, key_head, source, before, after, target, at(own, sizes.head_state))
                 before = after
                 while save < end and saves[save, 0] == count:
-                    copy = at(slots, saves[save, 1] * states.shape[1])
                     if save > chunk[3] and saves[save - 1, 0] == count:
-                        copy_padded(copy, sizes.head_state, after, sizes.head_state)
+                        copy_padded(at(slots, saves[save, 1] * stride), sizes.head_state, after, sizes.head_state)
                     save += 1
             end_commit(turn, item)
         item = claim(turn, items)

@@ -39,13 +39,10 @@ class ExpertWork(NamedTuple):
     outputs: Floats
 
 
-class Routes(NamedTuple):
-    """These say how many items a phase has and what they read, so a step has its own, which are written once.
-
-    A thread that has fallen behind then never meets those of a later layer or step.
-    """
-
-    # [layer][run], as `products.gate` takes them, and how many runs each layer has.
+class Mixture(NamedTuple):
+    work: ExpertWork
+    # [layer][run], as `products.gate` takes them, and how many runs each layer has. These say how many items a phase
+    # has, so each step has its own: a thread that has fallen behind must not meet those of a later layer or step.
     runs: Integers
     counts: Integers
 
@@ -74,10 +71,11 @@ def _choose(turn: Turn, sizes: Sizes, rows: int, work: ExpertWork) -> Turn:
 
 
 @kernel
-def _sort(turn: Turn, sizes: Sizes, layer: int, first_expert: int, rows: int, work: ExpertWork, routes: Routes) -> Turn:
+def _sort(turn: Turn, sizes: Sizes, layer: int, first_expert: int, rows: int, mixture: Mixture) -> Turn:
+    work = mixture.work
     while claim(turn, 1) >= 0:
         if begin_commit(turn, 0):
-            tally, runs, count, place = work.tally, routes.runs[layer], 0, 0
+            tally, runs, count, place = work.tally, mixture.runs[layer], 0, 0
             for expert in range(sizes.experts):
                 tally[expert] = 0
             for row in range(rows):
@@ -93,7 +91,7 @@ def _sort(turn: Turn, sizes: Sizes, layer: int, first_expert: int, rows: int, wo
                 for pick in range(sizes.chosen):
                     work.picked[row, pick] = tally[work.picked[row, pick]]
                     work.places[row, pick] += runs[work.picked[row, pick], 1]
-            routes.counts[layer] = count
+            mixture.counts[layer] = count
             end_commit(turn, 0)
     return next_phase(turn)
 
@@ -143,16 +141,16 @@ def add_experts(
     router: int,
     x: Activations,
     rows: int,
-    work: ExpertWork,
-    routes: Routes,
+    mixture: Mixture,
     residual: Floats,
     own: Pointer,
 ) -> Turn:
     """The experts' `Linear`s follow the router's."""
+    work = mixture.work
     turn = project(turn, linears, router, router, x, rows, work.scores, np.bool_(0), own)
     turn = _choose(turn, sizes, rows, work)
-    turn = _sort(turn, sizes, layer, router + 1, rows, work, routes)
-    runs = routes.runs[layer][: routes.counts[layer]]
+    turn = _sort(turn, sizes, layer, router + 1, rows, mixture)
+    runs = mixture.runs[layer][: mixture.counts[layer]]
     turn = _gather(turn, sizes, linears, runs, x.floats, rows, work)
     turn = gate(turn, linears, runs, sizes.gelu, work.inputs, work.inner, own)
     turn = project_runs(turn, linears, runs, work.inner, work.outputs, own)

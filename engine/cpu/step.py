@@ -14,8 +14,8 @@ from engine.cpu import vectors as v
 from engine.cpu.attention import attend, remember
 from engine.cpu.compiler import entry_point, kernel
 from engine.cpu.crew import Turn, begin_commit, claim, end_commit, first_phase, next_phase
-from engine.cpu.delta import StateRoutes, recall
-from engine.cpu.experts import ExpertWork, Routes, add_experts
+from engine.cpu.delta import States, recall
+from engine.cpu.experts import Mixture, add_experts
 from engine.cpu.functions import dot
 from engine.cpu.layout import DELTA_OUTPUT, DOWN, OUTPUT, Activations, Integers, PackedModel, Sizes, StepArrays, Work
 from engine.cpu.linear import Linears, look_up
@@ -88,13 +88,12 @@ def run_step(
     board: NDArray[np.int32],
     model: PackedModel,
     batch: StepArrays,
-    state_routes: StateRoutes,
-    routes: Routes,
     work: Work,
-    expert_work: ExpertWork,
     cache: NDArray[Any],
-    states: Floats,
+    states: States | None,
+    mixture: Mixture | None,
 ) -> None:
+    """A model that lacks the last two passes None, and then their kernels are not compiled."""
     sizes, linears, rows, depth = model.sizes, model.linears, len(batch.tokens), len(model.layers)
     turn = first_phase(board, depth * MOST_PHASES_PER_LAYER + OTHER_PHASES, thread, threads, rows)
     own = at(work.scratch, thread * work.scratch.shape[1])
@@ -108,8 +107,8 @@ def run_step(
         mixed, mlp = work.recalled if layer.recurrent else work.attended, output + 1
         turn = _normalize(turn, model, 2 * index, batch.rows, work)
         turn = project(turn, linears, layer.first, output - 1, work.normed, rows, work.qkv, writes, own)
-        if layer.recurrent:
-            turn = recall(turn, model.delta, layer.number, state_routes, work.qkv, states, mixed.floats, own)
+        if states is not None and layer.recurrent:
+            turn = recall(turn, model.delta, layer.number, states, work.qkv, mixed.floats, own)
         else:
             norms = at(model.head_norms, 2 * layer.number * sizes.head_size)
             turn = remember(turn, sizes, layer, norms, batch, work.qkv, cache)
@@ -118,8 +117,8 @@ def run_step(
             turn = _round(turn, mixed, rows)
         turn = project(turn, linears, output, output, mixed, rows, out, adds, own)
         turn = _normalize(turn, model, 2 * index + 1, batch.rows, work)
-        if layer.has_experts:
-            turn = add_experts(turn, sizes, linears, index, mlp, work.normed, rows, expert_work, routes, out, own)
+        if mixture is not None and layer.has_experts:
+            turn = add_experts(turn, sizes, linears, index, mlp, work.normed, rows, mixture, out, own)
         else:
             turn = gate(turn, linears, batch.whole_runs[index : index + 1], sizes.gelu, work.normed, work.inner, own)
             turn = project(turn, linears, mlp + DOWN, mlp + DOWN, work.inner, rows, out, adds, own)

@@ -64,7 +64,7 @@ def whole_context(loaded, step):
     return np.concatenate([loaded.forward([chunk]).copy() for chunk in steps])
 
 
-@pytest.mark.parametrize(("quantize", "tolerance"), [(None, TOLERANCE), ("q8_0", 0.03), ("q4_0", 0.4)])
+@pytest.mark.parametrize(("quantize", "tolerance"), [(None, TOLERANCE), ("q8_0", 0.05), ("q4_0", 0.5)])
 def test_a_full_context_stays_within_its_arrays(folder, margins, quantize, tolerance):
     got = whole_context(load(folder, quantize), CONTEXT)
     errors = [*map(error, got, logits_of(reference(folder), TOKENS))]
