@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import assert_never
 
@@ -18,6 +18,8 @@ from engine.interface import Failed, Sampled
 PATIENCE = 0.015
 # How long to listen for news between steps when nobody owes an answer.
 GLANCE = 0.001
+# A step is launched behind the one in flight if this share of that one's requests can be in it. The rest sit it out.
+SHARE_AHEAD = 0.75
 
 
 async def run_batcher(
@@ -28,27 +30,55 @@ async def run_batcher(
     """Step for as long as anyone has credit. Returns when the front end has gone."""
     credit = _Credit(engine)
     wait, measuring, since = math.inf, False, 0.0
+
+    async def hear() -> None:
+        nonlocal measuring
+        for message in await inbox.receive():
+            if isinstance(message, Measure):
+                measuring = True
+                await _rehearse(engine, out)
+            else:
+                credit.apply(message)
+
     with suppress(trio.EndOfChannel, trio.BrokenResourceError):
         while True:
-            with trio.move_on_after(wait):
-                while True:
-                    for message in await inbox.receive():
-                        if isinstance(message, Measure):
-                            measuring = True
-                            await _rehearse(engine, out)
-                        else:
-                            credit.apply(message)
-                    if not credit.owing:
-                        break
+            if not engine.in_flight:
+                with trio.move_on_after(wait):
+                    await hear()
+                    while credit.owing:
+                        await hear()
             if wait == math.inf:
                 since = trio.current_time()
-            results = engine.step()
+            results = await _step_with_overlap(engine, credit, hear) if engine.overlaps else engine.step()
             now = trio.current_time()
             timed = [report_step(engine, now - since)] if measuring and results is not None else []
             since = now
             credit.spend(results or ())
             wait = math.inf if results is None else PATIENCE if credit.owing else GLANCE
             await out.send([*(results or ()), *timed, _load(engine)])
+
+
+async def _step_with_overlap(
+    engine: Engine, credit: _Credit, hear: Callable[[], Awaitable[None]]
+) -> list[Sampled | Failed] | None:
+    """The results of the oldest step. While the device runs it, the next is launched if its credit comes in time."""
+    if not engine.in_flight:
+        engine.launch()
+    if not engine.in_flight:
+        return None
+    due = engine.due()
+    # Where most are in lock step, no credit can come before they have these results.
+    while len(credit.running_ahead.intersection(due)) >= SHARE_AHEAD * len(due):
+        with trio.move_on_after(GLANCE):
+            await hear()
+        due, done = engine.due(), engine.is_done()
+        renewed = credit.ahead(due)
+        if len(renewed) >= SHARE_AHEAD * len(due) and (done or not credit.owing):
+            engine.launch_ahead(renewed)
+            break
+        if done:
+            break
+    return engine.collect()
 
 
 async def _rehearse(engine: Engine, out: trio.abc.SendChannel[Sequence[FromBatcher]]) -> None:
@@ -78,6 +108,8 @@ class _Credit:
         self._left: dict[int, int] = {}
         # Those who were in the last step, and cannot be in the next until they answer.
         self.owing: set[int] = set()
+        # Those who have given credit ahead since their last grant.
+        self.running_ahead: set[int] = set()
 
     def apply(self, message: Admit | Grant | Extend | Pause | Release) -> None:
         engine, request = self._engine, message.request
@@ -86,10 +118,13 @@ class _Credit:
             case Grant():
                 engine.grant(request, message.position, message.constraints, message.forced, message.draft)
                 self._left[request] = 1
+                self.running_ahead.discard(request)
             case Extend():
                 self._left[request] += 1
                 if self._left[request] == 1:
                     engine.renew(request)
+                else:
+                    self.running_ahead.add(request)
             case Admit():
                 options = message.sampling, message.scoring, message.salt, message.standing
                 engine.admit(request, message.tokens, message.prompt_length, *options)
@@ -98,13 +133,18 @@ class _Credit:
             case Release():
                 engine.release(request)
                 self._left.pop(request, None)
+                self.running_ahead.discard(request)
             case _:
                 assert_never(message)
+
+    def ahead(self, due: Sequence[int]) -> set[int]:
+        """Those who have credit beyond the output that is due."""
+        return {request for request in due if self._left[request] > 1}
 
     def spend(self, results: Sequence[Sampled | Failed]) -> None:
         self.owing = set()
         for result in results:
-            if isinstance(result, Sampled):
+            if isinstance(result, Sampled) and result.request in self._left:
                 self._left[result.request] -= 1
                 if self._left[result.request]:
                     self._engine.renew(result.request)

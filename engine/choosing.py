@@ -1,7 +1,7 @@
 """What a step asks of each request's logits, and the result.
 
 `choose_on_host` defines the meaning. A back end whose logits are too far away to fetch is a `Chooser`, and gives the
-same results itself.
+same results itself. One that can work while the host does is also a `Launcher`.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ import numpy as np
 from engine.backend import Chunk, Floats
 from engine.interface import Constraint, Sampling, Score, Scoring
 from engine.sampler import NothingAllowed, sample, score
+from engine.tally import Tally
 
 NOT_FINITE = "the model produced logits that are not finite"
 NOTHING_ALLOWED = "the request's rules leave no token that the model may choose"
@@ -35,10 +36,10 @@ class SamplingTask:
     prompt_length: int
     sampling: Sampling
     scoring: Scoring
-
-    def before(self, index: int) -> Sequence[int]:
-        """The tokens that the `index`th sampled token follows."""
-        return self.tokens if index == self.drafted else self.tokens[: index - self.drafted]
+    tally: Tally = field(default_factory=Tally)
+    # For a `Launcher`: the last token, here and in the chunk, only holds the place of one that is still being chosen,
+    # for the task of this index in the launch before. Neither task has a draft, and that one's token is not forced.
+    fed: int | None = None
 
     def guess(self, index: int) -> int | None:
         return self.tokens[index - self.drafted] if index < self.drafted else None
@@ -60,6 +61,24 @@ class Chooser(Protocol):
         """Do as `Backend.forward` does, but return a result for each chunk in place of the logits."""
 
 
+class Launched(Protocol):
+    """A step that a device has been given."""
+
+    def is_done(self) -> bool: ...
+
+    def results(self) -> list[SamplingResult]:
+        """Waits for the device."""
+
+
+@runtime_checkable
+class Launcher(Protocol):
+    # Whether `launch` may be used. This is known once the cache has been allocated.
+    overlaps: bool
+
+    def launch(self, chunks: Sequence[Chunk], tasks: Sequence[SamplingTask]) -> Launched:
+        """Begin `choose` and return at once. Steps run in the order of their launches."""
+
+
 def choose_on_host(logits: Floats, tasks: Sequence[SamplingTask]) -> list[SamplingResult]:
     results, row = [], 0
     for task in tasks:
@@ -75,9 +94,9 @@ def _result(logits: Floats, task: SamplingTask) -> SamplingResult:
     for index, token in enumerate(task.following):
         result.prompt_scores.append(score(logits[index], token, scoring.top, ()))
     for index, constraint in enumerate(task.constraints):
-        row = logits[index - task.drafted - 1]
+        row, length = logits[index - task.drafted - 1], len(task.tokens) - task.drafted + index
         try:
-            token, masked = sample(row, task.sampling, constraint, task.before(index), task.prompt_length)
+            token, masked = sample(row, task.sampling, constraint, task.tokens, task.prompt_length, length, task.tally)
         except NothingAllowed:
             return SamplingResult(fault=NOTHING_ALLOWED)
         result.tokens.append(token)

@@ -1,16 +1,24 @@
-"""The engine: requests, their credit, and a step that reads schedule, run, sample."""
+"""The engine: requests, their credit, and a step that reads schedule, run, sample.
+
+With a `Launcher`, a step is launched and later collected, and one more may be launched in between. That one is planned
+as if the first had ended, with a placeholder for each token that the device is to pass from one to the other.
+"""
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from engine.backend import Backend, Chunk, blocks_for
-from engine.choosing import Chooser, SamplingResult, SamplingTask, choose_on_host
+from engine.backend import BLOCK, Backend, Chunk, blocks_for
+from engine.choosing import Chooser, Launched, Launcher, SamplingResult, SamplingTask, choose_on_host
 from engine.interface import Constraint, Failed, Sampled, Sampling, Score, Scoring, Standing
 from engine.scheduler import Scheduler
 from engine.sequence import Sequence
+from engine.tally import Tally
+
+PLACEHOLDER = 0
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -21,6 +29,27 @@ class _Request(Sequence):
     scoring: Scoring
     constraints: tuple[Constraint | int, ...] = ()
     prompt_scores: list[bytes] = field(default_factory=list)
+    tally: Tally = field(default_factory=Tally)
+    # How many of its outputs are in flight, and `SamplingTask.fed` while its last token is a placeholder.
+    awaited: int = 0
+    fed: int | None = None
+    failed: bool = False
+    # A list of blocks, and as much of it as has been copied to an array.
+    table: tuple[list[int], array[int]] | None = None
+
+
+class _Part(NamedTuple):
+    """A request's share of a step."""
+
+    task: SamplingTask
+    # How many of its tokens were computed before the step, and how many after.
+    start: int
+    end: int
+    # Whether the step spends its credit.
+    due: bool
+
+
+_Parts = dict[_Request, _Part]
 
 
 class Engine:
@@ -29,6 +58,9 @@ class Engine:
         self.scheduler: Scheduler[_Request] = scheduler
         self.context = context
         self._chooser = backend if isinstance(backend, Chooser) else None
+        self._launcher = backend if isinstance(backend, Launcher) and backend.overlaps else None
+        # Launched and not yet collected, oldest first.
+        self._flights: list[tuple[_Parts, Launched]] = []
         self._requests: dict[int, _Request] = {}
         # With one object for each id, a prompt takes a fifth of the memory.
         self._token_ids = tuple(range(backend.vocabulary_size))
@@ -74,9 +106,16 @@ class Engine:
 
         There is one constraint for that token and one more for each token of `draft`; a number allows that token
         alone. Sampling goes on for as long as it agrees with the draft. With no constraints, the prompt is only scored.
+        The output of the request's last credit must have been collected.
         """
         if (state := self._requests.get(request)) is None:
             return
+        if position < state.named * BLOCK:
+            # A token from running ahead is replaced in a block that others can find. So it starts again in another.
+            self.scheduler.remove(state)
+            self.scheduler.add(state)
+        del state.names[position // BLOCK :]
+        state.tally.take_back(position)
         state.tokens[position:] = forced
         state.computed = min(state.computed, position, len(state.tokens) - 1)
         state.settled = len(state.tokens)
@@ -84,9 +123,12 @@ class Engine:
         state.constraints, state.credit, state.paused = constraints, 1 + len(draft), False
 
     def renew(self, request: int) -> None:
-        """Give credit for one more token under the last grant's first constraint, keeping all that was sampled."""
-        if (state := self._requests.get(request)) is not None:
-            self.grant(request, len(state.tokens), state.constraints[:1])
+        """Give credit for one more token under the last grant's first constraint, keeping all that was sampled.
+
+        Does nothing if `launch_ahead` has already given it.
+        """
+        if (state := self._requests.get(request)) is not None and not (state.credit or state.awaited):
+            _renew(state)
 
     def pause(self, request: int) -> None:
         """No grant will come for a while, so others may have this request's blocks."""
@@ -95,30 +137,121 @@ class Engine:
 
     def release(self, request: int) -> None:
         if (state := self._requests.pop(request, None)) is not None:
+            for parts, _ in self._flights:
+                if state in parts:
+                    # Nobody may find what has yet to prove finite.
+                    state.computed = min(state.computed, parts[state].start)
             self.scheduler.remove(state)
 
     def step(self) -> list[Sampled | Failed] | None:
-        """Run the model once. Returns None if nobody could run."""
-        plan = self.scheduler.plan()
-        if not plan:
+        """Run the model once, with no step in flight. Returns None if nobody could run."""
+        if not (plan := self.scheduler.plan()):
             return None
-        chunks = [_chunk(state, count) for state, count in plan]
-        tasks = [_task(state, chunk) for (state, _), chunk in zip(plan, chunks, strict=True)]
+        parts, chunks, tasks = self._begin(plan)
         if self._chooser:
-            chosen = self._chooser.choose(chunks, tasks)
-        else:
-            chosen = choose_on_host(self.backend.forward(chunks), tasks)
-        outputs: list[Sampled | Failed] = []
-        for (state, count), result in zip(plan, chosen, strict=True):
+            return self._end(parts, self._chooser.choose(chunks, tasks))
+        return self._end(parts, choose_on_host(self.backend.forward(chunks), tasks))
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether `launch`, `launch_ahead` and `collect` can take the place of `step`."""
+        return self._launcher is not None
+
+    @property
+    def in_flight(self) -> int:
+        return len(self._flights)
+
+    def due(self) -> list[int]:
+        """The requests that will have an output when the oldest step in flight is collected."""
+        return [state.id for state, part in self._flights[0][0].items() if part.due and state.id in self._requests]
+
+    def launch(self) -> None:
+        """Begin a step, if anybody can run. None may be in flight."""
+        self._launch(self.scheduler.plan())
+
+    def launch_ahead(self, renewed: set[int]) -> None:
+        """Begin a step behind the one in flight, if that is of use. `collect` must come next.
+
+        Those in `renewed` have credit for the token after the one that they are due.
+        """
+        ((parts, _),) = self._flights
+        if self._computes_a_wanted_prefix(parts):
+            return
+        settled = []
+        for index, (state, part) in enumerate(parts.items()):
+            if state.id in renewed and part.due and _can_be_fed(part.task):
+                state.tokens.append(PLACEHOLDER)
+                state.fed = index
+                _renew(state)
+            # No block is named for a placeholder, or before its values have proved finite.
+            settled.append(state.settled)
+            state.settled = min(state.settled, part.start)
+        plan = self.scheduler.plan()
+        for state, count in zip(parts, settled, strict=True):
+            state.settled = count
+        self._launch(plan)
+
+    def is_done(self) -> bool:
+        """Whether `collect` would return without waiting."""
+        return self._flights[0][1].is_done()
+
+    def collect(self) -> list[Sampled | Failed]:
+        """Wait for the oldest step in flight. A request that was released meanwhile still has its output."""
+        parts, launched = self._flights.pop(0)
+        return self._end(parts, launched.results())
+
+    def _launch(self, plan: list[tuple[_Request, int]]) -> None:
+        if plan and self._launcher:
+            parts, chunks, tasks = self._begin(plan)
+            self._flights.append((parts, self._launcher.launch(chunks, tasks)))
+
+    def _computes_a_wanted_prefix(self, parts: _Parts) -> bool:
+        """Whether a request that waits may find in the cache, once this step is collected, what it would compute."""
+
+        def block_of(state: _Request, start: int) -> list[int]:
+            return state.tokens[start - start % BLOCK : start - start % BLOCK + BLOCK]
+
+        prompts = [(s, p.start) for s, p in parts.items() if p.start < s.prompt_length - 1 and s.prompt_length >= BLOCK]
+        waiting = [state for state in self._requests.values() if not state.blocks] if prompts else []
+        for state, start in prompts:
+            block = block_of(state, start)
+            if any(other.salt == state.salt and block_of(other, start) == block for other in waiting):
+                return True
+        return False
+
+    def _begin(self, plan: list[tuple[_Request, int]]) -> tuple[_Parts, list[Chunk], list[SamplingTask]]:
+        """Also does all to the requests that does not depend on the step's results."""
+        parts, chunks, tasks = {}, [], []
+        for state, count in plan:
+            chunks.append(chunk := _chunk(state, count, as_array=self._launcher is not None))
+            tasks.append(task := _task(state, chunk))
+            start, due = state.computed, state.computed + count == len(state.tokens)
+            parts[state] = _Part(task, start, start + count, due)
             state.computed += count
+            if due:
+                state.credit, state.scored_from, state.awaited = 0, None, state.awaited + 1
+            elif state.scored_from is not None:
+                state.scored_from += len(task.following)
+        return parts, chunks, tasks
+
+    def _end(self, parts: _Parts, results: list[SamplingResult]) -> list[Sampled | Failed]:
+        outputs: list[Sampled | Failed] = []
+        for (state, part), result in zip(parts.items(), results, strict=True):
+            if state.failed:
+                continue
             if result.fault:
-                outputs.append(Failed(state.id, result.fault))
-                self.scheduler.spoil(state)
-                self.release(state.id)
-            elif output := _accept(state, result):
-                outputs.append(output)
-        self.last_tokens = sum(count for _, count in plan)
-        self.last_unfinished = tuple((state.id, state.computed) for state, _ in plan if state.credit)
+                state.failed = True
+                if state.id in self._requests:
+                    outputs.append(Failed(state.id, result.fault))
+                    self.scheduler.spoil(state)
+                    self.release(state.id)
+                continue
+            if result.prompt_scores:
+                state.prompt_scores += map(Score.pack, result.prompt_scores)
+            if part.due:
+                outputs.append(_accept(state, part.task.drafted, result))
+        self.last_tokens = sum(part.end - part.start for part in parts.values())
+        self.last_unfinished = tuple((state.id, part.end) for state, part in parts.items() if not part.due)
         return outputs
 
     def rehearse(self, tokens: int) -> int:
@@ -128,33 +261,50 @@ class Engine:
         return tokens
 
 
-def _chunk(state: _Request, count: int) -> Chunk:
+def _renew(state: _Request) -> None:
+    state.settled = len(state.tokens)
+    state.constraints, state.credit, state.paused = state.constraints[:1], 1, False
+
+
+def _can_be_fed(task: SamplingTask) -> bool:
+    return not task.drafted and len(task.constraints) == 1 and not isinstance(task.constraints[0], int)
+
+
+def _chunk(state: _Request, count: int, as_array: bool) -> Chunk:
     start, end = state.computed - state.replayed, state.computed + count
     wanted = max(0, end - max(state.first_wanted, state.computed))
-    return Chunk(state.tokens[start:end], start, state.blocks, wanted, state.state, state.saves)
+    blocks = _table(state) if as_array else state.blocks
+    return Chunk(state.tokens[start:end], start, blocks, wanted, state.state, state.saves)
+
+
+def _table(state: _Request) -> array[int]:
+    """The blocks in a form that is copied without a look at each. The scheduler only adds to a list, or replaces it."""
+    if state.table is None or state.table[0] is not state.blocks:
+        state.table = state.blocks, array("i")
+    table = state.table[1]
+    if len(table) < len(state.blocks):
+        table.extend(state.blocks[len(table) :])
+    return table
 
 
 def _task(state: _Request, chunk: Chunk) -> SamplingTask:
     end, tokens = chunk.start + len(chunk.tokens), state.tokens
     following = () if state.scored_from is None else tokens[end - chunk.wanted + 1 : min(end + 1, state.prompt_length)]
-    due = state.constraints[: state.credit] if end == len(tokens) else ()
-    drafted = state.credit - 1
-    return SamplingTask(
-        chunk.wanted, following, tokens, drafted, due, state.prompt_length, state.sampling, state.scoring
-    )
+    due, fed = (state.constraints[: state.credit], state.fed) if end == len(tokens) else ((), None)
+    settings = state.prompt_length, state.sampling, state.scoring
+    return SamplingTask(chunk.wanted, following, tokens, state.credit - 1, due, *settings, state.tally, fed)
 
 
-def _accept(state: _Request, result: SamplingResult) -> Sampled | None:
-    """Take in the result for a request's last computed tokens. Returns its output, if that is due."""
-    if state.scored_from is not None:
-        state.prompt_scores += map(Score.pack, result.prompt_scores)
-        state.scored_from = len(state.prompt_scores)
-    if state.computed < len(state.tokens):
-        return None
-    state.tokens[len(state.tokens) - state.credit + 1 :] = result.tokens
-    state.computed = min(state.computed, len(state.tokens) - 1)
+def _accept(state: _Request, drafted: int, result: SamplingResult) -> Sampled:
+    """Put the tokens that were due in the place of the draft or the placeholder."""
+    if state.fed is None:
+        state.tally.take_back(position := len(state.tokens) - drafted)
+        state.tokens[position:] = result.tokens
+        state.computed = min(state.computed, len(state.tokens) - 1)
+    else:
+        state.tokens[-1], state.fed = result.tokens[0], None
+    state.awaited -= 1
     prompt_scores, state.prompt_scores = tuple(state.prompt_scores), []
-    state.credit, state.scored_from = 0, None
     return Sampled(
         state.id, tuple(result.tokens), tuple(result.overruled), tuple(result.scores), prompt_scores, state.cached or 0
     )

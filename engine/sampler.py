@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from engine.backend import Floats
 from engine.interface import Constraint, Sampling, Score
+from engine.tally import Counts, Tally
 
 
 class NothingAllowed(Exception):
@@ -22,15 +23,23 @@ class NothingAllowed(Exception):
 
 
 def sample(
-    logits: Floats, sampling: Sampling, constraint: Constraint | int, tokens: Sequence[int], prompt_length: int
+    logits: Floats,
+    sampling: Sampling,
+    constraint: Constraint | int,
+    tokens: Sequence[int],
+    prompt_length: int,
+    length: int | None = None,
+    tally: Tally | None = None,
 ) -> tuple[int, bool]:
-    """The token to follow `tokens`, and whether the mask forbade the one that would have been likeliest.
+    """The token to follow `tokens[:length]`, and whether the mask forbade the one that would have been likeliest.
 
-    A number in place of a constraint is a forced token.
+    A number in place of a constraint is a forced token. With the request's `tally`, only new tokens are counted.
     """
     if isinstance(constraint, int):
         return constraint, False
-    logits = _adjusted(logits, sampling, constraint, tokens, prompt_length)
+    length = len(tokens) if length is None else length
+    counts = (tally or Tally()).count(tokens, length, prompt_length) if has_penalties(sampling) else None
+    logits = _adjusted(logits, sampling, constraint, counts)
     best = int(logits.argmax())
     overruled = False
     if constraint.mask is not None:
@@ -43,7 +52,7 @@ def sample(
         raise NothingAllowed
     if sampling.greedy:
         return best, overruled
-    return _draw(logits - logits[best], sampling, random_fraction(sampling.seed, len(tokens))), overruled
+    return _draw(logits - logits[best], sampling, random_fraction(sampling.seed, length)), overruled
 
 
 def score(logits: Floats, token: int, top: int, watched: Sequence[int]) -> Score:
@@ -55,21 +64,23 @@ def score(logits: Floats, token: int, top: int, watched: Sequence[int]) -> Score
     return Score(float(logprobs[token]), tuple(ranked), watched_probability)
 
 
+def has_penalties(sampling: Sampling) -> bool:
+    return bool(sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty)
+
+
 def _adjusted(
-    logits: Floats, sampling: Sampling, constraint: Constraint, tokens: Sequence[int], prompt_length: int
+    logits: Floats, sampling: Sampling, constraint: Constraint, counts: tuple[Counts, Counts] | None
 ) -> Floats:
-    repeats = sampling.repetition_penalty != 1
-    counts = bool(sampling.presence_penalty or sampling.frequency_penalty) and len(tokens) > prompt_length
-    if not (repeats or counts or sampling.logit_bias or constraint.bias or constraint.banned):
+    if not (counts or sampling.logit_bias or constraint.bias or constraint.banned):
         return logits
     logits = logits.copy()
-    if repeats:
-        seen = np.asarray(tokens)
+    if counts and sampling.repetition_penalty != 1:
+        seen = counts[0].tokens()
         values = logits[seen]
         logits[seen] = np.where(values > 0, values / sampling.repetition_penalty, values * sampling.repetition_penalty)
-    if counts:
-        said, times = np.unique(tokens[prompt_length:], return_counts=True)
-        logits[said] -= sampling.presence_penalty + sampling.frequency_penalty * times
+    if counts and (sampling.presence_penalty or sampling.frequency_penalty):
+        said = counts[1]
+        logits[said.tokens()] -= sampling.presence_penalty + sampling.frequency_penalty * said.times()
     for token, bias in (*sampling.logit_bias, *constraint.bias):
         logits[token] += bias
     logits[list(constraint.banned)] = -np.inf

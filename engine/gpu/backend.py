@@ -11,19 +11,16 @@ from torch import Tensor
 
 from engine import machine
 from engine.backend import BLOCK, GPU_CAPABILITIES, GPU_SIZING, Chunk, Floats, Report, blocks_for
-from engine.choosing import SamplingResult, SamplingTask, choose_on_host
-from engine.gpu import sampling
+from engine.choosing import Launched, SamplingResult, SamplingTask, choose_on_host
 from engine.gpu.attention import tile_rows
 from engine.gpu.batch import StepTensors, lay_out
-from engine.gpu.checks import LONG, check_sampling, require_close
+from engine.gpu.checks import LONG, Mismatch, check_sampling, require_close, same_result
 from engine.gpu.graphs import Graphs
 from engine.gpu.model import DeviceModel
-from engine.gpu.results import read_results
-from engine.gpu.sampling import BATCH_PICKS, make_batches
-from engine.gpu.staging import Arrays, Staging, Tensors
+from engine.gpu.sampling import DeviceSampler
+from engine.gpu.staging import Staging
+from engine.interface import Constraint, Sampling, Scoring
 
-# The most that sampling holds at once for each logit of a `SamplingBatch`, most of it for sorting.
-SAMPLING_BYTES = 80
 # For the graphs, cuBLAS's workspaces, and what the allocator loses to fragments.
 SPARE_BYTES = 1 << 30
 
@@ -52,22 +49,19 @@ class TritonBackend:
         # Room for a draft beside each decoded token.
         self._decode_rows = 2 * max_running
         self._step_rows = step_tokens + self._decode_rows
-        # Enough for a mask and a full block table on every row.
-        each = spec.vocabulary // 8 + 4 * blocks_for(spec.context)
-        self._staging = Staging((1 << 20) + self._decode_rows * each, model.device)
+        # Enough for a full block table on every row.
+        self._staging = Staging((1 << 20) + self._decode_rows * 4 * blocks_for(spec.context), model.device)
         self._graphs: Graphs | None = None
-        self._samples_on_device = True
-        try:
-            check_sampling(self._choose_from, spec.vocabulary, model.device, model.dtype)
-        except Exception as error:
-            self._samples_on_device = False
-            report(f"warning: sampling on the device failed its check ({first_line(error)}), so the host will sample")
+        # Other ranks only follow. None also where the host samples.
+        self._sampler = self._checked_sampler(max_running) if model.ranks.rank == 0 else None
+        self.overlaps = False
 
     def free_memory(self) -> int:
         spec = self._model.spec
         attention, mlp = spec.layers[0].attention, spec.layers[0].mlp
         row = spec.vocabulary + 5 * mlp.inner + 6 * spec.hidden + 24 * attention.heads * attention.head_size
-        step = self._step_rows * row * self._model.dtype.itemsize + BATCH_PICKS * spec.vocabulary * SAMPLING_BYTES
+        sampling = DeviceSampler.step_bytes(self._step_rows, spec.vocabulary)
+        step = self._step_rows * row * self._model.dtype.itemsize + sampling
         return max(0, free_on(self.device) - step - SPARE_BYTES)
 
     def allocate(self, blocks: int, states: int = 0) -> None:
@@ -78,53 +72,83 @@ class TritonBackend:
             self._graphs = self._record_graphs(min(LONG, self.context, blocks * BLOCK))
         except _NoGraphs as error:
             self._report(f"warning: CUDA graphs failed their check ({error}), so decoding will be slower")
+        # A token that is fed on the device would not reach the other ranks.
+        self.overlaps = self._sampler is not None and self._model.ranks.size == 1 and self._can_overlap()
 
     def follow(self, chunks: Sequence[Chunk]) -> None:
         """Another rank's part in the leader's `forward` or `choose`: run the model, and fetch nothing."""
-        self._run(chunks, [])
+        self._run(chunks)
 
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
-        logits, _ = self._run(chunks, [])
-        return logits.float().cpu().numpy()
+        return self._run(chunks).float().cpu().numpy()
 
     def choose(self, chunks: Sequence[Chunk], tasks: Sequence[SamplingTask]) -> list[SamplingResult]:
-        if not self._samples_on_device:
+        if self._sampler is None:
             return choose_on_host(self.forward(chunks), tasks)
-        batches = make_batches(tasks, self.vocabulary_size)
-        logits, sent = self._run(chunks, [picks.arrays for picks in batches])
-        return read_results(sampling.choose(logits, batches, sent).cpu().numpy(), tasks, batches)
+        return self.launch(chunks, tasks).results()
 
-    def _choose_from(self, logits: Tensor, tasks: Sequence[SamplingTask]) -> list[SamplingResult]:
-        batches = make_batches(tasks, self.vocabulary_size)
-        sent = self._staging.send([picks.arrays for picks in batches])
-        return read_results(sampling.choose(logits, batches, sent).cpu().numpy(), tasks, batches)
+    def launch(self, chunks: Sequence[Chunk], tasks: Sequence[SamplingTask]) -> Launched:
+        assert self._sampler is not None
+        # The model goes first, so that the host packs the tasks while it runs.
+        return self._sampler.launch(self._run(chunks, tasks), tasks)
 
-    def _run(self, chunks: Sequence[Chunk], extras: list[Arrays]) -> tuple[Tensor, list[Tensors]]:
-        """The wanted logits, and the extras, which travel to the device with the chunks."""
+    def _run(self, chunks: Sequence[Chunk], tasks: Sequence[SamplingTask] = ()) -> Tensor:
+        """The wanted logits. Whether a graph is replayed depends on the chunks alone, so all ranks do alike."""
         size = self._graphs.size_for(chunks) if self._graphs else 0
-        batch, sent = self._stage(chunks, size, extras)
+        batch = self._stage(chunks, size, tasks)
         if self._graphs and size and self._staging.holds(batch.tokens):
             logits = self._graphs.replay(size)
         else:
             logits = self._model.run(batch)
-        return logits[: sum(chunk.wanted for chunk in chunks)], sent
+        return logits[: sum(chunk.wanted for chunk in chunks)]
 
-    def _stage(self, chunks: Sequence[Chunk], size: int, extras: list[Arrays]) -> tuple[StepTensors, list[Tensors]]:
-        fields, *sent = self._staging.send([lay_out(chunks, self._tile_rows, size), *extras])
-        return StepTensors(**fields), sent
+    def _stage(self, chunks: Sequence[Chunk], size: int, tasks: Sequence[SamplingTask] = ()) -> StepTensors:
+        feeding = self._sampler.feeding(chunks, tasks) if self._sampler else {}
+        fields, fed = self._staging.send([lay_out(chunks, self._tile_rows, size), feeding])
+        if self._sampler and fed:
+            self._sampler.feed(fields["tokens"], fed)
+        return StepTensors(**fields)
+
+    def _checked_sampler(self, max_running: int) -> DeviceSampler | None:
+        try:
+            sampler = DeviceSampler(self.vocabulary_size, max_running, self.device)
+            check_sampling(sampler.choose, self.vocabulary_size, self.device, self._model.dtype)
+        except Exception as error:
+            cause = first_line(error)
+            self._report(f"warning: sampling on the device failed its check ({cause}), so the host will sample")
+            return None
+        return sampler
+
+    def _can_overlap(self) -> bool:
+        """Launch a step behind another, and compare it with the same step given its token by the host."""
+        sampling, scoring = Sampling(presence_penalty=-3, seed=1), Scoring(output=True)
+
+        def step(tokens: list[int], fed: int | None = None) -> Launched:
+            task = SamplingTask(1, (), tokens, 0, (Constraint(banned=(0,)),), 1, sampling, scoring, fed=fed)
+            return self.launch([Chunk(tokens[-1:], len(tokens) - 1, [0], 1)], [task])
+
+        try:
+            first, behind = step([0]), step([0, 0], fed=0)
+            tokens = first.results()[0].tokens
+            if tokens and not same_result(behind.results()[0], step([0, *tokens]).results()[0]):
+                raise Mismatch("a token that was fed on the device gave another result")
+        except Exception as error:
+            self._report(f"warning: overlapping steps failed its check ({first_line(error)}), so each will wait")
+            return False
+        return True
 
     def _record_graphs(self, length: int) -> Graphs:
         """Record each size on one batch, then compare its replay with an eager run on another."""
         with self._on_every_rank():
             graphs = Graphs(self._model, self._decode_rows)
         tokens, blocks = [(7 * index + 3) % self.vocabulary_size for index in range(length)], range(blocks_for(length))
-        self._model.run(self._stage([Chunk(tokens, 0, blocks, 0)], 0, [])[0])
+        self._model.run(self._stage([Chunk(tokens, 0, blocks, 0)], 0))
         # Largest first, so that the others fit in its memory.
         for size in reversed(graphs.sizes):
             with self._on_every_rank():
-                graphs.record(self._stage([Chunk(tokens[:1], 0, blocks[:1], 1)], size, [])[0])
+                graphs.record(self._stage([Chunk(tokens[:1], 0, blocks[:1], 1)], size))
             positions = [(length - 1 - row) % length for row in range(size)]
-            batch, _ = self._stage([Chunk([tokens[p]], p, blocks, 1) for p in positions], size, [])
+            batch = self._stage([Chunk([tokens[p]], p, blocks, 1) for p in positions], size)
             want = self._model.run(batch)
             with self._on_every_rank():
                 got = graphs.replay(size)

@@ -38,6 +38,15 @@ def lay_out(chunks: Sequence[Chunk], tile_rows: int, padded_to: int = 0) -> Arra
     tokens, positions, slots, wanted, decode, prefill, blocks = (array("i") for _ in range(7))
     for chunk in chunks:
         row, count, start = len(tokens), len(chunk.tokens), chunk.start
+        if count == 1 and chunk.wanted:
+            # Most chunks of a large step are one decoded token.
+            tokens.append(chunk.tokens[0])
+            positions.append(start)
+            slots.append(chunk.blocks[start // BLOCK] * BLOCK + start % BLOCK)
+            wanted.append(row)
+            decode.fromlist([row, 1, len(blocks), start])
+            blocks += _as_array(chunk.blocks)
+            continue
         tokens.extend(chunk.tokens)
         positions.extend(range(start, start + count))
         slots.extend([chunk.blocks[p // BLOCK] * BLOCK + p % BLOCK for p in range(start, start + count)])
@@ -46,7 +55,7 @@ def lay_out(chunks: Sequence[Chunk], tile_rows: int, padded_to: int = 0) -> Arra
         # Later rows have more keys to read, so they start first.
         for first in reversed(range(0, count, each)):
             tiles.extend((row + first, min(each, count - first), len(blocks), start + first))
-        blocks.fromlist(list(chunk.blocks))
+        blocks += _as_array(chunk.blocks)
     for row in range(len(tokens), padded_to):
         tokens.append(0)
         positions.append(0)
@@ -63,3 +72,7 @@ def lay_out(chunks: Sequence[Chunk], tile_rows: int, padded_to: int = 0) -> Arra
         "prefill_tiles": np.array(prefill, np.int32).reshape(-1, 4),
         "blocks": np.array(blocks, np.int32),
     }
+
+
+def _as_array(blocks: Sequence[int]) -> array[int]:
+    return blocks if isinstance(blocks, array) else array("i", blocks)

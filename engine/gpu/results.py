@@ -1,63 +1,58 @@
-"""What `sampling.choose` sent back from the device, as a result for each task.
+"""What the device's sampler sent back, as a result for each task.
 
 The device makes all of a draft's picks. Those after a wrong guess are dropped here.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from itertools import islice
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from engine.choosing import NOT_FINITE, NOTHING_ALLOWED, SamplingResult, SamplingTask
-from engine.gpu.sampling import SamplingBatch
+from engine.gpu.picks import PICK_WIDTH, SamplingBatch
+from engine.gpu.staging import Download
 from engine.interface import Score
 
 
-def read_results(
-    values: NDArray[np.float64], tasks: Sequence[SamplingTask], batches: Sequence[SamplingBatch]
-) -> list[SamplingResult]:
-    """`values` is what `sampling.choose` returned."""
-    rows = sum(task.rows for task in tasks)
-    finite, made = iter(values[:rows].tolist()), _made(values[rows:], batches)
-    results = []
-    for task in tasks:
-        prompt, sampled = list(islice(made, len(task.following))), list(islice(made, len(task.constraints)))
-        sound = sum(islice(finite, task.rows)) == task.rows
-        results.append(_result(task, prompt, sampled) if sound else SamplingResult(fault=NOT_FINITE))
-    return results
+class PendingResults:
+    def __init__(self, download: Download, tasks: Sequence[SamplingTask], batch: SamplingBatch) -> None:
+        self._download, self._tasks, self._batch = download, tasks, batch
+
+    def is_done(self) -> bool:
+        return self._download.is_done()
+
+    def results(self) -> list[SamplingResult]:
+        batch, rows = self._batch, sum(task.rows for task in self._tasks)
+        picks, magnitudes, table = np.split(self._download.wait()[:-1], np.cumsum([PICK_WIDTH * batch.picks, rows]))
+        chosen, finite = picks.astype(np.int64).tolist(), np.isfinite(magnitudes).tolist()
+        scores = table.reshape(-1, 2 + 2 * batch.top).tolist()
+        results, row, scored = [], 0, 0
+        for task, pick in zip(self._tasks, batch.first_picks, strict=True):
+            count = len(task.following) + task.scoring.output * len(task.constraints)
+            if all(finite[row : row + task.rows]):
+                results.append(_result(task, chosen, PICK_WIDTH * pick, scores[scored : scored + count]))
+            else:
+                results.append(SamplingResult(fault=NOT_FINITE))
+            row, scored = row + task.rows, scored + count
+        return results
 
 
-class _Made(NamedTuple):
-    token: int
-    overruled: bool
-    # Its row of the batch's scores, or nothing if it is not scored.
-    scores: list[float]
-
-
-def _made(values: NDArray[np.float64], batches: Sequence[SamplingBatch]) -> Iterator[_Made]:
-    for batch in batches:
-        count, scored, width = len(batch.arrays["rows"]), batch.arrays.get("scored", ()), 2 + 2 * batch.top
-        tokens, overruled, table, values = np.split(values, [count, 2 * count, 2 * count + len(scored) * width])
-        scores = dict(zip(scored, table.reshape(-1, width).tolist(), strict=True))
-        for index, (token, masked) in enumerate(zip(tokens.tolist(), overruled.tolist(), strict=True)):
-            yield _Made(int(token), bool(masked), scores.get(index, []))
-
-
-def _result(task: SamplingTask, prompt: list[_Made], sampled: list[_Made]) -> SamplingResult:
-    scoring = task.scoring
-    result = SamplingResult(prompt_scores=[_score(made.scores, scoring.top) for made in prompt])
-    for index, made in enumerate(sampled):
-        if made.token < 0:
+def _result(task: SamplingTask, chosen: list[int], place: int, scores: list[list[float]]) -> SamplingResult:
+    scoring, prompt = task.scoring, len(task.following)
+    result = SamplingResult([], [], [], [_score(row, scoring.top) for row in scores[:prompt]] if prompt else [])
+    for index, constraint in enumerate(task.constraints):
+        if isinstance(constraint, int):
+            token, overruled = constraint, 0
+        else:
+            token, overruled, place = chosen[place], chosen[place + 1], place + PICK_WIDTH
+        if token < 0:
             return SamplingResult(fault=NOTHING_ALLOWED)
-        result.tokens.append(made.token)
-        result.overruled.append(made.overruled)
+        result.tokens.append(token)
+        result.overruled.append(bool(overruled))
         if scoring.output:
-            result.scores.append(_score(made.scores, scoring.top))
-        if made.token != task.guess(index):
+            result.scores.append(_score(scores[prompt + index], scoring.top))
+        if token != task.guess(index):
             break
     return result
 

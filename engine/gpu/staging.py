@@ -1,4 +1,4 @@
-"""A step's one transfer to the device."""
+"""Transfers to the device and back, neither of which makes the host wait."""
 
 from __future__ import annotations
 
@@ -23,7 +23,6 @@ class Staging:
     """Packs arrays end to end into one buffer, so an array's address depends only on the sizes of those before it."""
 
     def __init__(self, capacity: int, device: str) -> None:
-        self._host = torch.empty(capacity, dtype=torch.uint8, pin_memory=device != "cpu")
         self._device = torch.empty(capacity, dtype=torch.uint8, device=device)
 
     def holds(self, tensor: Tensor) -> bool:
@@ -31,11 +30,11 @@ class Staging:
         return tensor.untyped_storage().data_ptr() == self._device.data_ptr()
 
     def send(self, parcels: Sequence[Arrays]) -> list[Tensors]:
-        """The same arrays on the device. The next call overwrites them."""
+        """The same arrays on the device. The next call overwrites them, after all work that is queued by then."""
         size = sum(_room(array) for parcel in parcels for array in parcel.values())
-        host, device = self._host[:size], self._device[:size]
-        if size > len(host):
-            host, device = torch.empty(size, dtype=torch.uint8), device.new_empty(size)
+        device = self._device[:size] if size <= len(self._device) else self._device.new_empty(size)
+        # torch keeps pinned memory for reuse, and lends none of it again until the copies that read it have ended.
+        host = torch.empty(size, dtype=torch.uint8, pin_memory=device.is_cuda)
         packed, start = host.numpy(), 0
         sent: list[Tensors] = [{} for _ in parcels]
         for parcel, tensors in zip(parcels, sent, strict=True):
@@ -44,9 +43,25 @@ class Staging:
                 packed[start:end] = array.ravel().view(np.uint8)
                 tensors[name] = device[start:end].view(_DTYPES[array.dtype.type]).view(array.shape)
                 start += _room(array)
-        # This waits, which costs little while the device is idle, and leaves the host's buffer free for the next step.
-        device.copy_(host)
+        device.copy_(host, non_blocking=True)
         return sent
+
+
+class Download:
+    """A vector on its way to the host, behind the work that makes it."""
+
+    def __init__(self, values: Tensor) -> None:
+        self._host = torch.empty(values.shape, dtype=values.dtype, pin_memory=values.is_cuda)
+        self._host.copy_(values, non_blocking=True)
+        self._copied = torch.cuda.current_stream(values.device).record_event() if values.is_cuda else None
+
+    def is_done(self) -> bool:
+        return self._copied is None or bool(self._copied.query())
+
+    def wait(self) -> NDArray[np.float64]:
+        if self._copied is not None:
+            self._copied.synchronize()
+        return self._host.numpy()
 
 
 def _room(array: NDArray[Any]) -> int:

@@ -5,22 +5,17 @@ import pytest
 import torch
 
 from engine.choosing import NOT_FINITE, NOTHING_ALLOWED, SamplingTask, choose_on_host
-from engine.gpu import sampling
-from engine.gpu.results import read_results
-from engine.gpu.sampling import BATCH_PICKS, make_batches
-from engine.gpu.staging import Staging
 from engine.interface import Constraint, Sampling, Scoring
 from tests.engine.gpu.device import DEVICE
 
 pytest.importorskip("triton")
 
+from engine.gpu import drawing, sampling
 from engine.gpu.checks import check_sampling, same_result
 
 
 def choose(logits, tasks):
-    batches = make_batches(tasks, logits.shape[1])
-    sent = Staging(1 << 16, DEVICE).send([picks.arrays for picks in batches])
-    return read_results(sampling.choose(logits.to(DEVICE), batches, sent).cpu().numpy(), tasks, batches)
+    return sampling.DeviceSampler(logits.shape[1], 1, DEVICE).choose(logits.to(DEVICE), tasks)
 
 
 def random_task(chance, vocabulary):
@@ -57,12 +52,13 @@ def random_task(chance, vocabulary):
     return SamplingTask(rows, following, tokens, drafted, constraints, chance.choice([3, 6]), settings, scoring)
 
 
-@pytest.mark.parametrize("vocabulary", [13, 300, 2 * sampling.FEW + 3])
-@pytest.mark.parametrize("batch", [1, 3, 2 * BATCH_PICKS])
-def test_the_device_gives_the_hosts_answers(vocabulary, batch):
-    chance = random.Random(vocabulary + batch)
+@pytest.mark.parametrize("count", [24, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("vocabulary", "batch"), [(13, 1), (300, 3), (2 * drawing.TILE + 3, 12)])
+def test_the_device_gives_the_hosts_answers(vocabulary, batch, count, monkeypatch):
+    monkeypatch.setattr(sampling, "SCORED_AT_ONCE", 5)
+    chance = random.Random(vocabulary + count)
     torch.manual_seed(0)
-    for _ in range(2 * BATCH_PICKS // batch):
+    for _ in range(count // batch):
         tasks = [random_task(chance, vocabulary) for _ in range(batch)]
         # Coarse logits tie often, and likely draft tokens are often accepted.
         logits = (6 * torch.randn(sum(q.rows for q in tasks), vocabulary)).round().bfloat16() / 4
