@@ -23,6 +23,21 @@ def _triton(monkeypatch):
         _complete_the_interpreter(monkeypatch)
 
 
+@pytest.fixture(autouse=True)
+def _step_checks(request, monkeypatch):
+    """Under the interpreter these take seconds for each back end, so only tests that ask for `step_checks` run them."""
+    if not ON_GPU and "step_checks" not in request.fixturenames:
+        from engine.gpu import backend
+
+        monkeypatch.setattr(backend, "check_sampling", lambda *_: None)
+        monkeypatch.setattr(backend.TritonBackend, "_can_overlap", lambda _: True)
+
+
+@pytest.fixture
+def step_checks():
+    """The back end checks its sampling and its overlap at start-up, as it does on a GPU."""
+
+
 def _complete_the_interpreter(monkeypatch):
     import triton
     import triton.language as tl

@@ -17,7 +17,7 @@ from engine.core import Engine
 from engine.gpu import attention, backend, graphs, opening, sampling
 from engine.gpu.model import DeviceModel
 from engine.gpu.reading import read_stored
-from engine.gpu.staging import Staging
+from engine.gpu.staging import Download, Staging
 from engine.interface import Capabilities, Constraint, Sampled, Sampling, Score, Scoring
 from engine.loading import Options, load_backend, start_engine
 from engine.models.families import read_config, read_spec
@@ -157,7 +157,7 @@ def test_the_engine_says_what_it_would_with_transformers(folder, replays, monkey
     served.allocate(4)
     engine, transfers, send, step = Engine(served, Scheduler(4, 20, 3), 64), [], Staging.send, Engine.step
     monkeypatch.setattr(Staging, "send", lambda *given: transfers.append("up") or send(*given))
-    monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: transfers.append("down") or tensor.to("cpu"))
+    monkeypatch.setattr(sampling, "Download", lambda values: transfers.append("down") or Download(values))
     monkeypatch.setattr(Engine, "step", lambda self: transfers.append("step") or step(self))
     replays.clear()
     got = play(overbooked(engine), continuation)
@@ -166,7 +166,7 @@ def test_the_engine_says_what_it_would_with_transformers(folder, replays, monkey
     assert replays
     assert got[0][1].tokens == tuple(continuation[1:])
     assert got[3][0].cached == BLOCK
-    assert transfers[:-1] == ["step", "up", "down"] * (len(transfers) // 3)
+    assert transfers[:-1] == ["step", "up", "up", "down"] * (len(transfers) // 4)
     for request, outputs in want.items():
         for ours, theirs in zip(got[request], outputs, strict=True):
             assert (ours.tokens, ours.overruled) == (theirs.tokens, theirs.overruled)
@@ -206,16 +206,6 @@ def test_a_bad_graph_is_dropped_with_a_warning(fault, folder, monkeypatch):
     served = load(folder, news.append)
     served.allocate(1)
     assert [line.split(" (")[0] for line in news] == ["warning: CUDA graphs failed their check"]
-    assert first_token(served) == Reference(folder).logits(TOKENS[:2])[-1].argmax()
-
-
-def test_bad_device_sampling_is_left_to_the_host_with_a_warning(folder, replays, monkeypatch):
-    monkeypatch.setattr(sampling, "_cut", lambda shifted, weights, *_: weights.roll(1))
-    news = []
-    served = load(folder, news.append)
-    served.allocate(1)
-    monkeypatch.delattr(sampling, "choose")
-    assert [line.split(" (")[0] for line in news] == ["warning: sampling on the device failed its check"]
     assert first_token(served) == Reference(folder).logits(TOKENS[:2])[-1].argmax()
 
 

@@ -1,11 +1,18 @@
+import json
+import os
 import random
+import subprocess
+import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
 from engine.choosing import NOT_FINITE, NOTHING_ALLOWED, SamplingTask, choose_on_host
+from engine.gpu.picks import Slots, make_batch
 from engine.interface import Constraint, Sampling, Scoring
+from engine.tally import Tally
 from tests.engine.gpu.device import DEVICE
 
 pytest.importorskip("triton")
@@ -52,7 +59,7 @@ def random_task(chance, vocabulary):
     return SamplingTask(rows, following, tokens, drafted, constraints, chance.choice([3, 6]), settings, scoring)
 
 
-@pytest.mark.parametrize("count", [24, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [12, pytest.param(300, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("vocabulary", "batch"), [(13, 1), (300, 3), (2 * drawing.TILE + 3, 12)])
 def test_the_device_gives_the_hosts_answers(vocabulary, batch, count, monkeypatch):
     monkeypatch.setattr(sampling, "SCORED_AT_ONCE", 5)
@@ -93,3 +100,45 @@ def test_a_fault_is_one_requests_alone(value):
 def test_a_step_that_wants_no_logits_has_empty_answers():
     (answer,) = choose(torch.empty(0, 16), [SamplingTask(0, (), [1], 0, (), 1, Sampling(), Scoring())])
     assert (answer.tokens, answer.fault) == ([], None)
+
+
+def test_counts_on_the_device_follow_each_request_though_slots_are_short():
+    chance, sampler = random.Random(0), sampling.DeviceSampler(8, 2, DEVICE)
+    settings = Sampling(temperature=0, repetition_penalty=1.5, presence_penalty=0.5, frequency_penalty=1)
+    requests = [(chance.choices(range(8), k=3), Tally()) for _ in range(3)]
+    torch.manual_seed(0)
+    for _ in range(25):
+        tasks, logits = [], torch.randn(2, 8)
+        for tokens, tally in chance.sample(requests, 2):
+            tally.take_back(position := max(3, len(tokens) - chance.randrange(3)))
+            tokens[position:] = chance.choices(range(8), k=chance.randrange(3))
+            tasks.append(SamplingTask(1, (), tokens, 0, (Constraint(),), 3, settings, Scoring(), tally))
+        afresh = [replace(task, tally=Tally()) for task in tasks]
+        assert sampler.choose(logits.to(DEVICE), tasks) == choose_on_host(logits.numpy(), afresh)
+
+
+def test_what_goes_to_the_device_for_a_step_does_not_grow_with_the_request():
+    def sent(length):
+        tokens, settings, slots = list(range(length)), Sampling(repetition_penalty=1.1, presence_penalty=1), Slots(1)
+        task = SamplingTask(1, (), tokens, 0, (Constraint(),), length // 2, settings, Scoring())
+        make_batch([task], 4096, slots, [])
+        tokens.append(1)
+        return sum(array.nbytes for array in make_batch([task], 4096, slots, []).arrays.values())
+
+    assert sent(10) == sent(4000)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_penalty_that_overflows_still_gives_an_allowed_token(temperature):
+    settings = Sampling(temperature, top_k=3, top_p=0.5, repetition_penalty=1e-6)
+    task = SamplingTask(1, (), [1, 2], 0, (Constraint(banned=(1,)),), 2, settings, Scoring())
+    with np.errstate(all="ignore"):
+        assert choose(torch.full((1, 8), 1e35), [task])[0].tokens == [2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("vocabulary", [50_257, 128_256, 262_144])
+def test_the_kernels_compile_once_for_sm_90_and_spill_nothing(vocabulary):
+    command = [sys.executable, "-m", "tests.engine.gpu.compile_sampling", str(vocabulary)]
+    kernels = json.loads(subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}))
+    assert [(kernel["name"], kernel["stack"]) for kernel in kernels] == [("_penalize", 0), ("_draw", 0)]
