@@ -25,7 +25,7 @@ from service.grpc.server import GrpcServer
 from service.http.router import Router
 from service.http.server import serve_http
 from service.model.checkpoint import read_checkpoint, read_json
-from service.model.download import find_model
+from service.model.files import find_files
 from service.model.loaded import assemble
 from service.network.callers import Callers
 from service.network.ports import address, listen
@@ -120,11 +120,16 @@ class _Server:
 
     async def _load_and_serve(self) -> None:
         settings = self._settings
-        path = await _in_thread(find_model, settings.model, settings.revision, settings.trust_remote_code)
+        files = await _in_thread(find_files, settings)
+        path, adapter = files.model, files.adapter
+        for warning in files.warnings:
+            log.warning("%s", warning)
         if not path.is_file():
             read_json(path / "config.json", required=True)
-        async with open_batcher(path, settings) as batcher:
-            checkpoint = await _in_thread(read_checkpoint, path, settings.trust_remote_code, settings.chat_template)
+        async with open_batcher(path, settings, adapter) as batcher:
+            checkpoint = await _in_thread(
+                read_checkpoint, path, settings.trust_remote_code, settings.chat_template, adapter
+            )
             loaded = await _in_thread(assemble, checkpoint, await batcher.wait_until_ready(), settings)
             pieces = loaded.model.vocabulary.pieces
             spelled = [f"{token} {pieces[token].decode(errors='replace')!r}" for token in loaded.end_token_sources]

@@ -40,11 +40,12 @@ def add_connection_flags(parser: argparse.ArgumentParser, embedded: bool = False
     where("--server", default=server, metavar="HOST:PORT", help="or STOPLINE_SERVER (default: %(default)s)")
     if embedded:
         where("--model", metavar="NAME", help="start a private server on this model or folder instead")
+        group.add_argument("--adapter", metavar="NAME", help="a PEFT LoRA folder or hub name, to merge into --model")
         group.add_argument(
             "--serve-flags", default="", metavar="FLAGS", help='its flags, as in --serve-flags="--threads 2"'
         )
     else:
-        parser.set_defaults(model=None, serve_flags="")
+        parser.set_defaults(model=None, adapter=None, serve_flags="")
     add = group.add_argument
     add("--tls", action="store_true", help="use TLS, trusting the usual authorities")
     add("--tls-ca", type=read_file, metavar="FILE", help="use TLS, trusting these")
@@ -61,6 +62,8 @@ def check_connection_flags(flags: argparse.Namespace) -> None:
         flags.refuse("--server is the gRPC port's HOST:PORT, not a URL")
     if flags.serve_flags and not flags.model:
         flags.refuse("--serve-flags needs --model")
+    if flags.adapter and not flags.model:
+        flags.refuse("--adapter needs --model: or give the adapter as --model, if it names its base")
     if flags.model and _uses_tls(flags):
         flags.refuse("the --tls flags are for --server: a private server is on loopback, without TLS")
     if not re.fullmatch("[!-~]*", _token()):
@@ -76,7 +79,7 @@ def connect(flags: argparse.Namespace, patience: float = 30) -> Iterator[Client]
     # The client's warnings are about how Python spells a list of stops, which a flag cannot get wrong.
     warnings.filterwarnings("ignore", r"stopping\.stop_")
     with ExitStack() as stack:
-        where = stack.enter_context(_private_server(flags.model, flags.serve_flags)) if flags.model else flags.server
+        where = stack.enter_context(_private_server(flags)) if flags.model else flags.server
         addresses, token, tls = [address.strip() for address in where.split(",")], _token(), _credentials(flags)
         try:
             with Client(addresses, token=token, tls=tls, patience=0.5) as probe:
@@ -121,10 +124,16 @@ def _credentials(flags: argparse.Namespace) -> grpc.ChannelCredentials | None:
     return grpc.ssl_channel_credentials(flags.tls_ca, flags.tls_key, flags.tls_cert) if _uses_tls(flags) else None
 
 
+def serve_words(flags: argparse.Namespace) -> list[str]:
+    """The private server's flags. Raises `ValueError` if --serve-flags cannot be split."""
+    adapter = [f"--adapter={flags.adapter}"] if flags.adapter else []
+    return [f"--model={flags.model}", *adapter, *shlex.split(flags.serve_flags)]
+
+
 @contextmanager
-def _private_server(model: str, serve_flags: str) -> Iterator[str]:
+def _private_server(flags: argparse.Namespace) -> Iterator[str]:
     try:
-        command = [sys.executable, "-P", "-m", "service.commands", "serve", "--model", model, *shlex.split(serve_flags)]
+        command = [sys.executable, "-P", "-m", "service.commands", "serve", *serve_words(flags)]
     except ValueError as error:
         raise NoServer(f"--serve-flags: {error}") from None
     command += ["--host", "127.0.0.1", "--port", "0", "--http-port", "0", "--log-level", "info", "--log-format", "text"]
@@ -156,6 +165,9 @@ def _wait_until_ready(log: IO[str]) -> str:
             return ready[1]
         if " INFO " in line:
             print(line.partition(" INFO ")[2], end="", file=sys.stderr)
+        # These say that the answers may not be the fine-tune's.
+        elif "adapter" in (warning := line.partition(" WARNING ")[2]):
+            print(f"warning: {warning}", end="", file=sys.stderr)
         last = line.rpartition(" ERROR ")[2].strip() or last
     raise NoServer(f"the server did not start: {last}")
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import json
 import os
-import subprocess
-import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,15 +15,10 @@ from tokenizers import Tokenizer
 from service.decoding import decode_text
 from service.errors import CannotStart
 from service.model.chat import ChatTemplate
-from service.model.chat.program import NAMED_TOKENS
+from service.model.tokenizer import add_tokens, has_tokenizer, mark_special, read_tokenizer, spelling_of
 
 # The names of the templates that transformers chooses between.
 DEFAULT, TOOL_USE = "default", "tool_use"
-_CONVERT = (
-    "import sys, transformers\n"
-    "loaded = transformers.AutoTokenizer.from_pretrained(sys.argv[1], trust_remote_code=sys.argv[2] == 'True')\n"
-    "sys.stdout.buffer.write(loaded.backend_tokenizer.to_str().encode())"
-)
 
 
 @dataclass(frozen=True)
@@ -43,6 +38,18 @@ class GgufFacts:
 
 
 @dataclass(frozen=True)
+class AdapterFacts:
+    """How an adapter's tokenizer and template differ from its base's."""
+
+    # Those that the base's tokenizer lacks, or spells another way.
+    added_tokens: list[int]
+    base_eos: int | None
+    pad: int | None
+    # Its own, or the operator's.
+    has_template: bool
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     config: dict[str, Any]
     generation_config: dict[str, Any]
@@ -50,6 +57,7 @@ class Checkpoint:
     tokenizer_eos: int | None
     template: ChatTemplate | None
     gguf: GgufFacts | None = None
+    adapter: AdapterFacts | None = None
 
 
 def read_json(path: Path, required: bool = False) -> dict[str, Any]:
@@ -67,13 +75,15 @@ def read_json(path: Path, required: bool = False) -> dict[str, Any]:
     return value
 
 
-def read_checkpoint(path: Path, trust_remote_code: bool = False, chat_template: str | None = None) -> Checkpoint:
-    """`path` is a folder or a GGUF file.
+def read_checkpoint(
+    path: Path, trust_remote_code: bool = False, chat_template: str | None = None, adapter: Path | None = None
+) -> Checkpoint:
+    """`path` is a folder or a GGUF file. Whatever the folder `adapter` has takes the place of the model's own.
 
-    `chat_template` is the operator's, which takes the place of the checkpoint's own: a file, or the template.
+    `chat_template` is the operator's, which takes the place of both: a file, or the template.
     """
     if not path.is_file():
-        return _read_folder(path, trust_remote_code, chat_template)
+        return _read_folder(path, trust_remote_code, chat_template, adapter)
     # These build on this module.
     from service.model.gguf.metadata import read_metadata
     from service.model.gguf.vocabulary import read_vocabulary
@@ -81,20 +91,38 @@ def read_checkpoint(path: Path, trust_remote_code: bool = False, chat_template: 
     return read_vocabulary(*read_metadata(path), chat_template)
 
 
-def _read_folder(folder: Path, trust_remote_code: bool, chat_template: str | None) -> Checkpoint:
+def _read_folder(folder: Path, trust_remote_code: bool, chat_template: str | None, adapter: Path | None) -> Checkpoint:
     config = _read_config(folder / "config.json", required=True)
-    about = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
-    tokenizer = _read_tokenizer(folder, trust_remote_code)
-    named = {name: spelling for name in NAMED_TOKENS if (spelling := _spelling(about.get(name)))}
-    try:
-        _mark_special(tokenizer, about, named)
+    generation_config = _read_config(folder / "generation_config.json")
+    about, tokenizer = _read_about(folder), read_tokenizer(folder, trust_remote_code)
+    with _reading(folder):
+        named = mark_special(tokenizer, about)
         sources = _template_sources(folder, about) if chat_template is None else {}
-    except (AttributeError, TypeError):
-        raise CannotStart(
-            f"{folder / 'tokenizer_config.json'}: its tokens or chat template are not as transformers saves them"
-        ) from None
-    except OSError as error:
-        raise CannotStart(f"{error.filename} cannot be read: {error.strerror}") from None
+    facts = None
+    if adapter:
+        base_tokens, own_about = tokenizer.get_vocab(), _read_about(adapter)
+        with _reading(adapter):
+            if has_tokenizer(adapter):
+                tokenizer = read_tokenizer(adapter, trust_remote_code)
+            add_tokens(tokenizer, adapter, read_json(adapter / "added_tokens.json"), own_about)
+            base_eos, named = named.get("eos_token"), mark_special(tokenizer, about | own_about)
+            own_sources = _template_sources(adapter, own_about) if chat_template is None else {}
+        # The base's template for tools is not in the format of another default one.
+        sources = own_sources if DEFAULT in own_sources else sources | own_sources
+        if own_generation := _read_config(adapter / "generation_config.json"):
+            # transformers leaves defaults out of the file, so the base's sampling must not fill the gaps.
+            ends = own_generation.get("eos_token_id")
+            generation_config = own_generation | {
+                "eos_token_id": generation_config.get("eos_token_id") if ends is None else ends
+            }
+        facts = AdapterFacts(
+            added_tokens=sorted(
+                token for text, token in tokenizer.get_vocab().items() if base_tokens.get(text) != token
+            ),
+            base_eos=base_tokens.get(base_eos),
+            pad=tokenizer.token_to_id(spelling_of((about | own_about).get("pad_token")) or ""),
+            has_template=chat_template is not None or DEFAULT in own_sources,
+        )
     if chat_template is not None:
         template: ChatTemplate | None = operators_template(chat_template, named)
     else:
@@ -102,11 +130,28 @@ def _read_folder(folder: Path, trust_remote_code: bool, chat_template: str | Non
         template = ChatTemplate(source, named, sources.get(TOOL_USE)) if source else None
     return Checkpoint(
         config=config,
-        generation_config=_read_config(folder / "generation_config.json"),
+        generation_config=generation_config,
         tokenizer=tokenizer,
         tokenizer_eos=tokenizer.token_to_id(named["eos_token"]) if "eos_token" in named else None,
         template=template,
+        adapter=facts,
     )
+
+
+def _read_about(folder: Path) -> dict[str, Any]:
+    return read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, TypeError, KeyError, ValueError):
+        raise CannotStart(
+            f"{folder / 'tokenizer_config.json'}: its tokens or chat template are not as transformers saves them"
+        ) from None
+    except OSError as error:
+        raise CannotStart(f"{error.filename} cannot be read: {error.strerror}") from None
 
 
 def _read_config(path: Path, required: bool = False) -> dict[str, Any]:
@@ -121,51 +166,15 @@ def _read_config(path: Path, required: bool = False) -> dict[str, Any]:
     return config
 
 
-def _read_tokenizer(folder: Path, trust_remote_code: bool) -> Tokenizer:
-    path = folder / "tokenizer.json"
-    if path.is_file():
-        data = path.read_bytes()
-    elif any((folder / name).is_file() for name in ("vocab.json", "vocab.txt", "tokenizer.model", "spiece.model")):
-        # In a process of its own, since importing transformers imports torch.
-        command = [sys.executable, "-P", "-c", _CONVERT, str(folder), str(trust_remote_code)]
-        result = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, check=False)
-        if result.returncode:
-            cause = " ".join(result.stderr.decode(errors="replace").strip().splitlines()[-1:])
-            raise CannotStart(f"{path} is missing, and transformers could not make one: {cause[:200]}")
-        data = result.stdout
-    else:
-        raise CannotStart(f"{path} is missing: the model's folder needs its tokenizer")
-    try:
-        tokenizer = Tokenizer.from_str(data.decode(json.detect_encoding(data)))
-    except Exception as error:
-        raise CannotStart(f"{path} is not a tokenizer: {error}") from None
-    # Saved from training, these would shorten or pad a prompt in silence.
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
-
-
-def _spelling(token: object) -> str | None:
-    value = token.get("content") if isinstance(token, dict) else token
-    return value if isinstance(value, str) and value else None
-
-
-def _mark_special(tokenizer: Tokenizer, about: dict[str, Any], named: dict[str, str]) -> None:
-    """The tokenizer's config may call tokens special that tokenizer.json does not."""
-    listed = [entry for entry in (about.get("added_tokens_decoder") or {}).values() if entry.get("special")]
-    for key in ("additional_special_tokens", "extra_special_tokens"):
-        extra = about.get(key) or []
-        listed += extra.values() if isinstance(extra, dict) else extra
-    marked = {entry.content for entry in tokenizer.get_added_tokens_decoder().values() if entry.special}
-    spellings = {spelling for entry in listed if (spelling := _spelling(entry))} | set(named.values())
-    tokenizer.add_special_tokens(sorted(s for s in spellings - marked if tokenizer.token_to_id(s) is not None))
-
-
 def _template_sources(folder: Path, about: dict[str, Any]) -> dict[str, str]:
     if (path := folder / "chat_template.jinja").is_file():
         sources = {DEFAULT: _read_text(path)}
     else:
-        sources = _by_name(about.get("chat_template") or read_json(folder / "chat_template.json").get("chat_template"))
+        saved = about.get("chat_template")
+        # A multimodal model's processor keeps it in one of these.
+        for name in ("chat_template.json", "processor_config.json"):
+            saved = saved or read_json(folder / name).get("chat_template")
+        sources = _by_name(saved)
     if (path := folder / "additional_chat_templates" / f"{TOOL_USE}.jinja").is_file():
         sources[TOOL_USE] = _read_text(path)
     return sources

@@ -10,6 +10,8 @@ import re
 from pathlib import Path
 
 from service.errors import CannotStart
+from service.model.asking import ask_engine
+from service.model.checkpoint import read_json
 from service.model.gguf.choice import Models, choose, group_models, how_to_choose, is_shard
 
 log = logging.getLogger("stopline")
@@ -18,9 +20,11 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _HUB_LINK = re.compile(
     r"(https?://)?(hf|huggingface)\.co/(?P<name>[^/?]+/[^/?]+)(/(blob|resolve)/(?P<revision>[^/]+)/(?P<file>[^?]+))?"
 )
-_FILES = ["*.json", "*.jinja", "model*.safetensors", "merges.txt", "vocab.txt", "*.model"]
+ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model"]
 # Of what is in folders, only chat templates are wanted.
-_IN_FOLDERS = [f"*/*.{ending}" for ending in ("json", "safetensors", "txt", "model", "py")]
+_IN_FOLDERS = [f"*/*.{ending}" for ending in ("json", "txt", "model", "py")]
 
 
 def find_model(model: str, revision: str | None, trust_remote_code: bool) -> Path:
@@ -41,8 +45,37 @@ def find_model(model: str, revision: str | None, trust_remote_code: bool) -> Pat
     except CannotStart:
         raise
     except Exception as error:
-        cause = " ".join(str(error).split())[:200]
-        raise CannotStart(f"--model {model} is not a folder, and the hub did not give it: {cause}") from None
+        raise _not_given(f"--model {model}", error) from None
+
+
+def find_adapter(adapter: str, revision: str | None) -> Path:
+    folder = Path(os.path.expanduser(adapter))
+    if not os.path.exists(folder) and is_hub_name(adapter):
+        log.info("fetching %s", adapter)
+        try:
+            folder = _snapshot(adapter, revision, [*_FILES, _ADAPTER_WEIGHTS])
+        except Exception as error:
+            raise _not_given(f"--adapter {adapter}", error) from None
+    if not os.path.isfile(folder / ADAPTER_CONFIG):
+        raise CannotStart(f"--adapter {adapter} has no {ADAPTER_CONFIG}: give the folder that peft saved, or its name")
+    return folder.absolute()
+
+
+def is_hub_name(name: str) -> bool:
+    return bool(_HUB_NAME.fullmatch(name))
+
+
+def names_gguf(model: str) -> bool:
+    return bool(_split(model)[1]) or os.path.isfile(os.path.expanduser(model))
+
+
+def has_weights(folder: Path) -> bool:
+    """Whether the folder has a whole model's, apart from any adapter's."""
+    return (folder / _WEIGHTS).exists() or (folder / _INDEX).exists()
+
+
+def _not_given(what: str, error: Exception) -> CannotStart:
+    return CannotStart(f"{what} is not a folder, and the hub did not give it: {' '.join(str(error).split())[:200]}")
 
 
 def _split(model: str) -> tuple[str, str | None]:
@@ -112,15 +145,45 @@ def _find_in_folder(folder: Path, source: str, wanted: str | None) -> Path:
 
 
 def _fetch_folder(repository: str, revision: str | None, trust_remote_code: bool) -> Path:
+    """The small files come first, so that a model that cannot be served costs no download of its weights."""
+    folder = _snapshot(repository, revision, [*_FILES, "*.py"] if trust_remote_code else _FILES)
+    weights = _weight_files(folder)
+    if (folder / ADAPTER_CONFIG).is_file() and not has_weights(folder) and not _offers(repository, folder, _WEIGHTS):
+        return _snapshot(repository, folder.name, [_ADAPTER_WEIGHTS])
+    if (folder / "config.json").is_file() and not all((folder / name).is_file() for name in weights):
+        flags = ["--trust-remote-code"] if trust_remote_code else []
+        ask_engine("engine.checkpoint", folder / "config.json", *flags)
+    # The folder is named for its commit, so the weights are those of the config that was checked.
+    _snapshot(repository, folder.name, [*map(glob.escape, {_WEIGHTS, *weights})])
+    if not _has_safetensors(folder) and (models := _list_models(repository, revision)[0]):
+        raise CannotStart(f"--model {repository} has only GGUF files: {how_to_choose(models, repository)}")
+    return folder
+
+
+def _snapshot(repository: str, revision: str | None, patterns: list[str]) -> Path:
     import huggingface_hub
 
-    patterns = [*_FILES, "*.py"] if trust_remote_code else _FILES
     found = huggingface_hub.snapshot_download(
         repository, revision=revision, allow_patterns=patterns, ignore_patterns=_IN_FOLDERS
     )
-    if not _has_safetensors(folder := Path(str(found))) and (models := _list_models(repository, revision)[0]):
-        raise CannotStart(f"--model {repository} has only GGUF files: {how_to_choose(models, repository)}")
-    return folder
+    return Path(str(found))
+
+
+def _weight_files(folder: Path) -> list[str]:
+    """Shards may have any name, and a repository may hold the same weights again under others."""
+    if (folder / _WEIGHTS).is_file() or not isinstance(shards := read_json(folder / _INDEX).get("weight_map"), dict):
+        return [_WEIGHTS]
+    return sorted({name for name in map(str, shards.values()) if name.endswith(".safetensors")})
+
+
+def _offers(repository: str, snapshot: Path, name: str) -> bool:
+    import huggingface_hub
+
+    try:
+        return name in huggingface_hub.list_repo_files(repository, revision=snapshot.name)
+    except Exception:
+        # Offline, the cache is all that there is.
+        return False
 
 
 def _fetch_gguf(repository: str, revision: str | None, wanted: str) -> Path:

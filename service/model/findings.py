@@ -71,7 +71,7 @@ def static_notes(checkpoint: Checkpoint, vocabulary: Vocabulary) -> list[str]:
                 f"the tokenizer's eos_token is not {name}, which closes a turn: a trainer that appends eos_token "
                 "teaches another ending"
             )
-        if TOKENIZER in places and token == checkpoint.config.get("pad_token_id"):
+        if TOKENIZER in places and token == checkpoint.config.get("pad_token_id") and not checkpoint.adapter:
             notes.append(f"{name} is also the pad token: a fine-tune that masks padding by id would unlearn its ending")
     if checkpoint.tokenizer_eos is None:
         notes.append("the tokenizer names no eos_token that is in its vocabulary")
@@ -130,6 +130,8 @@ def _missing_tokens(checkpoint: Checkpoint, vocabulary: Vocabulary, sources: Sou
     configured = configured_end_tokens(checkpoint.config, checkpoint.generation_config)
     # transformers falls back on config.json only when there is no generation config at all.
     files = [CONFIG, GENERATION] if checkpoint.generation_config else [CONFIG]
+    # The base's files are not the fine-tuner's to edit.
+    files = files[-1:] if checkpoint.adapter else files
     has_closer = any(TEMPLATE in places for places in sources.values())
     wanted = [token for token in sources if token in vocabulary.special or TOKENIZER in sources[token]]
     for token in wanted:
@@ -150,6 +152,9 @@ def _missing_tokens(checkpoint: Checkpoint, vocabulary: Vocabulary, sources: Sou
             f"to {sorted({token, *(other for other in configured[file] if other in wanted)})} in {file}"
             for file in lacking
         )
+        if checkpoint.adapter:
+            ends = sorted({token, *(other for other in configured[files[0]] if other in wanted)})
+            edits = f"to {ends} in a {GENERATION} in the adapter's folder, and pass it to peft's generate()"
         said = "the chat template closes a turn with" if TEMPLATE in places else f"{' and '.join(places)} ends at"
         yield Finding(
             "turn-closer-missing" if TEMPLATE in places else "end-token-missing",

@@ -105,7 +105,8 @@ def _compare(prompts: list[Prompt], flags: argparse.Namespace, terminal: Termina
 
 @contextmanager
 def _connect_to_other(flags: argparse.Namespace) -> Iterator[Client]:
-    aimed = argparse.Namespace(**vars(flags) | {"server": flags.against, "model": None, "serve_flags": ""})
+    running = {"server": flags.against, "model": None, "adapter": None, "serve_flags": ""}
+    aimed = argparse.Namespace(**vars(flags) | running)
     with ExitStack() as stack:
         try:
             client = stack.enter_context(connection.connect(aimed))

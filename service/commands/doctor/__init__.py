@@ -31,6 +31,8 @@ KINDS = (
     "says-nothing",
     "end-token-is-bos",
     "no-pre-tokenizer",
+    "end-token-untrained",
+    "added-token-not-saved",
 )
 
 

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import argparse
 import os
-import shlex
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from service import settings
 from service.commands import connection
 from service.commands.doctor.call_probe import CallProbe, probe_call
 from service.commands.doctor.probes import ProbeChat, Prober
 from service.errors import CannotStart
+from service.model.adapter_findings import AdapterReport, examine_adapter
 from service.model.checkpoint import Checkpoint, read_checkpoint
-from service.model.download import find_model
+from service.model.files import find_files
 from service.model.finding import Finding
 from service.model.findings import end_token_sources, static_findings, static_notes, turn_marks
 from service.model.tool_support import tool_support
@@ -58,12 +58,18 @@ def examine(flags: argparse.Namespace) -> Examination:
 
 
 def _fill_in(result: Examination, flags: argparse.Namespace) -> None:
-    checkpoint = vocabulary = marks = None
+    checkpoint = vocabulary = marks = adapter = None
     if flags.model:
         chosen = _read_settings(flags)
-        folder = find_model(chosen.model, chosen.revision, chosen.trust_remote_code)
-        checkpoint = read_checkpoint(folder, chosen.trust_remote_code, chosen.chat_template)
-        vocabulary = Vocabulary.from_tokenizer(checkpoint.tokenizer, _vocabulary_size(checkpoint))
+        files = find_files(chosen)
+        result.notes += files.warnings
+        checkpoint = read_checkpoint(files.model, chosen.trust_remote_code, chosen.chat_template, files.adapter)
+        if checkpoint.adapter:
+            adapter = examine_adapter(files, checkpoint, checkpoint.adapter)
+            result.findings += adapter.findings
+            result.notes += adapter.notes
+        size = adapter.size if adapter else _vocabulary_size(checkpoint)
+        vocabulary = Vocabulary.from_tokenizer(checkpoint.tokenizer, size)
         marks = turn_marks(checkpoint, vocabulary)
         result.end_tokens = [
             EndToken(token, vocabulary.pieces[token].decode(errors="replace"), sources)
@@ -90,10 +96,18 @@ def _fill_in(result: Examination, flags: argparse.Namespace) -> None:
             return
         probed = Prober(client, model, vocabulary, marks, flags.system, checkpoint).examine(flags.probe_tokens)
         result.probes = probed.probes
-        result.findings += probed.findings
+        result.findings += [_with_causes(each, adapter) if adapter else each for each in probed.findings]
         result.notes += probed.notes
         if model.tool_syntax:
             result.call_probes = probe_call(client, model, flags.system, flags.probe_tokens)
+
+
+def _with_causes(finding: Finding, adapter: AdapterReport) -> Finding:
+    """What a fine-tune's files show says more than the probes' general advice."""
+    causes = [f"see {each.kind}" for each in adapter.findings] or adapter.suspects
+    if finding.kind != "will-not-stop" or not causes:
+        return finding
+    return replace(finding, fix="; or ".join([*causes, finding.fix]))
 
 
 def _read_settings(flags: argparse.Namespace) -> settings.Settings:
@@ -101,10 +115,10 @@ def _read_settings(flags: argparse.Namespace) -> settings.Settings:
     parser = argparse.ArgumentParser("stopline doctor --serve-flags", usage="%(prog)s=FLAGS", allow_abbrev=False)
     settings.add_flags(parser)
     try:
-        words = shlex.split(flags.serve_flags)
+        words = connection.serve_words(flags)
     except ValueError as error:
         flags.refuse(f"--serve-flags: {error}")
-    return settings.read_settings(parser.parse_args([f"--model={flags.model}", *words]), os.environ)
+    return settings.read_settings(parser.parse_args(words), os.environ)
 
 
 def _vocabulary_size(checkpoint: Checkpoint) -> int | None:

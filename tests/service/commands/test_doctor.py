@@ -8,7 +8,7 @@ import pytest
 
 from service.commands import doctor, main
 from service.commands.doctor import probes
-from service.model import findings
+from service.model import adapter_findings, findings
 from service.model.checkpoint import read_checkpoint
 from service.model.gguf import findings as gguf_findings
 from stopline import Client
@@ -136,7 +136,9 @@ def test_each_disagreement_has_its_finding(run, scripted, changes, expected):
 
 
 def test_every_kind_of_finding_can_be_accepted():
-    source = "".join(Path(module.__file__).read_text() for module in (findings, gguf_findings, probes))
+    source = "".join(
+        Path(module.__file__).read_text() for module in (findings, adapter_findings, gguf_findings, probes)
+    )
     assert set(re.findall(r'"([a-z]+(?:-[a-z]+)+)"(?:,| if)', source)) - {"probe-question", "probe-answer"} == set(
         doctor.KINDS
     )

@@ -8,6 +8,8 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+from huggingface_hub import constants, hf_api
+
 
 def _hash(data):
     return hashlib.sha1(data).hexdigest()
@@ -15,11 +17,11 @@ def _hash(data):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        path, revisions = unquote(urlsplit(self.path).path), self.server.revisions
-        route = re.fullmatch(r"(?:/api/models)?/some/model(?:/(revision|tree|resolve)/([^/]+)/?(.*))?", path)
-        if not route:
+        path = unquote(urlsplit(self.path).path)
+        route = re.fullmatch(r"(?:/api/models)?/some/([^/]+)(?:/(revision|tree|resolve)/([^/]+)/?(.*))?", path)
+        if not route or not (revisions := ({"model": self.server.revisions} | self.server.others).get(route[1])):
             return self._reply(404, b"", {"X-Error-Code": "RepoNotFound"})
-        kind, given, name = route[1], route[2] or "main", route[3]
+        kind, given, name = route[2], route[3] or "main", route[4]
         revision = next((each for each in revisions if given in (each, _hash(each.encode()))), None)
         if revision is None:
             return self._reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
@@ -31,7 +33,7 @@ class _Handler(BaseHTTPRequestHandler):
         if kind == "tree":
             reply = [{"type": "file", "path": n, "size": len(data), "oid": _hash(data)} for n, data in files.items()]
         else:
-            reply = {"id": "some/model", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+            reply = {"id": f"some/{route[1]}", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
         return self._reply(200, json.dumps(reply).encode(), {})
 
     do_HEAD = do_GET
@@ -50,11 +52,24 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextlib.contextmanager
 def mock_hub(revisions):
-    """Serves some/model, whose `revisions` have each file's bytes by its path. `fetched` lists what was downloaded."""
+    """Serves some/model, whose `revisions` have each file's bytes by its path. `fetched` lists what was downloaded.
+
+    `others` has the revisions of more repositories of that owner, by name.
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.revisions, server.fetched, server.url = revisions, [], f"http://127.0.0.1:{server.server_port}"
+        server.others = {}
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server
         finally:
             server.shutdown()
+
+
+def use_hub(server, cache, monkeypatch):
+    # The library reads its variables when it is imported.
+    template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    settings = {"ENDPOINT": server.url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_OFFLINE": False}
+    for name, value in (settings | {"HF_HUB_CACHE": cache, "HF_HUB_DISABLE_IMPLICIT_TOKEN": True}).items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setattr(hf_api.api, "endpoint", server.url)

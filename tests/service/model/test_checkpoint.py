@@ -162,22 +162,6 @@ def test_a_file_or_a_revision_of_a_folder_is_refused(folder):
         find_model(str(folder), "main", False)
 
 
-@pytest.mark.parametrize("trusted", [False, True])
-def test_no_pickles_are_fetched_and_code_only_when_trusted(folder, monkeypatch, trusted):
-    from huggingface_hub.utils import filter_repo_objects
-
-    files = ["config.json", "model-1-of-2.safetensors", "pytorch_model.bin", "onnx/config.json", "own.py"]
-    fetched = []
-
-    def download(name, revision, **patterns):
-        fetched.extend(filter_repo_objects(files, **patterns))
-        return folder
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    find_model("some/model", None, trusted)
-    assert fetched == files[:2] + ["own.py"] * trusted
-
-
 OTHER_TEMPLATE = '{% for m in messages %}\n"é" {{ m.content }}<eom>\n{% endfor %}\n'
 
 

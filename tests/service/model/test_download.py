@@ -5,14 +5,14 @@ import re
 
 import huggingface_hub
 import pytest
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants
 
 from engine.models.gguf import read_gguf
 from service.errors import CannotStart
 from service.model.download import find_model
 from service.model.gguf.choice import choose, group_models
 from tests.gguf_files import convert
-from tests.service.model.mock_hub import mock_hub
+from tests.service.model.mock_hub import mock_hub, use_hub
 
 SHARDS = ["Q8_0/M-Q8_0-00001-of-00002.gguf", "Q8_0/M-Q8_0-00002-of-00002.gguf"]
 NAMES = [
@@ -96,15 +96,9 @@ def test_a_folder_gives_its_one_gguf_model_or_says_how_to_choose(tmp_path):
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    with mock_hub({"main": {name: name.encode() for name in NAMES}, "old": {"M-Q4_K_M.gguf": b"old"}}) as server:
-        # The library reads its variables when it is imported.
-        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
-        settings = {"ENDPOINT": server.url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_OFFLINE": False}
-        for name, value in (
-            settings | {"HF_HUB_CACHE": tmp_path / "cache", "HF_HUB_DISABLE_IMPLICIT_TOKEN": True}
-        ).items():
-            monkeypatch.setattr(constants, name, value)
-        monkeypatch.setattr(hf_api.api, "endpoint", server.url)
+    revisions = {"main": {name: name.encode() for name in NAMES}, "old": {"M-Q4_K_M.gguf": b"old"}}
+    with mock_hub(revisions) as server:
+        use_hub(server, tmp_path / "cache", monkeypatch)
         yield server
 
 
