@@ -43,8 +43,11 @@ def read_spec(config: Config, tensors: Tensors, trust_remote_code: bool) -> Mode
         raise Unsupported("it is quantized")
     if trust_remote_code and config.get("auto_map"):
         raise Unsupported("it brings its own code")
+    # GPTQ's tools give every layer a bias, which is zero where the model has none.
+    biases = {name for name in tensors if name.endswith(".bias")}
+    names_in_use = (tensors.keys() - biases) | set(unread.needed(biases, tensors, config))
     try:
-        spec = FAMILIES[family](config, tensors)
+        spec = FAMILIES[family](config, names_in_use)
     except KeyError as key:
         raise Unsupported(f"its config.json has no {key}") from None
     except (TypeError, ValueError, AttributeError, ArithmeticError) as error:

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import copy
 import json
+import os
+import shutil
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
+from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AutoHfQuantizer
 
-from engine.backend import (
-    CannotServe,
-)
+from engine.backend import CannotServe
+from engine.transformers.lazy import LazyTensor
 from engine.weights.safetensors import INDEX, list_tensors
-from engine.weights.stored import Tensors, TensorSource
+from engine.weights.stored import Tensors
+
+MOST_READERS = 4
 
 
 def knows_quantization(method: str) -> bool:
@@ -46,17 +51,26 @@ def load_model(
         "output_loading_info": True,
     }
     try:
-        if _is_the_folders_own(folder, config, tensors):
+        # A quantization method or a model's own code may have its own way with the files.
+        has_own_way = _is_quantized(config) or (trust_remote_code and config.get("auto_map"))
+        if (device == "cpu" or has_own_way) and _is_the_folders_own(folder, config, tensors):
             with _in_plain_utf8(folder) as readable:
                 model, found = transformers.AutoModelForCausalLM.from_pretrained(
                     readable, use_safetensors=True, trust_remote_code=trust_remote_code, **settings
                 )
+        elif _is_quantized(config):
+            raise ValueError("its quantization method takes only the checkpoint's own files: use a 16-bit checkpoint")
         else:
-            parsed = transformers.AutoConfig.for_model(**config)
-            model, found = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(parsed)].from_pretrained(
-                None, config=parsed, state_dict={name: _Lazy(each) for name, each in tensors.items()}, **settings
-            )
+            model_class, parsed = _model_class(folder, config, trust_remote_code)
+            settings["dtype"] = dtype or parsed.dtype or _commonest_dtype(tensors)
+            # Otherwise every expert is read before the first layer's are stacked, and their memory may not come back.
+            os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")
+            with ThreadPoolExecutor(min(torch.get_num_threads(), MOST_READERS)) as readers:
+                lazy = {name: LazyTensor(each, device, readers) for name, each in tensors.items()}
+                model, found = model_class.from_pretrained(None, config=parsed, state_dict=lazy, **settings)
         model = model.to(device).eval()
+        # What stacking the experts took counts as free again.
+        torch.cuda.empty_cache()
     except Exception as error:
         if "trust_remote_code" in str(error):
             raise CannotServe("the model brings its own code: pass --trust-remote-code if you trust it") from error
@@ -100,12 +114,30 @@ def _is_the_folders_own(folder: Path, config: dict[str, Any], tensors: Tensors) 
     return config == json.loads((folder / "config.json").read_bytes()) and tensors == list_tensors(folder)
 
 
-class _Lazy:
-    """transformers takes a tensor's values with `[...]`, as it does from a safetensors file."""
+def _is_quantized(config: dict[str, Any]) -> bool:
+    text = config.get("text_config")
+    stated = config.get("quantization_config") or (isinstance(text, dict) and text.get("quantization_config"))
+    return isinstance(stated, dict) and bool(AutoHfQuantizer.supports_quant_method(stated))
 
-    def __init__(self, source: TensorSource) -> None:
-        self._source = source
 
-    def __getitem__(self, index: Any) -> torch.Tensor:
-        tensor = torch.from_numpy(self._source.read())
-        return (tensor.view(torch.bfloat16) if self._source.dtype == "BF16" else tensor)[index]
+def _model_class(folder: Path, config: dict[str, Any], trust_remote_code: bool) -> tuple[Any, Any]:
+    """The class and the config that transformers would choose if `config` were the folder's."""
+    with tempfile.TemporaryDirectory() as stand_in:
+        Path(stand_in, "config.json").write_text(json.dumps(config))
+        if trust_remote_code:
+            for code in folder.glob("*.py"):
+                shutil.copy(code, stand_in)
+        parsed = transformers.AutoConfig.from_pretrained(stand_in, trust_remote_code=trust_remote_code)
+        if type(parsed) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not config.get("auto_map"):
+            raise ValueError(f"its type, {parsed.model_type}, is not that of a causal language model")
+        with torch.device("meta"):
+            empty = transformers.AutoModelForCausalLM.from_config(
+                copy.deepcopy(parsed), trust_remote_code=trust_remote_code, attn_implementation="eager"
+            )
+    # Some wrappers' causal model is their text model.
+    return type(empty), parsed if isinstance(empty.config, type(parsed)) else parsed.get_text_config()
+
+
+def _commonest_dtype(tensors: Tensors) -> torch.dtype:
+    kinds = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+    return kinds[max(kinds, key=lambda kind: sum(each.count for each in tensors.values() if each.dtype == kind))]

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.backend import Floats
-from engine.weights.stored import TensorSource
+from engine.weights.stored import TensorSource, narrow
 
 
 def _e4m3() -> Floats:
@@ -24,7 +24,7 @@ VALUES = _e4m3()
 
 @dataclass(frozen=True, slots=True)
 class Fp8Tensor(TensorSource):
-    """A matrix that reads as float32. A back end that has FP8 products takes `codes` and `scales` in place of that."""
+    """A matrix that reads as `dtype`. A back end that has FP8 products takes `codes` and `scales` in place of that."""
 
     shape: tuple[int, ...]
     # Reads as one uint8 for each weight.
@@ -45,4 +45,4 @@ class Fp8Tensor(TensorSource):
         codes = self.codes.read(first, end)
         by_row = self.scale_grid()[np.arange(first, first + len(codes)) // self.tile[0]]
         values: Floats = VALUES[codes] * by_row.repeat(self.tile[1], axis=1)[:, : self.shape[1]]
-        return values
+        return narrow(values, self.dtype)

@@ -18,7 +18,17 @@ from engine.backend import Floats
 
 DTYPES: dict[str, type[np.generic]] = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32}
 # What else `read` can give, which means something only with a quantization method.
-RAW_DTYPES: dict[str, type[np.generic]] = {"F8_E4M3": np.uint8, "U8": np.uint8, "I8": np.int8, "I32": np.int32}
+RAW_DTYPES: dict[str, type[np.generic]] = {
+    "F8_E4M3": np.uint8,
+    "F8_E8M0": np.uint8,
+    "BOOL": np.bool_,
+    "U8": np.uint8,
+    "I8": np.int8,
+    "I16": np.int16,
+    "I32": np.int32,
+    "I64": np.int64,
+    "F64": np.float64,
+}
 BLOCK_TYPES = frozenset(kind.name for kind, (weights, _) in gguf.GGML_QUANT_SIZES.items() if weights > 1)
 
 
@@ -87,6 +97,22 @@ class StoredTensor(TensorSource):
         return data.view((DTYPES | RAW_DTYPES)[self.dtype]).reshape(
             (end - first, *self.shape[1:]) if self.shape else ()
         )
+
+    def columns(self, first: int, end: int) -> NDArray[Any]:
+        """Of a plain matrix, as rows."""
+        mapped = np.memmap(self.file, (DTYPES | RAW_DTYPES)[self.dtype], "r", self.offset, self.shape)
+        return np.array(np.array(mapped[:, first:end]).T, order="C")
+
+
+def narrow(values: Floats, dtype: str) -> NDArray[Any]:
+    """Rounded to the nearest value of one of `DTYPES`, with ties to even."""
+    if dtype != "BF16":
+        return values.astype(DTYPES[dtype], copy=False)
+    bits = values.view(np.uint32)
+    rounded = ((bits + (0x7FFF + (bits >> 16 & 1))) >> 16).astype(np.uint16)
+    # Rounding may carry a NaN's fraction into its sign.
+    rounded[np.isnan(values)] = 0x7FC0
+    return rounded
 
 
 def widen(values: NDArray[Any]) -> Floats:

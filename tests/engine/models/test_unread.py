@@ -52,7 +52,7 @@ def assert_refused(folder, name):
             backend_for(folder, backend)
 
 
-@pytest.mark.parametrize("quantization", [None, {"quant_method": "modelopt", "quant_algo": "FP8"}])
+@pytest.mark.parametrize("quantization", [None, {"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}])
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2, torch.int8])
 @pytest.mark.parametrize("scale", ["weight_scale", "weight_scale_inv", None])
 def test_quantized_weights_are_not_served_without_their_scales(folder, quantization, dtype, scale):

@@ -1,0 +1,133 @@
+"""The text model inside a multimodal checkpoint, as the config and tensors that it would have on its own."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from engine.models.decoder import Config
+from engine.weights.stored import StoredTensor
+
+# The wrappers that give text to their text model unchanged, by the type that it has if config.json names none.
+# PaliGemma is not one: its prompt attends both ways.
+_BY_TEXT_TYPE = {
+    "apertus1p5_text": "apertus1p5",
+    "cohere2": "aya_vision cohere2_vision",
+    "deepseek_v3": "kimi_k25",
+    "exaone4": "exaone4_5",
+    "gemma3_text": "gemma3",
+    "gemma3n_text": "gemma3n",
+    "gemma4_text": "gemma4",
+    "gemma4_unified_text": "gemma4_unified",
+    "granite": "granite_speech granite_speech_plus",
+    "hyperclovax": "hyperclovax_vision_v2",
+    "llama": "deepseek_vl deepseek_vl_hybrid glmasr idefics3 janus llava llava_next llava_next_video perception_lm"
+    " smolvlm video_llava vipllava voxtral",
+    "llama4_text": "llama4",
+    "mistral": "idefics2 mistral3",
+    "qwen2": "fast_vlm internvl llava_onevision ovis2 qwen2_audio video_llama_3",
+    "qwen2_vl_text": "qwen2_vl qwen2_5_vl",
+    "qwen3": "lighton_ocr llava_onevision1_5 ovis2_5 qianfan_ocr",
+    "qwen3_5_moe_text": "qwen3_5_moe",
+    "qwen3_5_text": "minicpm_ocr minicpmv4_6 minicpmv4_7 qwen3_5",
+    "qwen3_vl_moe_text": "qwen3_vl_moe",
+    "qwen3_vl_text": "qwen3_vl",
+}
+WRAPPERS = {wrapper: text for text, wrappers in _BY_TEXT_TYPE.items() for wrapper in wrappers.split()}
+# Those whose head is the embedding unless config.json says otherwise.
+_TIED = """aya_vision cohere2_vision deepseek_vl deepseek_vl_hybrid gemma3 gemma3n gemma4 gemma4_unified glmasr
+    granite_speech granite_speech_plus hyperclovax_vision_v2 internvl janus kimi_k25 lighton_ocr minicpm_ocr mistral3
+    ovis2"""
+# These differ from a plain family only by M-RoPE, which gives an image's tokens three positions and text one. Each has
+# that family, its base for RoPE, and what else transformers assumes where config.json is silent.
+_MROPE: dict[str, tuple[str, float, Config]] = {
+    "qwen2_vl_text": ("qwen2", 1e6, {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "max_window_layers": 80}),
+    "qwen3_vl_text": ("qwen3", 5e5, {"max_position_embeddings": 128_000}),
+    "qwen3_vl_moe_text": (
+        "qwen3_moe",
+        5e5,
+        {
+            "max_position_embeddings": 128_000,
+            "num_key_value_heads": 16,
+            "num_experts_per_tok": 4,
+            "moe_intermediate_size": 1408,
+        },
+    ),
+}
+# Where each version of transformers has put the text model and its head. A name comes before any that it starts with.
+_BODIES = (
+    *("model.language_model.model.", "language_model.model.", "model.language_model.", "model.text_model."),
+    *("language_model.", "llm.model.", "model."),
+)
+_HEADS = ("lm_head.", "language_model.lm_head.", "model.language_model.lm_head.", "llm.lm_head.")
+# What transformers assumes of a Llama, and LLaVA's configs leave out.
+_LLAMA = {
+    "vocab_size": 32_000,
+    "hidden_size": 4096,
+    "intermediate_size": 11_008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+}
+_SIZES = {"llama": _LLAMA, "mistral": _LLAMA | {"intermediate_size": 14_336}}
+_SIZES["qwen2"] = _SIZES["qwen3"] = _LLAMA | {"vocab_size": 151_936, "intermediate_size": 22_016}
+
+
+def text_config(config: Config) -> Config:
+    """`config` itself, unless it is a known wrapper's."""
+    wrapper, given, own_code = str(config.get("model_type")), config.get("text_config"), config.get("auto_map")
+    if wrapper not in WRAPPERS or (isinstance(own_code, dict) and "AutoModelForCausalLM" in own_code):
+        return config
+    if given is None and WRAPPERS[wrapper] == "qwen2_vl_text":
+        given = {key: value for key, value in config.items() if key not in ("vision_config", "text_config")}
+    if not isinstance(given, dict):
+        return config
+    default = WRAPPERS[wrapper]
+    is_fixed = default.endswith("_text") and default.startswith(wrapper.replace("2_5", "2"))
+    kind = default if is_fixed else str(given.get("model_type") or default)
+    text = {key: value for key, value in given.items() if key not in ("architectures", "auto_map")}
+    text = _without_mrope(kind, text) if kind in _MROPE else text | {"model_type": kind}
+    text = _SIZES.get(text["model_type"], {}) | text
+    if kind == "mistral":
+        # transformers heeds this only in a Mistral that stands alone.
+        text.pop("layer_types", None)
+    if dtype := config.get("dtype") or config.get("torch_dtype"):
+        text = {key: value for key, value in text.items() if key != "torch_dtype"} | {"dtype": dtype}
+    if config.get("tie_word_embeddings", wrapper in _TIED.split()):
+        text["tie_word_embeddings"] = True
+    return text
+
+
+def unwrap(config: Config, stored: dict[str, StoredTensor]) -> tuple[Config, dict[str, StoredTensor]]:
+    """The encoders for images and sound are left out."""
+    text = text_config(config)
+    if text is config:
+        return config, stored
+    body = _body(stored)
+    tensors = {new: each for name, each in stored.items() if (new := _text_name(name, body))}
+    # A head that is stored is read, as transformers does.
+    return text | ({"tie_word_embeddings": False} if "lm_head.weight" in tensors else {}), tensors
+
+
+def _body(stored: Mapping[str, object]) -> str:
+    return next((body for body in _BODIES if any(name.startswith(f"{body}layers.") for name in stored)), "model.")
+
+
+def _text_name(name: str, body: str) -> str | None:
+    for old, new in (*((head, "lm_head.") for head in _HEADS), (body, "model.")):
+        if name.startswith(old):
+            return new + name.removeprefix(old)
+    return None
+
+
+def _without_mrope(kind: str, text: Config) -> Config:
+    family, theta, defaults = _MROPE[kind]
+    given = text.get("rope_scaling") or text.get("rope_parameters")
+    given = given if isinstance(given, dict) else {}
+    scheme = given.get("rope_type") or given.get("type") or "default"
+    rope = {"rope_theta": text.get("rope_theta") or theta}
+    rope |= {key: value for key, value in given.items() if not key.startswith("mrope") and key != "type"}
+    rope["rope_type"] = "default" if scheme == "mrope" else scheme
+    plain = {key: value for key, value in text.items() if key not in ("rope_scaling", "rope_theta")}
+    # Qwen3-VL has no windows, and always scales its experts' shares to a sum of one.
+    fixed = {} if family == "qwen2" else {"use_sliding_window": False, "layer_types": None, "norm_topk_prob": True}
+    plain = defaults | plain | fixed | {"model_type": family, "rope_parameters": rope}
+    return {key: value for key, value in plain.items() if value is not None or key not in ("head_dim", "layer_types")}
