@@ -13,30 +13,53 @@ import signal
 import socket
 import sys
 import threading
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from engine.core import Engine
+    from engine.options import Options
 
 
 def main() -> int:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
-    threading.Thread(target=_exit_with_front_end, daemon=True).start()
+    tie_to_front_end()
 
     # These take a while, and so come after the signals are dealt with.
-    import trio
-
-    from actors.batcher import run_batcher
-    from actors.messages import LoadFailed, Loading, Ready
-    from actors.wire import Wire, encode
-    from engine.backend import BLOCK, CannotServe
-    from engine.loading import load_engine, weights_digest
+    from actors.messages import LoadFailed, Loading
+    from actors.wire import encode
+    from engine.backend import CannotServe
+    from engine.loading import load_engine
     from engine.options import Options
 
     connection, options = socket.socket(fileno=int(sys.argv[1])), Options(**json.loads(sys.argv[2]))
     try:
         engine = load_engine(options, lambda news: connection.sendall(encode([Loading(news)])))
     except (CannotServe, MemoryError, OSError) as error:
-        cause = "too little memory to load the model" if isinstance(error, MemoryError) else str(error)
-        connection.sendall(encode([LoadFailed(cause)]))
+        connection.sendall(encode([LoadFailed(explain(error))]))
         return 1
+    serve(engine, options, connection)
+    return 0
+
+
+def tie_to_front_end() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_exit_with_front_end, daemon=True).start()
+
+
+def explain(error: Exception) -> str:
+    return "too little memory to load the model" if isinstance(error, MemoryError) else str(error)
+
+
+def serve(engine: Engine, options: Options, connection: socket.socket) -> None:
+    """Say that the model is ready, and be the batcher until the front end has gone."""
+    import trio
+
+    from actors.batcher import run_batcher
+    from actors.messages import Ready
+    from actors.wire import Wire, encode
+    from engine.backend import BLOCK
+    from engine.loading import weights_digest
+
     backend, blocks = engine.backend, engine.scheduler.total_blocks
     ready = Ready(
         backend.name,
@@ -52,12 +75,11 @@ def main() -> int:
     gc.freeze()
     connection.sendall(encode([ready]))
 
-    async def serve() -> None:
+    async def run() -> None:
         wire = Wire(trio.SocketStream(trio.socket.from_stdlib_socket(connection)))
         await run_batcher(engine, wire, wire)
 
-    trio.run(serve)
-    return 0
+    trio.run(run)
 
 
 def _exit_with_front_end() -> None:

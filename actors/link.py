@@ -87,6 +87,8 @@ class Link:
                         self._deliver(frame)
             except BadFrame:
                 cause = "the batcher has sent something unreadable"
+            except BatcherLost as error:
+                cause = str(error)
             nursery.cancel_scope.cancel()
         raise BatcherLost(cause)
 

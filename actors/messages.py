@@ -18,6 +18,9 @@ from dataclasses import dataclass
 
 from engine.interface import Capabilities, Constraint, Failed, Sampled, Sampling, Scoring, Standing
 
+# After so many seconds without a beat, a rank counts as lost. Importing and compiling can hold a beat back for long.
+SILENCE, SILENCE_WHILE_LOADING = 20, 120
+
 
 @dataclass(frozen=True, slots=True)
 class Admit:
@@ -127,7 +130,20 @@ class Ready:
     capabilities: Capabilities
 
 
+@dataclass(frozen=True, slots=True)
+class Beat:
+    """A rank's process is running."""
+
+    serving: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Stopped:
+    cause: str
+
+
 ToBatcher = Admit | Grant | Extend | Pause | Release | Measure
 # Before any of these the batcher sends Loading any number of times, and then Ready or LoadFailed.
 FromBatcher = Sampled | Failed | Load | Limits | Step
-Message = ToBatcher | FromBatcher | Loading | LoadFailed | Ready
+# With several ranks, each has a second socket, which takes its Loading, its Beat every second, and at last Stopped.
+Message = ToBatcher | FromBatcher | Loading | LoadFailed | Ready | Beat | Stopped

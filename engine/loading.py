@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,12 @@ from engine.core import Engine
 from engine.cpu import support as cpu_support
 from engine.gpu import support as gpu_support
 from engine.models import unread
+from engine.models.shares import Share
 from engine.models.spec import Unsupported
+from engine.models.split_spec import split_spec
 from engine.options import Options, cpu_cache_dtype, flag_against_kernels, kernels_only_flag, refuse_clashes
+from engine.parallel.agreement import require_same_model
+from engine.ranks import ALONE, Ranks
 from engine.scheduler import Scheduler
 from engine.sizing import size_memory
 from engine.states import States
@@ -42,9 +47,10 @@ def start_engine(backend: Backend, options: Options, report: Report) -> Engine:
     return Engine(backend, scheduler, sizes.context)
 
 
-def load_backend(options: Options, report: Report) -> Backend:
+def load_backend(options: Options, report: Report, ranks: Ranks = ALONE) -> Backend:
+    """With several ranks, this one's part of the model. All of them take the same back end."""
     weights = _open(options, report)
-    threads = options.threads or machine.usable_cores()
+    threads = options.threads or max(1, machine.usable_cores() // ranks.sharing_cores)
     if options.backend == "kernels" and options.device.startswith("cuda"):
         raise CannotServe(f"--backend kernels runs on the CPU only: drop it, or drop --device {options.device}")
     on_cpu = options.backend == "kernels" or options.device == "cpu" or (options.device == "auto" and not _has_cuda())
@@ -52,18 +58,21 @@ def load_backend(options: Options, report: Report) -> Backend:
         cause = "--device is cpu" if options.device == "cpu" else "none was found"
         raise CannotServe(f"--backend triton runs on a GPU only, but {cause}: use --backend auto")
     refuse_clashes(options, weights, on_cpu)
-    device, backend = "cpu" if on_cpu else _take_gpu(options.device), None
+    device, backend = "cpu" if on_cpu else _take_gpu(options.device, ranks), None
+    if ranks.size > 1:
+        require_same_model(options, weights, on_cpu, ranks)
+        ranks.use_device(device)
     if options.backend != "torch" and on_cpu:
         backend = _load_kernels(options, weights, threads, report)
     elif options.backend != "torch":
-        backend = _load_triton(options, weights, device, report)
-    return backend or _load_torch(options, weights, device, threads, report)
+        backend = _load_triton(options, weights, device, report, ranks)
+    return backend or _load_torch(options, weights, device, threads, report, ranks)
 
 
 def weights_digest(options: Options, backend: Backend) -> bytes:
     """Of the weights, and of the options that change what they answer. Resume tokens store it, so it cannot change.
 
-    The device and --dtype are not in it: a CPU and a GPU have always taken each other's resume tokens.
+    The device, --dtype and the ranks are not in it: a CPU and a GPU have always taken each other's resume tokens.
     """
     weights = open_checkpoint(Path(options.path))
     plain = weights.digest()
@@ -105,21 +114,33 @@ def _load_kernels(options: Options, weights: Checkpoint, threads: int, report: R
     return KernelBackend(spec, weights.tensors, threads, report, quantize=options.quantize, cache_dtype=cache_dtype)
 
 
-def _load_torch(options: Options, checkpoint: Checkpoint, device: str, threads: int, report: Report) -> Backend:
+def _load_torch(
+    options: Options, checkpoint: Checkpoint, device: str, threads: int, report: Report, ranks: Ranks
+) -> Backend:
     import torch
 
+    from engine.parallel.splitting import ModelPart
     from engine.transformers.backend import TorchBackend, free_on
     from engine.transformers.loading import knows_quantization, load_model
 
     config, tensors = checkpoint.config, checkpoint.tensors
     unread.refuse_unscaled(tensors, config, knows_quantization)
+    if part := ModelPart(config, tensors, options.trust_remote_code, ranks) if ranks.size > 1 else None:
+        config, tensors = part.config, part.tensors
     report(f"loading weights with torch, on {device}")
     torch.set_num_threads(threads)
     named = "float32" if options.dtype == "auto" and device == "cpu" else options.dtype
     dtype = None if named == "auto" else getattr(torch, named)
     size = sum(t.count for t in tensors.values()) * (dtype.itemsize if dtype else 2)
-    machine.require_memory("the weights need", size, free_on(device), "use a smaller model")
-    model, left_over = load_model(checkpoint.path, config, tensors, device, dtype, options.trust_remote_code)
+    free = free_on(device)
+    # All measure before any loads.
+    ranks.all_agree(True)
+    size *= ranks.sharing_memory if device == "cpu" else 1
+    machine.require_memory("the weights need", size, free, "use a smaller model")
+    with part.building() if part else nullcontext():
+        model, left_over = load_model(checkpoint.path, config, tensors, device, dtype, options.trust_remote_code)
+    if part:
+        part.join(model)
     backend = TorchBackend(model, device)
     if names := unread.needed(left_over, tensors, config):
         way_out = "check that config.json is the one that belongs to these weights"
@@ -129,15 +150,21 @@ def _load_torch(options: Options, checkpoint: Checkpoint, device: str, threads: 
     return backend
 
 
-def _load_triton(options: Options, weights: Checkpoint, device: str, report: Report) -> Backend | None:
+def _load_triton(options: Options, weights: Checkpoint, device: str, report: Report, ranks: Ranks) -> Backend | None:
     """Returns None, and reports why, if the model is left to torch."""
     way_out = "use --device cpu, or the model's safetensors checkpoint" if weights.gguf_spec else "use --backend torch"
+    tensors, refusal = weights.tensors, None
     try:
         spec = weights.spec(options.trust_remote_code)
         gpu_support.check_spec(spec)
-    except Unsupported as reason:
+        if ranks.size > 1:
+            spec, tensors = split_spec(spec, tensors, Share(ranks.rank, ranks.size))
+    except Unsupported as error:
+        refusal = str(error)
+    # One host may lack Triton.
+    if reason := next(filter(None, ranks.gather(refusal)), None):
         if options.backend == "triton" or weights.gguf_spec:
-            raise CannotServe(f"the Triton kernels cannot run this model ({reason}): {way_out}") from None
+            raise CannotServe(f"the Triton kernels cannot run this model ({reason}): {way_out}")
         report(f"the Triton kernels cannot run this model ({reason}), so torch will")
         return None
     import torch
@@ -147,7 +174,7 @@ def _load_triton(options: Options, weights: Checkpoint, device: str, report: Rep
     step_tokens = options.step_tokens or GPU_SIZING.step_tokens
     dtype = torch.bfloat16 if options.dtype == "auto" else getattr(torch, options.dtype)
     try:
-        return open_backend(spec, weights.tensors, device, step_tokens, options.max_running, report, dtype)
+        return open_backend(spec, tensors, device, step_tokens, options.max_running, report, dtype, ranks)
     except gpu_support.FailedCheck as failure:
         if weights.gguf_spec:
             raise CannotServe(f"{failure}: {way_out}") from None
@@ -155,20 +182,24 @@ def _load_triton(options: Options, weights: Checkpoint, device: str, report: Rep
         return None
 
 
-def _take_gpu(asked: str) -> str:
-    """Make it the current device, to which Triton's launches, streams and graphs all go. Returns its name."""
+def _take_gpu(asked: str, ranks: Ranks) -> str:
+    """Make it the current device, to which Triton's launches, streams and graphs all go. Returns its name.
+
+    A host's ranks take GPUs in a row, from the one asked for.
+    """
     if not _has_cuda():
         raise CannotServe(f"--device is {asked} but torch finds no CUDA device: use --device cpu")
-    if not (index := asked.partition(":")[2]):
+    if not (first := asked.partition(":")[2]) and ranks.size == 1:
         return "cuda"
     import torch
 
-    if int(index) >= (count := torch.cuda.device_count()):
-        raise CannotServe(
-            f"--device is {asked} but the last GPU that torch finds is cuda:{count - 1}: use one of those"
-        )
-    torch.cuda.set_device(int(index))
-    return asked
+    if (index := int(first or 0) + ranks.local_rank) >= (count := torch.cuda.device_count()):
+        wish, way_out = f"--device is {asked}", "use one of those"
+        if ranks.size > 1:
+            wish, way_out = f"rank {ranks.rank} needs cuda:{index}", "give each rank a GPU, or lower --tensor-parallel"
+        raise CannotServe(f"{wish} but the last GPU that torch finds is cuda:{count - 1}: {way_out}")
+    torch.cuda.set_device(index)
+    return f"cuda:{index}"
 
 
 def _has_cuda() -> bool:

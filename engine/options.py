@@ -30,6 +30,8 @@ class Options:
     kv_cache_dtype: str = "auto"
     # A PEFT LoRA folder, to merge into the weights.
     adapter: str | None = None
+    # How many ranks share the model.
+    tensor_parallel: int = 1
 
 
 def cpu_cache_dtype(options: Options, weights: Checkpoint) -> str:
@@ -49,7 +51,9 @@ def kernels_only_flag(options: Options, on_cpu: bool) -> str | None:
 
 
 def flag_against_kernels(options: Options) -> str | None:
-    """A flag that the CPU kernels cannot honour. They compute in float32."""
+    """A flag that the CPU kernels cannot honour. They compute in float32, and in one process."""
+    if options.tensor_parallel > 1:
+        return f"--tensor-parallel {options.tensor_parallel}"
     return f"--dtype {options.dtype}" if options.dtype in ("bfloat16", "float16") else None
 
 

@@ -134,6 +134,7 @@ class Settings:
         "auto|bfloat16|float16|float32",
         "the type that the model computes in; auto: float32 on a CPU",
     )
+    tensor_parallel: int = _setting(1, whole_number(1, 1024), "N", "split the model between N GPUs or processes")
     quantize: str | None = _setting(
         None, _any_case("q8_0", "q4_0"), "q8_0|q4_0", "quantize the weights as they load, for the CPU kernels"
     )

@@ -11,6 +11,7 @@ import os
 import sys
 
 from service.errors import CannotStart
+from service.processes.placement import read_placement
 from service.settings import add_flags, read_settings
 from service.telemetry.logs import configure_logging
 
@@ -23,6 +24,7 @@ _QUIET_LIBRARIES = {"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "
 def run(flags: argparse.Namespace) -> int:
     try:
         settings = read_settings(flags, os.environ)
+        placement = read_placement(settings, os.environ)
     except CannotStart as error:
         print(f"stopline serve: error: {error}", file=sys.stderr)
         return 2
@@ -30,9 +32,14 @@ def run(flags: argparse.Namespace) -> int:
         os.environ.setdefault(name, value)
     configure_logging(settings.log_format, settings.log_level)
 
-    from service.server import serve
+    if placement and placement.rank:
+        from service.follower import follow
 
-    status = serve(settings)
+        status = follow(settings, placement)
+    else:
+        from service.server import serve
+
+        status = serve(settings)
     logging.shutdown()
     # An ordinary exit would wait for the threads of an interrupted download.
     os._exit(status)

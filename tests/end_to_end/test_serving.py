@@ -12,7 +12,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import stopline
-from service.processes.batcher import batcher_environment
+from service.processes.starting import batcher_environment
 from tests.end_to_end.calls import CHAT, COUNT, ENDLESS, Stream, describe, generate, refusal
 from tests.running import PATIENCE, eventually, serving
 from tests.scripted import chain
