@@ -46,6 +46,9 @@ class TorchBackend:
         self.capabilities = CPU_CAPABILITIES if device == "cpu" else GPU_CAPABILITIES
         self.sizing = CPU_SIZING if device == "cpu" else GPU_SIZING
         config = self._model.config.get_text_config()
+        if getattr(config, "output_router_logits", False):
+            # A fine-tune's config often leaves this on, and each step would then compute a loss for training.
+            config.output_router_logits = False
         self.context = _context(config)
         self._windows = _windows(config, self._hybrid)
         try:
@@ -101,7 +104,8 @@ class TorchBackend:
         transformers.AttentionInterface.register(ATTENTION, paged_attention)
         self._model.set_attn_implementation(ATTENTION)
         self.allocate(2 * blocks_for(count), states=3)
-        got, positions = [], []
+        got = []
+        positions: list[int] = []
         for chunks in _probe_steps(tokens, self._hybrid):
             got.append(torch.from_numpy(self.forward(chunks)))
             end = chunks[-1].start + len(chunks[-1].tokens)
@@ -115,7 +119,7 @@ class TorchBackend:
         kinds = getattr(self._model.config.get_text_config(), "layer_types", None) or []
         if not len(self._slots.inputs) == len(self._slots.states) == kinds.count("linear_attention"):
             raise CannotServe("its delta layers cannot be given a state for each request")
-        self.vocabulary_size = want.shape[1]
+        self.vocabulary_size, self.logits_dtype = own.shape[1], own.dtype
         self.cache_bytes_per_token, self.state_bytes = self._cache.bytes_per_token(), self._slots.bytes_per_slot()
 
 

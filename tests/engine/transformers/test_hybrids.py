@@ -11,13 +11,16 @@ from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from engine.backend import NO_STATE, CannotServe, Chunk
+from engine.interface import Failed
 from engine.transformers import recurrent
 from engine.transformers.backend import TorchBackend
 from tests.engine.driving import (
     TOLERANCE,
     assert_matches_transformers,
     backend_for,
+    engine_for,
     error,
+    generate,
     in_chunks,
     logits_of,
     random_tokens,
@@ -167,3 +170,10 @@ def test_cudnn_computes_no_attention(folder):
     TorchBackend(model, "cpu")
     assert len(allowed) > 1
     assert not any(allowed)
+
+
+def test_a_failed_request_leaves_no_spoiled_snapshot(folder):
+    engine, prefix = engine_for(folder, "torch", step_tokens=24), random_tokens(17)
+    [[fault]] = generate(engine, [[*prefix, POISON, *prefix]], 1)
+    assert isinstance(fault, Failed)
+    assert not any(isinstance(generate(engine, [prefix], 1)[0][0], Failed) for _ in range(3))
