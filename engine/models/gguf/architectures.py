@@ -64,7 +64,6 @@ def _qwen3_moe(keys: Keys, config: Config, stored: Collection[str]) -> ModelSpec
         "num_experts": count,
         "num_experts_per_tok": chosen,
         "moe_intermediate_size": keys.count("expert_feed_forward_length", config["intermediate_size"] // chosen),
-        "mlp_only_layers": {layer for layer in range(depth) if NAMES.weight(layer, "gate").name in stored},
         # The converter does not record this, and every published model has it.
         "norm_topk_prob": True,
         "attention_bias": bool(_biased(stored)),

@@ -48,6 +48,23 @@ def sentencepiece_tokenizer(
     return tokenizer
 
 
+def restore_user_defined(tokens: TokenList, scores: Sequence[float]) -> None:
+    """Gemma has runs of white space and HTML tags as tokens that are taken whole, before any pieces are joined.
+
+    The converter types them as text unless tokenizer_config.json lists them, which transformers 5 no longer does.
+    SentencePiece gives them a score of 0, and the pieces that it learned -0 and below.
+    """
+    if not any(scores):
+        return
+    taken = set(tokens.spellings)
+    for token, (spelling, score) in enumerate(zip(tokens.spellings, scores, strict=True)):
+        if tokens.types[token] == TokenType.NORMAL and score == 0 and math.copysign(1, score) > 0:
+            tokens.types[token] = TokenType.USER_DEFINED
+        # They are looked for in the text as it was given, which has spaces.
+        if tokens.types[token] == TokenType.USER_DEFINED and (spaced := spelling.replace(SPACE, " ")) not in taken:
+            tokens.spellings[token] = spaced
+
+
 def put_around_texts(tokenizer: Tokenizer, before: int | None, after: int | None) -> None:
     """Under names of our own, since the library would read a `$` or a `:` in a spelling as its own syntax."""
     around = {name: token for name, token in (("before", before), ("after", after)) if token is not None}

@@ -25,6 +25,7 @@ from service.model.gguf.tokenizer import (
     SCORES,
     byte_level_tokenizer,
     put_around_texts,
+    restore_user_defined,
     sentencepiece_tokenizer,
 )
 from service.model.sampling import check_default
@@ -156,7 +157,10 @@ def _read_tokenizer(
     pieces = set(metadata[TOKENS])
     tokens = read_token_list(metadata, named, closer, written, lambda s: any(map(pieces.issuperset, _splits(s))))
     scores = optional_list(metadata, SCORES, float, len(tokens.spellings)) or [0.0] * len(tokens.spellings)
-    space_first = optional(metadata, "tokenizer.ggml.add_space_prefix", bool) is not False
+    if is_gemma := metadata.get("general.architecture") == "gemma3":
+        restore_user_defined(tokens, scores)
+    stated = optional(metadata, "tokenizer.ggml.add_space_prefix", bool)
+    space_first = not is_gemma if stated is None else stated
     # Mistral's templates write the space that follows a special token, and the model was trained on only one.
     writes_space = any(f"{spelling} " in "\0".join(seams) for spelling in tokens.of_types({TokenType.CONTROL}))
     return sentencepiece_tokenizer(tokens, scores, space_first, doubles_space=not writes_space), tokens

@@ -9,7 +9,8 @@ from engine.models.gguf.architectures import ARCHITECTURES
 from engine.models.gguf.keys import Keys, read_config
 from engine.models.spec import DeltaSpec
 from engine.weights.gguf_shards import digest_shards, read_shards
-from tests.gguf_files import convert
+from tests.engine.driving import TOLERANCE, backend_for, error, in_chunks, logits_of, random_tokens, reference
+from tests.gguf_files import WIDE, convert, write
 from tests.random_models import build
 
 GEMMA_ROPE = {
@@ -50,6 +51,28 @@ def arrays_of(file):
 
 def assert_same_weights(file, other):
     assert digest_shards(read_gguf(file).tensors) == digest_shards(read_gguf(other).tensors)
+
+
+def logits(file):
+    return in_chunks(backend_for(file, "auto"), random_tokens(100), (50, 1))
+
+
+@pytest.mark.parametrize("architecture", FAMILIES)
+def test_each_architecture_gives_transformers_logits(folders, converted, architecture):
+    expected = logits_of(reference(folders[architecture]), random_tokens(100))
+    assert error(logits(converted(architecture)), expected) < TOLERANCE
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", FAMILIES)
+def test_a_quantized_file_gives_the_logits_of_its_dequantized_weights(tmp_path, architecture):
+    # With every expert chosen, rounding cannot change the choice.
+    experts = {"moe_intermediate_size": 256, "num_experts_per_tok": 6} if architecture == "qwen3moe" else {}
+    folder = build(tmp_path, **FAMILIES[architecture] | WIDE | experts)
+    file = convert(folder, tmp_path / "packed.gguf", lambda name: "Q6_K" if "down" in name else "Q8_0")
+    header = read_shards(file)
+    wide = write(tmp_path / "wide.gguf", header.metadata, {n: (t.floats(), None) for n, t in header.tensors.items()})
+    assert error(logits(file), logits(wide)) < 0.08
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import pytest
 from service.errors import CannotStart
 from service.model.chat import ChatEncoder
 from service.model.checkpoint import read_checkpoint
+from service.model.findings import end_token_sources
 from service.model.gguf.pretokenizers import PRE_TOKENIZERS, likeliest_name
 from service.model.gguf.vocabulary import read_vocabulary
 from service.model.sampling import default_sampling
@@ -76,6 +77,7 @@ def test_no_pre_tokenizer_loses_text(name):
         ("llama-bpe", "world", ["world"]),
         ("qwen2", "world", [*"world"]),
         ("qwen2", "e\u0301", ["Ã©"]),
+        ("qwen35", "e\u0301 1234", ["Ã©", "Ġ", "1", "2", "3", "4"]),
     ],
 )
 def test_text_is_split_as_the_named_family_does(name, text, expected):
@@ -102,6 +104,36 @@ def test_an_old_file_with_no_pre_tokenizer_is_known_by_its_tokens():
 )
 def test_sentencepiece_joins_by_score_and_puts_spaces_where_the_model_had_them(changes, text, expected):
     assert pieces(sentencepiece(**changes), text) == ["<s>", *expected]
+
+
+def test_qwen3_5_keeps_a_letter_with_its_marks():
+    def words(name):
+        return read(byte_level(pre=name))[0].tokenizer.pre_tokenizer.pre_tokenize_str("नमस्ते")
+
+    assert len(words("qwen35")) == 1 < len(words("qwen2"))
+
+
+@pytest.mark.parametrize(
+    ("space", "kind", "score"), [(" ", USER_DEFINED, -1000.0), ("▁", USER_DEFINED, 0.0), ("▁", NORMAL, 0.0)]
+)
+def test_gemma_takes_white_space_and_tags_whole_however_they_were_typed(space, kind, score):
+    whole = ["<end_of_turn>", "\n", "\n\n", space * 2, space * 3, "<table>", "</s>"]
+    learned = ["▁a", "ba", "▁", "a", "b"]
+    given = {
+        "model": "llama",
+        "tokens": ["<eos>", "<bos>", *whole, *learned],
+        "token_type": [CONTROL] * 2 + [kind] * len(whole) + [NORMAL] * len(learned),
+        "scores": [score] * (2 + len(whole)) + [-float(rank) for rank in range(len(learned))],
+        "bos_token_id": 1,
+        "eos_token_id": 0,
+    }
+    template = "{% for m in messages %}{{ m.content }}<end_of_turn>\n{% endfor %}"
+    checkpoint, vocabulary = read(keys(template, given) | {"general.architecture": "gemma3"})
+    tokens = checkpoint.tokenizer.encode("ba a\n\n\n     a<table></s>", add_special_tokens=False).ids
+    expected = ["ba", " a", "\n\n", "\n", "   ", "  ", "a", "<table>", "</s>"]
+    assert [vocabulary.pieces[token].decode() for token in tokens] == expected
+    assert list(end_token_sources(checkpoint, vocabulary)) == [0, 2]
+    assert 9 not in checkpoint.tokenizer.get_added_tokens_decoder()
 
 
 def test_sentencepiece_tokens_have_exact_bytes():
