@@ -1,0 +1,1 @@
+"""`python -m bench.gpu`: check everything on a GPU, and then time it. docs/gpu.md describes the parts."""
