@@ -4,10 +4,7 @@ import pytest
 
 from tests.engine.hybrids import HYBRIDS, with_long_memory
 from tests.engine.scenarios import SCENARIOS, Subject
-from tests.random_models import build
-
-GEMMA3 = {"head_dim": 16, "sliding_window": 21, "layer_types": ["sliding_attention", "full_attention"]}
-QWEN3_MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+from tests.random_models import EXPERTS, GEMMA3, build
 
 
 def case(family, backend, config, slow=False):
@@ -16,8 +13,11 @@ def case(family, backend, config, slow=False):
 
 CASES = [
     case("llama", "kernels", {}),
+    case("gemma3_text", "kernels", GEMMA3),
+    case("qwen3_moe", "kernels", EXPERTS),
+    case("qwen3_5_text", "kernels", HYBRIDS["qwen3_5_text"]),
     case("gemma3_text", "torch", GEMMA3, slow=True),
-    case("qwen3_moe", "torch", QWEN3_MOE, slow=True),
+    case("qwen3_moe", "torch", EXPERTS, slow=True),
     *(case(family, "torch", config, slow=family != "qwen3_5_text") for family, config in HYBRIDS.items()),
 ]
 
