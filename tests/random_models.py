@@ -45,6 +45,6 @@ def build(folder, model_type="llama", dtype="bfloat16", seed=0, **config):
                 parameter += 0.2 * torch.randn_like(parameter)
             # A delta layer starts by forgetting all but the last token or two, which would hide a wrong state.
             if name.endswith("A_log"):
-                parameter -= 5
+                parameter.copy_(torch.linspace(-6, 0, parameter.numel()).view(parameter.shape))
     model.to(getattr(torch, dtype)).save_pretrained(folder)
     return folder

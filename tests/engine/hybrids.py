@@ -1,8 +1,5 @@
 """Configs of small gated-delta hybrids, for `random_models.build`."""
 
-import torch
-from safetensors.torch import load_file, save_file
-
 from tests.random_models import build
 
 # A delta layer follows attention too, so a fault in either reaches both kinds of state.
@@ -26,14 +23,4 @@ HYBRIDS = {
 
 
 def build_hybrid(folder, family="qwen3_5_text", **config):
-    return with_long_memory(build(folder, family, **HYBRIDS[family] | config))
-
-
-def with_long_memory(folder):
-    """As transformers draws them, states fade within a token or two, which would hide the use of a wrong one."""
-    tensors = load_file(folder / "model.safetensors")
-    if rates := [tensor for name, tensor in tensors.items() if name.endswith("A_log")]:
-        for rate in rates:
-            rate.copy_(torch.linspace(-6, 0, rate.numel()).view(rate.shape))
-        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    return folder
+    return build(folder, family, **HYBRIDS[family] | config)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.engine.hybrids import HYBRIDS, with_long_memory
+from tests.engine.hybrids import HYBRIDS
 from tests.engine.scenarios import SCENARIOS, Subject
 from tests.random_models import EXPERTS, GEMMA3, build
 
@@ -25,7 +25,7 @@ CASES = [
 @pytest.fixture(scope="module", params=CASES)
 def subject(request, tmp_path_factory):
     family, backend, config = request.param
-    return Subject(with_long_memory(build(tmp_path_factory.mktemp(family), family, **config)), backend)
+    return Subject(build(tmp_path_factory.mktemp(family), family, **config), backend)
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scenario: scenario.__name__)
