@@ -125,7 +125,7 @@ $(CLIENTS): tests/ecosystem/outside_clients.txt
 	$(@D)/python -m pip install --quiet --requirement $<
 	touch $@
 
-deployment-tools: $(TOOLS)/kubernetes/bin/kube-apiserver $(TOOLS)/bin/promtool $(TOOLS)/crds
+deployment-tools: $(TOOLS)/kubernetes/bin/kube-apiserver $(TOOLS)/bin/promtool $(TOOLS)/crds $(TOOLS)/leaderworkersets.yaml
 
 $(TOOLS)/kubernetes/bin/kube-apiserver:
 	$(call need,micromamba,a Kubernetes API server)
@@ -150,6 +150,13 @@ $(TOOLS)/crds:
 	install -m 644 $(foreach kind,servicemonitors prometheusrules,\
 	  "$$(go env GOMODCACHE)/$(OPERATOR)"/example/prometheus-operator-crd/*_$(kind).yaml) $@.new
 	mv $@.new $@
+
+LWS := sigs.k8s.io/lws@v0.9.0
+$(TOOLS)/leaderworkersets.yaml:
+	$(call need,go,the schema of LeaderWorkerSet)
+	go mod download $(LWS)
+	mkdir -p $(@D)
+	install -m 644 "$$(go env GOMODCACHE)/$(LWS)"/config/crd/bases/*_leaderworkersets.yaml $@
 
 stubs: install
 	$(PROTOC) --python_out=protos --pyi_out=protos --grpc_python_out=protos

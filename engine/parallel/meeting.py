@@ -11,7 +11,7 @@ import threading
 from dataclasses import dataclass
 from datetime import timedelta
 
-import torch.distributed as dist
+from torch.distributed import DistError, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from engine.backend import CannotServe
 from engine.parallel.peers import Peers
@@ -35,7 +35,7 @@ class Place:
     listener: int | None = None
 
 
-def meet(place: Place, peers: Peers) -> tuple[dist.Store, str]:
+def meet(place: Place, peers: Peers) -> tuple[Store, str]:
     """Connect `peers`. Returns the store, and the address by which the others reach this rank."""
     where = f"{place.address}:{place.port}"
     late = f"not all {place.size} ranks came to {where} within {JOIN_SECONDS} s: check MASTER_ADDR and their logs"
@@ -45,7 +45,7 @@ def meet(place: Place, peers: Peers) -> tuple[dist.Store, str]:
     try:
         store = _open_store(place)
         return store, _greet(place, store, peers) if place.rank else _welcome(place, store, peers)
-    except (OSError, dist.DistError) as error:
+    except (OSError, DistError) as error:
         cause = getattr(error, "strerror", None) or str(error).partition("\n")[0]
         raise CannotServe(f"the ranks cannot meet at {where} ({cause}): check MASTER_ADDR and MASTER_PORT") from error
     finally:
@@ -59,16 +59,16 @@ def is_loopback(address: str) -> bool:
         return address == "localhost"
 
 
-def _open_store(place: Place) -> dist.Store:
+def _open_store(place: Place) -> Store:
     hosts = place.rank == 0 and not place.has_store
     # Left to itself, the store would listen on every interface even for ranks on one host.
     listener = (place.listener or _listen(place.address, place.port).detach()) if hosts else None
     # The leader's name may be slow to appear in DNS.
     address = "localhost" if hosts and not is_loopback(place.address) else place.address
     patience = timedelta(seconds=2 * JOIN_SECONDS)
-    store = dist.TCPStore(address, place.port, None, hosts, patience, False, master_listen_fd=listener)
+    store = TCPStore(address, place.port, None, hosts, patience, False, master_listen_fd=listener)
     # torchrun's store outlives the ranks that it restarts.
-    return dist.PrefixStore(f"stopline/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    return PrefixStore(f"stopline/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
 
 def _listen(address: str, port: int) -> socket.socket:
@@ -79,7 +79,7 @@ def _listen(address: str, port: int) -> socket.socket:
     return socket.create_server(("", port))
 
 
-def _welcome(place: Place, store: dist.Store, peers: Peers) -> str:
+def _welcome(place: Place, store: Store, peers: Peers) -> str:
     word = secrets.token_hex(8)
     addresses: list[str] = []
     with _listen(place.address, 0) as listener:
@@ -104,7 +104,7 @@ def _welcome(place: Place, store: dist.Store, peers: Peers) -> str:
     return min(addresses, key=is_loopback)
 
 
-def _greet(place: Place, store: dist.Store, peers: Peers) -> str:
+def _greet(place: Place, store: Store, peers: Peers) -> str:
     port, word = store.get("leader").split()
     connection = socket.create_connection((place.address, int(port)), timeout=30)
     connection.sendall(_GREETING.pack(word, place.rank, place.size))

@@ -12,8 +12,10 @@ import yaml
 ROOT = Path(__file__).parents[2]
 K8S = ROOT / "k8s"
 TOOLS = ROOT / ".tools"
-OVERLAYS = sorted(folder.name for folder in (K8S / "overlays").iterdir())
-COMPONENTS = sorted(folder.name for folder in (K8S / "components").iterdir())
+# These two make a LeaderWorkerSet, and all the others a Deployment.
+GROUP_OVERLAY, GROUP_COMPONENT = "gpu-group", "leader-worker-set"
+OVERLAYS = sorted({folder.name for folder in (K8S / "overlays").iterdir()} - {GROUP_OVERLAY})
+COMPONENTS = sorted({folder.name for folder in (K8S / "components").iterdir()} - {GROUP_COMPONENT})
 
 
 def read(path):

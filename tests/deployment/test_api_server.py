@@ -8,8 +8,12 @@ import pytest
 import trustme
 import yaml
 
+from service.processes.placement import Placement, read_placement
+from service.settings import Settings
 from tests.deployment.manifests import (
     COMPONENTS,
+    GROUP_COMPONENT,
+    GROUP_OVERLAY,
     OVERLAYS,
     container_of,
     environment,
@@ -28,7 +32,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def kubectl(tmp_path_factory):
-    """Runs kubectl against an API server on loopback that has the base's Namespace and the operator's schemas."""
+    """Runs kubectl against an API server on loopback that has the base's Namespace and the operators' schemas."""
     folder, programs, crds = tmp_path_factory.mktemp("cluster"), installed("kubernetes/bin"), installed("crds")
     port, etcd_port, peer_port = free_ports(3)
     etcd, peer = f"http://127.0.0.1:{etcd_port}", f"http://127.0.0.1:{peer_port}"
@@ -72,7 +76,9 @@ def kubectl(tmp_path_factory):
         # In a cluster, a controller makes this.
         accepted(kubectl("create", "serviceaccount", "default", "--namespace=stopline"))
         assert kubectl("create", "-f", crds).returncode == 0
-        accepted(kubectl("wait", "--for=condition=Established", "--timeout=120s", "crd", "--all"))
+        assert kubectl("create", "-f", installed("leaderworkersets.yaml")).returncode == 0
+        # This fails, and does not wait, for a schema that has no conditions yet.
+        eventually(lambda: not kubectl("wait", "--for=condition=Established", "crd", "--all").returncode, "the schemas")
         yield kubectl
 
 
@@ -148,3 +154,42 @@ def test_every_selector_and_port_name_finds_its_target(tmp_path):
     [scraped] = (service for service in services if wanted.items() <= service["metadata"]["labels"].items())
     assert monitor["spec"]["endpoints"][0]["port"] in {port["name"] for port in scraped["spec"]["ports"]}
     assert scraped["metadata"]["labels"][monitor["spec"]["jobLabel"]] == "stopline"
+
+
+def as_deployment(group):
+    return group | {"spec": {"template": group["spec"]["leaderWorkerTemplate"]["workerTemplate"]}}
+
+
+@pytest.mark.parametrize(
+    ("overlay", "components"), [(GROUP_OVERLAY, []), *((name, [*COMPONENTS, GROUP_COMPONENT]) for name in OVERLAYS)]
+)
+def test_the_api_server_takes_a_group_and_its_pods(kubectl, tmp_path, overlay, components):
+    objects = render(tmp_path, overlay, components)
+    group = the("LeaderWorkerSet", objects)
+    accepted(dry_run(kubectl, [*objects, pod_from(as_deployment(group))]))
+
+    name, container = group["metadata"]["name"], container_of(as_deployment(group))
+    assert container["envFrom"] == [{"configMapRef": {"name": the("ConfigMap", objects)["metadata"]["name"]}}]
+    assert ("STOPLINE_TLS_CERT" in plain_values(container)) == ("tls" in components)
+    for item in objects:
+        assert item["kind"] != "Deployment"
+        if item["kind"] == "Service":
+            assert item["metadata"]["name"] != name
+            assert item["spec"]["selector"]["leaderworkerset.sigs.k8s.io/worker-index"] == "0"
+        if item["kind"] == "HorizontalPodAutoscaler":
+            assert item["spec"]["scaleTargetRef"] == {"name": name} | {
+                key: group[key] for key in ("apiVersion", "kind")
+            }
+        if item["metadata"]["name"] == "stopline-ranks":
+            assert item["spec"]["podSelector"]["matchLabels"] == {"leaderworkerset.sigs.k8s.io/name": name}
+
+    group["spec"]["leaderWorkerTemplate"]["restartPolicy"] = "Sometimes"
+    assert "restartPolicy" in dry_run(kubectl, [group]).stderr
+
+
+def test_the_controllers_variables_place_each_pod_as_a_rank(tmp_path):
+    group = the("LeaderWorkerSet", render(tmp_path, GROUP_OVERLAY, []))
+    given = {"$(LWS_GROUP_SIZE)": "2", "$(LWS_WORKER_INDEX)": "1", "$(LWS_LEADER_ADDRESS)": "leader.example"}
+    variables = {name: given.get(text, text) for name, text in plain_values(container_of(as_deployment(group))).items()}
+    settings = Settings(tensor_parallel=int(variables["STOPLINE_TENSOR_PARALLEL"]))
+    assert read_placement(settings, variables) == Placement(1, 2, 0, "leader.example", 29500)
