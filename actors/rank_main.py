@@ -28,6 +28,9 @@ def main() -> None:
 
     watch, sending, serving = socket.socket(fileno=int(sys.argv[1])), threading.Lock(), threading.Event()
 
+    # A front end that is frozen must not keep this process from ending.
+    watch.settimeout(5)
+
     def tell(message: Message) -> None:
         with sending, suppress(OSError):
             watch.sendall(encode([message]))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import gguf
@@ -48,7 +48,8 @@ def _cut_fp8(source: Fp8Tensor, axis: int, spans: Spans, shape: tuple[int, ...])
     places = np.concatenate([np.array(span) for span in spans])
     grid = source.scale_grid().take(places[::side] // old, axis)
     tile = (source.tile[0], side) if axis else (side, source.tile[1])
-    return Fp8Tensor(shape, cut(source.codes, axis, spans), _Held("F32", grid.shape, grid), tile)
+    codes, scales = cut(source.codes, axis, spans), _Held("F32", grid.shape, grid)
+    return replace(source, shape=shape, codes=codes, scales=scales, tile=tile)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
