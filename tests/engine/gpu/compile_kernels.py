@@ -58,7 +58,7 @@ def main(name, capability, dtype, scales=None):
 
     weights = DeviceModel(replace(model, context=4096), read, "meta", dtype, narrow=narrow)
     weights.allocate(512)
-    staging = Staging(1 << 20, "meta")
+    staging = Staging(1 << 20, "cpu")
     for counts in ([1], [1] * 16, [1] * 48, [3] * 85, [2048], [1, 17, 333]):
         chunks = [Chunk([0] * count, 5, range(200), 1) for count in counts]
         weights.run(StepTensors(**staging.send([lay_out(chunks, tile_rows(model.attentions[0]))])[0]))
