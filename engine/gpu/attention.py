@@ -26,8 +26,9 @@ from engine.gpu.batch import StepTensors
 from engine.gpu.fused import OPTIONS, PRECISION
 from engine.models.spec import AttentionSpec
 
-# A pass of the loop takes this many keys, or as many as fit in so many bytes. Shared memory holds two passes' worth.
-MOST_KEYS, KEY_BYTES = 64, 16 * 1024
+# A pass of the loop takes as many keys as fit in so many bytes, within these bounds.
+FEWEST_KEYS, MOST_KEYS, KEY_BYTES = 16, 64, 16 * 1024
+# The keys and values of two passes are on their way while one is computed.
 STAGES = 3
 # The smallest side of a matrix product in Triton, and the height of Hopper's warp-group product.
 DECODE_LANES, PREFILL_LANES = 16, 64
@@ -47,14 +48,14 @@ def attend(spec: AttentionSpec, qkv: Tensor, cache: Tensor, batch: StepTensors) 
     out = qkv.new_empty(len(qkv), spec.heads * spec.head_size)
     group = triton.next_power_of_2(spec.heads // spec.kv_heads)
     width = max(16, triton.next_power_of_2(spec.head_size))
-    keys = max(16, min(MOST_KEYS, KEY_BYTES // (width * cache.element_size())))
+    keys = max(FEWEST_KEYS, min(MOST_KEYS, KEY_BYTES // (width * cache.element_size())))
     head = {"HEADS": spec.heads, "SIZE": spec.head_size, "WIDTH": width, **OPTIONS}
     shape = head | {"KV_HEADS": spec.kv_heads, "BLOCK": BLOCK, "KEYS": keys, "SHORTEST": SHORTEST_SPLIT}
     inputs = (qkv, cache[0], cache[1], batch.blocks, spec.window, math.log2(math.e) * spec.scale)
     if tiles := len(batch.prefill_tiles):
-        _attend[tiles, spec.kv_heads, 1](
-            batch.prefill_tiles, out, None, *inputs, LANES=max(PREFILL_LANES, group), num_stages=STAGES, **shape
-        )
+        # With heads wider than 128, a tile's results leave registers for the scores of only a few keys.
+        own = shape | {"LANES": max(PREFILL_LANES, group), "KEYS": keys if width <= 128 else FEWEST_KEYS}
+        _attend[tiles, spec.kv_heads, 1](batch.prefill_tiles, out, None, *inputs, num_stages=STAGES, **own)
     if tiles := len(batch.decode_tiles):
         splits = max(FEWEST_SPLITS, ENOUGH_PROGRAMS // (tiles * spec.kv_heads))
         splits = min(splits, MOST_SPLITS, triton.cdiv(spec.window, SHORTEST_SPLIT))

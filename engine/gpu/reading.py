@@ -26,7 +26,7 @@ def copy_rows(source: TensorSource, out: Tensor) -> None:
     for first in range(0, len(out), each):
         end = min(first + each, len(out))
         values = source.floats(first, end) if source.in_blocks else source.read(first, end)
-        slab = torch.from_numpy(np.require(values, requirements="CW"))
+        slab = torch.from_numpy(np.require(values, requirements=("C", "W")))
         # Moved before it is converted, or torch would convert it on the host.
         out[first:end] = (slab.view(torch.bfloat16) if source.dtype == "BF16" else slab).to(out.device)
 

@@ -1,6 +1,9 @@
 """Gemma 3 and mixtures of experts on the Triton kernels, and what those refuse."""
 
+import shutil
 from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,6 +11,9 @@ import pytest
 pytest.importorskip("triton")
 
 import torch
+from safetensors.torch import load_file, save_file
+from transformers import FineGrainedFP8Config
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
 from engine.backend import CannotServe, Chunk
 from engine.checkpoint import open_checkpoint
@@ -17,9 +23,11 @@ from engine.gpu.batch import StepTensors, lay_out
 from engine.gpu.matrix import Matrix
 from engine.gpu.support import SILU, check_spec
 from engine.models.spec import Rope, Unsupported, Weight
-from tests.engine.driving import error, logits_of, random_tokens, reference
-from tests.engine.gpu.device import DEVICE, LOGIT_TOLERANCE
+from tests.engine import scenarios
+from tests.engine.driving import edit_config, error, in_chunks, logits_of, random_tokens, reference
+from tests.engine.gpu.device import DEVICE, LOGIT_TOLERANCE, ON_GPU
 from tests.engine.gpu.shapes import gemma, mixture, shape
+from tests.gguf_files import convert
 from tests.random_models import DELTA, EXPERTS, GEMMA3, build
 
 # The interpreter's time goes by the number of programs, which heads and a long context multiply.
@@ -41,14 +49,17 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
-def built(folder, name):
+def built(folder, name, **changes):
     family, config = MODELS[name]
-    return build(folder, family, **FEW_HEADS | config)
+    folder.mkdir(exist_ok=True)
+    return build(folder, family, **FEW_HEADS | config | changes)
 
 
-def opened(path, dtype=torch.float32):
+def opened(path, dtype=torch.float32, news=None):
     def report(line):
         assert not line.startswith("warning"), line
+        if news is not None:
+            news.append(line)
 
     checkpoint = open_checkpoint(path)
     check_spec(spec := checkpoint.spec(False))
@@ -77,6 +88,58 @@ def test_logits_are_those_of_transformers(name, tmp_path, unchecked, monkeypatch
     monkeypatch.setattr(reading, "SLAB", 1000)
     folder = built(tmp_path, name)
     assert error(logits_from(opened(folder)), logits_of(reference(folder), TOKENS)) < LOGIT_TOLERANCE
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma3", "experts"])
+@pytest.mark.parametrize(("stored", "tolerance"), [("F32", LOGIT_TOLERANCE), ("Q8_0", 0.1)])
+def test_a_gguf_file_gives_the_logits_of_its_source(name, stored, tolerance, tmp_path, unchecked):
+    family, config = MODELS[name]
+    # A file does not state the scale of its queries, and is quantized in blocks of 32.
+    sizes = {"head_dim": 32, "query_pre_attn_scalar": 32, "moe_intermediate_size": 32}
+    folder = build(tmp_path, family, **FEW_HEADS | config | {key: sizes[key] for key in sizes.keys() & config.keys()})
+    keys = {"gemma3.attention.sliding_window_pattern": 2} if name == "gemma3" else {}
+    checkpoint = open_checkpoint(convert(folder, tmp_path / "model.gguf", stored, keys=keys))
+    model = opening.open_backend(checkpoint.spec(False), checkpoint.tensors, DEVICE, 96, 1, print, torch.float32)
+    errors = map(error, logits_from(model), logits_of(reference(folder), TOKENS))
+    # Quantizing can change a row's experts.
+    assert np.quantile(list(errors), 1 if stored == "F32" else 0.5) < tolerance
+
+
+@pytest.mark.skipif(ON_GPU and torch.cuda.get_device_capability() < (8, 9), reason="this GPU has no FP8")
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "tile"), [("gemma3", None), ("gemma3", (8, 16)), ("experts", (16, 16))])
+def test_fp8_that_transformers_wrote_stays_in_8_bits_in_graphs_too(name, tile, tmp_path, replays):
+    plain = built(tmp_path / "plain", name, moe_intermediate_size=32)
+    folder = shutil.copytree(plain, tmp_path / "fp8")
+    owner = SimpleNamespace(quantization_config=FineGrainedFP8Config(weight_block_size=tile))
+    stored, meant = (load_file(plain / "model.safetensors") for _ in range(2))
+    for key in [key for key in stored if key.endswith("_proj.weight")]:
+        stored |= (parts := Fp8Quantize(owner).convert({key: stored[key]}))
+        meant[key] = Fp8Dequantize(owner)._dequantize_one(*parts.values(), torch.float32)
+    for place, tensors in ((plain, meant), (folder, stored)):
+        save_file({key: each.contiguous().clone() for key, each in tensors.items()}, place / "new")
+    for place in (plain, folder):
+        (place / "new").replace(place / "model.safetensors")
+    edit_config(folder, quantization_config=owner.quantization_config.to_dict())
+    news = []
+    served = opened(folder, news=news)
+    assert any(line.startswith("FP8 weights stay in 8 bits") for line in news)
+    served.allocate(4)
+    replays.clear()
+    got = in_chunks(served, TOKENS[:16], (13, 1), company=False)
+    assert error(got, logits_of(reference(plain), TOKENS[:16])) < LOGIT_TOLERANCE
+    assert replays == [1, 2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scenario", scenarios.SCENARIOS, ids=lambda scenario: scenario.__name__)
+@pytest.mark.parametrize("name", ["gemma3", "experts"])
+def test_however_a_sequence_comes_about_it_is_scored_as_by_transformers(name, scenario, tmp_path, replays, monkeypatch):
+    monkeypatch.setattr(opening, "check_kernels", lambda *_: None)
+    monkeypatch.setattr(scenarios, "load_backend", lambda options, _: opened(Path(options.path)))
+    scenario(scenarios.Subject(built(tmp_path, name), "triton", tolerance=LOGIT_TOLERANCE))
+    assert replays
 
 
 @pytest.mark.slow
