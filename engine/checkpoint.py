@@ -52,7 +52,7 @@ def open_checkpoint(path: Path, report: Report = lambda news: None) -> Checkpoin
         gguf = read_gguf(path)
         return Checkpoint(path, gguf.tensors, gguf.tensors, {}, gguf.spec)
     stored = list_tensors(path)
-    config, tensors = _plain_text_model(quantized.with_side_file(read_config(path), path), stored, report)
+    config, tensors = _plain_text_model(quantized.with_method(read_config(path), path), stored, report)
     return Checkpoint(path, stored, tensors, config)
 
 
@@ -74,7 +74,7 @@ def _plain_text_model(config: Config, stored: dict[str, StoredTensor], report: R
         if not method or not (widened := quantized.widen(method, named, text, report)):
             return config, stored
         text, tensors = quantized.without_method(text), widened
-    return text, experts.as_the_family_stores_them(text, tensors)
+    return wrappers.with_rows_for_every_token(text, experts.as_the_family_stores_them(text, tensors))
 
 
 def main() -> None:

@@ -52,8 +52,11 @@ def without_method(config: Config) -> Config:
     return plain | ({"text_config": without_method(text)} if isinstance(text := plain.get("text_config"), dict) else {})
 
 
-def with_side_file(config: Config, folder: Path) -> Config:
-    """Older versions of ModelOpt state their method in a file of their own."""
+def with_method(config: Config, folder: Path) -> Config:
+    """Older versions of compressed-tensors state their method under another key, and of ModelOpt in another file."""
+    old = config.get("compression_config")
+    if not stated(config) and isinstance(old, dict) and old.get("format") in tuple(_FORMATS):
+        return {key: value for key, value in config.items() if key != "compression_config"} | {KEY: old}
     path = folder / "hf_quant_config.json"
     if stated(config) or not path.is_file():
         return config
@@ -150,7 +153,7 @@ def widen(method: Method, stored: Mapping[str, StoredTensor], config: Config, re
     kept = any(isinstance(each, Fp8Tensor) for each in widened.values())
     report(
         f"widening {method.name} weights to 16 bits, from {before / 1e6:,.0f} MB to {after / 1e6:,.0f} MB"
-        + (", unless a GPU keeps them in FP8" if kept else "")
+        + (", unless the Triton kernels keep them in FP8" if kept else "")
         + ("; activations are not quantized" if method.rounds_activations else "")
     )
     return {**left, **widened}

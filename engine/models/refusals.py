@@ -25,6 +25,9 @@ def ask_transformers(config: Config, trust_remote_code: bool) -> None:
     has_own_code = isinstance(own, dict) and "AutoModelForCausalLM" in own
     if has_own_code and trust_remote_code:
         return
+    # `load_model` finds this one's causal model, which transformers does not list as such.
+    if kind == "mistral4" and kind in transformers.CONFIG_MAPPING:
+        return
     known = isinstance(kind, str) and kind in transformers.CONFIG_MAPPING
     if not (known and transformers.CONFIG_MAPPING[str(kind)] in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
         if has_own_code:
@@ -44,7 +47,8 @@ def ask_transformers(config: Config, trust_remote_code: bool) -> None:
 
 def _refuse_layers(model: Any, kinds: set[str]) -> None:
     """As the torch back end will."""
-    has_delta = "linear_attention" in kinds and any("Delta" in name for name in vars(sys.modules[model.__module__]))
+    names = vars(sys.modules[model.__module__])
+    has_delta = any(name.endswith(("_delta_rule", "_delta_attention")) for name in names)
     if unknown := kinds - _ATTENTION_LAYERS - ({"linear_attention"} if has_delta else set()):
         raise CannotServe(f"the model has {min(unknown)} layers, whose state a paged KV cache cannot hold")
     if not (has_delta or model.is_backend_compatible()):

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from engine.models.decoder import Config
-from engine.weights.stored import StoredTensor
+from engine.weights.derived import lengthened
+from engine.weights.stored import StoredTensor, Tensors
 
 # The wrappers that give text to their text model unchanged, by the type that it has if config.json names none.
 # PaliGemma is not one: its prompt attends both ways.
 _BY_TEXT_TYPE = {
-    "apertus1p5_text": "apertus1p5",
     "cohere2": "aya_vision cohere2_vision",
     "deepseek_v3": "kimi_k25",
     "exaone4": "exaone4_5",
@@ -26,7 +26,7 @@ _BY_TEXT_TYPE = {
     "mistral": "idefics2 mistral3",
     "qwen2": "fast_vlm internvl llava_onevision ovis2 qwen2_audio video_llama_3",
     "qwen2_vl_text": "qwen2_vl qwen2_5_vl",
-    "qwen3": "lighton_ocr llava_onevision1_5 ovis2_5 qianfan_ocr",
+    "qwen3": "lighton_ocr llava_onevision1_5 ovis2_5",
     "qwen3_5_moe_text": "qwen3_5_moe",
     "qwen3_5_text": "minicpm_ocr minicpmv4_6 minicpmv4_7 qwen3_5",
     "qwen3_vl_moe_text": "qwen3_vl_moe",
@@ -53,6 +53,8 @@ _MROPE: dict[str, tuple[str, float, Config]] = {
         },
     ),
 }
+# What the text model would do alone, and does not do inside these.
+_UNHEEDED: dict[str, Config] = {"cohere2_vision": {"logit_scale": 1.0}, "gemma3": {"final_logit_softcapping": None}}
 # Where each version of transformers has put the text model and its head. A name comes before any that it starts with.
 _BODIES = (
     *("model.language_model.model.", "language_model.model.", "model.language_model.", "model.text_model."),
@@ -85,7 +87,7 @@ def text_config(config: Config) -> Config:
     kind = default if is_fixed else str(given.get("model_type") or default)
     text = {key: value for key, value in given.items() if key not in ("architectures", "auto_map")}
     text = _without_mrope(kind, text) if kind in _MROPE else text | {"model_type": kind}
-    text = _SIZES.get(text["model_type"], {}) | text
+    text = _SIZES.get(text["model_type"], {}) | text | _UNHEEDED.get(wrapper, {})
     if kind == "mistral":
         # transformers heeds this only in a Mistral that stands alone.
         text.pop("layer_types", None)
@@ -105,6 +107,16 @@ def unwrap(config: Config, stored: dict[str, StoredTensor]) -> tuple[Config, dic
     tensors = {new: each for name, each in stored.items() if (new := _text_name(name, body))}
     # A head that is stored is read, as transformers does.
     return text | ({"tie_word_embeddings": False} if "lm_head.weight" in tensors else {}), tensors
+
+
+def with_rows_for_every_token(config: Config, tensors: Tensors) -> tuple[Config, Tensors]:
+    """Gemma 3n's second embedding has no rows for the tokens of images and sound. Its wrapper gives them the first."""
+    name = "model.embed_tokens_per_layer.weight"
+    table, embedding = tensors.get(name), tensors.get("model.embed_tokens.weight")
+    if config.get("model_type") != "gemma3n_text" or not (table and embedding) or table.shape[0] >= embedding.shape[0]:
+        return config, tensors
+    count = embedding.shape[0]
+    return config | {"vocab_size_per_layer_input": count}, {**tensors, name: lengthened(table, count)}
 
 
 def _body(stored: Mapping[str, object]) -> str:

@@ -129,6 +129,9 @@ def _model_class(folder: Path, config: dict[str, Any], trust_remote_code: bool) 
                 shutil.copy(code, stand_in)
         parsed = transformers.AutoConfig.from_pretrained(stand_in, trust_remote_code=trust_remote_code)
         if type(parsed) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not config.get("auto_map"):
+            # transformers lists Mistral 4's text model only among those that take images.
+            if parsed.model_type == "mistral4":
+                return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(parsed)], parsed
             raise ValueError(f"its type, {parsed.model_type}, is not that of a causal language model")
         with torch.device("meta"):
             empty = transformers.AutoModelForCausalLM.from_config(

@@ -44,3 +44,13 @@ def stack_transposed(groups: Sequence[Sequence[TensorSource]]) -> Derived:
         return np.stack([np.concatenate([each.read() for each in group]).T for group in groups[first:end]])
 
     return Derived(sample.dtype, (len(groups), sample.shape[1], len(groups[0]) * sample.shape[0]), read)
+
+
+def lengthened(table: TensorSource, count: int) -> Derived:
+    """With copies of its first row, up to `count` rows."""
+
+    def read(first: int, end: int) -> NDArray[Any]:
+        own = table.read(min(first, table.shape[0]), end)
+        return np.concatenate([own, table.read(0, 1).repeat(end - first - len(own), axis=0)])
+
+    return Derived(table.dtype, (count, *table.shape[1:]), read)

@@ -15,7 +15,7 @@ from tests.random_models import SMALL
 
 TEXT = SMALL | {"vocab_size": 300, "head_dim": 16, "pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 0}
 MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 5e4, "mrope_section": [2, 3, 3]}}
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
 DELTA = {
     "layer_types": ["linear_attention", "full_attention"],
     "linear_num_key_heads": 2,
@@ -29,18 +29,27 @@ LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 16, "qk_r
 YARN = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16.0, "original_max_position_embeddings": 32}
 BY_TEXT_TYPE = {
     "deepseek_v3": LATENT | {"first_k_dense_replace": 2},
-    "gemma3_text": WINDOWS,
-    "gemma3n_text": WINDOWS | PER_LAYER | {"activation_sparsity_pattern": [0.95, 0.0]},
+    "gemma3_text": WINDOWS | {"final_logit_softcapping": 2.0},
+    "granite": {"logits_scaling": 3.0},
+    "gemma3n_text": WINDOWS | PER_LAYER | {"vocab_size_per_layer_input": 200, "activation_sparsity_pattern": [0.95, 0.0]},
     "gemma4_text": WINDOWS | PER_LAYER,
     "gemma4_unified_text": WINDOWS,
     "llama4_text": {"intermediate_size_mlp": 96, "num_local_experts": 2},
     "ministral3": {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}},
+    "mistral4": LATENT | EXPERTS | {"n_routed_experts": 4, "qk_nope_head_dim": 16, "head_dim": 32},
     "qwen2_vl_text": MROPE,
     "qwen3_5_moe_text": DELTA | EXPERTS,
     "qwen3_5_text": DELTA,
     "qwen3_vl_moe_text": MROPE | EXPERTS,
     "qwen3_vl_text": MROPE,
 }
+BY_WRAPPER = {
+    "aya_vision": {"vision_config": {"model_type": "siglip_vision_model"}},
+    "fast_vlm": {"vision_config": {"model_type": "clip_vision_model"}},
+    "llava_onevision1_5": {"vision_config": {"out_hidden_size": 64}},
+    "perception_lm": {"vision_config": {"model_args": {"embed_dim": 8}}},
+}
+NEED_TIMM, TIMM = ("gemma3n", "perception_lm"), ("gemma3n_vision", "timm_wrapper")
 TOKENS = random_tokens(70)
 OFTEN = ["mistral3", "qwen2_5_vl", "qwen3_vl_moe"]
 
@@ -49,8 +58,15 @@ def build_wrapper(folder, wrapper, text_type=None, **settings):
     """Returns the wrapper's logits. Its encoders are never run, so each of their tensors is cut to one weight."""
     kind = text_type or WRAPPERS.get(wrapper) or transformers.AutoConfig.for_model(wrapper).get_text_config().model_type
     text = TEXT | BY_TEXT_TYPE.get(kind, {}) | {"model_type": kind.replace("qwen2_vl", wrapper)}
-    config = transformers.AutoConfig.for_model(wrapper, text_config=text, **settings)
-    with torch.device("meta"):
+    config = transformers.AutoConfig.for_model(wrapper, text_config=text, **BY_WRAPPER.get(wrapper, {}), **settings)
+    with torch.device("meta"), pytest.MonkeyPatch.context() as patch:
+        if wrapper in NEED_TIMM:
+            build = transformers.AutoModel.from_config
+            patch.setattr(
+                transformers.AutoModel,
+                "from_config",
+                lambda config: torch.nn.Linear(1, 1) if config.model_type in TIMM else build(config),
+            )
         model = transformers.AutoModelForMultimodalLM.from_config(config, attn_implementation="eager")
     body = next(
         module
@@ -70,7 +86,7 @@ def build_wrapper(folder, wrapper, text_type=None, **settings):
         for parameter in model.parameters():
             parameter.normal_(1 if parameter.ndim == 1 else 0, 0.2)
         model.tie_weights()
-        model.eval().save_pretrained(folder)
+        model.eval().save_pretrained(folder, save_original_format=wrapper != "kimi_k25")
         return model(input_ids=torch.tensor([TOKENS]), use_cache=False).logits[0].numpy()
 
 
@@ -91,8 +107,9 @@ def test_a_wrappers_text_model_gives_its_logits(tmp_path, wrapper):
     assert_gives(build_wrapper(tmp_path, wrapper), tmp_path, "torch")
 
 
-def test_ministral_3_scales_its_queries_by_their_own_positions(tmp_path):
-    assert_gives(build_wrapper(tmp_path, "mistral3", "ministral3"), tmp_path)
+@pytest.mark.parametrize("text_type", ["ministral3", pytest.param("mistral4", marks=pytest.mark.slow)])
+def test_mistrals_later_models_scale_their_queries_by_their_own_positions(tmp_path, text_type):
+    assert_gives(build_wrapper(tmp_path, "mistral3", text_type), tmp_path)
 
 
 @pytest.mark.parametrize("wrapper", [*OFTEN, "gemma3", "qwen3_5", "qwen3_vl", "llava"])
@@ -135,10 +152,6 @@ def test_qwen2_vl_is_read_from_the_flat_config_that_it_was_published_with(tmp_pa
 
 def test_qwen3_vls_experts_are_read_in_either_layout(tmp_path):
     want = build_wrapper(tmp_path, "qwen3_vl_moe")
-    tensors = load_file(tmp_path / "model.safetensors")
-    # A square matrix is saved as it is, whichever way the others are.
-    published = {name: each for name, each in tensors.items() if name.endswith("experts.down_proj")}
-    assert published
     rewrite(tmp_path, lambda name, each: (name, each.mT.contiguous() if ".experts." in name else each))
     assert_gives(want, tmp_path, "torch")
 
