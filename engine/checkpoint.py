@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from engine.backend import CannotServe, Report
-from engine.models import experts, quantized, refusals, wrappers
+from engine.models import experts, quantized, refusals, widening, wrappers
 from engine.models.decoder import Config
 from engine.models.families import FAMILIES, read_config, read_spec
 from engine.models.gguf import read_gguf
@@ -71,7 +71,7 @@ def _plain_text_model(config: Config, stored: dict[str, StoredTensor], report: R
     tensors: Tensors = named
     if quantized.stated(config):
         method = quantized.read_method(config)
-        if not method or not (widened := quantized.widen(method, named, text, report)):
+        if not method or not (widened := widening.widen(method, named, text, report)):
             return config, stored
         text, tensors = quantized.without_method(text), widened
     return wrappers.with_rows_for_every_token(text, experts.as_the_family_stores_them(text, tensors))

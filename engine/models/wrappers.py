@@ -11,6 +11,7 @@ from engine.weights.stored import StoredTensor, Tensors
 # The wrappers that give text to their text model unchanged, by the type that it has if config.json names none.
 # PaliGemma is not one: its prompt attends both ways.
 _BY_TEXT_TYPE = {
+    "aria_text": "aria",
     "cohere2": "aya_vision cohere2_vision",
     "deepseek_v3": "kimi_k25",
     "exaone4": "exaone4_5",
@@ -24,9 +25,9 @@ _BY_TEXT_TYPE = {
     " smolvlm video_llava vipllava voxtral",
     "llama4_text": "llama4",
     "mistral": "idefics2 mistral3",
-    "qwen2": "fast_vlm internvl llava_onevision ovis2 qwen2_audio video_llama_3",
+    "qwen2": "fast_vlm got_ocr2 internvl llava_onevision ovis2 pp_chart2table qwen2_audio video_llama_3",
     "qwen2_vl_text": "qwen2_vl qwen2_5_vl",
-    "qwen3": "lighton_ocr llava_onevision1_5 ovis2_5",
+    "qwen3": "lighton_ocr llava_onevision1_5 ovis2_5 qwen3_asr",
     "qwen3_5_moe_text": "qwen3_5_moe",
     "qwen3_5_text": "minicpm_ocr minicpmv4_6 minicpmv4_7 qwen3_5",
     "qwen3_vl_moe_text": "qwen3_vl_moe",
@@ -36,7 +37,7 @@ WRAPPERS = {wrapper: text for text, wrappers in _BY_TEXT_TYPE.items() for wrappe
 # Those whose head is the embedding unless config.json says otherwise.
 _TIED = """aya_vision cohere2_vision deepseek_vl deepseek_vl_hybrid gemma3 gemma3n gemma4 gemma4_unified glmasr
     granite_speech granite_speech_plus hyperclovax_vision_v2 internvl janus kimi_k25 lighton_ocr minicpm_ocr mistral3
-    ovis2"""
+    got_ocr2 ovis2 pp_chart2table qwen3_asr"""
 # These differ from a plain family only by M-RoPE, which gives an image's tokens three positions and text one. Each has
 # that family, its base for RoPE, and what else transformers assumes where config.json is silent.
 _MROPE: dict[str, tuple[str, float, Config]] = {
@@ -110,7 +111,10 @@ def unwrap(config: Config, stored: dict[str, StoredTensor]) -> tuple[Config, dic
 
 
 def with_rows_for_every_token(config: Config, tensors: Tensors) -> tuple[Config, Tensors]:
-    """Gemma 3n's second embedding has no rows for the tokens of images and sound. Its wrapper gives them the first."""
+    """Gemma 3n's second embedding has no rows for the tokens of images and sound, which take its first.
+
+    Not every version of transformers sees to that outside the wrapper.
+    """
     name = "model.embed_tokens_per_layer.weight"
     table, embedding = tensors.get(name), tensors.get("model.embed_tokens.weight")
     if config.get("model_type") != "gemma3n_text" or not (table and embedding) or table.shape[0] >= embedding.shape[0]:

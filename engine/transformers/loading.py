@@ -63,6 +63,8 @@ def load_model(
         else:
             model_class, parsed = _model_class(folder, config, trust_remote_code)
             settings["dtype"] = dtype or parsed.dtype or _commonest_dtype(tensors)
+            # With the weights on a GPU, transformers would swap in layers that the back end cannot give a cache.
+            settings["use_kernels"] = False
             # Otherwise every expert is read before the first layer's are stacked, and their memory may not come back.
             os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")
             with ThreadPoolExecutor(min(torch.get_num_threads(), MOST_READERS)) as readers:

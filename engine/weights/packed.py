@@ -6,7 +6,7 @@ The functions raise `ValueError` for tensors that do not fit together.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,8 @@ from engine.weights.stored import DTYPES, StoredTensor, TensorSource, narrow, wi
 
 # The rows and columns of weights that share a scale.
 Tile = tuple[int, int]
+# GPTQ's first format stores each zero less one. If a whole word was lowered at once, a 0 borrowed from its neighbour.
+Lowered = Literal["no", "each", "by word"]
 
 # A sign, two bits of exponent and one of fraction.
 _E2M1 = np.array([sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)], np.float32)
@@ -168,12 +170,12 @@ def gptq(
     scales: StoredTensor,
     group_of: StoredTensor | None,
     group_size: int,
-    lowered_zeros: bool,
+    lowered: Lowered,
     dtype: str,
 ) -> Derived:
     """Codes are [input][output], packed along inputs. Zeros are [group][output], packed along outputs.
 
-    The shapes give the bits, since a config may set them layer by layer. The first format stores each zero less one.
+    The shapes give the bits, since a config may set them layer by layer.
     """
     (words, outputs), (groups, zero_words) = codes.shape, zeros.shape
     bits = 32 * zero_words // outputs
@@ -188,28 +190,29 @@ def gptq(
     else:
         find_tile((1, inputs), (1, groups), [(1, group_size)] if group_size > 0 else [])
 
+    by_word = lowered == "by word" and bits != 3
+
     def read_zeros(first: int, end: int) -> NDArray[Any]:
         low = first // 32
         packed = zeros.columns(low * bits, -(-end // 32) * bits).T.view(np.uint32)
-        if lowered_zeros and bits != 3:
-            # GPTQModel lowers a whole word at once, so a zero of 0 has borrowed from its neighbour.
+        if by_word:
             packed = packed + np.uint32(0xFFFFFFFF // ((1 << bits) - 1))
         fields = unpack(packed, bits, end - 32 * low).T[first - 32 * low :]
-        return fields + 1 & 7 if lowered_zeros and bits == 3 else fields
+        return fields if by_word or lowered == "no" else (fields + 1) % (1 << bits)
 
     def read(first: int, end: int) -> NDArray[Any]:
         order = (
-            read_groups(group_of, groups) if group_of else np.arange(inputs) // (group_size if groups > 1 else inputs)
+            _read_groups(group_of, groups) if group_of else np.arange(inputs) // (group_size if groups > 1 else inputs)
         )
         values = unpack(codes.columns(first, end), bits, inputs) - read_zeros(first, end).take(order, axis=1)
         return narrow(values * widen(scales.columns(first, end)).take(order, axis=1), dtype)
 
     if group_of:
-        read_groups(group_of, groups)
+        _read_groups(group_of, groups)
     return Derived(dtype, (outputs, inputs), read)
 
 
-def read_groups(group_of: TensorSource, groups: int) -> NDArray[Any]:
+def _read_groups(group_of: TensorSource, groups: int) -> NDArray[Any]:
     """The group of each input, where inputs were quantized in the order of their activations."""
     order = group_of.read()
     if order.min() < 0 or order.max() >= groups:
@@ -219,6 +222,6 @@ def read_groups(group_of: TensorSource, groups: int) -> NDArray[Any]:
 
 def regrouped(grid: TensorSource, group_of: TensorSource) -> Derived:
     """A value for each input, from one for each group."""
-    read_groups(group_of, grid.shape[1])
+    _read_groups(group_of, grid.shape[1])
     shape = (grid.shape[0], group_of.count)
     return Derived("F32", shape, lambda first, end: grid.floats(first, end).take(group_of.read(), axis=1))

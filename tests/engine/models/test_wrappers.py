@@ -31,8 +31,10 @@ BY_TEXT_TYPE = {
     "deepseek_v3": LATENT | {"first_k_dense_replace": 2},
     "gemma3_text": WINDOWS | {"final_logit_softcapping": 2.0},
     "granite": {"logits_scaling": 3.0},
-    "gemma3n_text": WINDOWS | PER_LAYER | {"vocab_size_per_layer_input": 200, "activation_sparsity_pattern": [0.95, 0.0]},
-    "gemma4_text": WINDOWS | PER_LAYER,
+    "gemma3n_text": WINDOWS
+    | PER_LAYER
+    | {"vocab_size_per_layer_input": 200, "activation_sparsity_pattern": [0.95, 0.0]},
+    "gemma4_text": WINDOWS | PER_LAYER | {"final_logit_softcapping": 3.0},
     "gemma4_unified_text": WINDOWS,
     "llama4_text": {"intermediate_size_mlp": 96, "num_local_experts": 2},
     "ministral3": {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}},
@@ -75,7 +77,7 @@ def build_wrapper(folder, wrapper, text_type=None, **settings):
     )
     own = {id(module) for module in (*body.modules(), model.get_output_embeddings())}
     for name, module in model.named_modules():
-        if id(module) not in own and not name.endswith(("embed_vision", "embed_audio")):
+        if id(module) not in own and not name.startswith(("model.embed_vision", "model.embed_audio")):
             for tensors in (module._parameters, module._buffers):
                 for key in [key for key, tensor in tensors.items() if tensor is not None]:
                     tensors[key] = torch.nn.Parameter(torch.ones([1] * tensors[key].ndim))

@@ -28,7 +28,13 @@ def libraries(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
         # Their layers still work, though the packages as a whole need an older transformers.
-        for package in ("awq", "awq.modules.linear", "auto_gptq", "auto_gptq.nn_modules", "auto_gptq.nn_modules.qlinear"):
+        for package in (
+            "awq",
+            "awq.modules.linear",
+            "auto_gptq",
+            "auto_gptq.nn_modules",
+            "auto_gptq.nn_modules.qlinear",
+        ):
             patch.setitem(sys.modules, package, ModuleType(package))
             sys.modules[package].__path__ = [str(folder.joinpath(*package.split(".")))]
         patch.setitem(sys.modules, "awq.utils.utils", ModuleType("utils"))
@@ -95,7 +101,12 @@ def test_compressed_tensors_with_inputs_grouped_by_their_activations(tmp_path):
         rows, columns = weight.shape
         codes, scales = torch.randint(-8, 8, weight.shape, dtype=torch.int8), torch.rand(rows, columns // 32).bfloat16()
         order = torch.randperm(columns, dtype=torch.int32) // 32
-        parts = {"packed": pack_to_int32(codes, 4), "scale": scales, "shape": torch.tensor(weight.shape), "g_idx": order}
+        parts = {
+            "packed": pack_to_int32(codes, 4),
+            "scale": scales,
+            "shape": torch.tensor(weight.shape),
+            "g_idx": order,
+        }
         return {f"{name}_{part}": each for part, each in parts.items()}, codes * scales[:, order]
 
     group = {"targets": ["Linear"], "weights": GROUPS | {"num_bits": 4, "actorder": "group"}}

@@ -43,7 +43,11 @@ def as_fp8(folder, *chosen, **settings):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"weight_block_size": (16, 32)}, {"weight_block_size": None}, {"weight_block_size": (16, 16), "scale_fmt": "ue8m0"}],
+    [
+        {"weight_block_size": (16, 32)},
+        {"weight_block_size": None},
+        {"weight_block_size": (16, 16), "scale_fmt": "ue8m0"},
+    ],
 )
 def test_fp8_reads_as_transformers_widens_it(folder, settings):
     assert_reads_as(folder, as_fp8(folder, **settings))
@@ -77,6 +81,21 @@ def test_compressed_tensors_may_state_its_method_under_its_old_key(folder):
     method = {"quant_method": "compressed-tensors", "format": "naive-quantized", "config_groups": groups}
     edit_config(folder, compression_config=method)
     assert_reads_as(folder, meant)
+
+
+@pytest.mark.parametrize(("writer", "word"), [("gptqmodel:2.2.0", 0x7777776F), ("gptqmodel:7.3.4", 0x7777777F)])
+def test_a_gptq_zero_of_0_is_read_as_its_writer_stored_it(folder, writer, word):
+    def convert(name, weight):
+        (outputs, inputs), stem = weight.shape, name.removesuffix("weight")
+        parts = {
+            f"{stem}qweight": torch.zeros(inputs // 8, outputs, dtype=torch.int32),
+            f"{stem}qzeros": torch.full((1, outputs // 8), word, dtype=torch.int32),
+            f"{stem}scales": torch.ones(1, outputs).half(),
+        }
+        return parts, -torch.tensor([0, 8, 8, 8, 8, 8, 8, 8]).repeat(outputs // 8)[:, None].expand(-1, inputs).half()
+
+    method = {"quant_method": "gptq", "bits": 4, "group_size": -1, "meta": {"quantizer": [writer]}}
+    assert_reads_as(folder, quantize(folder, method, convert))
 
 
 def test_gpt_oss_is_served_from_mxfp4(tmp_path):
