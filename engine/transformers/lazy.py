@@ -42,5 +42,5 @@ class LazyTensor:
         return whole
 
     def _read(self, first: int, end: int | None) -> torch.Tensor:
-        tensor = torch.from_numpy(np.require(self._source.read(first, end), requirements="CW"))
+        tensor = torch.from_numpy(np.require(self._source.read(first, end), requirements=["C", "W"]))
         return tensor.view(_VIEWS.get(self._source.dtype, tensor.dtype))

@@ -43,8 +43,8 @@ def unpack(words: NDArray[Any], bits: int, count: int) -> NDArray[np.int16]:
         return fields.reshape(len(data), data.shape[1] * 8 // bits)[:, :count].astype(np.int16)
     byte, shift = np.divmod(np.arange(count) * bits, 8)
     padded = np.pad(data, ((0, 0), (0, 1))).astype(np.uint16)
-    pairs = padded[:, byte] | padded[:, byte + 1] << 8
-    return (pairs >> shift.astype(np.uint16) & (1 << bits) - 1).astype(np.int16)
+    pairs: NDArray[np.uint16] = padded[:, byte] | padded[:, byte + 1] << 8
+    return np.asarray(pairs >> shift.astype(np.uint16) & (1 << bits) - 1, np.int16)
 
 
 def words_for(count: int, bits: int) -> int:
@@ -123,7 +123,9 @@ def mxfp4_experts(blocks: TensorSource, scales: TensorSource) -> Derived:
         table = narrow(_E8M0[:, None, None] * _E2M1_PAIRS, "BF16").view(np.uint32).ravel()
 
     def read(first: int, end: int) -> NDArray[Any]:
-        pairs = table[scales.read(first, end).astype(np.uint16)[..., None] << 8 | blocks.read(first, end)]
+        pairs: NDArray[np.uint32] = table[
+            scales.read(first, end).astype(np.uint16)[..., None] << 8 | blocks.read(first, end)
+        ]
         return pairs.view(np.uint16).reshape(end - first, outputs, 32 * count).swapaxes(1, 2)
 
     return Derived("BF16", (experts, 32 * count, outputs), read)

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import FineGrainedFP8Config
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+from transformers.integrations.mxfp4 import FP4_VALUES, convert_moe_packed_tensors
 
 from engine.backend import CannotServe
 from engine.checkpoint import open_checkpoint
@@ -96,6 +96,26 @@ def test_a_gptq_zero_of_0_is_read_as_its_writer_stored_it(folder, writer, word):
 
     method = {"quant_method": "gptq", "bits": 4, "group_size": -1, "meta": {"quantizer": [writer]}}
     assert_reads_as(folder, quantize(folder, method, convert))
+
+
+def test_one_scale_may_be_stored_with_no_dimensions(folder):
+    def convert(name, weight):
+        codes, scale = weight.to(torch.float8_e4m3fn), torch.tensor(0.3).bfloat16()
+        parts = {name: codes, f"{name}_scale_inv": scale, name.replace("weight", "activation_scale"): scale}
+        return parts, codes.bfloat16() * scale
+
+    method = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
+    assert_reads_as(folder, quantize(folder, method, convert))
+
+
+def test_modelopts_nvfp4_is_multiplied_by_both_its_scales(folder):
+    def convert(name, weight):
+        codes, second = torch.randint(0, 16, weight.shape), torch.tensor(0.03)
+        scales = torch.rand(len(weight), weight.shape[1] // 16).to(torch.float8_e4m3fn)
+        parts = {name: (codes[:, ::2] | codes[:, 1::2] << 4).byte(), f"{name}_scale": scales, f"{name}_scale_2": second}
+        return parts, (torch.tensor(FP4_VALUES)[codes] * (scales.float() * second).repeat_interleave(16, 1)).bfloat16()
+
+    assert_reads_as(folder, quantize(folder, {"quant_method": "modelopt", "quant_algo": "NVFP4"}, convert))
 
 
 def test_gpt_oss_is_served_from_mxfp4(tmp_path):
