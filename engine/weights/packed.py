@@ -43,7 +43,7 @@ def unpack(words: NDArray[Any], bits: int, count: int) -> NDArray[np.int16]:
         return fields.reshape(len(data), data.shape[1] * 8 // bits)[:, :count].astype(np.int16)
     byte, shift = np.divmod(np.arange(count) * bits, 8)
     padded = np.pad(data, ((0, 0), (0, 1))).astype(np.uint16)
-    pairs: NDArray[np.uint16] = padded[:, byte] | padded[:, byte + 1] << 8
+    pairs = padded[:, byte] | padded[:, byte + 1] << 8
     return np.asarray(pairs >> shift.astype(np.uint16) & (1 << bits) - 1, np.int16)
 
 
