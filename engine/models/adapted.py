@@ -16,7 +16,7 @@ FUSED_EXPERTS = {"gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3")), "down
 # Their projections are stored as [input][output].
 INPUT_FIRST = ("gpt2", "gpt-sw3", "openai-gpt")
 
-_WRAPPERS = re.compile(r"^((model|language_model|transformer)\.)+")
+_WRAPPERS = re.compile(r"^((model|language_model|text_model|llm|transformer)\.)+")
 _EMBEDDING = re.compile(
     r"(decoder\.|gpt_neox\.)?(embed_tokens|wte|embed_in|word_embeddings|tok_embeddings|embeddings?)\.weight"
 )

@@ -94,7 +94,8 @@ def read_checkpoint(
 def _read_folder(folder: Path, trust_remote_code: bool, chat_template: str | None, adapter: Path | None) -> Checkpoint:
     config = _read_config(folder / "config.json", required=True)
     generation_config = _read_config(folder / "generation_config.json")
-    about, tokenizer = _read_about(folder), read_tokenizer(folder, trust_remote_code)
+    only_adapters = adapter if adapter and has_tokenizer(adapter) and not has_tokenizer(folder) else None
+    about, tokenizer = _read_about(folder), read_tokenizer(only_adapters or folder, trust_remote_code)
     with _reading(folder):
         named = mark_special(tokenizer, about)
         sources = _template_sources(folder, about) if chat_template is None else {}
@@ -139,7 +140,9 @@ def _read_folder(folder: Path, trust_remote_code: bool, chat_template: str | Non
 
 
 def _read_about(folder: Path) -> dict[str, Any]:
-    return read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+    # Mistral's own format comes with no config, and a template needs these.
+    usual = {"bos_token": "<s>", "eos_token": "</s>"} if (folder / "tekken.json").is_file() else {}
+    return usual | read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
 
 
 @contextmanager

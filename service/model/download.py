@@ -13,6 +13,7 @@ from service.errors import CannotStart
 from service.model.asking import ask_engine
 from service.model.checkpoint import read_json
 from service.model.gguf.choice import Models, choose, group_models, how_to_choose, is_shard
+from service.model.tokenizer import has_tokenizer
 
 log = logging.getLogger("stopline")
 
@@ -147,17 +148,19 @@ def _find_in_folder(folder: Path, source: str, wanted: str | None) -> Path:
 def _fetch_folder(repository: str, revision: str | None, trust_remote_code: bool) -> Path:
     """The small files come first, so that a model that cannot be served costs no download of its weights."""
     folder = _snapshot(repository, revision, [*_FILES, "*.py"] if trust_remote_code else _FILES)
+    if not has_weights(folder) and not _offers(repository, folder, _WEIGHTS):
+        if (folder / ADAPTER_CONFIG).is_file():
+            return _snapshot(repository, folder.name, [_ADAPTER_WEIGHTS])
+        if models := _list_models(repository, revision)[0]:
+            raise CannotStart(f"--model {repository} has only GGUF files: {how_to_choose(models, repository)}")
     weights = _weight_files(folder)
-    if (folder / ADAPTER_CONFIG).is_file() and not has_weights(folder) and not _offers(repository, folder, _WEIGHTS):
-        return _snapshot(repository, folder.name, [_ADAPTER_WEIGHTS])
-    if (folder / "config.json").is_file() and not all((folder / name).is_file() for name in weights):
-        flags = ["--trust-remote-code"] if trust_remote_code else []
-        ask_engine("engine.checkpoint", folder / "config.json", *flags)
+    if not all((folder / name).is_file() for name in weights):
+        read_json(folder / "config.json", required=True)
+        if not has_tokenizer(folder):
+            raise CannotStart(f"--model {repository} has no tokenizer: download it, and add one to its folder")
+        ask_engine("engine.checkpoint", folder / "config.json", *(["--trust-remote-code"] if trust_remote_code else []))
     # The folder is named for its commit, so the weights are those of the config that was checked.
-    _snapshot(repository, folder.name, [*map(glob.escape, {_WEIGHTS, *weights})])
-    if not _has_safetensors(folder) and (models := _list_models(repository, revision)[0]):
-        raise CannotStart(f"--model {repository} has only GGUF files: {how_to_choose(models, repository)}")
-    return folder
+    return _snapshot(repository, folder.name, [*map(glob.escape, {_WEIGHTS, *weights})])
 
 
 def _snapshot(repository: str, revision: str | None, patterns: list[str]) -> Path:

@@ -17,7 +17,8 @@ _FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "spiec
 _MATCHING = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _CONVERT = (
     "import sys, transformers\n"
-    "loaded = transformers.AutoTokenizer.from_pretrained(sys.argv[1], trust_remote_code=sys.argv[2] == 'True')\n"
+    "options = dict(trust_remote_code=sys.argv[2] == 'True', mistral_format=False)\n"
+    "loaded = transformers.AutoTokenizer.from_pretrained(sys.argv[1], **options)\n"
     "sys.stdout.buffer.write(loaded.backend_tokenizer.to_str().encode())"
 )
 

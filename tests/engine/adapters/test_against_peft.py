@@ -68,6 +68,7 @@ CASES = {
     "Mixtral's experts and router": (MIXTRAL, ALL, 0),
     "gpt-oss's experts": (GPT_OSS, EXPERTS, 0),
     "a hybrid": (HYBRID, ALL, 0),
+    "a hybrid's experts": (QWEN_MOE | HYBRID | {"model_type": "qwen3_5_moe_text"}, EXPERTS, 0),
 }
 # peft does not save the new rows of the table that has no LoRA.
 HALF_SAVED = [CASES.pop(f"LoRA on the {table}, untied, 3 added")[1] for table in ("embedding", "head")]

@@ -37,6 +37,22 @@ def weights_fetched(hub):
     return sorted(name for name in hub.fetched if name.endswith((".safetensors", ".bin")))
 
 
+def test_a_model_that_cannot_be_served_is_refused_before_its_weights_are_fetched(hub):
+    files = hub.revisions["main"]
+    quantized = {"quantization_config": {"quant_method": "gptq", "bits": 5}}
+    files["config.json"] = json.dumps(json.loads(files["config.json"]) | quantized).encode()
+    with pytest.raises(CannotStart, match="gptq|GPTQ"):
+        find("some/model")
+    assert not weights_fetched(hub)
+
+
+def test_a_model_with_no_tokenizer_is_refused_before_its_weights_are_fetched(hub):
+    del hub.revisions["main"]["tokenizer.json"]
+    with pytest.raises(CannotStart, match="has no tokenizer"):
+        find("some/model")
+    assert not weights_fetched(hub)
+
+
 def test_a_cached_model_is_not_checked_again_and_starts_offline(hub, monkeypatch):
     first = find("some/model")
     monkeypatch.setattr(download, "ask_engine", None)
