@@ -150,6 +150,8 @@ def read_config(folder: Path) -> LoraConfig:
 
 def _refusals(given: dict[str, Any]) -> list[str]:
     if (kind := given.get("peft_type")) != "LORA":
+        if not kind or re.sub(r"\W", "", str(kind)).upper() == "LORA":
+            return [f"peft_type is {kind!r}: give 'LORA', if that is what it is"]
         way_out = "use peft" if str(kind).endswith(("TUNING", "PROMPT", "CPT", "XLORA")) else MERGE_IT
         return [f"peft_type is {kind!r}, and only 'LORA' is merged: {way_out}"]
     if (task := given.get("task_type")) not in (None, "CAUSAL_LM"):

@@ -166,7 +166,7 @@ def _wait_until_ready(log: IO[str]) -> str:
         if " INFO " in line:
             print(line.partition(" INFO ")[2], end="", file=sys.stderr)
         # These say that the answers may not be the fine-tune's.
-        elif "adapter" in (warning := line.partition(" WARNING ")[2]):
+        elif "the adapter " in (warning := line.partition(" WARNING ")[2]):
             print(f"warning: {warning}", end="", file=sys.stderr)
         last = line.rpartition(" ERROR ")[2].strip() or last
     raise NoServer(f"the server did not start: {last}")

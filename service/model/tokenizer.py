@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import AddedToken, Tokenizer, processors
 
 from service.errors import CannotStart
 from service.model.chat.program import NAMED_TOKENS
@@ -48,6 +48,9 @@ def read_tokenizer(folder: Path, trust_remote_code: bool) -> Tokenizer:
     # Saved from training, these would shorten or pad a prompt in silence.
     tokenizer.no_truncation()
     tokenizer.no_padding()
+    # Mistral starts every prompt with this token, which the conversion leaves out.
+    if not path.is_file() and (folder / "tekken.json").is_file() and (start := tokenizer.token_to_id("<s>")):
+        tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", start)])
     return tokenizer
 
 
