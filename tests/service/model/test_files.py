@@ -39,9 +39,11 @@ def weights_fetched(hub):
 
 def test_a_model_that_cannot_be_served_is_refused_before_its_weights_are_fetched(hub):
     files = hub.revisions["main"]
-    quantized = {"quantization_config": {"quant_method": "gptq", "bits": 5}}
+    quantized = {
+        "quantization_config": {"quant_method": "compressed-tensors", "sparsity_config": {"format": "sparse-bitmask"}}
+    }
     files["config.json"] = json.dumps(json.loads(files["config.json"]) | quantized).encode()
-    with pytest.raises(CannotStart, match="gptq|GPTQ"):
+    with pytest.raises(CannotStart, match="sparse-bitmask, which no back end reads"):
         find("some/model")
     assert not weights_fetched(hub)
 
