@@ -78,7 +78,7 @@ class Rescaled(_Changed):
 
 
 def _ratio(lengths: Floats, norms: Floats) -> Floats:
-    return lengths / np.where(norms > 0, norms, np.float32(1))
+    return (lengths / np.where(norms > 0, norms, 1)).astype(np.float32, copy=False)
 
 
 class WithRows(_Changed):

@@ -36,7 +36,8 @@ def examine_adapter(files: ModelFiles, checkpoint: Checkpoint, facts: AdapterFac
     if answer is None:
         raise CannotStart(f"{files.adapter} could not be compared with {files.model}: try `stopline serve` on them")
     merged = json.loads(answer)
-    findings, notes = [], merged["notes"]
+    findings: list[Finding] = []
+    notes: list[str] = merged["notes"]
     for token, trained, alike in merged["rows"]:
         findings += _untrained(checkpoint, facts, vocabulary, token, trained, alike)
     if rowless := [token for token in facts.added_tokens if token >= merged["size"]]:

@@ -1,8 +1,11 @@
 """The merge's arithmetic, its refusals and its digest, on adapters written by hand."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from engine.adapters import adapter_digest, with_adapter
 from engine.backend import CannotServe
@@ -10,7 +13,7 @@ from engine.checkpoint import open_checkpoint
 from engine.loading import Options, load_backend
 from tests import random_models
 from tests.adapter_files import QUERY, factors, write_adapter
-from tests.engine.driving import BACKENDS, TOLERANCE, error, in_chunks, logits_of, random_tokens, reference
+from tests.engine.driving import BACKENDS, TOLERANCE, edit_config, error, in_chunks, logits_of, random_tokens, reference
 from tests.gguf_files import convert
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
@@ -44,6 +47,16 @@ def test_an_update_that_bfloat16_would_erase_is_kept(base, tmp_path):
     after, before = merged(base, write_adapter(tmp_path, tensors=tensors)).tensors, open_checkpoint(base).tensors
     assert error(after[name].floats() - before[name].floats(), 2 * tensors[B] @ tensors[A]) < 0.01
     assert [each for each in before if after[each] != before[each]] == [name]
+
+
+def test_a_quantized_base_takes_the_update_after_its_scales(base, tmp_path):
+    name, folder = f"{QUERY}.weight", shutil.copytree(base, tmp_path / "fp8")
+    stored = load_file(base / "model.safetensors")
+    stored |= {name: (100 * stored[name]).to(torch.float8_e4m3fn), f"{name}_scale_inv": torch.tensor([[0.01]])}
+    save_file(stored, folder / "model.safetensors")
+    edit_config(folder, quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]})
+    want = open_checkpoint(folder).tensors[name].floats() + 2 * factors()[B] @ factors()[A]
+    assert error(merged(folder, write_adapter(tmp_path)).tensors[name].floats(), want) < 1e-6
 
 
 def test_any_stretch_of_rows_reads_as_that_part_of_the_whole(base, tmp_path):

@@ -58,6 +58,7 @@ def test_an_end_token_that_training_could_not_teach_is_found(
     assert words in findings[kind]["problem"]
 
 
+@pytest.mark.slow
 def test_the_fixes_cure_the_findings(doctor, tiny_llama, tmp_path):
     adapter = with_new_ending(tiny_llama, tmp_path, distinct, modules_to_save=TABLES)
     _, findings, result = doctor("--model", tiny_llama, "--adapter", adapter)

@@ -105,6 +105,7 @@ def test_an_adapter_is_refused_before_its_base_is_fetched(hub, tmp_path, beside)
     assert not hub.fetched
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("base", "cause"),
     [
@@ -120,12 +121,14 @@ def test_a_base_that_cannot_be_had_is_named_with_the_flags_to_give(hub, tmp_path
         find(write_adapter(tmp_path / "adapter", base))
 
 
+@pytest.mark.slow
 def test_another_base_than_the_adapter_names_gets_a_warning(hub, tmp_path):
     assert not find("some/model", write_adapter(tmp_path / "adapter", "mirror/Model-bnb-4bit")).warnings
     [warning] = find("some/model", write_adapter(tmp_path / "adapter", "some/model-instruct")).warnings
     assert "trained on some/model-instruct" in warning
 
 
+@pytest.mark.slow
 def test_flags_that_clash_are_refused(hub, tiny_llama, tmp_path):
     adapter = write_adapter(tmp_path / "adapter", tiny_llama)
     for model, given, cause in [
@@ -137,6 +140,7 @@ def test_flags_that_clash_are_refused(hub, tiny_llama, tmp_path):
             find(model, given)
 
 
+@pytest.mark.slow
 def test_a_folder_with_a_whole_model_and_an_adapter_says_which_is_served(hub, tiny_llama, tmp_path):
     both = write_adapter(shutil.copytree(tiny_llama, tmp_path / "both"), "some/other")
     hub.others["both"] = {"main": contents(both)}
