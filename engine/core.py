@@ -6,36 +6,16 @@ as if the first had ended, with a placeholder for each token that the device is 
 
 from __future__ import annotations
 
-from array import array
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from engine.backend import BLOCK, Backend, Chunk, blocks_for
 from engine.choosing import Chooser, Launched, Launcher, SamplingResult, SamplingTask, choose_on_host
 from engine.interface import Constraint, Failed, Sampled, Sampling, Score, Scoring, Standing
+from engine.request import Request
 from engine.scheduler import Scheduler
-from engine.sequence import Sequence
-from engine.tally import Tally
 
 PLACEHOLDER = 0
-
-
-@dataclass(eq=False, slots=True, kw_only=True)
-class _Request(Sequence):
-    id: int
-    prompt_length: int
-    sampling: Sampling
-    scoring: Scoring
-    constraints: tuple[Constraint | int, ...] = ()
-    prompt_scores: list[bytes] = field(default_factory=list)
-    tally: Tally = field(default_factory=Tally)
-    # How many of its outputs are in flight, and `SamplingTask.fed` while its last token is a placeholder.
-    awaited: int = 0
-    fed: int | None = None
-    failed: bool = False
-    # A list of blocks, and as much of it as has been copied to an array.
-    table: tuple[list[int], array[int]] | None = None
 
 
 class _Part(NamedTuple):
@@ -49,19 +29,19 @@ class _Part(NamedTuple):
     due: bool
 
 
-_Parts = dict[_Request, _Part]
+_Parts = dict[Request, _Part]
 
 
 class Engine:
     def __init__(self, backend: Backend, scheduler: Scheduler[Any], context: int) -> None:
         self.backend = backend
-        self.scheduler: Scheduler[_Request] = scheduler
+        self.scheduler: Scheduler[Request] = scheduler
         self.context = context
         self._chooser = backend if isinstance(backend, Chooser) else None
         self._launcher = backend if isinstance(backend, Launcher) and backend.overlaps else None
         # Launched and not yet collected, oldest first.
         self._flights: list[tuple[_Parts, Launched]] = []
-        self._requests: dict[int, _Request] = {}
+        self._requests: dict[int, Request] = {}
         # With one object for each id, a prompt takes a fifth of the memory.
         self._token_ids = tuple(range(backend.vocabulary_size))
         # How many tokens the last step ran, and how far it got with each prompt that it did not finish.
@@ -82,7 +62,7 @@ class Engine:
         standing: Standing = Standing(),  # noqa: B008
     ) -> None:
         """Take in a request, which does nothing until it has a grant. Tokens past `prompt_length` are its output."""
-        self._requests[request] = state = _Request(
+        self._requests[request] = state = Request(
             [self._token_ids[token] for token in tokens],
             id=request,
             prompt_length=prompt_length,
@@ -128,7 +108,7 @@ class Engine:
         Does nothing if `launch_ahead` has already given it.
         """
         if (state := self._requests.get(request)) is not None and not (state.credit or state.awaited):
-            _renew(state)
+            state.renew()
 
     def pause(self, request: int) -> None:
         """No grant will come for a while, so others may have this request's blocks."""
@@ -182,7 +162,7 @@ class Engine:
             if state.id in renewed and part.due and _can_be_fed(part.task):
                 state.tokens.append(PLACEHOLDER)
                 state.fed = index
-                _renew(state)
+                state.renew()
             # No block is named for a placeholder, or before its values have proved finite.
             settled.append(state.settled)
             state.settled = min(state.settled, part.start)
@@ -200,7 +180,7 @@ class Engine:
         parts, launched = self._flights.pop(0)
         return self._end(parts, launched.results())
 
-    def _launch(self, plan: list[tuple[_Request, int]]) -> None:
+    def _launch(self, plan: list[tuple[Request, int]]) -> None:
         if plan and self._launcher:
             parts, chunks, tasks = self._begin(plan)
             self._flights.append((parts, self._launcher.launch(chunks, tasks)))
@@ -208,7 +188,7 @@ class Engine:
     def _computes_a_wanted_prefix(self, parts: _Parts) -> bool:
         """Whether a request that waits may find in the cache, once this step is collected, what it would compute."""
 
-        def block_of(state: _Request, start: int) -> list[int]:
+        def block_of(state: Request, start: int) -> list[int]:
             return state.tokens[start - start % BLOCK : start - start % BLOCK + BLOCK]
 
         prompts = [(s, p.start) for s, p in parts.items() if p.start < s.prompt_length - 1 and s.prompt_length >= BLOCK]
@@ -219,12 +199,12 @@ class Engine:
                 return True
         return False
 
-    def _begin(self, plan: list[tuple[_Request, int]]) -> tuple[_Parts, list[Chunk], list[SamplingTask]]:
+    def _begin(self, plan: list[tuple[Request, int]]) -> tuple[_Parts, list[Chunk], list[SamplingTask]]:
         """Also does all to the requests that does not depend on the step's results."""
         parts, chunks, tasks = {}, [], []
         for state, count in plan:
-            chunks.append(chunk := _chunk(state, count, as_array=self._launcher is not None))
-            tasks.append(task := _task(state, chunk))
+            chunks.append(chunk := state.chunk(count, as_array=self._launcher is not None))
+            tasks.append(task := state.task(chunk))
             start, due = state.computed, state.computed + count == len(state.tokens)
             parts[state] = _Part(task, start, start + count, due)
             state.computed += count
@@ -249,7 +229,7 @@ class Engine:
             if result.prompt_scores:
                 state.prompt_scores += map(Score.pack, result.prompt_scores)
             if part.due:
-                outputs.append(_accept(state, part.task.drafted, result))
+                outputs.append(state.accept(part.task.drafted, result))
         self.last_tokens = sum(part.end - part.start for part in parts.values())
         self.last_unfinished = tuple((state.id, part.end) for state, part in parts.items() if not part.due)
         return outputs
@@ -261,50 +241,5 @@ class Engine:
         return tokens
 
 
-def _renew(state: _Request) -> None:
-    state.settled = len(state.tokens)
-    state.constraints, state.credit, state.paused = state.constraints[:1], 1, False
-
-
 def _can_be_fed(task: SamplingTask) -> bool:
     return not task.drafted and len(task.constraints) == 1 and not isinstance(task.constraints[0], int)
-
-
-def _chunk(state: _Request, count: int, as_array: bool) -> Chunk:
-    start, end = state.computed - state.replayed, state.computed + count
-    wanted = max(0, end - max(state.first_wanted, state.computed))
-    blocks = _table(state) if as_array else state.blocks
-    return Chunk(state.tokens[start:end], start, blocks, wanted, state.state, state.saves)
-
-
-def _table(state: _Request) -> array[int]:
-    """The blocks in a form that is copied without a look at each. The scheduler only adds to a list, or replaces it."""
-    if state.table is None or state.table[0] is not state.blocks:
-        state.table = state.blocks, array("i")
-    table = state.table[1]
-    if len(table) < len(state.blocks):
-        table.extend(state.blocks[len(table) :])
-    return table
-
-
-def _task(state: _Request, chunk: Chunk) -> SamplingTask:
-    end, tokens = chunk.start + len(chunk.tokens), state.tokens
-    following = () if state.scored_from is None else tokens[end - chunk.wanted + 1 : min(end + 1, state.prompt_length)]
-    due, fed = (state.constraints[: state.credit], state.fed) if end == len(tokens) else ((), None)
-    settings = state.prompt_length, state.sampling, state.scoring
-    return SamplingTask(chunk.wanted, following, tokens, state.credit - 1, due, *settings, state.tally, fed)
-
-
-def _accept(state: _Request, drafted: int, result: SamplingResult) -> Sampled:
-    """Put the tokens that were due in the place of the draft or the placeholder."""
-    if state.fed is None:
-        state.tally.take_back(position := len(state.tokens) - drafted)
-        state.tokens[position:] = result.tokens
-        state.computed = min(state.computed, len(state.tokens) - 1)
-    else:
-        state.tokens[-1], state.fed = result.tokens[0], None
-    state.awaited -= 1
-    prompt_scores, state.prompt_scores = tuple(state.prompt_scores), []
-    return Sampled(
-        state.id, tuple(result.tokens), tuple(result.overruled), tuple(result.scores), prompt_scores, state.cached or 0
-    )

@@ -42,6 +42,7 @@ def check_conformance(run, figures):
     cases = [case for case in all_cases(0, 20, []) if conformance.fits(case, "byte-level")]
     trials = list(conformance.prepare(run.folder / "tape", cases, "byte-level"))
     with serving(run.folder / "tape", *run.server_flags) as server:
+        require_no_fallback(server.log.splitlines())
         stage = conformance.Stage(server, trials, runs_ahead=True)
         for group in GROUPS:
             conformance.test_each_case_gets_its_answer_and_wastes_nothing(stage, group)

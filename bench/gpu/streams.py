@@ -19,7 +19,7 @@ CLIENTS = 4
 def time_streams(run, figures):
     require_checkpoint(run)
     requests, alone, missed = run.shape.workload(), run.figures_of("engine"), []
-    flags = *run.server_flags, "--max-running", len(requests), "--prefix-caching", "off"
+    flags = *run.server_flags, "--max-running", len(requests), "--no-prefix-caching"
     with serving(run.checkpoint, *flags) as server, ExitStack() as stack:
         require_no_fallback(server.log.splitlines())
         command, pipes = [sys.executable, "-m", "bench.gpu.client", server.address], subprocess.PIPE

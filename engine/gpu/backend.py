@@ -20,6 +20,7 @@ from engine.gpu.model import DeviceModel
 from engine.gpu.sampling import DeviceSampler
 from engine.gpu.staging import Staging
 from engine.interface import Constraint, Sampling, Scoring
+from engine.models.spec import ExpertsSpec, MlpSpec
 
 # For the graphs, cuBLAS's workspaces, and what the allocator loses to fragments.
 SPARE_BYTES = 1 << 30
@@ -38,7 +39,7 @@ class TritonBackend:
     state_bytes = 0
 
     def __init__(self, model: DeviceModel, step_tokens: int, max_running: int, report: Report) -> None:
-        spec, attention = model.spec, model.spec.layers[0].attention
+        spec, attention = model.spec, model.spec.attentions[0]
         if (index := torch.device(model.device).index) is not None:
             # Triton's launches, streams and graphs all go to the current device.
             torch.cuda.set_device(index)
@@ -58,8 +59,8 @@ class TritonBackend:
 
     def free_memory(self) -> int:
         spec = self._model.spec
-        attention, mlp = spec.layers[0].attention, spec.layers[0].mlp
-        row = spec.vocabulary + 5 * mlp.inner + 6 * spec.hidden + 24 * attention.heads * attention.head_size
+        attention, mlp = spec.attentions[0], max(_mlp_numbers(layer.mlp, spec.hidden) for layer in spec.layers)
+        row = spec.vocabulary + mlp + 6 * spec.hidden + 24 * attention.heads * attention.head_size
         sampling = DeviceSampler.step_bytes(self._step_rows, spec.vocabulary)
         step = self._step_rows * row * self._model.dtype.itemsize + sampling
         return max(0, free_on(self.device) - step - SPARE_BYTES)
@@ -166,6 +167,11 @@ class TritonBackend:
             cause = first_line(error)
         if not self._model.ranks.all_agree(cause is None):
             raise _NoGraphs(cause or "on another rank")
+
+
+def _mlp_numbers(mlp: MlpSpec | ExpertsSpec, hidden: int) -> int:
+    """The most that an MLP holds at once for a row. Each chosen expert has a result of its own."""
+    return mlp.chosen * (5 * mlp.inner + hidden) if isinstance(mlp, ExpertsSpec) else 5 * mlp.inner
 
 
 def first_line(error: Exception) -> str:

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-decorators
 """The two kernels that turn logits into tokens. `picks.py` describes their arrays.
 
 Nothing is sorted. Top-k and top-p each keep the tokens whose key is at least some threshold, and a threshold is found
@@ -5,8 +6,6 @@ by bisection, at one pass over the pick's row a step.
 
 No logits may lead to an index out of range or to an endless loop, since on a GPU that would end every request.
 """
-
-# mypy: disable-error-code="no-untyped-def, untyped-decorator"
 
 from __future__ import annotations
 
@@ -16,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from engine.gpu import picks
+from engine.gpu.fused import OPTIONS
 from engine.gpu.staging import Tensors
 
 # The most tokens that a program holds at once.
@@ -36,7 +36,9 @@ def penalize(logits: Tensor, count: int, arrays: Tensors, counts: Tensor, earlie
     values = torch.empty(count, vocabulary, dtype=torch.float32, device=logits.device)
     tile = _tile(vocabulary)
     inputs = logits.contiguous(), arrays["whole"], arrays["real"], arrays["guesses"], counts, earlier
-    _penalize[count, triton.cdiv(vocabulary, tile)](values, *inputs, vocabulary, tile, num_warps=_warps(tile))
+    _penalize[count, triton.cdiv(vocabulary, tile)](
+        values, *inputs, vocabulary, tile, num_warps=_warps(tile), **OPTIONS
+    )
     return values
 
 
@@ -45,7 +47,7 @@ def draw(values: Tensor, arrays: Tensors, out: Tensor) -> None:
     count, vocabulary = values.shape
     tile = _tile(vocabulary)
     inputs = values, arrays["whole"], arrays["real"], arrays["masks"]
-    _draw[(count,)](out, *inputs, vocabulary, tile, num_warps=_warps(tile))
+    _draw[(count,)](out, *inputs, vocabulary, tile, num_warps=_warps(tile), **OPTIONS)
 
 
 def _tile(vocabulary: int) -> int:
@@ -57,7 +59,17 @@ def _warps(tile: int) -> int:
 
 
 @triton.jit
-def _penalize(values, logits, whole, real, guesses, counts, earlier, VOCABULARY: tl.constexpr, TILE: tl.constexpr):
+def _penalize(
+    values: tl.tensor,
+    logits: tl.tensor,
+    whole: tl.tensor,
+    real: tl.tensor,
+    guesses: tl.tensor,
+    counts: tl.tensor,
+    earlier: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
     pick = tl.program_id(0).to(tl.int64)
     whole, real = whole + pick * _FIELDS, real + pick * _FIELDS
     tokens = tl.program_id(1) * TILE + tl.arange(0, TILE)
@@ -80,7 +92,15 @@ def _penalize(values, logits, whole, real, guesses, counts, earlier, VOCABULARY:
 
 
 @triton.jit
-def _draw(out, values, whole, real, masks, VOCABULARY: tl.constexpr, TILE: tl.constexpr):
+def _draw(
+    out: tl.tensor,
+    values: tl.tensor,
+    whole: tl.tensor,
+    real: tl.tensor,
+    masks: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
     pick = tl.program_id(0).to(tl.int64)
     row, whole, real = values + pick * VOCABULARY, whole + pick * _FIELDS, real + pick * _FIELDS
     peak, token = _best(row, VOCABULARY, TILE)
@@ -109,7 +129,7 @@ def _draw(out, values, whole, real, masks, VOCABULARY: tl.constexpr, TILE: tl.co
 
 
 @triton.jit
-def _best(row, VOCABULARY: tl.constexpr, TILE: tl.constexpr):
+def _best(row: tl.tensor, VOCABULARY: tl.constexpr, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The largest value and the first token that has it. NaN, which a ban makes of an overflow, never wins."""
     peaks, firsts = tl.full((TILE,), float("-inf"), tl.float32), tl.zeros((TILE,), tl.int32)
     for start in range(0, VOCABULARY, TILE):
@@ -122,14 +142,21 @@ def _best(row, VOCABULARY: tl.constexpr, TILE: tl.constexpr):
 
 
 @triton.jit
-def _distances(row, tokens, peak, VOCABULARY: tl.constexpr):
+def _distances(row: tl.tensor, tokens: tl.tensor, peak: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
     """How far below the peak. A penalty can overflow a logit, and what is then infinite has all the weight."""
     value = tl.load(row + tokens, tokens < VOCABULARY, float("-inf"))
     return tl.where(value < peak, peak - value, tl.where(value == peak, 0.0, float("inf")))
 
 
 @triton.jit
-def _weigh(row, peak, temperature, top_k, VOCABULARY: tl.constexpr, TILE: tl.constexpr):
+def _weigh(
+    row: tl.tensor,
+    peak: tl.tensor,
+    temperature: tl.tensor,
+    top_k: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
     """Turn the row into weights, which are 1 for the likeliest token and 0 outside the top k. Returns their sum."""
     least, ties = tl.full((), 0, tl.int32), tl.full((), 0, tl.int32)
     if top_k > 0:
@@ -153,7 +180,14 @@ def _weigh(row, peak, temperature, top_k, VOCABULARY: tl.constexpr, TILE: tl.con
 
 
 @triton.jit
-def _threshold(row, peak, need, BY_COUNT: tl.constexpr, VOCABULARY: tl.constexpr, TILE: tl.constexpr):
+def _threshold(
+    row: tl.tensor,
+    peak: tl.tensor,
+    need: tl.tensor,
+    BY_COUNT: tl.constexpr,
+    VOCABULARY: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
     """The greatest key such that the tokens from it up amount to `need`, and what those above it amount to.
 
     By count, the row has logits, and a key is minus the bits of a distance. Otherwise it is the bits of a weight.
@@ -188,14 +222,18 @@ def _threshold(row, peak, need, BY_COUNT: tl.constexpr, VOCABULARY: tl.constexpr
 
 
 @triton.jit
-def _parts(row, start, least, VOCABULARY: tl.constexpr, TILE: tl.constexpr):
+def _parts(
+    row: tl.tensor, start: tl.tensor, least: tl.tensor, VOCABULARY: tl.constexpr, TILE: tl.constexpr
+) -> tl.tensor:
     tokens = start + tl.arange(0, TILE)
     weight = tl.load(row + tokens, tokens < VOCABULARY, 0.0)
     return (tl.where(weight >= least, weight, 0.0) * _PARTS).to(tl.int64)
 
 
 @triton.jit
-def _token_at(row, least, uniform, VOCABULARY: tl.constexpr, TILE: tl.constexpr):
+def _token_at(
+    row: tl.tensor, least: tl.tensor, uniform: tl.tensor, VOCABULARY: tl.constexpr, TILE: tl.constexpr
+) -> tl.tensor:
     """The token at that fraction of the running sum of the weights that are at least `least`."""
     totals = tl.zeros((TILE,), tl.int64)
     for first in range(0, VOCABULARY, TILE):

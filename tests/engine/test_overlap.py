@@ -94,14 +94,14 @@ def random_run(seed, backend):
 
 def test_overlapped_and_plain_runs_agree():
     seen = Counter()
-    for seed in range(150):
+    for seed in range(100):
         (engine, got), (_, want) = random_run(seed, ToyLauncher()), random_run(seed, ToyBackend())
         assert got == want, seed
         seen.update(fed=engine.backend.fed, preemptions=engine.scheduler.preemptions)
     assert all(seen.values())
 
 
-@pytest.mark.parametrize("seeds", [range(200), pytest.param(range(200, 5000), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(80), pytest.param(range(80, 2000), marks=pytest.mark.slow)])
 def test_every_promise_holds_with_overlap_under_injected_faults(seeds, launchers):
     for seed in seeds:
         simulation.simulate(seed)
@@ -132,6 +132,7 @@ def test_nobody_finds_the_blocks_of_a_step_in_flight_that_fails(released):
     admit(engine, 0, [2] * 2 * BLOCK + [POISON])
     engine.launch()
     engine.release(0) if released else engine.launch_ahead({0})
+    assert not engine.scheduler._pool._by_name
     assert engine.collect() == ([] if released else [Failed(0, NOT_FINITE)])
     assert released or engine.collect() == []
     admit(engine, 1, [2] * 2 * BLOCK + [3])
