@@ -166,7 +166,7 @@ def test_no_rank_outlives_a_front_end_that_is_killed(model):
 @slow
 def test_separate_servers_outlast_an_idle_spell_and_drain_when_all_are_told_at_once(model, alone):
     [probe] = free_ports(1)
-    with two_hosts(model, "--drain-delay", 2, others=("--probe-port", probe)) as (leader, follower):
+    with two_hosts(model, "--drain-grace", 150, others=("--probe-port", probe)) as (leader, follower):
         leader.wait_until_ready()
         eventually(lambda: "ready: rank 1 of 2" in follower.log)
         assert urllib.request.urlopen(f"http://127.0.0.1:{probe}/health").status == 200
