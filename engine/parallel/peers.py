@@ -72,7 +72,7 @@ class Peers:
         unpacker, selector = msgpack.Unpacker(max_buffer_size=MOST_MESSAGE_BYTES), selectors.DefaultSelector()
         selector.register(peer.connection, selectors.EVENT_READ)
         try:
-            while selector.select(patience := self.patience):
+            while self._hears(selector):
                 if not (data := peer.connection.recv(1 << 16)):
                     return f"rank {rank} has exited"
                 unpacker.feed(data)
@@ -85,7 +85,15 @@ class Peers:
             return f"rank {rank} has exited, or the link to it is broken"
         except (msgpack.UnpackException, ValueError, TypeError):
             return f"rank {rank} has sent something unreadable"
-        return f"rank {rank} has been silent for {patience:g} s"
+        return f"rank {rank} has been silent for {self.patience:g} s"
+
+    def _hears(self, selector: selectors.BaseSelector) -> bool:
+        """Waits a beat at a time, since `patience` may be lowered meanwhile."""
+        since = time.monotonic()
+        while not selector.select(BEAT_SECONDS):
+            if time.monotonic() - since >= self.patience:
+                return False
+        return True
 
 
 class _Peer:

@@ -37,11 +37,11 @@ def start(prompt, tokens):
     return pb.Start(prompt=prompt, sampling={"temperature": 0}, stopping={"ignore_eos": True, "max_tokens": tokens})
 
 
-def answers(server, prompts=PROMPTS):
+def answers(server, prompts=PROMPTS, tokens=24):
     """Each prompt twice, so that the second finds its prefix. Resume tokens hold the fingerprint and the tokens."""
     with stopline.Client(server.address) as client:
-        done = [client.complete(start(prompt, 24)) for prompt in prompts * 2]
-    assert all(len(each.output.token_ids) == 24 for each in done)
+        done = [client.complete(start(prompt, tokens)) for prompt in prompts * 2]
+    assert all(len(each.output.token_ids) == tokens for each in done)
     return [list(each.output.token_ids) for each in done], server.stub.Describe(pb.DescribeRequest()).fingerprint
 
 
@@ -264,19 +264,28 @@ def test_ranks_in_two_network_namespaces_answer_as_one_until_their_link_is_cut(m
         assert_all_end(servers, processes)
 
 
+def usage(process):
+    """Bytes read, bytes held, and the most that was resident."""
+    status = dict(line.split(":", 1) for line in Path(f"/proc/{process.pid}/status").read_text().splitlines())
+    return process.io_counters().read_chars, *(int(status[name].split()[0]) << 10 for name in ("RssAnon", "VmHWM"))
+
+
 @slow
-def test_each_rank_reads_and_holds_at_most_three_fifths_of_a_real_model():
-    folder, prompts = Path(published_smol("1.7B")), ["The capital of France is"]
+def test_each_rank_reads_and_holds_at_most_three_fifths_of_a_real_model(model):
+    folder, asked = Path(published_smol("1.7B")), (["The capital of France is"], 8)
     stored = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
     flags = ("--max-context", 256, "--kv-cache-tokens", 256, "--step-timeout", 1000)
-    with serving(folder, *TWO, *flags) as server:
-        split = answers(server, prompts)
-        for rank in ranks_of(server):
-            status = dict(line.split(":", 1) for line in Path(f"/proc/{rank.pid}/status").read_text().splitlines())
-            held, peak = (int(status[name].split()[0]) << 10 for name in ("RssAnon", "VmHWM"))
-            # On a CPU the weights are float32, twice their size in the file. All three count torch itself too.
-            shares = rank.io_counters().read_chars / stored, held / (2 * stored), peak / (2 * stored)
+    with serving(folder, *TWO, *flags, wait=False) as server:
+        # What torch and transformers take by themselves.
+        with serving(model, *TWO, *flags) as tiny:
+            bare = list(map(usage, ranks_of(tiny)))
+        server.wait_until_ready()
+        split = answers(server, *asked)
+        for rank, without in zip(ranks_of(server), bare, strict=True):
+            read, held, peak = (total - own for total, own in zip(usage(rank), without, strict=True))
+            # On a CPU the weights are float32, twice their size in the file.
+            shares = read / stored, held / (2 * stored), peak / (2 * stored)
             print("read {:.1%}, held {:.1%}, peak {:.1%}".format(*shares))
-            assert max(shares[:2]) <= 0.6
+            assert max(shares) <= 0.6
     with serving(folder, "--device", "cpu", *flags) as server:
-        assert split == answers(server, prompts)
+        assert split == answers(server, *asked)
