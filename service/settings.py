@@ -127,7 +127,7 @@ class Settings:
     backend: str = _setting(
         "auto", _one_of("auto", "kernels", "triton", "torch"), "auto|kernels|triton|torch", "auto: the fastest that can"
     )
-    device: str = _setting("auto", _device, "auto|cpu|cuda|cuda:N", "auto takes a GPU if there is one")
+    device: str = _setting("auto", _device, "auto|cpu|cuda", "or cuda:N for one GPU of several; auto: a GPU if any")
     dtype: str = _setting(
         "auto",
         _one_of("auto", "bfloat16", "float16", "float32"),

@@ -36,6 +36,8 @@ FRAME = [
     m.Step(1, 0.5, 2.5, 3, ((4, 5),), (("a", 6),)),
     m.Loading("news"),
     m.LoadFailed("cause"),
+    m.Beat(True),
+    m.Stopped("rank 1 has exited"),
     m.Ready("torch", "cpu", 9, 8, 7, 6, b"digest", Capabilities(6, False, True)),
 ]
 DATA = encode(FRAME[:2]) + encode([]) + encode(FRAME[2:])
