@@ -208,19 +208,6 @@ class ModelSpec:
             if layer.mlp.activation not in known:
                 raise Unsupported(f"its activation is {layer.mlp.activation}")
 
-    def require_alike_layers(self) -> None:
-        """Raise `Unsupported` if the layers differ in anything but their weights and windows."""
-        attentions = self.attentions
-        aspects: dict[str, set[object]] = {
-            "shape of attention": {(each.heads, each.kv_heads, each.head_size) for each in attentions},
-            "use of head norms": {bool(each.head_norms) for each in attentions},
-            "RoPE": {(each.rope.frequencies.tobytes(), each.rope.scale) for each in attentions},
-            "MLP width": {layer.mlp.inner for layer in self.layers},
-        }
-        for aspect, values in aspects.items():
-            if len(values) > 1:
-                raise Unsupported(f"its {aspect} differs from layer to layer")
-
 
 def require_alike(aspect: str, of_each_layer: Iterable[Hashable]) -> None:
     if len(set(of_each_layer)) > 1:

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import FineGrainedFP8Config
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
-from transformers.integrations.mxfp4 import FP4_VALUES, convert_moe_packed_tensors
+from transformers.integrations.mxfp4 import FP4_VALUES
 
 from engine.backend import CannotServe
 from engine.checkpoint import open_checkpoint
@@ -19,7 +19,7 @@ from engine.weights.fp8 import Fp8Tensor
 from engine.weights.stored import narrow
 from tests.engine.driving import BACKENDS, edit_config, in_chunks, random_tokens
 from tests.engine.models.test_wrappers import build_wrapper
-from tests.engine.weights.quantizing import assert_reads_as, assert_serves, fp8_by_rows, quantize
+from tests.engine.weights.quantizing import as_mxfp4, assert_reads_as, assert_serves, fp8_by_rows, quantize
 from tests.random_models import build
 
 DOWN = "model.layers.0.mlp.down_proj.weight"
@@ -119,15 +119,9 @@ def test_modelopts_nvfp4_is_multiplied_by_both_its_scales(folder):
 
 
 def test_gpt_oss_is_served_from_mxfp4(tmp_path):
-    def convert(name, weight):
-        experts, inputs, outputs = weight.shape
-        blocks = torch.randint(0, 256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
-        scales = torch.randint(120, 125, blocks.shape[:3], dtype=torch.uint8)
-        return {f"{name}_blocks": blocks, f"{name}_scales": scales}, convert_moe_packed_tensors(blocks, scales)
-
     build(tmp_path, "gpt_oss", head_dim=16, sliding_window=21, num_local_experts=4, num_experts_per_tok=2)
     method = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
-    assert_reads_as(tmp_path, quantize(tmp_path, method, convert, lambda name: name.endswith("_proj")))
+    assert_reads_as(tmp_path, quantize(tmp_path, method, as_mxfp4, lambda name: name.endswith("_proj")))
     assert_serves(tmp_path, "auto")
 
 
