@@ -119,6 +119,7 @@ def _load_torch(
 ) -> Backend:
     import torch
 
+    from engine.gpu.sampled import sampled_on_device
     from engine.parallel.splitting import ModelPart
     from engine.transformers.backend import TorchBackend, free_on
     from engine.transformers.loading import knows_quantization, load_model
@@ -147,6 +148,9 @@ def _load_torch(
         if unread.quantized({name: tensors[name] for name in names if name in tensors}, config):
             way_out = "use a 16-bit checkpoint"
         raise CannotServe(f"the model has no place for {unread.describe(names)}, which would go unread: {way_out}")
+    # Other ranks only follow.
+    if device != "cpu" and ranks.rank == 0:
+        return sampled_on_device(backend, options.max_running, report)
     return backend
 
 

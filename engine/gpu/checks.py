@@ -44,7 +44,7 @@ def check_kernels(model: ModelSpec, device: str, dtype: torch.dtype) -> None:
     """Needs no weights, so it can come before they are loaded. It also compiles every kernel that they need."""
     random = Random(device, dtype)
     for output_norms in {False, *(bool(layer.output_norms) for layer in model.layers)}:
-        _check_norm(model, output_norms, random)
+        _check_adding(model, output_norms, random)
     for mlp in {(type(layer.mlp), layer.mlp.inner, layer.mlp.activation): layer.mlp for layer in model.layers}.values():
         joined = random(ROWS, 2 * mlp.inner)
         require_close("the activation kernel", fused.gate(joined, mlp.activation), plain.gate(joined, mlp.activation))
@@ -71,7 +71,7 @@ class Random:
             yield self(rows, hidden), *experts.route(spec, self(rows, len(spec.experts)))
 
 
-def _check_norm(model: ModelSpec, output_norms: bool, random: Random) -> None:
+def _check_adding(model: ModelSpec, output_norms: bool, random: Random) -> None:
     # An update of length 1 would look the same with its norm and without.
     residual, update, weight = random(ROWS, model.hidden), 3 * random(ROWS, model.hidden), random(model.hidden).float()
     update_weight = random(model.hidden).float() if output_norms else None

@@ -113,6 +113,9 @@ def one_line(error: Exception) -> str:
 
 
 def _is_the_folders_own(folder: Path, config: dict[str, Any], tensors: Tensors) -> bool:
+    # With the peft package installed, transformers would apply an adapter that lies beside the weights.
+    if (folder / "adapter_config.json").exists():
+        return False
     return config == json.loads((folder / "config.json").read_bytes()) and tensors == list_tensors(folder)
 
 

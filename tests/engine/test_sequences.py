@@ -85,7 +85,7 @@ def test_a_draft_is_kept_for_as_long_as_it_is_right(tiny_llama, model, backend, 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_rollback_forced_tokens_drafts_and_running_ahead_leave_no_trace(tiny_llama, model, backend, seed):
-    engine, random = engine_for(tiny_llama, backend, kv_cache_tokens=192, step_tokens=16), np.random.default_rng(seed)
+    engine, random = engine_for(tiny_llama, backend, kv_cache_tokens=160, step_tokens=16), np.random.default_rng(seed)
     texts = {request: random_tokens(20) + random_tokens(request + 5, request) for request in range(4)}
     floors = {request: len(text) for request, text in texts.items()}
     for request, text in texts.items():
