@@ -105,7 +105,7 @@ class Scheduler(Generic[Scheduled]):
         for block in sequence.blocks:
             self._pool.unname(block)
         if self._states:
-            self._states.spoil(sequence)
+            self._states.forget(sequence)
 
     def plan(self) -> list[tuple[Scheduled, int]]:
         """The sequences to run, and how many tokens of each. They all have the blocks for it."""
@@ -279,6 +279,8 @@ class Scheduler(Generic[Scheduled]):
         self._name_blocks(sequence)
         self._pool.give_back(sequence.blocks)
         if self._states:
+            if not self._prefix_caching:
+                self._states.forget(sequence)
             self._states.release(sequence)
         self._running.remove(sequence)
         sequence.blocks, sequence.computed, sequence.named = [], 0, 0

@@ -33,7 +33,8 @@ def size_memory(
     if max_context and tokens and tokens < context:
         raise CannotServe(f"--kv-cache-tokens is {tokens} but --max-context is {context}: it must hold one context")
     free = max(0, backend.free_memory() - HEADROOM)
-    slots = _count_slots(backend, free, (tokens or context) * backend.cache_bytes_per_token, max_running)
+    least_cache = blocks_for(tokens or context) * BLOCK * backend.cache_bytes_per_token
+    slots = _count_slots(backend, free, least_cache, max_running)
     for_states = slots * backend.state_bytes
     if tokens is None:
         useful = backend.sizing.most_cache_tokens or max_running * context
@@ -41,7 +42,9 @@ def size_memory(
         tokens = max(context, min(useful, room // backend.cache_bytes_per_token // BLOCK * BLOCK))
     context, blocks = min(context, tokens), blocks_for(tokens)
     size = blocks * BLOCK * backend.cache_bytes_per_token
-    way_out = "lower --kv-cache-tokens" if cache_tokens else "lower --max-context"
+    way_out, roomy = f"lower {'--kv-cache-tokens' if cache_tokens else '--max-context'}", _roomy_tokens(backend, free)
+    if roomy:
+        way_out += f", to {roomy} for example"
     machine.require_memory(f"a KV cache of {tokens} tokens needs", size, free - for_states, way_out)
     report(f"context of {context} tokens; KV cache of {blocks * BLOCK} tokens, {gigabytes(size)} when full")
     if not slots:
@@ -49,15 +52,24 @@ def size_memory(
     seats = min(max_running, slots // SLOTS_TO_START)
     report(f"{slots} recurrent states, {gigabytes(for_states)} when full")
     if seats < max_running:
-        report(f"there is memory for the recurrent states of {seats} requests, so no more than that run at once")
+        limit = f"there is memory for the recurrent states of {seats} requests, so no more than that run at once"
+        is_crowded_out = slots < _count_slots(backend, free, 0, max_running)
+        report(f"warning: {limit}: {way_out}" if is_crowded_out else limit)
     return Sizes(context, blocks, seats, slots, slots if backend.capabilities.accelerated else CPU_IDLE_SNAPSHOTS)
 
 
+def _roomy_tokens(backend: Backend, free: int) -> int:
+    """A power of two that the cache's share holds, beside the states' half. 0 if not even a block fits."""
+    room = int(free * backend.sizing.cache_share) // (2 if backend.state_bytes else 1)
+    tokens = room // backend.cache_bytes_per_token
+    return 1 << (tokens.bit_length() - 1) if tokens >= BLOCK else 0
+
+
 def _count_slots(backend: Backend, free: int, least_cache: int, max_running: int) -> int:
-    """States get up to half of the cache's share, if that leaves room for the cache."""
+    """States get up to half of the cache's share. Beside a larger cache they still leave room for activations."""
     if not backend.state_bytes:
         return 0
     machine.require_memory("recurrent states need", SLOTS_TO_START * backend.state_bytes, free, "use a smaller model")
-    room = min(int(free * backend.sizing.cache_share) // 2, free - least_cache - BLOCK * backend.cache_bytes_per_token)
+    room = int(min(free // 2, free - least_cache) * backend.sizing.cache_share)
     useful = max_running * (SLOTS_TO_START + SNAPSHOTS_EACH) + CPU_IDLE_SNAPSHOTS
     return max(SLOTS_TO_START, min(useful, room // backend.state_bytes))

@@ -100,10 +100,11 @@ class States:
         saves = [(holding.position, holding.slot), *((copy.position, copy.slot) for copy in holding.copies)]
         sequence.saves = sorted((position - start, slot) for position, slot in saves)
 
-    def spoil(self, sequence: Sequence) -> None:
-        """Forget the snapshots of this sequence's tokens. One that another is using goes when that one fails too."""
-        self._keep_copies(sequence, self._holdings[sequence])
-        for name in sequence.names:
+    def forget(self, sequence: Sequence) -> None:
+        """Drop the snapshots of this sequence's tokens, but for any that another is about to read."""
+        holding = self._holdings[sequence]
+        self._keep_copies(sequence, holding)
+        for name in (*sequence.names, *holding.recent):
             self._forget(name)
 
     def release(self, sequence: Sequence) -> None:

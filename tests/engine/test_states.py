@@ -17,10 +17,10 @@ from tests.engine.driving import FREE, GREEDY, UNSCORED, generate, tokens_of
 CONTEXT = 400
 
 
-def hybrid(slots=16, idle_snapshots=16, blocks=128):
+def hybrid(slots=16, idle_snapshots=16, blocks=128, prefix_caching=True):
     backend = ToyHybrid()
     backend.allocate(blocks, slots)
-    return Engine(backend, Scheduler(blocks, 64, 8, states=States(slots, idle_snapshots)), CONTEXT)
+    return Engine(backend, Scheduler(blocks, 64, 8, prefix_caching, states=States(slots, idle_snapshots)), CONTEXT)
 
 
 def text(count, seed=0):
@@ -86,6 +86,13 @@ def test_old_snapshots_make_way_before_fresh_slots_are_touched():
     for seed in range(30):
         rows_for(engine, text(60, seed), 40)
     assert sum(state is not None for state in engine.backend.states) <= 12
+
+
+def test_without_prefix_caching_no_snapshot_outlasts_its_request():
+    engine = hybrid(slots=100, idle_snapshots=100, prefix_caching=False)
+    for seed in range(10):
+        rows_for(engine, text(60, seed), 40)
+    assert sum(state is not None for state in engine.backend.states) <= 5
 
 
 def test_no_later_request_starts_from_a_state_that_was_not_finite(monkeypatch):
