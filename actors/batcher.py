@@ -37,6 +37,8 @@ async def run_batcher(
             if isinstance(message, Measure):
                 measuring = True
                 await _rehearse(engine, out)
+            elif isinstance(message, Extend):
+                credit.extend(message.requests)
             else:
                 credit.apply(message)
 
@@ -111,7 +113,7 @@ class _Credit:
         # Those who have given credit ahead since their last grant.
         self.running_ahead: set[int] = set()
 
-    def apply(self, message: Admit | Grant | Extend | Pause | Release) -> None:
+    def apply(self, message: Admit | Grant | Pause | Release) -> None:
         engine, request = self._engine, message.request
         self.owing.discard(request)
         match message:
@@ -119,12 +121,6 @@ class _Credit:
                 engine.grant(request, message.position, message.constraints, message.forced, message.draft)
                 self._left[request] = 1
                 self.running_ahead.discard(request)
-            case Extend():
-                self._left[request] += 1
-                if self._left[request] == 1:
-                    engine.renew(request)
-                else:
-                    self.running_ahead.add(request)
             case Admit():
                 options = message.sampling, message.scoring, message.salt, message.standing
                 engine.admit(request, message.tokens, message.prompt_length, *options)
@@ -136,6 +132,15 @@ class _Credit:
                 self.running_ahead.discard(request)
             case _:
                 assert_never(message)
+
+    def extend(self, requests: Sequence[int]) -> None:
+        self.owing.difference_update(requests)
+        for request in requests:
+            self._left[request] += 1
+            if self._left[request] == 1:
+                self._engine.renew(request)
+            else:
+                self.running_ahead.add(request)
 
     def ahead(self, due: Sequence[int]) -> set[int]:
         """Those who have credit beyond the output that is due."""

@@ -35,6 +35,8 @@ class Link:
         self._on_measured: Callable[[Limits | Step], None] | None = None
         # A request has at most a few messages here, since each grant waits for its reply.
         self._outgoing: list[ToBatcher] = []
+        # The requests of the last outgoing message, if that is an Extend. Most steps need only the one.
+        self._extended: list[int] = []
         self._has_outgoing = trio.Event()
         self._silent_since = math.inf
 
@@ -96,6 +98,14 @@ class Link:
         if not self._outgoing:
             self._has_outgoing.set()
         self._outgoing.append(message)
+        self._extended = []
+
+    def _extend(self, request: int) -> None:
+        if self._extended:
+            self._extended.append(request)
+        else:
+            self._send(Extend(requests := [request]))
+            self._extended = requests
 
     async def _write(self, out: trio.abc.SendChannel[Sequence[ToBatcher]]) -> None:
         # One frame wakes all its requests together, and they have all run by the time that this does.
@@ -103,6 +113,7 @@ class Link:
             while True:
                 await self._has_outgoing.wait()
                 frame, self._outgoing, self._has_outgoing = self._outgoing, [], trio.Event()
+                self._extended = []
                 self._silent_since = min(self._silent_since, trio.current_time())
                 await out.send(frame)
 
@@ -164,7 +175,8 @@ class Lease:
         The model reads `forced` after the tokens kept so far, and samples under the first constraint. Each token of
         `draft` is a guess, with one more constraint for the token after it.
         """
-        self._give(Grant(self.request, self.position, forced, draft, constraints))
+        self._count_credit()
+        self._link._send(Grant(self.request, self.position, forced, draft, constraints))
         self.position += len(forced)
         self._guesses = len(draft) if draft and not isinstance(constraints[0], int) else 0
 
@@ -174,7 +186,8 @@ class Lease:
 
     def extend(self) -> None:
         """Give credit for one more `Sampled` under the last grant's constraint, even before the last is read."""
-        self._give(Extend(self.request))
+        self._count_credit()
+        self._link._extend(self.request)
 
     def keep(self, count: int) -> None:
         """Of the tokens just read, the first `count` stand. The next grant takes back the rest."""
@@ -201,12 +214,11 @@ class Lease:
             self._link.rejected_drafts += self._guesses
             self._link._send(Release(self.request))
 
-    def _give(self, message: Grant | Extend) -> None:
+    def _count_credit(self) -> None:
         self.credit += 1
         self.in_engine += 1
         self._link._in_engine += 1
         self.paused = False
-        self._link._send(message)
 
     def __enter__(self) -> Self:
         return self

@@ -14,6 +14,7 @@ Positions count tokens from the start of the prompt.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from engine.interface import Capabilities, Constraint, Failed, Sampled, Sampling, Scoring, Standing
@@ -52,9 +53,9 @@ class Grant:
 
 @dataclass(frozen=True, slots=True)
 class Extend:
-    """Credit for one more `Sampled` under the last grant's constraint. Sent early, it lets the batcher run ahead."""
+    """Credit for one more `Sampled` each, under the last grant's constraint. Sent early, it allows running ahead."""
 
-    request: int
+    requests: Sequence[int]
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,10 +7,21 @@ a `Handle`, and `with handle:` stands for Rust's drop: when the last handle clos
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable
 from typing import Any, Generic, Self, TypeVar
 
 import trio
+from trio.lowlevel import (
+    Abort,
+    ParkingLot,
+    Task,
+    checkpoint,
+    checkpoint_if_cancelled,
+    current_task,
+    reschedule,
+    wait_task_rescheduled,
+)
 
 Message = TypeVar("Message")
 Sent = TypeVar("Sent", contravariant=True)
@@ -42,43 +53,74 @@ class Reply(Generic[Answer]):
         self._settled.set()
 
 
+class _Mailbox:
+    """A bounded queue with one reader. Every token passes through one, and Trio's channel costs twice as much."""
+
+    __slots__ = ("capacity", "closed", "handles", "messages", "reader", "room", "unanswered")
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity, self.handles, self.closed = capacity, 0, False
+        self.messages: deque[Any] = deque()
+        # The actor while it waits for a message, and those who wait for room.
+        self.reader: Task | None = None
+        self.room = ParkingLot()
+        self.unanswered: set[Reply[Any]] = set()
+
+    def wake_reader(self) -> None:
+        if reader := self.reader:
+            self.reader = None
+            reschedule(reader)
+
+    def stop_waiting(self, _: object) -> Abort:
+        self.reader = None
+        return Abort.SUCCEEDED
+
+
 class Handle(Generic[Sent]):
-    def __init__(self, channel: trio.MemorySendChannel[Sent], unanswered: set[Reply[Any]]) -> None:
-        self._channel, self._unanswered = channel, unanswered
+    def __init__(self, box: _Mailbox) -> None:
+        self._box, self._closed = box, False
+        box.handles += 1
 
     async def tell(self, message: Sent) -> None:
         """Wait for room, and send. If this is cancelled, the message was not sent."""
-        try:
-            await self._channel.send(message)
-        except trio.BrokenResourceError:
-            raise Closed from None
+        await checkpoint()
+        while len(self._box.messages) >= self._box.capacity:
+            await self._box.room.park()
+        self.try_tell(message)
 
     def try_tell(self, message: Sent) -> None:
-        try:
-            self._channel.send_nowait(message)
-        except trio.WouldBlock:
-            raise Full from None
-        except trio.BrokenResourceError:
-            raise Closed from None
+        box = self._box
+        if self._closed:
+            raise trio.ClosedResourceError
+        if box.closed:
+            raise Closed
+        if len(box.messages) >= box.capacity:
+            raise Full
+        box.messages.append(message)
+        box.wake_reader()
 
     async def ask(self, question: Callable[[Reply[Answer]], Sent]) -> Answer:
         """Send `question(reply)` and wait for the answer. If this is cancelled, the actor may still act on it."""
         reply: Reply[Answer] = Reply()
-        self._unanswered.add(reply)
+        self._box.unanswered.add(reply)
         try:
             await self.tell(question(reply))
             await reply._settled.wait()
         finally:
-            self._unanswered.discard(reply)
+            self._box.unanswered.discard(reply)
         if reply._answer is None:
             raise Died
         return reply._answer[0]
 
     def clone(self) -> Handle[Sent]:
-        return Handle(self._channel.clone(), self._unanswered)
+        return Handle(self._box)
 
     def close(self) -> None:
-        self._channel.close()
+        if not self._closed:
+            self._closed = True
+            self._box.handles -= 1
+            if not self._box.handles:
+                self._box.wake_reader()
 
     def __enter__(self) -> Self:
         return self
@@ -90,23 +132,39 @@ class Handle(Generic[Sent]):
 class Inbox(Generic[Message]):
     """An actor holds its inbox with `with`, so that however it ends, nobody is left waiting for it."""
 
-    def __init__(self, channel: trio.MemoryReceiveChannel[Message], unanswered: set[Reply[Any]]) -> None:
-        self._channel, self._unanswered = channel, unanswered
+    def __init__(self, box: _Mailbox) -> None:
+        self._box = box
 
-    def __aiter__(self) -> trio.MemoryReceiveChannel[Message]:
-        return self._channel
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Message:
+        """May be cancelled with nothing lost. Other tasks get a turn only when there is no message to read."""
+        box = self._box
+        if box.messages or not box.handles:
+            await checkpoint_if_cancelled()
+        else:
+            box.reader = current_task()
+            await wait_task_rescheduled(box.stop_waiting)
+        if not box.messages:
+            raise StopAsyncIteration
+        if len(box.messages) == box.capacity:
+            box.room.unpark_all()
+        message: Message = box.messages.popleft()
+        return message
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        # Closing a Trio receiver discards its buffer, with any questions in it.
-        self._channel.close()
-        for reply in self._unanswered:
+        box = self._box
+        box.closed = True
+        box.messages.clear()
+        box.room.unpark_all()
+        for reply in box.unanswered:
             reply._settled.set()
 
 
 def mailbox(capacity: int) -> tuple[Handle[Any], Inbox[Any]]:
-    send, receive = trio.open_memory_channel[Any](capacity)
-    unanswered: set[Reply[Any]] = set()
-    return Handle(send, unanswered), Inbox(receive, unanswered)
+    box = _Mailbox(capacity)
+    return Handle(box), Inbox(box)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import fields, replace
-from operator import attrgetter
+from dataclasses import replace
 from typing import Any, get_args
 
 import msgpack
@@ -18,11 +17,6 @@ READ_BYTES = 1 << 16
 
 _KINDS: tuple[type[Message], ...] = get_args(Message)
 _TAGS = {kind: tag for tag, kind in enumerate(_KINDS)}
-_FIELDS: dict[type[Message], Callable[[Message], tuple[Any, ...]]] = {
-    # Given one name, attrgetter returns no tuple.
-    kind: attrgetter("__class__", *(field.name for field in fields(kind))) if fields(kind) else lambda m: (type(m),)
-    for kind in _KINDS
-}
 
 
 class BadFrame(Exception):
@@ -55,9 +49,12 @@ _NESTED: dict[type[Message], Callable[..., Message]] = {Admit: _admit, Grant: _g
 _BUILDERS = {tag: _NESTED.get(kind, kind) for kind, tag in _TAGS.items()}
 
 
+def _fields(message: Message) -> Sequence[Any]:
+    return message if isinstance(message, Sampled) else [getattr(message, name) for name in message.__match_args__]
+
+
 def encode(frame: Sequence[Message]) -> bytes:
-    rows = (_FIELDS[type(message)](message) for message in frame)
-    packed: bytes = msgpack.packb([(_TAGS[row[0]], *row[1:]) for row in rows])
+    packed: bytes = msgpack.packb([(_TAGS[type(message)], *_fields(message)) for message in frame])
     return packed
 
 

@@ -1,57 +1,95 @@
-"""The front end's CPU time for each token, with a model so small that it is never waited for."""
+"""What the front end costs, and holds back, before an engine as fast as a large GPU. See `bench.stand_in`."""
 
-import asyncio
+import argparse
+import os
+import socket
+import struct
 import tempfile
+import time
 from pathlib import Path
 
-import grpc
+from h2.connection import H2Connection
+from h2.settings import SettingCodes
 
+from bench.stand_in import PROGRAM, STEP
 from stopline.v1 import generation_pb2 as pb
-from stopline.v1.generation_pb2_grpc import GenerationServiceStub
-from tests import random_models
-from tests.running import serving
+from tests.running import PATIENCE, serving
+from tests.scripted import tape
 
-STREAMS, TOKENS = 256, 400
-START = pb.Start(
-    prompt="go",
-    sampling={"temperature": 0},
-    stopping={"max_tokens": TOKENS, "ignore_eos": True, "stop_strings": ["END"]},
-)
+WINDOW = 1 << 30
+# Of HTTP/2: a frame's head, whose first four bytes are its length and its type, two types, and a flag.
+HEAD, DATA, HEADERS, END_STREAM = struct.Struct(">IBI"), 0, 1, 1
+SETTINGS_ACK = HEAD.pack(4, 1, 0)
 
 
-async def streamed(stub):
-    return sum([reply.HasField("delta") async for reply in stub.Generate(iter([pb.GenerateRequest(start=START)]))])
+def opening(method, message, streams):
+    """All that a client has to send for so many calls."""
+    client, body = H2Connection(), message.SerializeToString()
+    client.initiate_connection()
+    client.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: WINDOW})
+    client.increment_flow_control_window(WINDOW)
+    headers = {":method": "POST", ":scheme": "http", ":authority": "localhost"}
+    headers |= {":path": f"/stopline.v1.GenerationService/{method}", "content-type": "application/grpc"}
+    for stream in range(1, 2 * streams, 2):
+        client.send_headers(stream, [*headers.items(), ("te", "trailers")])
+        client.send_data(stream, struct.pack(">BI", 0, len(body)) + body, end_stream=True)
+    return client.data_to_send()
 
 
-async def joined(stub):
-    await stub.Complete(pb.CompleteRequest(start=START))
-    return 1
+def count_messages(port, sent, streams):
+    """It reads only the frames' heads, a few times a step. grpcio's client would cost more than the server."""
+    messages, data = 0, b""
+    with socket.create_connection(("127.0.0.1", port), PATIENCE) as connection:
+        connection.sendall(sent + SETTINGS_ACK)
+        while streams:
+            time.sleep(STEP / 3)
+            more, at = connection.recv(1 << 20), 0
+            assert more, "the server closed the connection"
+            data += more
+            while len(data) - at >= HEAD.size:
+                word, flags, _ = HEAD.unpack_from(data, at)
+                if (end := at + HEAD.size + (word >> 8)) > len(data):
+                    break
+                at, kind = end, word & 0xFF
+                messages += kind == DATA
+                streams -= kind == HEADERS and flags & END_STREAM
+            data = data[at:]
+    return messages
 
 
-async def messages(address, ask):
-    async with grpc.aio.insecure_channel(address) as channel:
-        stub = GenerationServiceStub(channel)
-        return sum(await asyncio.gather(*(ask(stub) for _ in range(STREAMS))))
+def measure(server, streamed, streams, tokens):
+    stopping = {"max_tokens": tokens, "ignore_eos": True, "stop_strings": ["END"]}
+    start = pb.Start(prompt="Say it again. ", sampling={"temperature": 0}, stopping=stopping)
+    method, kind = ("Generate", pb.GenerateRequest) if streamed else ("Complete", pb.CompleteRequest)
+    sent, processes = opening(method, kind(start=start), streams), server.processes()[:2]
+    counted = server.metric("stopline_completion_tokens_total")
+    before, began = [sum(process.cpu_times()[:2]) for process in processes], time.monotonic()
+    messages = count_messages(server.port, sent, streams)
+    seconds, total = time.monotonic() - began, streams * tokens
+    front, batcher = ((sum(p.cpu_times()[:2]) - was) / total * 1e6 for p, was in zip(processes, before, strict=True))
+    assert server.metric("stopline_completion_tokens_total") - counted == total, server.log
+    # A stream also has a Started and a Finish.
+    joined = total / (messages - 2 * streams) if streamed else tokens
+    return (
+        f"{streams} x {method}: {front:.1f} µs a token in the front end and {batcher:.1f} in the batcher, "
+        f"{joined:.2f} tokens a message, {tokens * STEP / seconds:.1%} of the engine's rate"
+    )
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--streams", type=int, nargs="+", default=[16, 256])
+    parser.add_argument("--tokens", type=int, default=512)
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        model = random_models.build(Path(folder))
-        with serving(
-            model, "--threads", 1, "--speculation", "off", "--kv-cache-tokens", 2 * STREAMS * TOKENS
-        ) as server:
-            front = server.processes()[0]
-            for ask in (joined, streamed, joined):
-                before, counted = sum(front.cpu_times()[:2]), server.metric("stopline_completion_tokens_total")
-                count = asyncio.run(messages(server.address, ask))
-                spent, tokens = (
-                    sum(front.cpu_times()[:2]) - before,
-                    server.metric("stopline_completion_tokens_total") - counted,
-                )
-                if counted:
-                    print(
-                        f"{ask.__name__}: {spent / tokens * 1e6:.1f} µs a token, {tokens / count:.1f} tokens a message"
-                    )
+        tape.build(Path(folder), [], "byte-level")
+        # The batcher's interpreter is told not to look in the present folder.
+        path = os.pathsep.join(filter(None, (str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH"))))
+        with serving(folder, env={"PYTHONPATH": path}, program=PROGRAM) as server:
+            measure(server, True, max(options.streams), 8)
+            for streams in options.streams:
+                for streamed in (True, False):
+                    print(measure(server, streamed, streams, options.tokens), flush=True)
 
 
 if __name__ == "__main__":

@@ -88,8 +88,7 @@ class Score(NamedTuple):
         return cls(struct.unpack_from("<f", row)[0], tuple(struct.iter_unpack("<If", row[4:])), 0.0)
 
 
-@dataclass(frozen=True, slots=True)
-class Sampled:
+class Sampled(NamedTuple):
     """What one grant of credit gave: a token, or several if a draft was accepted."""
 
     request: int

@@ -30,6 +30,9 @@ MOST_UNREAD_TOKENS = 256
 # The output's memory is counted for this many tokens at a time.
 TOKENS_COUNTED = 64
 
+# Tells a transport of news, and whether it is urgent: all is, up to the first text, and so is the end.
+Wake = Callable[[bool], None]
+
 
 class Call:
     """The transport waits for `wake`, and then takes `started`, `take_delta()`, `finish` and `error`, in that order.
@@ -40,7 +43,7 @@ class Call:
     """
 
     def __init__(
-        self, group: CallGroup, prompt: Prompt, wake: Callable[[], None], stall_timeout: float | None, metrics: Metrics
+        self, group: CallGroup, prompt: Prompt, wake: Wake, stall_timeout: float | None, metrics: Metrics
     ) -> None:
         self.id, self.group, self.prompt = secrets.token_hex(16), group, prompt
         self.standing = Standing(group.caller.name, prompt.start.priority, group.number)
@@ -72,6 +75,8 @@ class Call:
         self._last_token_at = 0.0
         self._on_first_step: Callable[[], None] | None = None
         self._paused = self._ending = False
+        # Whether the transport has taken any text, and whether it has been woken since it last took a Delta.
+        self._spoken = self._woken = False
 
     @property
     def over(self) -> bool:
@@ -80,9 +85,12 @@ class Call:
     # From the transport.
 
     def take_delta(self) -> pb.Delta | None:
+        self._woken = False
         has_output = self._tokens or self._text or self._reasoning_text or self._tool_calls
         if not (has_output or self._interventions):
             return None
+        if self._text or self._reasoning_text:
+            self._spoken = True
         delta = pb.Delta(text="".join(self._text), token_ids=self._tokens)
         if self._scored is not None:
             self._scored.MergeFrom(delta)
@@ -117,7 +125,7 @@ class Call:
         if not self.over:
             self.error = error
             self.drop()
-            self._wake()
+            self._wake(True)
 
     def drop(self) -> None:
         """Free whatever the call still holds."""
@@ -167,7 +175,7 @@ class Call:
         self._metrics.prompt_tokens += self.started.prompt_tokens
         if replayed:
             self.put(replayed)
-        self._wake()
+        self._wake(True)
 
     def put(self, progress: Progress, sampled: Sampled | None = None) -> None:
         if self.error is not None:
@@ -197,8 +205,10 @@ class Call:
             self.finish = write_finish(finish, self.request, cached, self.started.fingerprint)
             if self.request.fail_on_truncation and finish.reason is not Reason.CANCELLED:
                 self.error = _truncation_error(finish)
-        if finish or self._stall_timeout:
-            self._wake()
+            self._wake(True)
+        elif self._stall_timeout and not self._woken:
+            self._woken = True
+            self._wake(not self._spoken)
 
     def steered(self, steer: Steer) -> None:
         self.hold(footprint.steer_bytes(steer), "the steer", Use.RUNNING)

@@ -17,7 +17,7 @@ from actors.link import Link
 from actors.request import ModelFault, RequestConfig, run_request
 from service.calls import footprint
 from service.calls.admission import Admission
-from service.calls.call import Call
+from service.calls.call import Call, Wake
 from service.calls.counting import Counted, count_tokens
 from service.calls.group import CallGroup, Prompt, work_for
 from service.calls.memory import Memory
@@ -87,7 +87,7 @@ class Dispatcher:
             raise CallError(Status.UNAVAILABLE, self._refusal)
         self._admission.check(caller.name, calls)
 
-    def open(self, start: pb.Start, group: CallGroup, wake: Callable[[], None], time_left: float | None = None) -> Call:
+    def open(self, start: pb.Start, group: CallGroup, wake: Wake, time_left: float | None = None) -> Call:
         """Start a call, which the transport must `drop` in the end. May be used from asyncio code on this thread.
 
         A call that is refused at once is returned already over, with no `wake`. A group's first call is admitted for

@@ -3,30 +3,52 @@
 from __future__ import annotations
 
 import asyncio
+import math
+import time
 from collections.abc import Callable
 from itertools import islice
 
 WRITERS_A_TURN, WRITE_DELAY = 16, 0.001
+# About a fifth of the event loop's time. Past this rate, tokens are joined.
+WRITES_A_SECOND = 2500
+# In seconds: how much of an unused allowance is kept for a burst, and about the longest that the rate holds a write.
+MOST_SAVED = LONGEST_HOLD = 0.1
 
 
 class Writers:
     """Wakes streams' writers a moment late, and only a few in each turn of the event loop.
 
     A write costs several times what judging a token does. Woken all at once, they would keep the batcher waiting for
-    its grants. This way grants go first, and a front end that cannot keep up joins tokens instead of slowing the model.
+    its grants. This way grants go first, and a busy front end joins tokens instead of slowing the model.
     """
 
     def __init__(self) -> None:
-        self._due: dict[Callable[[], None], None] = {}
+        self._urgent, self._paced = _Queue(math.inf), _Queue(WRITES_A_SECOND)
 
-    def wake(self, writer: Callable[[], None]) -> None:
+    def wake(self, writer: Callable[[], None], urgent: bool) -> None:
+        (self._urgent if urgent else self._paced).add(writer)
+
+
+class _Queue:
+    def __init__(self, writes_a_second: float) -> None:
+        self._spacing = 1 / writes_a_second
+        self._due: dict[Callable[[], None], None] = {}
+        # When the rate will have allowed the writes so far.
+        self._paid_at = -math.inf
+
+    def add(self, writer: Callable[[], None]) -> None:
         if not self._due:
-            asyncio.get_running_loop().call_later(WRITE_DELAY, self._wake_some)
+            asyncio.get_running_loop().call_later(max(WRITE_DELAY, self._paid_at - time.monotonic()), self._wake_some)
         self._due[writer] = None
 
     def _wake_some(self) -> None:
-        for writer in list(islice(self._due, WRITERS_A_TURN)):
+        now, spacing = time.monotonic(), min(self._spacing, LONGEST_HOLD / len(self._due))
+        writers = list(islice(self._due, WRITERS_A_TURN))
+        self._paid_at = max(self._paid_at, now - MOST_SAVED) + spacing * len(writers)
+        for writer in writers:
             del self._due[writer]
             writer()
-        if self._due:
+        if self._due and self._paid_at > now:
+            asyncio.get_running_loop().call_later(self._paid_at - now, self._wake_some)
+        elif self._due:
             asyncio.get_running_loop().call_soon(self._wake_some)

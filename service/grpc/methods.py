@@ -135,9 +135,9 @@ class GenerationService:
                 raise CallError(Status.INVALID_ARGUMENT, "the first message must be start")
         news, handler, timed = asyncio.Event(), asyncio.current_task(), False
 
-        def wake() -> None:
+        def wake(urgent: bool) -> None:
             nonlocal timed
-            self._writers.wake(news.set)
+            self._writers.wake(news.set, urgent)
             if call.over and not timed and not context.done():
                 timed = True
                 self._cut_off_if_unread(context, handler)
@@ -155,7 +155,7 @@ class GenerationService:
     async def _complete(self, context: Context, caller: Caller) -> bytes:
         (request, hold), news = await self._receive(pb.CompleteRequest, context, caller), asyncio.Event()
         group = CallGroup(caller, hold, streamed=False, keeps_output=True)
-        call = self._dispatcher.open(request.start, group, news.set, context.time_remaining())
+        call = self._dispatcher.open(request.start, group, lambda _: news.set(), context.time_remaining())
         try:
             while not call.over:
                 news.clear()

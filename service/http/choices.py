@@ -8,7 +8,7 @@ from functools import partial
 
 import trio
 
-from service.calls.call import Call
+from service.calls.call import Call, Wake
 from service.calls.dispatcher import Dispatcher, Result
 from service.calls.group import CallGroup
 from service.calls.memory import Hold
@@ -38,7 +38,7 @@ class Choices:
         self._group = CallGroup(caller, hold, request.stream, keeps_output=strict or not request.stream, number=number)
         self._calls: list[Call] = []
         self._news = trio.Event()
-        self._wake = partial(writers.wake, self._announce) if request.stream else self._announce
+        self._wake: Wake = partial(writers.wake, self._announce) if request.stream else lambda _: self._announce()
 
     def __enter__(self) -> Choices:
         return self

@@ -39,7 +39,7 @@ async def test_an_ended_actor_is_closed_to_every_kind_of_message():
 
 
 async def test_a_dying_actor_leaves_no_asker_waiting():
-    handle, inbox = mailbox(2)
+    handle, inbox = mailbox(3)
     outcomes = []
 
     async def ask():
@@ -63,3 +63,29 @@ async def test_a_reply_to_an_asker_who_gave_up_does_no_harm(autojump_clock):
     with trio.move_on_after(1):
         await handle.ask(lambda reply: reply)
     (await anext(aiter(inbox))).send(1)
+
+
+async def test_a_cancelled_read_loses_nothing_whether_or_not_a_message_waits(autojump_clock):
+    handle, inbox = mailbox(1)
+    with trio.move_on_after(1):
+        await anext(inbox)
+    handle.try_tell(1)
+    with trio.CancelScope() as scope:
+        scope.cancel()
+        await anext(inbox)
+    assert await anext(inbox) == 1
+
+
+async def test_tells_that_wait_for_room_all_arrive_and_the_last_close_wakes_the_actor():
+    handle, inbox = mailbox(2)
+
+    async def tell(own, message):
+        with own:
+            await own.tell(message)
+            await trio.testing.wait_all_tasks_blocked()
+
+    async with trio.open_nursery() as nursery:
+        with handle:
+            for message in range(7):
+                nursery.start_soon(tell, handle.clone(), message)
+        assert sorted([message async for message in inbox]) == list(range(7))

@@ -24,7 +24,7 @@ FRAME = [
         Standing("a", -1, 2),
     ),
     m.Grant(1, 2, (3,), (4,), (Constraint(b"\xff\x01", (1,), ((2, 0.5),)), Constraint(), 7)),
-    m.Extend(1),
+    m.Extend((1, 2)),
     m.Pause(1),
     m.Release(2**40),
     Sampled(1, (4,), (True,), (SCORE,), (SCORE.pack(), SCORE.pack()), 16),
