@@ -54,7 +54,7 @@ class Reply(Generic[Answer]):
 
 
 class _Mailbox:
-    """A bounded queue with one reader. Every token passes through one, and Trio's channel costs twice as much."""
+    """A bounded queue with one reader. Every token passes through one, and Trio's channel costs more."""
 
     __slots__ = ("capacity", "closed", "handles", "messages", "reader", "room", "unanswered")
 

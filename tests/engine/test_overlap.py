@@ -89,7 +89,7 @@ def random_run(seed, backend):
         left[request] = chance.randint(1, 24)
     outputs = serve(engine, left)
     assert engine.scheduler.used_blocks == 0
-    return engine, {r: [o if isinstance(o, Failed) else replace(o, cached=0) for o in outputs[r]] for r in outputs}
+    return engine, {r: [o if isinstance(o, Failed) else o._replace(cached=0) for o in outputs[r]] for r in outputs}
 
 
 def test_overlapped_and_plain_runs_agree():
