@@ -58,6 +58,7 @@ def open_checkpoint(path: Path, report: Report = lambda news: None) -> Checkpoin
 
 def refuse_config(config: Config, trust_remote_code: bool) -> None:
     """Raises `CannotServe` if config.json alone shows that no back end will serve the model."""
+    refusals.refuse_unheeded(wrappers.text_config(config))
     method = quantized.read_method(config)
     if method or not quantized.stated(config):
         config = quantized.without_method(wrappers.text_config(config))
@@ -68,6 +69,7 @@ def refuse_config(config: Config, trust_remote_code: bool) -> None:
 def _plain_text_model(config: Config, stored: dict[str, StoredTensor], report: Report) -> tuple[Config, Tensors]:
     """A checkpoint that is quantized in a way that is not read here stays as it is, for transformers."""
     text, named = wrappers.unwrap(config, stored)
+    refusals.refuse_unheeded(text)
     tensors: Tensors = named
     if quantized.stated(config):
         method = quantized.read_method(config)

@@ -15,6 +15,7 @@ KEY = "quantization_config"
 WAY_OUT = "use a 16-bit checkpoint"
 _PACKINGS = {"pack", "int", "float", "naive", "nvfp4-pack", "mxfp4-pack", "mxfp8"}
 _FORMATS = {f"{packing}-quantized" for packing in _PACKINGS} | {"mixed-precision"}
+_MODELOPT_ALGORITHMS = {"FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,10 +49,11 @@ def with_method(config: Config, folder: Path) -> Config:
     if stated(config) or not path.is_file():
         return config
     try:
-        algorithm = json.loads(path.read_bytes())["quantization"]["quant_algo"]
+        given = json.loads(path.read_bytes())["quantization"]
+        algorithm = given["quant_algo"]
     except (ValueError, KeyError, TypeError):
         return config
-    return config | {KEY: {"quant_method": "modelopt", "quant_algo": algorithm}} if algorithm else config
+    return config | {KEY: given | {"quant_method": "modelopt"}} if algorithm else config
 
 
 def read_method(config: Config) -> Method | None:
@@ -70,11 +72,12 @@ def read_method(config: Config) -> Method | None:
 
 def _read_method(given: Config) -> Method | None:
     layout = str(given.get("checkpoint_format") or given.get("format") or given.get("version") or "").lower()
-    match name := str(given.get("quant_method")).lower():
+    # Older versions of ModelOpt name themselves only as the producer.
+    match name := str(given.get("quant_method") or (given.get("producer") or {}).get("name")).lower():
         case "fp8" | "mxfp8" | "fbgemm_fp8":
             rows, columns = given.get("weight_block_size") or ((1, 32) if name == "mxfp8" else (128, 128))
             return Method(name, rounds_activations=True, tiles=((rows, columns),))
-        case "modelopt" if given.get("quant_algo") in ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4"):
+        case "modelopt" if _modelopt_algorithms(given) <= _MODELOPT_ALGORITHMS:
             return Method(name, rounds_activations=True, tiles=((1, 16),))
         case "mxfp4":
             return Method(name)
@@ -85,6 +88,11 @@ def _read_method(given: Config) -> Method | None:
         case "compressed-tensors":
             return _compressed_tensors(given)
     return None
+
+
+def _modelopt_algorithms(given: Config) -> set[str]:
+    by_layer = given.get("quantized_layers") if given.get("quant_algo") == "MIXED_PRECISION" else None
+    return {str(each.get("quant_algo")) for each in (by_layer.values() if by_layer else [given])}
 
 
 def _gptq_method(given: Config, first_format: bool) -> Method | None:

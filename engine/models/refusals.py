@@ -1,4 +1,4 @@
-"""What transformers can tell of a model from its config alone. Whatever is in doubt is left for loading to decide."""
+"""What can be told of a model from its config alone. Whatever is in doubt is left for loading to decide."""
 
 from __future__ import annotations
 
@@ -12,6 +12,14 @@ from engine.models.decoder import Config
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 # transformers passes over a method that it does not know, and would then find these weights unreadable.
 _FOREIGN_METHODS = ("exl2", "exl3", "modelopt")
+_GATED_DELTA = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
+
+
+def refuse_unheeded(text: Config) -> None:
+    """Raises `CannotServe` for a key that changes what the model computes, and that transformers passes over too."""
+    gate = text.get("output_gate_type") or "silu"
+    if text.get("model_type") in _GATED_DELTA and gate not in ("silu", "swish"):
+        raise CannotServe(f"the model's output_gate_type is {gate}, but the back ends compute silu: use another model")
 
 
 def ask_transformers(config: Config, trust_remote_code: bool) -> None:

@@ -4,10 +4,12 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from engine.backend import CannotServe
-from engine.checkpoint import refuse_config
+from engine.checkpoint import open_checkpoint, refuse_config
 
 LLAMA = {"model_type": "llama"}
 OWN = {"auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
@@ -37,6 +39,11 @@ def rotated(location):
         ({"model_type": "llava", "text_config": {"model_type": "mpt"}}, "custom attention"),
         (quantized("exl2"), "exl2"),
         (quantized("modelopt", quant_algo="W4A8_AWQ"), "W4A8_AWQ"),
+        (
+            quantized("modelopt", quant_algo="MIXED_PRECISION", quantized_layers={"a": {"quant_algo": "W4A8_AWQ"}}),
+            "MIXED",
+        ),
+        ({"model_type": "qwen3_5", "text_config": {"output_gate_type": "sigmoid"}}, "output_gate_type"),
         (quantized({"group_size": 64, "bits": 4}), "unnamed method"),
         (quantized("bitsandbytes", load_in_4bit=True), "left to transformers"),
         (quantized(COMPRESSED, sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),
@@ -55,6 +62,7 @@ def test_a_refusal_is_one_line_that_names_its_cause(config, cause):
         *({"model_type": kind} for kind in ("gpt2", "phi3", "qwen3_next", "deepseek_v3")),
         *({"model_type": kind, "text_config": {}} for kind in ("qwen3_5_moe", "llama4", "gemma4", "qwen3_vl")),
         {"model_type": "phi3"} | OWN,
+        {"model_type": "qwen3_5", "text_config": {"output_gate_type": "swish"}},
         {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}},
         quantized("awq", version="GEMM", bits=4),
         quantized("gptq", group_size=-1),
@@ -69,6 +77,13 @@ def test_what_may_load_is_not_refused(config):
 
 def test_a_models_own_code_is_not_judged_once_it_is_trusted():
     refuse_config({"model_type": "unheard_of"} | OWN, True)
+
+
+def test_a_gate_that_no_back_end_computes_is_refused_on_loading_too(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_5_moe_text", "output_gate_type": "sigmoid"}))
+    save_file({"model.norm.weight": np.ones(4, np.float32)}, tmp_path / "model.safetensors")
+    with pytest.raises(CannotServe, match="output_gate_type"):
+        open_checkpoint(tmp_path)
 
 
 def run(tmp_path, config):

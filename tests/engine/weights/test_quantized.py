@@ -69,10 +69,22 @@ def test_the_last_blocks_may_be_partial(folder):
     assert_reads_as(folder, quantize(folder, {"quant_method": "fp8", "weight_block_size": [40, 40]}, convert))
 
 
-def test_modelopt_may_state_its_method_in_a_file_of_its_own(folder):
+MIXED = {
+    "quant_algo": "MIXED_PRECISION",
+    "quantized_layers": {"lm_head": {"quant_algo": "W4A16_NVFP4"}, "model.layers.0.mlp.up_proj": {"quant_algo": "FP8"}},
+}
+
+
+@pytest.mark.parametrize("method", [{"quant_algo": "FP8"}, MIXED])
+def test_modelopt_may_state_its_method_in_a_file_of_its_own(folder, method):
     meant = quantize(folder, None, fp8_by_rows)
-    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
+    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": method}))
     assert_reads_as(folder, meant)
+
+
+def test_modelopt_may_name_itself_only_as_the_producer(folder):
+    method = {"quant_algo": "FP8", "producer": {"name": "modelopt", "version": "0.31.0"}}
+    assert_reads_as(folder, quantize(folder, method, fp8_by_rows))
 
 
 def test_compressed_tensors_may_state_its_method_under_its_old_key(folder):
@@ -108,14 +120,15 @@ def test_one_scale_may_be_stored_with_no_dimensions(folder):
     assert_reads_as(folder, quantize(folder, method, convert))
 
 
-def test_modelopts_nvfp4_is_multiplied_by_both_its_scales(folder):
+@pytest.mark.parametrize("method", [{"quant_algo": "NVFP4"}, {"quant_algo": "W4A16_NVFP4"}, MIXED])
+def test_modelopts_nvfp4_is_multiplied_by_both_its_scales(folder, method):
     def convert(name, weight):
         codes, second = torch.randint(0, 16, weight.shape), torch.tensor(0.03)
         scales = torch.rand(len(weight), weight.shape[1] // 16).to(torch.float8_e4m3fn)
         parts = {name: (codes[:, ::2] | codes[:, 1::2] << 4).byte(), f"{name}_scale": scales, f"{name}_scale_2": second}
         return parts, (torch.tensor(FP4_VALUES)[codes] * (scales.float() * second).repeat_interleave(16, 1)).bfloat16()
 
-    assert_reads_as(folder, quantize(folder, {"quant_method": "modelopt", "quant_algo": "NVFP4"}, convert))
+    assert_reads_as(folder, quantize(folder, {"quant_method": "modelopt"} | method, convert))
 
 
 def test_gpt_oss_is_served_from_mxfp4(tmp_path):
