@@ -121,8 +121,9 @@ def _load_torch(
 
     from engine.gpu.sampled import sampled_on_device
     from engine.parallel.splitting import ModelPart
-    from engine.transformers.backend import TorchBackend, free_on
-    from engine.transformers.loading import knows_quantization, load_model
+    from engine.torch_weights import TorchWeights
+    from engine.transformers.backend import TorchBackend
+    from engine.transformers.loading import knows_quantization
 
     config, tensors = checkpoint.config, checkpoint.tensors
     unread.refuse_unscaled(tensors, config, knows_quantization)
@@ -132,14 +133,9 @@ def _load_torch(
     torch.set_num_threads(threads)
     named = "float32" if options.dtype == "auto" and device == "cpu" else options.dtype
     dtype = None if named == "auto" else getattr(torch, named)
-    size = sum(t.count for t in tensors.values()) * (dtype.itemsize if dtype else 2)
-    free = free_on(device)
-    # All measure before any loads.
-    ranks.all_agree(True)
-    size *= ranks.sharing_memory if device == "cpu" else 1
-    machine.require_memory("the weights need", size, free, "use a smaller model")
-    with part.building() if part else nullcontext():
-        model, left_over = load_model(checkpoint.path, config, tensors, device, dtype, options.trust_remote_code)
+    building = part.building if part else nullcontext
+    weights = TorchWeights(checkpoint.path, config, tensors, device, dtype, options.trust_remote_code, ranks, building)
+    model, left_over = (None if device == "cpu" else weights.in_8_bits(report)) or weights.widened()
     if part:
         part.join(model)
     backend = TorchBackend(model, device)

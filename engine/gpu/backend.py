@@ -15,6 +15,7 @@ from engine.choosing import Launched, SamplingResult, SamplingTask, choose_on_ho
 from engine.gpu.attention import tile_rows
 from engine.gpu.batch import StepTensors, lay_out
 from engine.gpu.checks import LONG, Mismatch, check_sampling, require_close, same_result
+from engine.gpu.fallback import first_line
 from engine.gpu.graphs import Graphs
 from engine.gpu.model import DeviceModel
 from engine.gpu.sampling import DeviceSampler
@@ -170,12 +171,10 @@ class TritonBackend:
 
 
 def _mlp_numbers(mlp: MlpSpec | ExpertsSpec, hidden: int) -> int:
-    """The most that an MLP holds at once for a row. Each chosen expert has a result of its own."""
-    return mlp.chosen * (5 * mlp.inner + hidden) if isinstance(mlp, ExpertsSpec) else 5 * mlp.inner
-
-
-def first_line(error: Exception) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
+    """The most that an MLP holds at once for a row. Each chosen expert has a result, and room in every list."""
+    if isinstance(mlp, ExpertsSpec):
+        return mlp.chosen * (5 * mlp.inner + hidden + 2 * len(mlp.experts))
+    return 5 * mlp.inner
 
 
 def free_on(device: str) -> int:

@@ -59,10 +59,10 @@ class Random:
     """Gives normally distributed tensors of any shape, made on the device."""
 
     def __init__(self, device: str, dtype: torch.dtype) -> None:
-        self.device, self._dtype, self._generator = device, dtype, torch.Generator(device).manual_seed(0)
+        self.device, self.dtype, self._generator = device, dtype, torch.Generator(device).manual_seed(0)
 
     def __call__(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self._generator, device=self.device, dtype=self._dtype)
+        return torch.randn(shape, generator=self._generator, device=self.device, dtype=self.dtype)
 
     def routings(self, spec: ExpertsSpec, hidden: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Rows, with their experts and shares: enough of them for each tile that the experts' product has."""

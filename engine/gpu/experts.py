@@ -5,11 +5,14 @@ A *pair* is a row and one of its chosen experts, numbered row * chosen + choice.
 A program of the product then takes some outputs of one expert through its whole list, so an expert that no row chose
 is never read.
 
-    lists    [expert][row], of which the first `counts[expert]` are filled
+    lists    [expert][pair], of which the first `counts[expert]` are filled
     weights  [expert][output][input]
 """
 
 from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
 
 import torch
 import triton
@@ -27,7 +30,7 @@ SHARE = 1024
 
 
 def route(spec: ExpertsSpec, logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's chosen experts, and the share that each has in its result. Even with NaN, a row's experts differ."""
+    """Each row's chosen experts, and the share that each has in its result."""
     if spec.normalized:
         best, chosen = logits.topk(spec.chosen, sorted=False)
         return chosen, best.softmax(1, dtype=torch.float32)
@@ -37,39 +40,51 @@ def route(spec: ExpertsSpec, logits: Tensor) -> tuple[Tensor, Tensor]:
 
 def mix(spec: ExpertsSpec, x: Tensor, chosen: Tensor, shares: Tensor, gate_and_up: Matrix, down: Matrix) -> Tensor:
     """The weighted sum of the chosen experts' results, as [row][hidden]."""
-    rows, experts, pairs = len(x), len(spec.experts), chosen.numel()
-    lists, counts = x.new_empty(experts, rows, dtype=torch.int32), x.new_empty(experts, dtype=torch.int32)
-    _list_pairs[(experts,)](chosen, lists, counts, rows, pairs, SHARE, **OPTIONS)
+    activate = partial(gate, activation=spec.activation)
+    return mix_gated(len(spec.experts), activate, x, chosen, shares, gate_and_up, down)
+
+
+def mix_gated(
+    experts: int,
+    activate: Callable[[Tensor], Tensor],
+    x: Tensor,
+    chosen: Tensor,
+    shares: Tensor,
+    gate_and_up: Matrix,
+    down: Matrix,
+) -> Tensor:
+    """As `mix`, with any function between the two products. A row may choose an expert twice."""
+    pairs = chosen.numel()
+    lists, counts = x.new_empty(experts, pairs, dtype=torch.int32), x.new_empty(experts, dtype=torch.int32)
+    _list_pairs[(experts,)](chosen, lists, counts, pairs, SHARE, **OPTIONS)
     # Some experts get far more than the mean.
     tile = ROW_TILES[0] if 2 * pairs <= ROW_TILES[0] * experts else ROW_TILES[1]
 
     def multiply(given: Tensor, matrix: Matrix, factors: Tensor | None) -> Tensor:
         outputs, options = len(matrix.values) // experts, matrix.launch_options(tile, x.element_size())
         out = x.new_empty(pairs, outputs)
-        inputs = (given, matrix.values, matrix.scales, factors, lists, counts, out, rows, outputs)
+        inputs = (given, matrix.values, matrix.scales, factors, lists, counts, out, pairs, outputs)
         grid = triton.cdiv(outputs, options["OUTPUTS"]), experts
         _multiply_pairs[grid](*inputs, SHARING=pairs // len(given), **options)
         return out
 
-    inner = gate(multiply(x, gate_and_up, None), spec.activation)
-    return multiply(inner, down, shares).view(rows, spec.chosen, -1).sum(1)
+    inner = activate(multiply(x, gate_and_up, None))
+    return multiply(inner, down, shares).view(*chosen.shape, -1).sum(1)
 
 
-@triton.jit(do_not_specialize=["rows", "pairs"])
-def _list_pairs(
-    chosen: tl.tensor, lists: tl.tensor, counts: tl.tensor, rows: tl.tensor, pairs: tl.tensor, SHARE: tl.constexpr
-) -> None:
+@triton.jit(do_not_specialize=["pairs"])
+def _list_pairs(chosen: tl.tensor, lists: tl.tensor, counts: tl.tensor, pairs: tl.tensor, SHARE: tl.constexpr) -> None:
     expert = tl.program_id(0)
     count = tl.full([], 0, tl.int32)
     for first in range(0, pairs, SHARE):
         pair = first + tl.arange(0, SHARE)
         own = tl.load(chosen + pair, mask=pair < pairs, other=-1) == expert
-        tl.store(lists + expert * rows + count + tl.cumsum(own.to(tl.int32), 0) - 1, pair, mask=own)
+        tl.store(lists + expert * pairs + count + tl.cumsum(own.to(tl.int32), 0) - 1, pair, mask=own)
         count += tl.sum(own.to(tl.int32), 0)
     tl.store(counts + expert, count)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["pairs"])
 def _multiply_pairs(
     x: tl.tensor,
     values: tl.tensor,
@@ -78,7 +93,7 @@ def _multiply_pairs(
     lists: tl.tensor,
     counts: tl.tensor,
     out: tl.tensor,
-    rows: tl.tensor,
+    pairs: tl.tensor,
     outputs: tl.tensor,
     SHARING: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -93,7 +108,7 @@ def _multiply_pairs(
     within, count = expert * outputs + tl.minimum(output, outputs - 1), tl.load(counts + expert)
     for start in range(0, count, ROWS):
         entry = (start + tl.arange(0, ROWS))[None, :]
-        pair = tl.load(lists + expert * rows + entry, mask=entry < count, other=0).to(tl.int64)
+        pair = tl.load(lists + expert * pairs + entry, mask=entry < count, other=0).to(tl.int64)
         source = x + pair // SHARING * INPUTS
         total = tl.full([OUTPUTS, ROWS], 0.0, tl.float32)
         for first in range(0, INPUTS, DEPTH):

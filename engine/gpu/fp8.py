@@ -58,6 +58,16 @@ def stack(parts: Sequence[Fp8Tensor], device: str) -> Matrix:
     return Matrix(codes.view(torch.float8_e4m3fn), scales, (height, width))
 
 
+def product(
+    x: Tensor, matrix: Matrix, bias: Tensor | None, scratch: Tensor | None, out: Tensor | None = None
+) -> Tensor:
+    """[row][inputs] to [row][outputs], in `out` if that is given. Only a matrix in FP8 has a `scratch`."""
+    if scratch is not None and len(x) <= MOST_ROWS:
+        return multiply(x, matrix, bias, out)
+    weight = matrix.values if scratch is None else widen(matrix, scratch)
+    return torch.mm(x, weight.T, out=out) if bias is None else torch.addmm(bias, x, weight.T, out=out)
+
+
 def widen(matrix: Matrix, scratch: Tensor) -> Tensor:
     """Returns [output][input], as a view of `scratch`."""
     (outputs, inputs), options = matrix.values.shape, matrix.launch_options(1, scratch.element_size())

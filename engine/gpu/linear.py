@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 
 from engine.gpu import fp8
@@ -19,12 +18,4 @@ class Linear:
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         """[row][inputs] to [row][outputs], in `out` if that is given."""
-        if self._scratch is None:
-            weight = self.matrix.values
-        elif len(x) <= fp8.MOST_ROWS:
-            return fp8.multiply(x, self.matrix, self._bias, out)
-        else:
-            weight = fp8.widen(self.matrix, self._scratch)
-        if self._bias is None:
-            return torch.mm(x, weight.T, out=out)
-        return torch.addmm(self._bias, x, weight.T, out=out)
+        return fp8.product(x, self.matrix, self._bias, self._scratch, out)

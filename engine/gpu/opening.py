@@ -6,15 +6,15 @@ kernels work, whether FP8 does, and whether the weights fit.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 
 import torch
 
 from engine import machine
 from engine.backend import CannotServe, Report, gigabytes
-from engine.gpu.backend import TritonBackend, first_line, free_on
+from engine.gpu.backend import TritonBackend, free_on
 from engine.gpu.checks import check_fp8, check_kernels
+from engine.gpu.fallback import failure, fp8_news, require_fp8
 from engine.gpu.loader import ALL_WIDENED, Fp8Weights, Loader, Read, device_bytes, find_fp8
 from engine.gpu.model import DeviceModel
 from engine.gpu.reading import read_stored
@@ -23,9 +23,6 @@ from engine.models.spec import ModelSpec
 from engine.ranks import ALONE, Ranks
 from engine.weights.fp8 import Fp8Tensor
 from engine.weights.stored import Tensors
-
-# The first compute capability with instructions that convert FP8.
-FP8_CAPABILITY = (8, 9)
 
 
 def open_backend(
@@ -42,15 +39,15 @@ def open_backend(
     if dtype == torch.float16 and any(layer.output_norms for layer in spec.layers):
         raise CannotServe("--dtype is float16, which Gemma 3's activations overflow: use bfloat16 or float32")
     report("checking the Triton kernels (a first start also compiles them)")
-    if cause := _failure(partial(check_kernels, spec, device, dtype), ranks):
+    if cause := failure(partial(check_kernels, spec, device, dtype), ranks):
         raise FailedCheck(f"the Triton kernels failed their check ({cause})")
 
     read = partial(read_stored, tensors, device=device, dtype=dtype)
     narrow = find_fp8(spec, tensors)
-    if cause := _failure(partial(_try_fp8, spec, read, device, dtype, narrow), ranks):
+    if cause := failure(partial(_try_fp8, spec, read, device, dtype, narrow), ranks):
         narrow = ALL_WIDENED
     size = device_bytes(spec, dtype, narrow)
-    _report_forms(spec, tensors, narrow, cause, f"{8 * dtype.itemsize} bits", gigabytes(size), report)
+    _report_forms(spec, tensors, narrow, cause, dtype, size, report)
 
     free = free_on(device)
     if not ranks.all_agree(size <= free):
@@ -61,40 +58,25 @@ def open_backend(
     return TritonBackend(DeviceModel(spec, read, device, dtype, ranks, narrow), step_tokens, max_running, report)
 
 
-def _failure(check: Callable[[], None], ranks: Ranks) -> str | None:
-    """Why the check failed, on this rank or on another."""
-    cause = None
-    try:
-        check()
-    except Exception as error:
-        cause = first_line(error)
-    return None if ranks.all_agree(cause is None) else cause or "on another rank"
-
-
 def _try_fp8(spec: ModelSpec, read: Read, device: str, dtype: torch.dtype, narrow: Fp8Weights) -> None:
-    if not narrow.tensors:
-        return
-    if (found := _capability(device)) < FP8_CAPABILITY:
-        raise FailedCheck("they need compute capability {}.{}, and this GPU has {}.{}".format(*FP8_CAPABILITY, *found))
-    check_fp8(spec, Loader(read, device, dtype, narrow), Loader(read, device, dtype))
-
-
-def _capability(device: str) -> tuple[int, int]:
-    """Triton's interpreter, which runs the kernels on a CPU, has every type."""
-    return FP8_CAPABILITY if device == "cpu" else torch.cuda.get_device_capability(device)
+    if narrow.tensors:
+        require_fp8(device)
+        check_fp8(spec, Loader(read, device, dtype, narrow), Loader(read, device, dtype))
 
 
 def _report_forms(
-    spec: ModelSpec, tensors: Tensors, narrow: Fp8Weights, cause: str | None, bits: str, size: str, report: Report
+    spec: ModelSpec,
+    tensors: Tensors,
+    narrow: Fp8Weights,
+    cause: str | None,
+    dtype: torch.dtype,
+    size: int,
+    report: Report,
 ) -> None:
     sources = {weight: tensors[weight.name] for weight in spec.weights()}
     if any(source.in_blocks for source in sources.values()):
         packed = gigabytes(sum(source.nbytes for source in sources.values()))
-        report(f"warning: on a GPU quantized weights are widened to {bits}, from {packed} to {size}")
-    stored = sum(isinstance(source, Fp8Tensor) for source in sources.values())
-    if cause:
-        report(f"warning: FP8 products cannot be used ({cause}), so the weights are widened to {bits} and take {size}")
-    elif widened := stored - len(narrow.tensors):
-        report(f"{widened} of {stored} FP8 matrices are widened to {bits}, and the weights take {size}")
-    elif stored:
-        report(f"FP8 weights stay in 8 bits, and the weights take {size}")
+        sizes = f"from {packed} to {gigabytes(size)}"
+        report(f"warning: on a GPU quantized weights are widened to {8 * dtype.itemsize} bits, {sizes}")
+    if stored := sum(isinstance(source, Fp8Tensor) for source in sources.values()):
+        report(fp8_news(stored, stored - len(narrow.tensors), cause, dtype, size))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from engine.backend import Backend, Chunk, Floats, Report
 from engine.choosing import SamplingResult, SamplingTask
+from engine.gpu.fallback import first_line
 
 
 class KeepsLogits(Backend, Protocol):
@@ -52,6 +53,6 @@ def sampled_on_device(own: KeepsLogits, max_running: int, report: Report) -> Bac
     try:
         return SampledOnDevice(own, max_running)
     except Exception as error:
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
+        cause = first_line(error)
         report(f"warning: sampling on the device failed its check ({cause}), so the host will sample")
         return own

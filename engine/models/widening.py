@@ -49,7 +49,7 @@ def widen(method: Method, stored: Mapping[str, StoredTensor], config: Config, re
     kept = any(isinstance(each, Fp8Tensor) for each in widened.values())
     report(
         f"widening {method.name} weights to 16 bits, from {before / 1e6:,.0f} MB to {after / 1e6:,.0f} MB"
-        + (", unless the Triton kernels keep them in FP8" if kept else "")
+        + (", unless a GPU keeps them in FP8" if kept else "")
         + ("; activations are not quantized" if method.rounds_activations else "")
     )
     return {**left, **widened}

@@ -136,8 +136,12 @@ def _probe_steps(tokens: list[int], hybrid: bool) -> Iterator[list[Chunk]]:
 
 
 def free_on(device: str) -> int:
-    # A GPU keeps a tenth back for activations.
-    return machine.free_memory() if device == "cpu" else int(torch.cuda.mem_get_info(device)[0] * 0.9)
+    if device == "cpu":
+        return machine.free_memory()
+    # What the checks at start-up took counts as free again.
+    torch.cuda.empty_cache()
+    # A tenth is kept back for activations.
+    return int(torch.cuda.mem_get_info(device)[0] * 0.9)
 
 
 def _context(config: Any) -> int:

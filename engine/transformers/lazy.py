@@ -3,16 +3,29 @@
 from __future__ import annotations
 
 from concurrent.futures import Executor
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from engine.weights.stored import DTYPES, RAW_DTYPES, TensorSource
 
 SLICE_WEIGHTS = 1 << 21
 # What NumPy has no type for.
 _VIEWS = {"BF16": torch.bfloat16, "F8_E4M3": torch.float8_e4m3fn}
+
+
+@dataclass(frozen=True, slots=True)
+class Hollow(TensorSource):
+    """Stands for a weight that will be held in another form. It gives the model a shape, and takes no memory."""
+
+    shape: tuple[int, ...]
+    dtype: str = "F32"
+
+    def read(self, first: int = 0, end: int | None = None) -> NDArray[Any]:
+        return np.broadcast_to(np.float32(0), self.shape)[first:end]
 
 
 class LazyTensor:
@@ -29,6 +42,8 @@ class LazyTensor:
 
     def to(self, device: object = None, dtype: torch.dtype | None = None) -> torch.Tensor:
         source = self._source
+        if isinstance(source, Hollow):
+            return torch.zeros((), dtype=dtype, device=self._device).expand(source.shape)
         if source.dtype not in DTYPES | RAW_DTYPES:
             raise ValueError(f"a tensor is stored as {source.dtype}")
         if source.count <= SLICE_WEIGHTS:

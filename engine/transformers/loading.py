@@ -42,15 +42,13 @@ def load_model(
 
     `config` and `tensors` stand in for the folder's own. Each tensor is read only as the model takes it.
     """
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
     settings = {
         "dtype": dtype or "auto",
         "attn_implementation": "eager",
         "ignore_mismatched_sizes": True,
         "output_loading_info": True,
     }
-    try:
+    with _refusing():
         # A quantization method or a model's own code may have its own way with the files.
         has_own_way = _is_quantized(config) or (trust_remote_code and config.get("auto_map"))
         if (device == "cpu" or has_own_way) and _is_the_folders_own(folder, config, tensors):
@@ -73,10 +71,6 @@ def load_model(
         model = model.to(device).eval()
         # What stacking the experts took counts as free again.
         torch.cuda.empty_cache()
-    except Exception as error:
-        if "trust_remote_code" in str(error):
-            raise CannotServe("the model brings its own code: pass --trust-remote-code if you trust it") from error
-        raise CannotServe(f"transformers cannot load the model: {one_line(error)}") from error
     if missing := sorted(found["missing_keys"]):
         raise CannotServe(f"the checkpoint lacks {len(missing)} of the model's tensors, among them {missing[0]}")
     # Left to transformers, this error would only point to a report that is not shown.
@@ -88,6 +82,30 @@ def load_model(
         if hasattr(module, "attn_temperature_tuning"):
             module.attn_temperature_tuning = False
     return model, set(found["unexpected_keys"])
+
+
+def empty_model(
+    folder: Path, config: dict[str, Any], tensors: Tensors, dtype: torch.dtype | None, trust_remote_code: bool
+) -> Any:
+    """The modules that `load_model` would make, in the same type, with no memory behind their weights."""
+    with _refusing():
+        model_class, parsed = _model_class(folder, config, trust_remote_code)
+        dtype = dtype or parsed.dtype or _commonest_dtype(tensors)
+        with torch.device("meta"):
+            return model_class._from_config(parsed, dtype=dtype, attn_implementation="eager")
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    """transformers logs nothing, and its errors become one line."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise CannotServe("the model brings its own code: pass --trust-remote-code if you trust it") from error
+        raise CannotServe(f"transformers cannot load the model: {one_line(error)}") from error
 
 
 @contextmanager

@@ -12,7 +12,7 @@ pytest.importorskip("triton")
 import torch
 
 from engine.backend import CannotServe
-from engine.gpu import checks, experts, fp8, opening
+from engine.gpu import checks, experts, fallback, fp8, opening
 from engine.gpu.linear import Linear
 from engine.gpu.loader import ALL_WIDENED, Fp8Weights, Loader, device_bytes, find_fp8
 from engine.gpu.model import DeviceModel
@@ -137,7 +137,7 @@ def start(monkeypatch):
     """Opens a model as far as its weights. Returns the bytes that it holds, and the news."""
     monkeypatch.setattr(opening, "check_kernels", lambda *_: None)
     monkeypatch.setattr(opening, "TritonBackend", lambda model, *_: model)
-    monkeypatch.setattr(opening, "gigabytes", str)
+    monkeypatch.setattr(fallback, "gigabytes", str)
 
     def opened(spec, ranks, tensors=None, dtype=torch.bfloat16):
         news = []
@@ -181,7 +181,7 @@ def test_fp8_that_cannot_be_used_is_widened_on_every_rank_with_its_memory_stated
     multiply, widen, mix = fp8.multiply, fp8.widen, experts.mix
     match fault:
         case "older GPU":
-            monkeypatch.setattr(opening, "_capability", lambda _: (8, 6))
+            monkeypatch.setattr(fallback, "_capability", lambda _: (8, 6))
         case "another rank":
             monkeypatch.setattr(opening, "check_fp8", lambda *_: None)
         case "few rows":

@@ -172,7 +172,7 @@ def test_start_up_states_the_memory_and_that_activations_stay_wide(tmp_path):
     quantize(tmp_path, ROWS, fp8_by_rows)
     open_checkpoint(tmp_path, (news := []).append)
     assert news == [
-        "widening fbgemm_fp8 weights to 16 bits, from 4 MB to 7 MB, unless the Triton kernels keep them in FP8;"
+        "widening fbgemm_fp8 weights to 16 bits, from 4 MB to 7 MB, unless a GPU keeps them in FP8;"
         " activations are not quantized"
     ]
 

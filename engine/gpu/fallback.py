@@ -1,0 +1,48 @@
+"""How ranks give up a fast path together, and what they say about FP8. None of this needs Triton."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+
+from engine.backend import gigabytes
+from engine.gpu.support import FailedCheck
+from engine.ranks import Ranks
+
+# The first compute capability with instructions that convert FP8.
+FP8_CAPABILITY = (8, 9)
+
+
+def failure(check: Callable[[], None], ranks: Ranks) -> str | None:
+    """Why the check failed, on this rank or on another."""
+    cause = None
+    try:
+        check()
+    except Exception as error:
+        cause = first_line(error)
+    return None if ranks.all_agree(cause is None) else cause or "on another rank"
+
+
+def first_line(error: Exception) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
+
+
+def require_fp8(device: str) -> None:
+    if (found := _capability(device)) < FP8_CAPABILITY:
+        raise FailedCheck("they need compute capability {}.{}, and this GPU has {}.{}".format(*FP8_CAPABILITY, *found))
+
+
+def fp8_news(stored: int, widened: int, cause: str | None, dtype: torch.dtype, size: int) -> str:
+    """The line at start-up, for so many FP8 matrices and so many bytes of weights in all."""
+    bits, take = f"{8 * dtype.itemsize} bits", f"take {gigabytes(size)}"
+    if cause:
+        return f"warning: FP8 products cannot be used ({cause}), so the weights are widened to {bits} and {take}"
+    if widened:
+        return f"{widened} of {stored} FP8 matrices are widened to {bits}, and the weights {take}"
+    return f"FP8 weights stay in 8 bits, and the weights {take}"
+
+
+def _capability(device: str) -> tuple[int, int]:
+    """Triton's interpreter, which runs the kernels on a CPU, has every type."""
+    return FP8_CAPABILITY if device == "cpu" else torch.cuda.get_device_capability(device)

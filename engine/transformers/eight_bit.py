@@ -1,0 +1,104 @@
+"""Which modules of a model of transformers can do without widened weights, and how they get other products.
+
+transformers' own rules say where each tensor goes. One that it would change on the way, other than by stacking
+experts, is left to be widened.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import core_model_loading as conversions
+from transformers.conversion_mapping import get_model_conversion_mapping
+
+from engine.transformers.lazy import Hollow
+from engine.weights.fp8 import Fp8Tensor
+from engine.weights.stored import Tensors
+
+# Matrices that are held as one, each below the last.
+Parts = list[Fp8Tensor]
+# For each pattern of a conversion, the names of the tensors that it takes.
+Sources = dict[int, list[str]]
+
+GATE_AND_UP, DOWN = "gate_up_proj", "down_proj"
+# What transformers says of experts that are two plain products with a gate between them.
+USUAL_EXPERTS = {"has_gate": True, "has_bias": False, "is_transposed": False, "has_post_expert_norm": False}
+STACKING = [(conversions.MergeModulelist, 0), (conversions.Concatenate, 1)]
+
+
+@dataclass(frozen=True, slots=True)
+class Fp8Modules:
+    # By the name of the module.
+    linears: dict[str, Fp8Tensor]
+    experts: dict[str, tuple[Parts, Parts]]
+    # For `load_model`: the checkpoint's, with those modules' weights hollow.
+    tensors: Tensors
+
+
+def find_fp8_modules(empty: Any, tensors: Tensors) -> Fp8Modules:
+    """`empty` comes from `empty_model`."""
+    modules, shapes = dict(empty.named_modules()), {name: each.shape for name, each in empty.named_parameters()}
+    narrow = {name: each for name, each in tensors.items() if isinstance(each, Fp8Tensor)}
+    unchanged, stacked = _destinations(empty, tensors)
+    linears, experts, rest = {}, {}, dict(tensors)
+
+    def stack(target: str) -> list[str]:
+        """The names, expert by expert. None unless all are in FP8 and they fill the parameter."""
+        groups = [names for _, names in sorted(stacked.get(target, {}).items())]
+        if not groups or any(len(names) != shapes[target][0] for names in groups):
+            return []
+        names, (_, outputs, inputs) = [name for own in zip(*groups, strict=True) for name in own], shapes[target]
+        fit = all(name in narrow and narrow[name].shape == (outputs / len(groups), inputs) for name in names)
+        return names if fit else []
+
+    for name, module in modules.items():
+        # The head may be tied, and the scratch buffer would have to hold it.
+        if type(module) is torch.nn.Linear and module is not empty.get_output_embeddings():
+            if (source := unchanged.get(f"{name}.weight", "")) in narrow:
+                linears[name], rest[source] = narrow[source], Hollow(narrow[source].shape)
+        elif all(getattr(module, trait, None) is usual for trait, usual in USUAL_EXPERTS.items()):
+            targets = f"{name}.{GATE_AND_UP}", f"{name}.{DOWN}"
+            first, second = map(stack, targets)
+            if first and second:
+                experts[name] = [narrow[each] for each in first], [narrow[each] for each in second]
+                for source in first + second:
+                    del rest[source]
+                rest |= {target: Hollow(shapes[target]) for target in targets}
+    return Fp8Modules(linears, experts, rest)
+
+
+def replace_forward(module: Any, forward: Callable[..., Tensor], dtype: torch.dtype) -> None:
+    """The hollow weights go, so code that would read them raises, where it would otherwise compute with zeros."""
+    for name in ("weight",) if isinstance(module, torch.nn.Linear) else (GATE_AND_UP, DOWN):
+        if getattr(module, name).dtype != dtype:
+            raise ValueError(f"the model keeps its {type(module).__name__} in a type of its own")
+        delattr(module, name)
+    module.forward = forward
+
+
+def _destinations(empty: Any, tensors: Tensors) -> tuple[dict[str, str], dict[str, Sources]]:
+    """By parameter: the tensor that fills it as it is, or those that are stacked to fill it."""
+    rules, state = get_model_conversion_mapping(empty), empty.state_dict()
+    renamings = [rule for rule in rules if isinstance(rule, conversions.WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, conversions.WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    unchanged: dict[str, str] = {}
+    stacked: dict[str, Sources] = defaultdict(lambda: defaultdict(list))
+    for name in sorted(tensors, key=conversions.dot_natural_key):
+        target, pattern = conversions.rename_source_key(name, renamings, converters, empty.base_model_prefix, state)
+        if target not in state:
+            if name in state:
+                unchanged[name] = name
+        elif pattern is None:
+            unchanged[target] = name
+        else:
+            converter = by_pattern[pattern]
+            steps = [(type(step), getattr(step, "dim", None)) for step in converter.operations]
+            if steps == STACKING[: len(converter.source_patterns)]:
+                stacked[target][converter.source_patterns.index(pattern)].append(name)
+    return unchanged, stacked
