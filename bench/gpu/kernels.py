@@ -1,15 +1,19 @@
-"""The Triton back end on small models: its start-up checks, and its logits against transformers."""
+"""The Triton kernels on small models: their start-up checks, and their logits against transformers."""
 
 import json
+import shutil
 
 import numpy as np
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from engine.backend import GPU_SIZING, Chunk, blocks_for
+from engine.backend import GPU_SIZING, NO_STATE, Chunk, blocks_for
 from engine.checkpoint import open_checkpoint
+from engine.torch_weights import TorchWeights
+from engine.transformers.backend import TorchBackend
 from tests import random_models
+from tests.engine.hybrids import HYBRIDS
 
 # In bfloat16 both we and transformers are some way from float32. We may be this many times as far.
 ERROR_ALLOWANCE = 2.0
@@ -17,6 +21,7 @@ DECODED = 4
 FP8_BLOCK = 128
 # On a GPU, the heads are as large as published models' are.
 WIDE = {"hidden_size": 512, "intermediate_size": 1024, "head_dim": 128, "initializer_range": 0.05}
+WIDE_EXPERTS = {"moe_intermediate_size": 256, "shared_expert_intermediate_size": 256}
 MODELS = {
     "llama": ("llama", {}),
     "gemma3": ("gemma3_text", random_models.GEMMA3),
@@ -43,6 +48,29 @@ def check(name, run, figures):
     require_close_logits(backend, tokens, exact, rounded, figures)
 
 
+def check_fp8_on_torch(run, figures):
+    """A gated-delta hybrid with experts, as Qwen3.5's FP8 checkpoints are."""
+    config = HYBRIDS["qwen3_5_moe_text"] | ({} if run.trial else WIDE | WIDE_EXPERTS)
+    folder = random_models.build(run.folder / "torch-fp8", "qwen3_5_moe_text", **config)
+    plain = shutil.copytree(folder, run.folder / "torch-fp8-widened")
+    save_file(load_file(folder / "model.safetensors") | _quantize(folder), plain / "model.safetensors")
+    tokens = np.random.default_rng(0).integers(256, size=30 if run.trial else 300).tolist()
+    model = transformers.AutoModelForCausalLM.from_pretrained(plain, dtype=torch.float32)
+    exact, rounded = their_logits(model.to(run.device), tokens)
+    checkpoint, news = open_checkpoint(folder), []
+    weights = TorchWeights(folder, checkpoint.config, checkpoint.tensors, run.device, _dtype(run))
+    loaded = weights.in_8_bits(news.append)
+    assert loaded, news
+    backend = TorchBackend(loaded[0], run.device)
+    backend.allocate(blocks_for(len(tokens)), states=1)
+    require_close_logits(backend, tokens, exact, rounded, figures)
+
+
+def _dtype(run):
+    """The interpreter has no products in bfloat16."""
+    return torch.float32 if run.trial else torch.bfloat16
+
+
 def open_triton(run, folder, max_running, report):
     # Triton is not installed on every platform.
     from engine.gpu import graphs
@@ -51,8 +79,7 @@ def open_triton(run, folder, max_running, report):
     if run.trial:
         graphs.Recorder = _RunsAgain
     checkpoint = open_checkpoint(folder)
-    # The interpreter has no products in bfloat16.
-    dtype, step_tokens = (torch.float32, 32) if run.trial else (torch.bfloat16, GPU_SIZING.step_tokens)
+    dtype, step_tokens = _dtype(run), 32 if run.trial else GPU_SIZING.step_tokens
     return open_backend(checkpoint.spec(False), checkpoint.tensors, run.device, step_tokens, max_running, report, dtype)
 
 
@@ -86,12 +113,16 @@ def require_close_logits(backend, tokens, exact, rounded, figures):
     blocks, prefilled = range(blocks_for(len(tokens)))[::-1], len(tokens) - DECODED
     ends = [prefilled // 2, *range(prefilled, len(tokens) + 1)]
     spans = zip([0, *ends], ends, strict=False)
-    ours = np.concatenate([backend.forward([Chunk(tokens[a:b], a, blocks, b - a)]).copy() for a, b in spans])
+    # Only a hybrid reads or saves a state.
+    chunks = [Chunk(tokens[a:b], a, blocks, b - a, 0 if a else NO_STATE, [(b - a, 0)]) for a, b in spans]
+    ours = np.concatenate([backend.forward([chunk]).copy() for chunk in chunks])
     errors, theirs = (np.linalg.norm(got - exact, axis=1) / np.linalg.norm(exact, axis=1) for got in (ours, rounded))
     figures["error of the logits"], figures["error of transformers in bfloat16"] = map(
         float, (errors.max(), theirs.max())
     )
-    assert errors.max() <= ERROR_ALLOWANCE * theirs.max(), "the logits are too far from those of float32"
+    # One row in which rounding picks another expert makes the largest error so large that it would hide a fault.
+    for measure in (np.max, np.median):
+        assert measure(errors) <= ERROR_ALLOWANCE * measure(theirs), "the logits are too far from those of float32"
 
 
 def _quantize(folder):

@@ -13,6 +13,7 @@ from bench.gpu.shapes import Run, Skipped
 PARTS = {
     "checkpoint": baseline.write_checkpoint,
     **{name: partial(kernels.check, name) for name in kernels.MODELS},
+    "torch-fp8": kernels.check_fp8_on_torch,
     "server": servers.check_server,
     "conformance": servers.check_conformance,
     "hybrid": servers.check_hybrid,

@@ -18,7 +18,18 @@ import psutil
 
 from bench.gpu.shapes import Run
 
-CHECKS = ("checkpoint", "llama", "server", "conformance", "gemma3", "fp8", "experts", "hybrid", "tensor-parallel")
+CHECKS = (
+    "checkpoint",
+    "llama",
+    "server",
+    "conformance",
+    "gemma3",
+    "fp8",
+    "experts",
+    "hybrid",
+    "torch-fp8",
+    "tensor-parallel",
+)
 # A stage's parts run side by side and share its seconds. A stage also has what earlier ones have left.
 STAGES = ((CHECKS, 190), (("engine",), 110), (("streams",), 110), (("generate",), 60))
 PARTS = [part for parts, _ in STAGES for part in parts]

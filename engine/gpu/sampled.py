@@ -34,9 +34,11 @@ class SampledOnDevice:
         self.compiles_on_first_step, self.vocabulary_size = own.compiles_on_first_step, own.vocabulary_size
         self.context, self.cache_bytes_per_token = own.context, own.cache_bytes_per_token
         self.state_bytes = own.state_bytes
+        # Room for a draft beside each decoded token.
+        self._step_bytes = DeviceSampler.step_bytes(2 * max_running, own.vocabulary_size)
 
     def free_memory(self) -> int:
-        return self._own.free_memory()
+        return max(0, self._own.free_memory() - self._step_bytes)
 
     def allocate(self, blocks: int, states: int = 0) -> None:
         self._own.allocate(blocks, states)

@@ -111,9 +111,10 @@ class TorchBackend:
             end = chunks[-1].start + len(chunks[-1].tokens)
             positions += range(end - chunks[-1].wanted, end)
         tolerance = 1e-3 if self._model.dtype == torch.float32 else 0.1
-        # Logits that are not finite in either are a matter for each request, not for start-up.
+        # A model whose own logits are not finite is a matter for each request, not for start-up.
         error = (torch.cat(got) - want[positions]).nan_to_num(0, 0, 0).norm()
-        if not self._cache.layers or error > tolerance * want[positions].nan_to_num(0, 0, 0).norm():
+        spoiled = want.isfinite().all() and not torch.cat(got).isfinite().all()
+        if not self._cache.layers or spoiled or error > tolerance * want[positions].nan_to_num(0, 0, 0).norm():
             raise CannotServe("with a paged cache its logits differ from its own")
         # In 16 bits, the tolerance could hide one layer that runs on from one chunk into the next.
         kinds = getattr(self._model.config.get_text_config(), "layer_types", None) or []

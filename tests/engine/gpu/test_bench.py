@@ -51,6 +51,9 @@ def test_wrong_logits_fail_the_check():
 
     with pytest.raises(AssertionError, match="too far"):
         kernels.require_close_logits(OffByOne(), [0] * 12, exact, 1.01 * exact, {})
+    one_far_off = np.concatenate([10 * exact[:1], 1.01 * exact[1:]])
+    with pytest.raises(AssertionError, match="too far"):
+        kernels.require_close_logits(OffByOne(), [0] * 12, exact, one_far_off, {})
 
 
 def test_without_a_gpu_it_says_so_and_fails(capsys, monkeypatch):

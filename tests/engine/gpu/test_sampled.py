@@ -44,3 +44,9 @@ def test_the_host_samples_if_the_device_cannot(own, monkeypatch):
     monkeypatch.setattr("engine.gpu.sampling.DeviceSampler.choose", fail)
     assert not isinstance(sampled_on_device(own, 4, news.append), Chooser)
     assert news == ["warning: sampling on the device failed its check (no compiler), so the host will sample"]
+
+
+def test_the_cache_is_not_offered_the_memory_that_sampling_takes(own, monkeypatch):
+    monkeypatch.setattr("engine.gpu.checks.check_sampling", lambda *_: None)
+    monkeypatch.setattr(own, "free_memory", lambda: 1 << 30)
+    assert 0 < sampled_on_device(own, 4, pytest.fail).free_memory() < (1 << 30) - 4 * 4 * own.vocabulary_size

@@ -11,10 +11,13 @@ import torch
 from transformers import FineGrainedFP8Config
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
-from engine import torch_weights
+from engine import loading, torch_weights
 from engine.backend import CannotServe
 from engine.checkpoint import open_checkpoint
+from engine.choosing import Chooser
 from engine.gpu import experts, fallback, fp8, products
+from engine.gpu.matrix import Matrix
+from engine.ranks import Ranks
 from engine.torch_weights import TorchWeights
 from engine.transformers.backend import TorchBackend
 from engine.weights.fp8 import Fp8Tensor
@@ -152,7 +155,38 @@ def test_the_weights_are_left_to_be_widened_if_the_products_cannot_be_used(fault
     assert cause in news[-1]
 
 
+def test_every_row_may_choose_one_expert_twice():
+    x, first, second = (torch.randn(*size, device=DEVICE) for size in ((3, 16), (32, 16), (32, 16)))
+    chosen, shares = torch.zeros(3, 2, dtype=torch.long, device=DEVICE), torch.ones(3, 2, device=DEVICE)
+    chosen[0, 0] = 1
+    got = experts.mix_gated(2, torch.relu, x, chosen, shares, Matrix(first), Matrix(second))
+    each = (x @ first.view(2, 16, 16).mT).relu() @ second.view(2, 16, 16).mT
+    torch.testing.assert_close(got, each[0] + each[chosen[:, 0], range(3)], rtol=1e-4, atol=1e-4)
+
+
 def test_weights_that_do_not_fit_even_in_8_bits_are_refused(mixture, unchecked, monkeypatch):
     monkeypatch.setattr(torch_weights, "free_on", lambda _: 1000)
     with pytest.raises(CannotServe, match="the weights need"):
         mixture.in_8_bits(lambda _: None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rank", [0, 1])
+def test_on_a_gpu_each_rank_keeps_its_part_in_8_bits_and_only_the_leader_samples(rank, mixture, monkeypatch):
+    """The other rank adds nothing to the sums, so the part is compared with the same part widened."""
+    ranks, news = Ranks(), []
+    ranks.rank, ranks.size = rank, 2
+    monkeypatch.setattr(loading, "_has_cuda", lambda: True)
+    # Any name but "cpu" is taken for a GPU's.
+    monkeypatch.setattr(loading, "_take_gpu", lambda *_: f"{DEVICE}:0")
+    monkeypatch.setattr(fallback, "_capability", lambda _: (9, 0))
+    monkeypatch.setattr(torch_weights, "free_on", lambda _: 1 << 30)
+    settings = {"backend": "torch", "dtype": "float32", "threads": 1, "max_running": 2}
+    folders = mixture.folder, mixture.folder / "plain"
+    both = [loading.load_backend(loading.Options(str(each), **settings), news.append, ranks) for each in folders]
+    assert sum(line.startswith("FP8 weights stay in 8 bits") for line in news) == 1
+    assert not [line for line in news if line.startswith("warning")]
+    for backend in both:
+        assert isinstance(backend, Chooser) == (rank == 0)
+        backend.allocate(8, states=4)
+    assert error(*(in_chunks(backend, TOKENS, (9, 1), company=False) for backend in both)) < LOGIT_TOLERANCE

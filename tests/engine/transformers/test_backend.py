@@ -1,5 +1,7 @@
 """Models that have no family here give transformers' logits on the torch back end, or are refused."""
 
+from math import nan
+
 import pytest
 
 from engine.backend import CannotServe
@@ -73,3 +75,9 @@ def test_the_context_ends_where_long_rope_would_change_earlier_tokens(tmp_path):
     build(tmp_path, "phi3", original_max_position_embeddings=140, rope_parameters=rope)
     assert backend_for(tmp_path, "torch").context == 140
     assert_matches_transformers(tmp_path, "torch")
+
+
+def test_attention_that_turns_finite_logits_into_nan_is_refused(tiny_llama, monkeypatch):
+    monkeypatch.setattr("engine.transformers.attention.scaled_dot_product_attention", lambda q, *_, **__: q * nan)
+    with pytest.raises(CannotServe, match="its logits differ from its own"):
+        backend_for(tiny_llama, "torch")

@@ -87,3 +87,10 @@ def test_a_config_that_does_not_fit_its_tensors_names_one(folder):
     edit_config(folder, intermediate_size=32)
     with pytest.raises(CannotServe, match=r"down_proj.weight has the shape \(64, 96\) but config.json calls for"):
         load(folder)
+
+
+def test_an_adapter_beside_the_weights_is_never_shown_to_transformers(folder, monkeypatch):
+    (folder / "adapter_config.json").write_text("{}")
+    monkeypatch.setattr("transformers.AutoModelForCausalLM.from_pretrained", lambda *_, **__: pytest.fail("shown"))
+    checkpoint = open_checkpoint(folder)
+    assert not load_model(folder, checkpoint.config, checkpoint.tensors, "cpu", torch.float32, False)[1]
