@@ -25,7 +25,6 @@ Parts = list[Fp8Tensor]
 # For each pattern of a conversion, the names of the tensors that it takes.
 Sources = dict[int, list[str]]
 
-GATE_AND_UP, DOWN = "gate_up_proj", "down_proj"
 # What transformers says of experts that are two plain products with a gate between them.
 USUAL_EXPERTS = {"has_gate": True, "has_bias": False, "is_transposed": False, "has_post_expert_norm": False}
 STACKING = [(conversions.MergeModulelist, 0), (conversions.Concatenate, 1)]
@@ -48,7 +47,7 @@ def find_fp8_modules(empty: Any, tensors: Tensors) -> Fp8Modules:
     linears, experts, rest = {}, {}, dict(tensors)
 
     def stack(target: str) -> list[str]:
-        """The names, expert by expert. None unless all are in FP8 and they fill the parameter."""
+        """The names, expert by expert. Empty unless all are in FP8 and they fill the parameter."""
         groups = [names for _, names in sorted(stacked.get(target, {}).items())]
         if not groups or any(len(names) != shapes[target][0] for names in groups):
             return []
@@ -62,9 +61,11 @@ def find_fp8_modules(empty: Any, tensors: Tensors) -> Fp8Modules:
             if (source := unchanged.get(f"{name}.weight", "")) in narrow:
                 linears[name], rest[source] = narrow[source], Hollow(narrow[source].shape)
         elif all(getattr(module, trait, None) is usual for trait, usual in USUAL_EXPERTS.items()):
-            targets = f"{name}.{GATE_AND_UP}", f"{name}.{DOWN}"
-            first, second = map(stack, targets)
-            if first and second:
+            # Gate and up together are twice the size of down.
+            own = sorted(_matrices(module).items(), key=lambda pair: -pair[1].numel())
+            targets = [f"{name}.{part}" for part, _ in own]
+            first, second = map(stack, targets) if len(targets) == 2 else ([], [])
+            if first and len(first) == 2 * len(second):
                 experts[name] = [narrow[each] for each in first], [narrow[each] for each in second]
                 for source in first + second:
                     del rest[source]
@@ -74,11 +75,15 @@ def find_fp8_modules(empty: Any, tensors: Tensors) -> Fp8Modules:
 
 def replace_forward(module: Any, forward: Callable[..., Tensor], dtype: torch.dtype) -> None:
     """The hollow weights go, so code that would read them raises, where it would otherwise compute with zeros."""
-    for name in ("weight",) if isinstance(module, torch.nn.Linear) else (GATE_AND_UP, DOWN):
-        if getattr(module, name).dtype != dtype:
+    for name, weight in _matrices(module).items():
+        if weight.dtype != dtype:
             raise ValueError(f"the model keeps its {type(module).__name__} in a type of its own")
         delattr(module, name)
     module.forward = forward
+
+
+def _matrices(module: torch.nn.Module) -> dict[str, Tensor]:
+    return {name: each for name, each in module.named_parameters(recurse=False) if each.ndim > 1}
 
 
 def _destinations(empty: Any, tensors: Tensors) -> tuple[dict[str, str], dict[str, Sources]]:
