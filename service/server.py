@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -75,6 +76,9 @@ async def _main(settings: Settings) -> int:
 
 class _Server:
     def __init__(self, settings: Settings, nursery: trio.Nursery) -> None:
+        self._find_files = partial(find_files, settings)
+        # A fine-tune goes by its adapter's name, so that a caller who asks for the base is not given another model.
+        settings = replace(settings, model=settings.adapter or settings.model)
         self._settings, self._nursery = settings, nursery
         self._link, self._compiler = Link(), Compiler()
         admission = Admission(settings, self._link)
@@ -120,7 +124,7 @@ class _Server:
 
     async def _load_and_serve(self) -> None:
         settings = self._settings
-        files = await _in_thread(find_files, settings)
+        files = await _in_thread(self._find_files)
         path, adapter = files.model, files.adapter
         for warning in files.warnings:
             log.warning("%s", warning)

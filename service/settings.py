@@ -75,6 +75,13 @@ def _path(text: str) -> Path:
     return Path(text).expanduser()
 
 
+def adapter_name(text: str) -> str:
+    """An unset shell variable must not get the base served in place of its fine-tune."""
+    if not text.strip():
+        raise argparse.ArgumentTypeError("the name is empty: give a folder or a hub name, or drop the flag")
+    return text
+
+
 def _url(text: str) -> str:
     if not re.fullmatch(r"https?://[^\s/]+/?", text.strip()):
         raise argparse.ArgumentTypeError(f"{text!r} is not like http://collector:4317")
@@ -110,10 +117,10 @@ _port, _count = whole_number(0, 65535), whole_number(1)
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    model: str = _setting(DEFAULT_MODEL, str, "NAME", "a Hugging Face name, NAME:Q4_K_M, a folder or a GGUF file")
+    model: str = _setting(DEFAULT_MODEL, str, "NAME", "a hub name, NAME:Q4_K_M, a folder, a GGUF file or a LoRA")
     model_aliases: tuple[str, ...] = _setting((), _words, "LIST", "more names that an HTTP request's model may have")
     revision: str | None = _setting(None, str, "REV", "the hub model's branch, tag or commit")
-    adapter: str | None = _setting(None, str, "NAME", "a PEFT LoRA folder or hub name, merged into the model at load")
+    adapter: str | None = _setting(None, adapter_name, "NAME", "a PEFT LoRA folder or hub name, to merge and serve")
     trust_remote_code: bool = _setting(False, _switch, "", "run Python code that comes with the model")
     chat_template: str | None = _setting(None, str, "FILE|TEXT", "a Jinja chat template, in place of the model's own")
     tool_syntax: str | None = _setting(None, str, "NAME", "how the model writes a tool call (default: its template's)")

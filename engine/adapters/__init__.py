@@ -21,7 +21,7 @@ def with_adapter(checkpoint: Checkpoint, folder: Path, report: Report) -> Checkp
     adapted = merge.checkpoint()
     changed = [adapted.tensors[name] for name in merge.changed() if name in adapted.tensors]
     size = sum(tensor.nbytes for tensor in changed)
-    report(f"merging the adapter into {len(changed)} tensors, which take {size / 1e6:,.0f} MB on a CPU")
+    report(f"merging the adapter into {len(changed)} tensors, which take {size / 1e6:,.0f} MB before any rounding")
     return adapted
 
 

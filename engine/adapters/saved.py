@@ -11,7 +11,7 @@ import numpy as np
 
 from engine.adapters.config import MERGE_IT, LoraConfig
 from engine.backend import CannotServe, Floats
-from engine.weights.safetensors import _read_header
+from engine.weights.safetensors import read_header
 from engine.weights.stored import DTYPES, StoredTensor
 
 _KEY = re.compile(
@@ -61,7 +61,7 @@ def list_adapter(folder: Path) -> dict[str, StoredTensor]:
             f"{file} is missing, and adapter_model.bin is never loaded, since a pickle can run code: "
             "load the adapter with peft, and call save_pretrained()"
         )
-    if not (tensors := _read_header(file)):
+    if not (tensors := read_header(file)):
         raise CannotServe(f"{file} has no tensors: save the adapter again, with its weights gathered from all devices")
     return tensors
 

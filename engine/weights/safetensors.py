@@ -27,10 +27,10 @@ def list_tensors(folder: Path) -> dict[str, StoredTensor]:
             files = {folder / name for name in json.loads((folder / INDEX).read_bytes())["weight_map"].values()}
         except (ValueError, KeyError, TypeError, AttributeError):
             raise CannotServe(f"{folder / INDEX} is damaged: download the model again") from None
-    return {name: stored for file in sorted(files) for name, stored in _read_header(file).items()}
+    return {name: stored for file in sorted(files) for name, stored in read_header(file).items()}
 
 
-def _read_header(file: Path) -> dict[str, StoredTensor]:
+def read_header(file: Path) -> dict[str, StoredTensor]:
     if not file.is_file():
         raise CannotServe(f"{file} is missing: only safetensors weights are loaded")
     size = file.stat().st_size

@@ -17,7 +17,7 @@ from contextlib import ExitStack, contextmanager
 from typing import IO, TYPE_CHECKING
 
 from service.commands.start_flags import read_file
-from service.settings import DEFAULT_PORT, PREFIX
+from service.settings import DEFAULT_PORT, PREFIX, adapter_name
 
 if TYPE_CHECKING:
     import grpc
@@ -40,7 +40,9 @@ def add_connection_flags(parser: argparse.ArgumentParser, embedded: bool = False
     where("--server", default=server, metavar="HOST:PORT", help="or STOPLINE_SERVER (default: %(default)s)")
     if embedded:
         where("--model", metavar="NAME", help="start a private server on this model or folder instead")
-        group.add_argument("--adapter", metavar="NAME", help="a PEFT LoRA folder or hub name, to merge into --model")
+        group.add_argument(
+            "--adapter", type=adapter_name, metavar="NAME", help="a PEFT LoRA folder or hub name, to merge into --model"
+        )
         group.add_argument(
             "--serve-flags", default="", metavar="FLAGS", help='its flags, as in --serve-flags="--threads 2"'
         )

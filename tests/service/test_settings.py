@@ -2,6 +2,7 @@ import argparse
 
 import pytest
 
+from service.commands import main
 from service.errors import CannotStart
 from service.settings import add_flags, read_settings
 
@@ -29,3 +30,10 @@ def test_an_origin_that_no_browser_would_send_stops_the_start(origin):
 def test_a_quantized_type_may_be_spelled_as_in_a_files_name():
     assert settings("--quantize", "Q4_0").quantize == settings(STOPLINE_QUANTIZE="q4_0").quantize == "q4_0"
     assert (settings().quantize, settings().kv_cache_dtype) == (None, "auto")
+
+
+@pytest.mark.parametrize("command", ["serve", "doctor", "chat", "batch in out", "calibrate in"])
+def test_an_empty_adapter_is_refused_and_not_taken_for_none(command, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main([*command.split(), "--adapter", "", "--help"])
+    assert "argument --adapter: the name is empty" in capsys.readouterr().err

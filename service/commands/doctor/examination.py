@@ -49,7 +49,7 @@ class Examination:
 
 
 def examine(flags: argparse.Namespace) -> Examination:
-    result = Examination(flags.model or "", flags.accept or [])
+    result = Examination(flags.adapter or flags.model or "", flags.accept or [])
     try:
         _fill_in(result, flags)
     except (CannotStart, connection.NoServer, Error) as error:

@@ -63,6 +63,7 @@ def test_the_fixes_cure_the_findings(doctor, tiny_llama, tmp_path):
     adapter = with_new_ending(tiny_llama, tmp_path, distinct, modules_to_save=TABLES)
     _, findings, result = doctor("--model", tiny_llama, "--adapter", adapter)
     assert list(findings) == ["turn-closer-missing"]
+    assert result["model"] == str(adapter)
     assert "generation_config.json in the adapter's folder" in findings["turn-closer-missing"]["fix"]
     ends = [token["token_id"] for token in result["end_tokens"]]
     (adapter / "generation_config.json").write_text(json.dumps({"eos_token_id": ends}))
@@ -88,4 +89,7 @@ def test_an_adapter_is_one_model_under_either_flag_and_not_its_base(tiny_llama, 
     for words in ([adapter], [tiny_llama, "--adapter", adapter], [tiny_llama]):
         with serving(*map(str, words)) as server, Client(server.address) as client:
             fingerprints.append(client.describe().fingerprint)
+            assert client.describe().model == str(words[-1])
+            assert [model["id"] for model in json.loads(server.get("/v1/models"))["data"]] == [str(words[-1])]
+            assert f"ready: {words[-1]} on" in server.log
     assert fingerprints[0] == fingerprints[1] != fingerprints[2]
