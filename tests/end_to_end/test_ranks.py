@@ -133,6 +133,15 @@ def test_a_size_that_does_not_divide_the_heads_is_one_line(model):
 
 
 @slow
+def test_a_refusal_by_the_leader_alone_after_loading_ends_both_servers_with_its_cause(model):
+    with two_hosts(model, "--max-context", 20_000) as servers:
+        assert_all_end(servers, [])
+        for server in servers:
+            assert server.log.count("--max-context is 20000 but") == 1
+            assert "Traceback" not in server.log
+
+
+@slow
 @pytest.mark.parametrize(
     ("rank", "number", "when"),
     [
