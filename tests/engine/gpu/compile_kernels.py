@@ -31,7 +31,7 @@ from tests.engine.gpu.shapes import REAL
 
 class Empty(checks.Random):
     def __init__(self, device, dtype):
-        self.device, self._dtype, self._generator = device, dtype, None
+        self.device, self.dtype, self._generator = device, dtype, None
 
 
 def main(name, capability, dtype, scales=None):

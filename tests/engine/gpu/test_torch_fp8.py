@@ -33,13 +33,14 @@ FAMILIES = HYBRIDS | {"mixtral": {"num_local_experts": 4}, "ministral3": {"head_
 TOKENS = random_tokens(12)
 
 
-def in_fp8(folder, family, tile=(16, 16), skipped="none"):
+def in_fp8(folder, family, tile=(16, 16), skipped="none", widened="none"):
     """As transformers quantizes it. `folder / "plain"` has the weights that it stands for."""
     owner = SimpleNamespace(quantization_config=FineGrainedFP8Config(weight_block_size=tile))
 
     def convert(name, weight):
         parts = Fp8Quantize(owner).convert({name: weight})
-        return parts, Fp8Dequantize(owner)._dequantize_one(*parts.values(), torch.float32)
+        meant = Fp8Dequantize(owner)._dequantize_one(*parts.values(), torch.float32)
+        return parts, meant.bfloat16() if widened in name else meant
 
     def chosen(name):
         ends = ("_proj", "_qkv", "_z", ".w1", ".w2", ".w3")
@@ -121,7 +122,8 @@ def test_biases_are_added_and_the_type_is_the_checkpoints_unless_one_is_asked_fo
 
 @pytest.mark.slow
 def test_a_layers_experts_are_widened_if_one_of_them_is_not_in_fp8(tmp_path, unchecked):
-    weights, news = in_fp8(tmp_path, "mixtral", skipped="layers.0.block_sparse_moe.experts.2.w3"), []
+    layer = "layers.0.block_sparse_moe.experts"
+    weights, news = in_fp8(tmp_path, "mixtral", skipped=f"{layer}.2.w3", widened=layer), []
     assert_right(weights, weights.in_8_bits(news.append)[0])
     assert news[0].startswith("11 of 31 FP8 matrices are widened to 32 bits")
 
@@ -172,11 +174,12 @@ def test_weights_that_do_not_fit_even_in_8_bits_are_refused(mixture, unchecked, 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("rank", [0, 1])
-def test_on_a_gpu_each_rank_keeps_its_part_in_8_bits_and_only_the_leader_samples(rank, mixture, monkeypatch):
+def test_on_a_gpu_each_rank_keeps_its_part_in_8_bits_and_only_the_leader_samples(rank, mixture, unchecked, monkeypatch):
     """The other rank adds nothing to the sums, so the part is compared with the same part widened."""
     ranks, news = Ranks(), []
     ranks.rank, ranks.size = rank, 2
     monkeypatch.setattr(loading, "_has_cuda", lambda: True)
+    monkeypatch.setattr("engine.gpu.checks.check_sampling", lambda *_: None)
     # Any name but "cpu" is taken for a GPU's.
     monkeypatch.setattr(loading, "_take_gpu", lambda *_: f"{DEVICE}:0")
     monkeypatch.setattr(fallback, "_capability", lambda _: (9, 0))
