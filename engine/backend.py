@@ -90,4 +90,4 @@ def blocks_for(tokens: int) -> int:
 
 
 def gigabytes(size: int) -> str:
-    return f"{size / 1e9:.2f} GB"
+    return f"{size / 1e9:.2f} GB" if size >= 5e6 or not size else "under 0.01 GB"

@@ -68,7 +68,12 @@ class Server:
         return [front, *front.children(recursive=True)]
 
     def batcher(self):
-        return next(process for process in self.processes() if "actors.batcher_main" in process.cmdline())
+        return next(process for process in self.processes() if is_batcher(process))
+
+
+def is_batcher(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return "actors.batcher_main" in process.cmdline()
 
 
 @contextlib.contextmanager

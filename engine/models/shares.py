@@ -18,9 +18,10 @@ class Share:
 
     def of(self, count: int, what: str) -> range:
         if count % self.size:
+            sizes = ", ".join(str(size) for size in range(1, 17) if not count % size)
             raise CannotServe(
                 f"--tensor-parallel is {self.size}, which does not divide the model's {count} {what}: "
-                "choose a size that does"
+                f"choose a size that does, such as {sizes}"
             )
         each = count // self.size
         return range(self.rank * each, (self.rank + 1) * each)

@@ -27,6 +27,10 @@ def list_tensors(folder: Path) -> dict[str, StoredTensor]:
             files = {folder / name for name in json.loads((folder / INDEX).read_bytes())["weight_map"].values()}
         except (ValueError, KeyError, TypeError, AttributeError):
             raise CannotServe(f"{folder / INDEX} is damaged: download the model again") from None
+        if missing := sorted(file for file in files if not file.is_file()):
+            raise CannotServe(f"{missing[0]} is missing, though {INDEX} lists it: download the model again")
+    elif not (folder / "model.safetensors").exists() and any(folder.glob("*-of-*.safetensors")):
+        raise CannotServe(f"{folder / INDEX} is missing, and the shards need it: download the model again")
     return {name: stored for file in sorted(files) for name, stored in read_header(file).items()}
 
 

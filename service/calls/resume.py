@@ -94,7 +94,7 @@ def _open(token: bytes, fingerprint: str) -> tuple[pb.Start, Snapshot]:
         raise invalid("resume_token", _DAMAGED)
     body = msgpack.unpackb(envelope["body"], use_list=False)
     if body["model"] != fingerprint:
-        other = "another model, or with another quantization or --kv-cache-dtype"
+        other = "another model, or with another adapter, quantization or --kv-cache-dtype"
         raise invalid("resume_token", f" was made by {other}: send it to a replica of that one")
     state, start = body["state"], pb.Start.FromString(body["start"])
     snapshot = Snapshot(**state)

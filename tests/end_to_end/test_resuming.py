@@ -113,7 +113,7 @@ def test_a_bad_token_is_refused_with_its_cause(talker, llama):
         base64.b64encode(token): "damaged",
         bytes(5 << 20): "the limit is 4194304",
         msgpack.packb({"version": 2}): "format version 2",
-        token_of(llama, chat=CHAT, stopping={"ignore_eos": True}): "another model, or with another quantization",
+        token_of(llama, chat=CHAT, stopping={"ignore_eos": True}): "another model, or with another adapter",
     }
     for bad, cause in causes.items():
         assert cause in refusal(talker, resume_token=bad)

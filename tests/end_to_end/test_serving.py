@@ -14,7 +14,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 import stopline
 from service.processes.starting import batcher_environment
 from tests.end_to_end.calls import CHAT, COUNT, ENDLESS, Stream, describe, generate, refusal
-from tests.running import PATIENCE, eventually, serving
+from tests.running import PATIENCE, eventually, is_batcher, serving
 from tests.scripted import chain
 
 SERVICE = "stopline.v1.GenerationService"
@@ -190,7 +190,7 @@ def test_while_loading_it_is_not_ready_and_ctrl_c_leaves_no_process(chain_folder
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     with serving(chain_folder, "--port", port, wait=False) as server:
-        eventually(lambda: any("actors.batcher_main" in process.cmdline() for process in server.processes()))
+        eventually(lambda: any(map(is_batcher, server.processes())))
         server.batcher().suspend()
         processes = server.processes()
         with grpc.insecure_channel(f"127.0.0.1:{port}") as channel:

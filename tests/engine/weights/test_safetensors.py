@@ -57,7 +57,9 @@ def test_pickled_weights_are_not_loaded(folder):
 
 def test_a_missing_shard_is_named(sharded):
     next(sharded.glob("model-00002-*")).unlink()
-    assert_refused(sharded, "model-00002.* is missing")
+    assert_refused(sharded, "model-00002.* is missing.*download the model again")
+    (sharded / INDEX).unlink()
+    assert_refused(sharded, "index.json is missing")
 
 
 @pytest.mark.parametrize("text", ["", "[]", "{}", '{"weight_map": {"a": 1}}'])
