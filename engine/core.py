@@ -38,7 +38,10 @@ class Engine:
         self.scheduler: Scheduler[Request] = scheduler
         self.context = context
         self._chooser = backend if isinstance(backend, Chooser) else None
-        self._launcher = backend if isinstance(backend, Launcher) and backend.overlaps else None
+        # A step that is planned ahead cannot know where a recurrent state will stand.
+        self._launcher = (
+            backend if isinstance(backend, Launcher) and backend.overlaps and not backend.state_bytes else None
+        )
         # Launched and not yet collected, oldest first.
         self._flights: list[tuple[_Parts, Launched]] = []
         self._requests: dict[int, Request] = {}

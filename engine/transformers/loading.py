@@ -105,6 +105,8 @@ def _refusing() -> Iterator[None]:
     except Exception as error:
         if "trust_remote_code" in str(error):
             raise CannotServe("the model brings its own code: pass --trust-remote-code if you trust it") from error
+        if isinstance(error, KeyError):
+            raise CannotServe(f"transformers does not know {one_line(error)}: check config.json for it") from error
         raise CannotServe(f"transformers cannot load the model: {one_line(error)}") from error
 
 

@@ -44,6 +44,7 @@ def _logits(entry: int, token: int) -> np.ndarray:
 
 class ToyBackend:
     name, device, vocabulary_size, context, cache_bytes_per_token = "toy", "cpu", len(PIECES), CONTEXT, 8
+    state_bytes = 0
 
     def free_memory(self):
         return 1 << 30
@@ -65,6 +66,8 @@ class ToyBackend:
 
 class ToyHybrid(ToyBackend):
     """Its recurrent state is the last entry, so it can tell whether a chunk was given the right one."""
+
+    state_bytes = 8
 
     def allocate(self, blocks, states):
         super().allocate(blocks)

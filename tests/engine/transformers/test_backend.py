@@ -47,13 +47,19 @@ REFUSED = {
 
 @pytest.mark.parametrize("family", TORCH_ONLY)
 def test_other_families_give_transformers_logits_on_torch(tmp_path, family):
-    assert_matches_transformers(build(tmp_path, family, **TORCH_ONLY[family]), "auto")
+    assert_matches_transformers(build(tmp_path, family, **TORCH_ONLY[family]), "torch")
 
 
 @pytest.mark.parametrize("family", REFUSED)
 def test_a_model_that_cannot_be_paged_is_refused_in_one_line(tmp_path, family):
     with pytest.raises(CannotServe, match=r"\A.*(cannot be served|cannot hold).*\Z"):
         backend_for(build(tmp_path, family, **REFUSED[family]), "auto")
+
+
+def test_a_value_that_transformers_does_not_know_is_named(tmp_path):
+    edit_config(build(tmp_path), hidden_act="SILU")
+    with pytest.raises(CannotServe, match="does not know 'SILU': check config"):
+        backend_for(tmp_path, "auto")
 
 
 def test_the_text_half_of_a_multimodal_gemma_is_served(tmp_path):
