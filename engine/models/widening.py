@@ -47,9 +47,11 @@ def widen(method: Method, stored: Mapping[str, StoredTensor], config: Config, re
     rest = sum(each.size for each in left.values())
     after = rest + sum(each.nbytes for each in widened.values())
     kept = any(isinstance(each, Fp8Tensor) for each in widened.values())
+    stacked = any(len(each.shape) > 2 for each in widened.values())
     report(
         f"widening {method.name} weights to 16 bits, from {before / 1e6:,.0f} MB to {after / 1e6:,.0f} MB"
         + (", unless a GPU keeps them in FP8" if kept else "")
+        + (" (it cannot for the experts, which are stacked)" if kept and stacked else "")
         + ("; activations are not quantized" if method.rounds_activations else "")
     )
     return {**left, **widened}

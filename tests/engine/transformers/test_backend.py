@@ -9,6 +9,7 @@ from tests.engine.driving import (
     TOLERANCE,
     assert_matches_transformers,
     backend_for,
+    edit_config,
     error,
     in_chunks,
     logits_of,
