@@ -37,8 +37,6 @@ async def run_batcher(
             if isinstance(message, Measure):
                 measuring = True
                 await _rehearse(engine, out)
-            elif isinstance(message, Extend):
-                credit.extend(message.requests)
             else:
                 credit.apply(message)
 
@@ -113,7 +111,10 @@ class _Credit:
         # Those who have given credit ahead since their last grant.
         self.running_ahead: set[int] = set()
 
-    def apply(self, message: Admit | Grant | Pause | Release) -> None:
+    def apply(self, message: Admit | Grant | Extend | Pause | Release) -> None:
+        if isinstance(message, Extend):
+            self._extend(message.requests)
+            return
         engine, request = self._engine, message.request
         self.owing.discard(request)
         match message:
@@ -133,7 +134,7 @@ class _Credit:
             case _:
                 assert_never(message)
 
-    def extend(self, requests: Sequence[int]) -> None:
+    def _extend(self, requests: Sequence[int]) -> None:
         self.owing.difference_update(requests)
         for request in requests:
             self._left[request] += 1

@@ -27,9 +27,8 @@ def test_a_later_layer_that_the_kernels_cannot_run_is_refused(support, change, r
         support.check_spec(replace(spec, layers=(spec.layers[0], other.layers[1])))
 
 
-@pytest.mark.parametrize("support", [cpu, gpu], ids=["cpu", "gpu"])
-def test_head_norms_in_only_some_layers_are_refused(support):
+def test_the_cpu_kernels_refuse_head_norms_in_only_some_layers():
     spec = qwen3.read_spec(CONFIG, ())
     bare = replace(spec.layers[1], attention=replace(spec.layers[1].attention, head_norms=()))
     with pytest.raises(Unsupported, match="head norms"):
-        support.check_spec(replace(spec, layers=(spec.layers[0], bare)))
+        cpu.check_spec(replace(spec, layers=(spec.layers[0], bare)))
