@@ -107,13 +107,16 @@ class Link:
             self._send(Extend(requests := [request]))
             self._extended = requests
 
+    def _take_frame(self) -> list[ToBatcher]:
+        frame, self._outgoing, self._extended = self._outgoing, [], []
+        return frame
+
     async def _write(self, out: trio.abc.SendChannel[Sequence[ToBatcher]]) -> None:
         # One frame wakes all its requests together, and they have all run by the time that this does.
         with suppress(trio.BrokenResourceError):
             while True:
                 await self._has_outgoing.wait()
-                frame, self._outgoing, self._has_outgoing = self._outgoing, [], trio.Event()
-                self._extended = []
+                frame, self._has_outgoing = self._take_frame(), trio.Event()
                 self._silent_since = min(self._silent_since, trio.current_time())
                 await out.send(frame)
 

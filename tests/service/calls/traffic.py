@@ -87,8 +87,7 @@ class Traffic:
 
     async def _run(self, until):
         while self.now < until:
-            frame, self._link._outgoing = self._link._outgoing, []
-            for message in frame:
+            for message in self._link._take_frame():
                 if not isinstance(message, Measure):
                     self._credit.apply(message)
             if (results := self.engine.step()) is not None:
