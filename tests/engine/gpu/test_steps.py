@@ -64,7 +64,8 @@ def test_tokens_that_are_fed_on_the_device_are_those_of_plain_steps(folder, repl
     ],
 )
 def test_a_bad_fast_path_is_dropped_with_a_warning(part, name, warning, folder, replays, step_checks, monkeypatch):
-    monkeypatch.setattr(part, name, lambda *_: None)
+    # A draw that wrote nothing could leave an earlier test's right answer in the reused memory.
+    monkeypatch.setattr(part, name, lambda *given: given[-1].zero_() if name == "draw" else None)
     news = []
     engine = Engine(load(folder, news.append), Scheduler(32, 32, 2), 32)
     assert [line.split(" (")[0] for line in news] == [warning]
