@@ -28,6 +28,7 @@ from service.http.server import serve_http
 from service.model.checkpoint import read_checkpoint, read_json
 from service.model.files import find_files
 from service.model.loaded import assemble
+from service.model.sampling import describe_defaults
 from service.network.callers import Callers
 from service.network.ports import address, listen
 from service.network.tls import read_tls
@@ -138,6 +139,7 @@ class _Server:
             pieces = loaded.model.vocabulary.pieces
             spelled = [f"{token} {pieces[token].decode(errors='replace')!r}" for token in loaded.end_token_sources]
             log.info("end tokens: %s", ", ".join(spelled) or "none, so only stops and limits end a generation")
+            log.info("sampling defaults: %s", describe_defaults(loaded.default_sampling, settings.sampling_defaults))
             self._metrics.blocks = loaded.engine.blocks
             self._dispatcher.serve(loaded)
             # A full collection would walk the vocabulary, in the middle of somebody's stream.

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING, Field, dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 from service.errors import CannotStart
 
@@ -108,6 +108,33 @@ def _origin(word: str) -> str:
     return f"{found['scheme']}://{found['host']}" + ("" if is_default else f":{found['port']}")
 
 
+def _sampling(text: str) -> tuple[tuple[str, float], ...]:
+    # Imported here because it is slow, and --help does not need it.
+    from engine.interface import Sampling
+
+    hints = get_type_hints(Sampling, include_extras=True)
+    known = {name: get_args(hint) for name, hint in hints.items() if get_origin(hint) is Annotated}
+    options: dict[str, float] = {}
+    for word in _words(text) or [text]:
+        spelled, equals, number = (part.strip() for part in word.partition("="))
+        if not equals:
+            raise argparse.ArgumentTypeError(f"{word!r} is not like temperature=0.2,top_p=0.9")
+        if (name := spelled.replace("-", "_")) not in known:
+            raise argparse.ArgumentTypeError(f"{spelled!r} is not one of {', '.join(known)}")
+        if name in options:
+            raise argparse.ArgumentTypeError(f"{name} is given twice: keep one")
+        kind, (least, most) = known[name]
+        try:
+            # vLLM and model cards switch top_k off with -1.
+            options[name] = 0 if (name, number) == ("top_k", "-1") else kind(number)
+        except ValueError:
+            options[name] = math.nan
+        if not least <= options[name] <= most:
+            what = "a whole number" if kind is int else "a number"
+            raise argparse.ArgumentTypeError(f"{name} is {number!r} but must be {what} from {least} to {most:.10g}")
+    return tuple(options.items())
+
+
 def _setting(default: Any, read: Callable[[str], Any], metavar: str, help: str) -> Any:
     return field(default=default, metadata={"read": read, "metavar": metavar, "help": help})
 
@@ -174,6 +201,9 @@ class Settings:
         "auto", _one_of("auto", "on", "off"), "auto|on|off", "start a step before the last is judged; auto: on a GPU"
     )
 
+    sampling_defaults: tuple[tuple[str, float], ...] = _setting(
+        (), _sampling, "LIST", "like temperature=0.2,top_p=0.9: wins over the model's defaults, and loses to a request"
+    )
     add_end_tokens: tuple[str, ...] = _setting((), _words, "LIST", "more end tokens: ids or spellings, with commas")
     remove_end_tokens: tuple[str, ...] = _setting((), _words, "LIST", "tokens that are not to be end tokens")
     fail_on_truncation: bool = _setting(False, _switch, "", "the default for stopping.fail_on_truncation")
@@ -229,7 +259,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
             parser.add_argument(flag_of(setting), action=argparse.BooleanOptionalAction, help=help)
             continue
         shown = "" if setting.default in (None, (), MISSING) else f" (default: {setting.default})"
-        action = "extend" if read in (_words, _origins) else "store"
+        action = "extend" if read in (_words, _origins, _sampling) else "store"
         parser.add_argument(
             flag_of(setting), type=read, action=action, metavar=setting.metadata["metavar"], help=help + shown
         )

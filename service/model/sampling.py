@@ -1,9 +1,10 @@
-"""Sampling options: the model's defaults, a request's own, and their form in the API. `Sampling` lists them."""
+"""Sampling options: their defaults, a request's own values, and their protobuf form. `Sampling` lists the options."""
 
 from __future__ import annotations
 
 import math
 import secrets
+from collections.abc import Iterable
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 from engine.interface import Range, Sampling
@@ -26,9 +27,10 @@ _NUMBERS: dict[str, tuple[type, Range]] = {
 }
 
 
-def default_sampling(config: dict[str, Any], model: Model) -> Sampling:
-    """From the checkpoint's generation_config.json. Raises `CannotStart`."""
-    given = {name: config[name] for name in _NUMBERS if config.get(name) is not None}
+def default_sampling(config: dict[str, Any], model: Model, operators: Iterable[tuple[str, float]] = ()) -> Sampling:
+    """The checkpoint's generation config, with the operator's --sampling-defaults over it. Raises `CannotStart`."""
+    chosen: dict[str, Any] = dict(operators)
+    given = {name: config[name] for name in _NUMBERS if config.get(name) is not None and name not in chosen}
     for name, value in given.items():
         if not isinstance(value, int | float) or not -math.inf < value < math.inf:
             raise CannotStart(f"generation_config.json: {name} is {value!r}, which is not a number")
@@ -37,7 +39,7 @@ def default_sampling(config: dict[str, Any], model: Model) -> Sampling:
             given[name] = max(0, int(value))
     if config.get("do_sample") is False:
         given["temperature"] = 0.0
-    sampling = Sampling(**given)
+    sampling = Sampling(**given | chosen)
     try:
         _check(sampling, model, prefix="")
     except InvalidRequest as error:
@@ -45,8 +47,19 @@ def default_sampling(config: dict[str, Any], model: Model) -> Sampling:
     return sampling
 
 
+def describe_defaults(defaults: Sampling, operators: Iterable[tuple[str, float]]) -> str:
+    """For the start-up log: the temperature and each other option that is in use, with where its value is from."""
+    chosen, parts = dict(operators), []
+    for name in _NUMBERS:
+        value = getattr(defaults, name)
+        source = "--sampling-defaults" if name in chosen else "the model" * (value != Sampling._field_defaults[name])
+        if source or name == "temperature":
+            parts.append(f"{name}={value:.7g}" + (f" (from {source})" if source else ""))
+    return ", ".join(parts)
+
+
 def check_default(name: str, value: float, shown: str) -> None:
-    """For a default that the checkpoint has under another name. Raises `CannotStart`."""
+    """Check a default from a GGUF file, whose key is `shown`. Raises `CannotStart`."""
     try:
         check_range(shown, value, *_NUMBERS[name][1])
     except InvalidRequest as error:

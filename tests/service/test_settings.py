@@ -37,3 +37,24 @@ def test_an_empty_adapter_is_refused_and_not_taken_for_none(command, capsys):
     with pytest.raises(SystemExit, match="2"):
         main([*command.split(), "--adapter", "", "--help"])
     assert "argument --adapter: the name is empty" in capsys.readouterr().err
+
+
+def test_sampling_defaults_add_up_over_repeated_flags():
+    given = settings("--sampling-defaults", "temperature=0.2, top-k=-1", "--sampling-defaults", "min_p=1e-2")
+    assert dict(given.sampling_defaults) == {"temperature": 0.2, "top_k": 0, "min_p": 0.01}
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("temp=1", "'temp' is not one of temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty, freq"),
+        ("top_p=1.5", "top_p is '1.5' but must be a number from 0 to 1"),
+        ("temperature=nan", "temperature is 'nan' but must be a number"),
+        ("top_k=2.5", "top_k is '2.5' but must be a whole number"),
+        ("temperature=0,2", "'2' is not like temperature=0.2,top_p=0.9"),
+        ("top_p=1,top_p=0.5", "top_p is given twice"),
+    ],
+)
+def test_a_bad_sampling_default_is_refused_with_the_settings(text, cause):
+    with pytest.raises(CannotStart, match=cause):
+        settings(STOPLINE_SAMPLING_DEFAULTS=text)
