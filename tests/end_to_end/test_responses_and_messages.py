@@ -41,9 +41,9 @@ def test_json_that_is_cut_open_fails_a_stream_of_either_protocol(talker):
 @pytest.mark.slow
 def test_the_examples_on_their_pages(tmp_path):
     with serving(smol_folder(), "--max-context", 1024, "--kv-cache-tokens", 1024, "--threads", 1) as server:
-        names = run_python(examples("docs/responses.md", "python")["From the SDK"], server)
+        names = run_python(examples("docs/responses-and-messages.md", "python")["Responses"], server)
         names["client"].close()
-        status, output = run_shell(examples("docs/messages.md", "sh")["From a shell"], server, tmp_path)
+        status, output = run_shell(examples("docs/responses-and-messages.md", "sh")["Messages"], server, tmp_path)
     assert json.loads(names["call"].arguments) == {"city": "Oslo"}
     assert [item.type for item in names["answer"].output] == ["message"]
     message = json.loads(output)

@@ -1,4 +1,4 @@
-"""Anthropic's Messages protocol. docs/messages.md describes it."""
+"""Anthropic's Messages protocol. docs/responses-and-messages.md describes it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""OpenAI's Responses protocol, without stored state. docs/responses.md describes it."""
+"""OpenAI's Responses protocol, without stored state. docs/responses-and-messages.md describes it."""
 
 from __future__ import annotations
 
