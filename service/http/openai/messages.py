@@ -8,9 +8,9 @@ from service.http.errors import refuse
 from service.http.fields import ANY, Fields, checked, json_text, shown
 from service.http.openai.tools import take_function
 from service.http.translating.prompts import read_template_options
+from service.http.translating.traits import AnyModel
 from service.http.translating.translation import Translation
 from service.http.translating.turns import listed
-from service.model.loaded import LoadedModel
 from stopline.v1 import generation_pb2 as pb
 
 _TRACES = ("reasoning_content", "reasoning")
@@ -22,7 +22,7 @@ _HARMLESS_IN_A_MESSAGE = {
 _HARMLESS_IN_A_CALL = dict.fromkeys(("index", "provider_specific_fields", "extra_content", "cache_control"), ANY)
 
 
-def read_chat(body: Fields, into: Translation, loaded: LoadedModel) -> pb.Start:
+def read_chat(body: Fields, into: Translation, loaded: AnyModel) -> pb.Start:
     """`into` already has the tools."""
     chat, items = pb.Chat(), body.need("messages", list)
     if len(items) > MAX_CHAT_MESSAGES:

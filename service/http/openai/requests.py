@@ -18,6 +18,7 @@ from service.http.translating.models import read_model
 from service.http.translating.prompts import read_resume_token
 from service.http.translating.rules import read_options, read_stop, read_thinking_budget
 from service.http.translating.thinking import read_reasoning
+from service.http.translating.traits import AnyModel, traits_of
 from service.http.translating.translation import Translation
 from service.model.loaded import LoadedModel
 from stopline.v1 import generation_pb2 as pb
@@ -75,7 +76,7 @@ class CompletionRequest:
 
 
 def read_request(
-    body: Fields, loaded: LoadedModel, chat: bool, models: Collection[str], most_choices: int, strict: bool
+    body: Fields, loaded: AnyModel, chat: bool, models: Collection[str], most_choices: int, strict: bool
 ) -> CompletionRequest:
     """Raises `Refusal`."""
     into = Translation()
@@ -85,7 +86,7 @@ def read_request(
     read_options(body, into, but=("reasoning",))
     _read_reasoning(body, into)
     read_stop(body, into)
-    read_thinking_budget(body, into, thinks=loaded.markers is not None)
+    read_thinking_budget(body, into, thinks=traits_of(loaded).thinks)
     read_format(body, into, read_typed_format(body, "response_format", within="json_schema"), lands=not strict)
     echo = not chat and bool(body.take("echo", bool))
     _read_logprobs(body, rules, chat, echo)

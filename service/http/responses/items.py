@@ -5,9 +5,9 @@ from __future__ import annotations
 from service.http.errors import refuse
 from service.http.fields import ANY, Fields, checked, shown
 from service.http.responses.tools import qualified_name
+from service.http.translating.traits import AnyModel
 from service.http.translating.translation import Translation
 from service.http.translating.turns import Turns, listed_turns, read_text
-from service.model.loaded import LoadedModel
 from stopline.v1 import generation_pb2 as pb
 
 _ROLES = ("user", "assistant", "system", "developer")
@@ -25,7 +25,7 @@ _HARMLESS_IN_AN_ITEM = {
 }
 
 
-def read_input(given: object, instructions: str, into: Translation, loaded: LoadedModel) -> None:
+def read_input(given: object, instructions: str, into: Translation, loaded: AnyModel) -> None:
     if not (isinstance(given, str | list) or (given is None and instructions)):
         raise refuse("input", f"is {'missing' if given is None else shown(given)}: give a string or a list of items")
     turns = Turns(into, loaded, "input")

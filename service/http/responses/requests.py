@@ -18,9 +18,9 @@ from service.http.translating.prompts import read_resume_token, read_template_op
 from service.http.translating.rules import read_options, read_stop, read_thinking_budget
 from service.http.translating.single import SingleRequest
 from service.http.translating.thinking import read_reasoning, set_effort
+from service.http.translating.traits import AnyModel, traits_of
 from service.http.translating.translation import Translation
 from service.json_text import parse_json
-from service.model.loaded import LoadedModel
 
 _HARMLESS = {
     **dict.fromkeys(("user", "client_metadata", "service_tier", "stream_options"), ANY),
@@ -42,7 +42,7 @@ _INSTEAD = {
 }
 
 
-def read_request(body: Fields, loaded: LoadedModel, models: Collection[str]) -> SingleRequest:
+def read_request(body: Fields, loaded: AnyModel, models: Collection[str]) -> SingleRequest:
     """Raises `Refusal`."""
     into = Translation(names={"stopping.max_tokens": "max_output_tokens"})
     # What a response repeats of its request.
@@ -53,7 +53,7 @@ def read_request(body: Fields, loaded: LoadedModel, models: Collection[str]) -> 
     read_options(body, into, but=("reasoning",))
     read_stop(body, into)
     echo["reasoning"] = _read_reasoning(body.take_object("reasoning"), into)
-    read_thinking_budget(body, into, thinks=loaded.markers is not None)
+    read_thinking_budget(body, into, thinks=traits_of(loaded).thinks)
     text = body.take_object("text")
     echo["text"] = {"format": _read_format(text, body, into)}
     tools = read_tools(body, into)
@@ -95,7 +95,7 @@ def _read_format(text: Fields, body: Fields, into: Translation) -> Json:
     return head | {"schema": given["schema"], "strict": True}
 
 
-def _read_verbosity(text: Fields, into: Translation, loaded: LoadedModel) -> Json:
+def _read_verbosity(text: Fields, into: Translation, loaded: AnyModel) -> Json:
     if (verbosity := text.take("verbosity", str)) is None:
         return {}
     name, chat = text.name("verbosity"), into.rules.chat

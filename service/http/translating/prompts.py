@@ -6,8 +6,8 @@ import base64
 
 from service.http.errors import refuse
 from service.http.fields import Fields, json_text, shown
+from service.http.translating.traits import AnyModel, traits_of
 from service.http.translating.translation import Translation
-from service.model.loaded import LoadedModel
 from stopline.v1 import generation_pb2 as pb
 
 VERBOSITIES = ("low", "medium", "high")
@@ -33,7 +33,7 @@ def read_resume_token(body: Fields, input_key: str, alone: bool = True) -> pb.St
         raise refuse("resume_token", "is not base64: send finish.resume_token unchanged") from None
 
 
-def read_template_options(body: Fields, chat: pb.Chat, into: Translation, loaded: LoadedModel) -> None:
+def read_template_options(body: Fields, chat: pb.Chat, into: Translation, loaded: AnyModel) -> None:
     """`chat_template_kwargs`, `add_generation_prompt`, `continue_final_message`, `reasoning_effort` and `verbosity`."""
     inner = body.take_object("chat_template_kwargs")
     inner.take_into("enable_thinking", chat, "enable_thinking")
@@ -48,12 +48,12 @@ def read_template_options(body: Fields, chat: pb.Chat, into: Translation, loaded
         chat.template_kwargs = json_text("chat_template_kwargs", variables)
 
 
-def verbosity_variables(name: str, verbosity: object, into: Translation, loaded: LoadedModel) -> dict[str, object]:
+def verbosity_variables(name: str, verbosity: object, into: Translation, loaded: AnyModel) -> dict[str, object]:
     """What the template is given for the caller's field `name`."""
     into.names["chat.template_kwargs.verbosity"] = name
     if verbosity not in VERBOSITIES:
         raise refuse(name, f"is {shown(verbosity)}: use one of {', '.join(VERBOSITIES)}")
-    if loaded.template and "verbosity" in loaded.template.program.variables:
+    if traits_of(loaded).reads_verbosity():
         return {"verbosity": verbosity}
     into.warnings.append(f"{name} does nothing, since this model's chat template does not read it")
     return {}

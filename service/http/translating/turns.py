@@ -6,15 +6,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from service.calls.chats import MAX_CHAT_CALLS, read_chat
+from service.calls.chats import MAX_CHAT_CALLS
 from service.calls.inputs import MAX_CHAT_MESSAGES
 from service.http.errors import refuse
 from service.http.fields import Fields, checked, shown
+from service.http.translating.traits import AnyModel, traits_of
 from service.http.translating.translation import Translation
-from service.model.loaded import LoadedModel
 from service.threads import stop_if_abandoned
 from stopline.v1 import generation_pb2 as pb
-from stopping import InvalidRequest
 
 _INSTRUCTIONS = ("system", "developer")
 _ITEMS_BETWEEN_CHECKS = 256
@@ -33,7 +32,7 @@ class Turns:
     Each `where` is the caller's name for what is added. `into.rules.chat` is whole after `close`.
     """
 
-    def __init__(self, into: Translation, loaded: LoadedModel, key: str) -> None:
+    def __init__(self, into: Translation, loaded: AnyModel, key: str) -> None:
         self._into, self._loaded, self._key = into, loaded, key
         self._turns: list[_Turn] = []
         self._past_instructions, self._calls = False, 0
@@ -112,11 +111,7 @@ class Turns:
         """Coding agents send them at every turn, and their users cannot move them."""
         roles = ("system", "user", "system", "assistant", "system", "user", "system")
         probe = pb.Chat(messages=[pb.ChatMessage(role=role, content=f"probe-{at}") for at, role in enumerate(roles)])
-        try:
-            read_chat(probe, self._loaded, lambda _: None)
-        except InvalidRequest:
-            return False
-        return True
+        return traits_of(self._loaded).takes_chat(probe)
 
 
 def listed_turns(name: str, given: object) -> Iterator[tuple[str, Fields]]:
