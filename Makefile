@@ -23,23 +23,25 @@ PYTEST := -m pytest --numprocesses 2 --dist loadfile
 
 install: $(VENV)/.installed
 
-$(VENV)/.installed: pyproject.toml constraints.txt
+# The server alone, which is all that `make run` waits for.
+$(VENV)/.server-installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "stopline needs Python 3.11 or later: set PYTHON=")'
-	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
-	touch $@
+	test -x $(BIN)/python -a -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python scripts/install.py
+	@touch $@
 
-run: install
-	@echo "In another terminal:  source $(BIN)/activate && stopline generate \"Count to ten\" --stop five"
-	$(BIN)/stopline serve --strict-http $(ARGS)
+$(VENV)/.installed: $(VENV)/.server-installed
+	$(BIN)/python scripts/install.py dev
+	@touch $@
+
+run: $(VENV)/.server-installed
+	$(BIN)/python scripts/run.py $(ARGS)
 
 test: install
 	$(BIN)/python $(PYTEST) $(ARGS)
 
-# constraints.txt is left out: its pins must suit the oldest Python, and some (numpy's) have no wheels for the newest.
-# Only wheels are taken, so a dependency that has none fails at once, by name, and starts no compiler.
 test-newest-python: $(NEWEST_BIN)/python
-	$< -m pip install --quiet --only-binary :all: --editable '.[dev]'
+	$< scripts/install.py dev
 	$< $(PYTEST) $(ARGS)
 
 lint: install breaking
@@ -165,6 +167,6 @@ stubs: install
 baseline: breaking
 	$(BIN)/buf build protos --exclude-source-info --output $(BASELINE)
 
-# Pins what is installed now, less the packages that depend on the platform.
+# Pins what is installed now, less CUDA's packages and the name of torch's build.
 constraints:
-	$(BIN)/python -m pip freeze --exclude-editable | grep -viE '^(nvidia-|cuda-|triton)' > constraints.txt
+	$(BIN)/python -m pip freeze --exclude-editable | grep -viE '^(nvidia-|cuda-)' | sed 's/+.*//' > constraints.txt

@@ -76,10 +76,15 @@ def is_batcher(process):
         return "actors.batcher_main" in process.cmdline()
 
 
-@contextlib.contextmanager
 def serving(model, *flags, env=None, wait=True, program=(STOPLINE,)):
     """Serves on free loopback ports, unless `flags` name others."""
     command = [*program, "serve", "--model", str(model), "--port", "0", "--http-port", "0", *map(str, flags)]
+    return started(command, env, wait)
+
+
+@contextlib.contextmanager
+def started(command, env=None, wait=True):
+    """Any command that starts a server."""
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(
             command, stdout=log, stderr=log, env=os.environ | (env or {}), start_new_session=True

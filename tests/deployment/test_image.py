@@ -25,7 +25,6 @@ def test_each_overlay_names_a_stage_that_runs_as_the_user_of_the_pod():
         assert f"USER {context['runAsUser']}:{context['runAsGroup']}\n" in STAGES[image["newTag"]]
 
 
-def test_the_image_the_manifests_and_make_run_serve_strict_http():
+def test_the_image_and_the_manifests_serve_strict_http():
     assert "ENV STOPLINE_STRICT_HTTP=true\n" in STAGES["runtime"]
     assert {environment(overlay)["STOPLINE_STRICT_HTTP"] for overlay in OVERLAYS} == {"true"}
-    assert "stopline serve --strict-http" in (ROOT / "Makefile").read_text()

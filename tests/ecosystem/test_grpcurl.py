@@ -29,9 +29,10 @@ def replies(output):
     return [json.loads(reply) for reply in re.findall(r"^\{$.*?^\}$", output, re.MULTILINE | re.DOTALL)]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
-def test_the_commands_in_the_manual_run(grpcurl, address, page):
-    commands = re.findall(r"^(?:\$ )?grpcurl (.*)", (ROOT / page).read_text().replace("\\\n", ""), re.MULTILINE)
+def test_the_commands_in_the_manual_run(grpcurl, address):
+    commands = re.findall(
+        r"^(?:\$ )?grpcurl (.*)", (ROOT / "docs/api.md").read_text().replace("\\\n", ""), re.MULTILINE
+    )
     assert commands
     for command in commands:
         assert "127.0.0.1:50051" in command

@@ -155,16 +155,6 @@ def test_every_link_and_command_on_a_page_exists(page):
 
 
 @pytest.mark.slow
-def test_the_readmes_example_is_what_the_default_model_says(tmp_path):
-    [shown] = blocks(read("README.md"), "console")
-    steps = re.findall(r"(?ms)^\$ (stopline .*?[^\\])\n(.*?\]\n)(?=\n|\Z)", shown)
-    assert len(steps) == shown.count("$ stopline")
-    with serving("HuggingFaceTB/SmolLM2-360M-Instruct") as server:
-        for command, output in steps:
-            assert run_shell(command, server, tmp_path)[1].split() == output.split()
-
-
-@pytest.mark.slow
 def test_the_guide_to_cut_answers_gets_its_figures(tmp_path):
     (tmp_path / "docs").symlink_to(ROOT / "docs")
     _, *commands = examples("docs/truncation.md", "sh")["1. Measure it"].splitlines()
