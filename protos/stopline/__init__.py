@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from stopline._errors import Error
     from stopline.v1.generation_pb2 import Start
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["AsyncClient", "AsyncStream", "Client", "Error", "Start", "Stream"]
 
 _HOMES = {
