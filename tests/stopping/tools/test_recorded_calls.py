@@ -44,13 +44,18 @@ MODELS = {
 }
 ALL_SPECIAL = ("mistral", "gemma4")
 WORD = re.compile(rb" ?\w+|[^\w\s]+\n*|\s+")
-# docs/tools.md gives the cause of each.
+# The fixtures that fail, each with its cause.
 MISSES = {
+    # These two recordings go on past <|call|>, which is an end token.
     "gpt-oss/vllm-sequential-calls",
     "gpt-oss/vllm-call-then-final",
+    # A message to an undeclared tool becomes part of the trace. The fixture expects it to be dropped.
     "gpt-oss/llamacpp-builtin-python-recipient",
+    # There is stray text among the markers. A live model would be masked there, but a recording cannot be.
     "kimi/k2i-vllm-noise-between-markers",
+    # The prompt opens a trace that never closes, so the text is trace.
     "kimi/k3-bug-response-only-completion",
+    # The list is cut in its second call. The first call is whole and is delivered, but the fixture expects none.
     "llama/l4-truncated-missing-close-bracket",
 }
 
