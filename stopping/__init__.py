@@ -1,6 +1,8 @@
-"""How a generation ends. Tokens in; safe text and a verdict out. No I/O, no clock, no torch.
+"""The rules by which a generation ends, as a library. It does no I/O, reads no clock and does not import torch.
 
-The names below are the public ones, and docs/library.md describes them. Their modules are not public.
+A `Generation` takes tokens, and returns the text that is safe to show and, at the end, the finish reason.
+docs/stopping.md has the rules and defines the terms. docs/library.md describes the names below, which are the public
+ones. The modules that they come from are not public.
 """
 
 from stopping.adapter import TransformersAdapter

@@ -1,6 +1,6 @@
-"""Rules that are refused, and rules that are obeyed with a warning.
+"""Validate a request's rules: raise `InvalidRequest` for invalid ones, and collect warnings for risky ones.
 
-Where a function takes a `field`, that is a path, or a `Phrase` that holds one: see `stopping.errors.invalid`.
+A `field` argument is a field's path, or a `Phrase` that contains one: see `stopping.errors.invalid`.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ MAX_PERIOD = 1024
 MAX_BIAS = 1e9
 MAX_RISKY_STOP_WARNINGS = 8
 
-# A stop that is found in this would cut most answers short.
+# A stop that occurs in this sample would cut most answers short, so it gets a warning.
 ORDINARY_PROSE = (
     "The quick answer is that it was not for you, and I know we have to be with them on this; they are all in a lazy "
     "job of theirs, or at an extra one. It is as if he can, but she will do so. "
@@ -38,6 +38,7 @@ def check_tokens(field: str, tokens: Sequence[int], model: Model) -> None:
 
 
 def check_room(field: str, length: int, model: Model) -> None:
+    """Refuse a prompt of `length` tokens that is empty, or leaves no room in the context."""
     sizes = f" has {length} tokens and the model's context is {model.context}"
     if not length:
         raise invalid(field, f"{sizes}: give at least one")
@@ -46,7 +47,7 @@ def check_room(field: str, length: int, model: Model) -> None:
 
 
 def check_stop_strings(field: str, added: Sequence[str], rules: Rules, present: int = 0, characters: int = 0) -> None:
-    """So many strings are `present` already, with so many `characters`."""
+    """Check the `added` stop strings. `present` and `characters` count those that the generation already has."""
     if added and rules.format:
         raise invalid(field, " cannot be combined with a format, which a stop would cut open: drop one")
     if (count := len(added) + present) > MAX_STOP_STRINGS:
@@ -99,7 +100,7 @@ def check_rules(rules: Rules, model: Model, resumed: bool) -> None:
 
 
 def _check_values(rules: Rules) -> None:
-    """Each value is of its kind, so that the checks of ranges and clashes can compare them."""
+    """Check each value's type, so that the later checks of ranges and conflicts can compare values."""
     counts: dict[str, object] = {"stopping.min_tokens": rules.min_tokens}
     if not are_ints(rules.stop_token_ids) or min(rules.stop_token_ids, default=0) < 0:
         counts |= {f"stopping.stop_token_ids[{index}]": token for index, token in enumerate(rules.stop_token_ids)}
@@ -131,7 +132,7 @@ def _check_values(rules: Rules) -> None:
 
 
 def check_range(field: str, value: float, least: float, most: float, above: bool = False) -> None:
-    """NaN is in no range."""
+    """Refuse a value outside `least` to `most`, or NaN. With `above`, `least` itself is refused too."""
     if not (least < value <= most if above else least <= value <= most):
         bounds = f"above {least:.10g} and at most {most:.10g}" if above else f"from {least:.10g} to {most:.10g}"
         raise invalid(field, f" is {value:.7g} but must be {bounds}")
@@ -160,7 +161,7 @@ def find_warnings(rules: Rules, model: Model, output: Output, compiled: Compiled
 
 
 def obstacle_to_landing(rules: Rules) -> Field | None:
-    """The field that leaves the output to be cut wherever a limit finds it."""
+    """The field that switches landing off, if the rules have one."""
     if rules.resumable:
         return Field("resumable")
     if rules.format and rules.format.no_landing:
@@ -179,7 +180,7 @@ def _risky_stops(rules: Rules, model: Model, patterns: Patterns | None) -> list[
 
 
 def _in_prose(stops: Iterable[str]) -> list[str]:
-    """Different excerpts of the first stops that ordinary prose holds."""
+    """Distinct excerpts of the first few stops that occur in `ORDINARY_PROSE`."""
     found: dict[str, None] = {}
     for stop in dict.fromkeys(filter(ORDINARY_PROSE.__contains__, stops)):
         found[excerpt(stop)] = None

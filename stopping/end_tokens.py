@@ -1,4 +1,4 @@
-"""Which tokens end a generation. A checkpoint may name them in four places, and often names different ones."""
+"""Find a model's end tokens. A checkpoint may name them in four places, which often disagree, so all four count."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _QUESTION, _ANSWER, _NEXT = "probe-question", "probe-answer", "probe-next"
 
 
 class Seams(NamedTuple):
-    """What a chat template writes around the words of a question, its answer and the next question."""
+    """The text that a chat template writes around the contents of a question, its answer and the next question."""
 
     before_question: str
     before_answer: str
@@ -41,7 +41,7 @@ def find_end_tokens(
 
 
 def configured_end_tokens(config: Mapping[str, Any], generation_config: Mapping[str, Any]) -> dict[str, list[int]]:
-    """What each of the two configs names, whether or not the model has such a token."""
+    """The token ids that each of the two configs names, including any that are outside the vocabulary."""
     nested = text_config if isinstance(text_config := config.get("text_config"), Mapping) else {}
     both = _ids(config.get("eos_token_id")) + _ids(nested.get("eos_token_id"))
     return {CONFIG: list(dict.fromkeys(both)), GENERATION: _ids(generation_config.get("eos_token_id"))}
@@ -61,13 +61,14 @@ def _ids(value: object) -> list[int]:
 
 
 def _turn_closer(vocabulary: Vocabulary, seams: Seams) -> int | None:
-    """The special token that comes straight after an assistant's words, white space aside."""
+    """The special token that the template writes right after an assistant's content, ignoring white space."""
     spelling, between, last = vocabulary.special_spelling, seams.before_next.lstrip(), seams.after_last.strip()
-    # Some templates always end by opening the assistant's next turn, which closes nothing.
+    # Some templates always end by opening the next assistant turn. That token is not an end token.
     reopens = last == seams.before_answer.strip() and not between.startswith(last)
     if (found := spelling.match(last)) and not reopens:
         return vocabulary.special_by_spelling[found[0]]
-    # Some templates leave the last turn open. What follows an earlier one closes it, unless it opens the user's.
+    # Some templates leave the last turn open. Then use the token after an earlier assistant turn, unless that token
+    # opens the user's turn.
     if (found := spelling.match(between)) and not seams.before_question.endswith(between):
         return vocabulary.special_by_spelling[found[0]]
     return None

@@ -1,7 +1,8 @@
-"""The one error that this library raises for a caller's mistake, and the wording of errors and warnings.
+"""`InvalidRequest`, and the types from which error messages and warnings are built.
 
-Fields are named as in the gRPC API. Other protocols have other names for them, so a message remembers which of its
-words are fields. Nothing then has to search the English, where a caller's own text may look like a field too.
+Messages name fields as the gRPC API does. HTTP protocols and the command line have other names for them, so a message
+records which of its parts are fields, and `rename_fields` replaces those. Searching the text would be unsafe, because a
+quoted value may look like a field.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ class Field(str):
 
 
 class Phrase(str):
-    """Text joined from plain strings, `Field`s and other phrases."""
+    """A string that remembers the plain strings and `Field`s from which it was joined."""
 
     parts: tuple[str, ...]
 
@@ -28,7 +29,7 @@ class Phrase(str):
 
 
 class InvalidRequest(ValueError):
-    """A request that cannot be served as asked. The message names the field, the value and the way out."""
+    """An invalid request. The message names the field, its value, and how to correct it."""
 
     # The field at fault, if there is one.
     field: str | None = None
@@ -38,9 +39,10 @@ class InvalidRequest(ValueError):
 
 
 def invalid(subject: str, *rest: str, code: Code = "invalid_argument") -> InvalidRequest:
-    """An error whose message is its arguments, joined.
+    """Build an `InvalidRequest` whose message is the arguments, joined.
 
-    `subject` is the path of the field at fault, or a `Phrase` that holds that field. Mark any other field as a `Field`.
+    `subject` is the path of the field at fault, or a `Phrase` that contains that field. Wrap any other field that the
+    message names in `Field`.
     """
     subject = subject if isinstance(subject, Phrase) else Field(subject)
     phrase = Phrase(subject, *rest)

@@ -1,9 +1,9 @@
-"""One generation: tokens in; safe text and a verdict out.
+"""`Generation`: the state of one output, which takes tokens and returns safe text and a finish reason.
 
 After each token the checks run in this order, and the first that holds is the reason: end token, stop token, format,
 stop string or pattern, last tool call, sentence landing, repetition, budget, context. Stops come before the budget
-because a delimiter on the last allowed token is a whole answer. Time is the caller's to check, last, with `end` or
-`time_allows`.
+because a delimiter on the last allowed token is a whole answer. There is no clock here, so the caller checks time
+limits last, and reports them with `end` or `time_allows`.
 """
 
 from __future__ import annotations
@@ -32,13 +32,17 @@ _FREE = Constraint()
 
 
 class Generation:
-    """Call `advance(())` once, since a generation may end before its first token. Then, until there is a `Finish`:
+    """Applies `rules` to one output. The caller owns the model, the sampling and the clock.
 
-    take `forced()` if it has tokens, or else have the model choose under `constraint()`, and pass that to `advance`.
-    Keep only the tokens that its `Progress` lists. A format or a call may refuse a choice and force nothing: its next
-    `constraint()` is then narrower.
+    Call `advance(())` once, since a generation may end before its first token. Then, until a `Progress` has a `Finish`,
+    pass `advance` the tokens of `forced()`, or if there are none, a token sampled under `constraint()`.
 
-    Raises `InvalidRequest` for rules that cannot be obeyed. Not safe for use by two threads at once.
+    Feed the model only the tokens in `Progress.tokens`. A format or a tool call may reject a token and force nothing in
+    its place. The next `constraint()` is then narrower, and you sample again at the same position.
+
+    `resume` is an earlier `Finish.snapshot`, for the same prompt and rules. `compiled` is internal. Raises
+    `InvalidRequest` for invalid rules or an invalid snapshot. After the `Finish`, methods that would change the state
+    raise `RuntimeError`. Not safe for use by two threads at once.
     """
 
     def __init__(
@@ -52,11 +56,11 @@ class Generation:
     ) -> None:
         if not isinstance(resume, Snapshot | None):
             raise InvalidRequest(f"resume is a {type(resume).__name__}: give an earlier Finish's snapshot")
-        # A tuple of plain numbers is not copied, so the choices of one request hold one prompt between them.
+        # A tuple of ints is not copied, so that a request's `n` choices share one prompt.
         prompt = prompt if isinstance(prompt, tuple) and are_ints(prompt) else tuple(map(index, prompt))
         earlier = resume.tokens if resume else ()
         if resume:
-            # Steering only ever adds them, at the end.
+            # Steering only appends stop strings, so the snapshot's list must begin with the request's.
             if resume.stop_strings[: len(rules.stop_strings)] != rules.stop_strings:
                 raise invalid("stopping.stop_strings", " differs from the snapshot's: resume with the same rules")
             rules = replace(rules, stop_strings=resume.stop_strings)
@@ -100,20 +104,20 @@ class Generation:
         if resume:
             self._replay(resume, model)
         segments.keep_room()
-        # For the server, with their fields marked: see `stopping.errors`.
+        # The server uses this form of the warnings, in which fields can be renamed: see `stopping.errors`.
         self.phrased_warnings = checks.find_warnings(rules, model, output, compiled)
         self.phrased_warnings += segments.calls.warnings() if segments.calls else ()
         self.warnings = tuple(map(str, self.phrased_warnings))
 
     def forced(self) -> tuple[int, ...]:
-        """The tokens that must come next, in place of the model's choice."""
+        """The tokens that must come next, in place of sampling. Empty if the model is free to choose."""
         output = self._output
         for guide in self._guides:
             output.forced = output.forced or list(guide.force())
         return tuple(output.forced)
 
     def constraint(self) -> Constraint:
-        """What the model may choose next, when nothing is `forced`. It holds until the next `advance` or `steer`."""
+        """The constraint on the next token, when nothing is `forced`. Valid until the next `advance` or `steer`."""
         constraint = _FREE
         for guide in self._guides:
             constraint = guide.constrain(constraint)
@@ -130,13 +134,14 @@ class Generation:
         return self._output.left
 
     def free_run(self) -> int:
-        """How many tokens can be chosen under the present constraint, if neither the output nor a trace ends first."""
+        """How many tokens the engine may sample under the current constraint, unless the output or trace ends."""
         return self._segments.free_run() if self._is_bias_steady() else 1
 
     def look_ahead(self, guess: Sequence[int], most: int) -> tuple[tuple[int, ...], tuple[Constraint, ...]]:
-        """A draft of the next tokens, with the constraint before each of them and after the last.
+        """A draft for speculative decoding, with the constraint before each of its tokens and after the last.
 
-        The draft is text that the format leaves little choice about, or else as much of `guess` as can be checked.
+        The draft has at most `most` tokens. It is text that the format all but dictates, or else the longest start of
+        `guess` whose constraints can be computed in advance.
         """
         first, most = self.constraint(), max(0, min(most, self._output.left - 1))
         if not self._segments.is_masked:
@@ -149,13 +154,15 @@ class Generation:
         return draft, (first, *later)
 
     def advance(self, tokens: Sequence[int], overruled: Sequence[bool] = ()) -> Progress:
-        """Take tokens one at a time, up to the end or to one that a rule replaces.
+        """Take tokens in order, until the generation ends or a rule rejects one. Any later tokens are dropped.
 
-        `overruled` says, for each token, whether the mask forbade the model's first choice. It is only counted.
+        `overruled` says, for each token, whether the mask forbade the model's first choice. It only adds to
+        `Finish.overruled_tokens`. Raises `InvalidRequest` for a token outside the vocabulary, or one that a format does
+        not allow.
         """
         if self._finished:
             self._require_unfinished()
-        # A tensor's element hashes unlike its number, and would never be found among the end tokens.
+        # Convert to int: a tensor element hashes differently, and would never be found among the end tokens.
         output, kept, tokens = self._output, 0, (*map(index, tokens),)
         for token in tokens:
             if not 0 <= token < self._size:
@@ -195,15 +202,16 @@ class Generation:
         return self.advance(())
 
     def time_allows(self, tokens: int) -> Progress:
-        """Say about how many more tokens there is time for, for the sake of `land_on_time`.
+        """Give an estimate of how many more tokens there is time for, which `land_on_time` uses.
 
-        0 says that the time is up. The generation then ends with `TIME`, after any `forced` tokens that close its
-        document. Those need no model.
+        0 means that time is up, and the generation ends with `TIME`. If a document must be closed first, the result has
+        no `Finish` yet: pass the `forced` tokens to `advance`. They need no model step.
         """
         self._require_unfinished()
         check_count(Phrase("the number given to time_allows"), tokens)
         if self._on_time:
-            # What was already due is settled first, so it makes no difference whether the caller has asked for it.
+            # Fix the tokens that are already due first, so that the result is the same whether or not the caller has
+            # called `forced`.
             self.forced()
             self._on_time.allow(int(tokens))
         progress = self.advance(())
@@ -212,7 +220,7 @@ class Generation:
         return progress
 
     def heeds(self, tokens: int, streamed: bool) -> bool:
-        """Whether `time_allows(tokens)` would change anything. The server says no more than that, and records it."""
+        """Whether `time_allows(tokens)` would change anything. The server sends and records only such estimates."""
         return self._on_time is not None and self._on_time.heeds(tokens, streamed)
 
     def room_to_close(self) -> int:
@@ -220,7 +228,7 @@ class Generation:
         return self._segments.room_to_close()
 
     def end(self, reason: Reason) -> Progress:
-        """End for a reason that is not in the tokens: `TIME`, `CANCELLED` or `SHUTDOWN`."""
+        """End now with `TIME`, `CANCELLED` or `SHUTDOWN`, without landing. Other reasons raise `InvalidRequest`."""
         self._require_unfinished()
         if reason not in (Reason.TIME, Reason.CANCELLED, Reason.SHUTDOWN):
             raise InvalidRequest(f"only the tokens can give {reason}: end with TIME, CANCELLED or SHUTDOWN")
@@ -236,7 +244,7 @@ class Generation:
             raise RuntimeError("the generation has finished")
 
     def _vet(self, token: int) -> Verdict | None:
-        """Let each guide refuse the model's choice, by forcing other tokens, asking again, or ending the output."""
+        """Let each guide reject the sampled token, by forcing others, asking for a new sample, or ending."""
         self._output.choose_again = False
         if not self.forced():
             for guide in self._guides:
@@ -246,7 +254,7 @@ class Generation:
         return None
 
     def _check(self) -> Verdict | None:
-        """The first rule's verdict. In a replay every rule reads the output, and none may end it."""
+        """The first verdict that a rule gives. During a replay every rule reads the output, but none may end it."""
         for check in self._checks:
             if (verdict := check()) and not self._output.replaying:
                 return verdict
@@ -256,7 +264,7 @@ class Generation:
         """The last `Progress`. An output that can be resumed keeps its held text back, and any other releases it."""
         self._finished = True
         output, segments = self._output, self._segments
-        # An end token that is part of a close marker has closed nothing but the trace.
+        # After an end or stop token there is nothing to resume, even if `amend` reports the output as truncated.
         closed_by_token = verdict.matched_token_id is not None
         for guide in self._guides:
             verdict = guide.amend(verdict)
@@ -280,7 +288,7 @@ class Generation:
         return with_calls(progress._replace(finish=finish), progress.tool_calls)
 
     def _settle(self, verdict: Verdict) -> Verdict:
-        """Decide all text that was waiting for tokens which will now never come."""
+        """Resolve all held text, now that no more tokens will come."""
         if verdict.cut is None:
             self._segments.stop_waiting(verdict.reason.truncated)
             verdict = self._stops.check() or verdict
@@ -304,7 +312,7 @@ class Generation:
         )
 
     def _replay(self, snapshot: Snapshot, model: Model) -> None:
-        """Catch up with a snapshot. It comes from a caller, so one that no generation could have left is refused."""
+        """Restore the state of a snapshot. Snapshots come from callers, so an impossible one is refused."""
         output, segments = self._output, self._segments
         checks.check_tokens(Phrase(Field("resume_token"), ": output"), snapshot.tokens + snapshot.forced, model)
         if snapshot.forced and not segments.guides:

@@ -1,9 +1,9 @@
-"""Where long work can be stopped. The library has no threads of its own, so whoever runs it says how."""
+"""A hook by which the server can cancel long work. The library has no threads, so its caller supplies the check."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import ContextVar
 
-# Called between the tokens of a snapshot's replay. What it raises ends the replay, and leaves no generation.
+# Called before each token of a snapshot's replay. An exception from it propagates out of `Generation(...)`.
 CHECKPOINT: ContextVar[Callable[[], None]] = ContextVar("checkpoint", default=lambda: None)

@@ -10,29 +10,33 @@ from stopping.text.transcript import Transcript
 
 
 class Output:
+    """One generation's tokens, answer text and limits, with the flags through which rules affect each other."""
+
     def __init__(self, model: Model, rules: Rules, prompt_length: int, earlier: int) -> None:
-        # Every part's tokens. The first `earlier` came before this call resumed, and are not charged to its budget.
+        # The tokens of all parts. The first `earlier` came before a resume, and do not count against this budget.
         self.tokens: list[int] = []
         self.earlier = earlier
         self.answer = Transcript()
         self.end_tokens = frozenset() if rules.ignore_eos else model.end_tokens
         stop_tokens = tuple(map(int, rules.stop_token_ids))
+        # The end tokens and the stop tokens: all those that end the output.
         self.final_tokens = _joined(self.end_tokens, stop_tokens)
-        # No document or call holds one of these as text, even if it ends nothing.
+        # A document or tool call never uses these as text, even if `ignore_eos` means that they end nothing.
         self.reserved_tokens = _joined(model.end_tokens, stop_tokens)
         self.min_tokens = rules.min_tokens
-        # Tokens that go to the model in place of its own choice, the next one first.
+        # Tokens to feed to the model in place of sampling, in order.
         self.forced: list[int] = []
-        # The format has just refused the model's choice and narrowed its mask, so the model must choose again.
+        # Set when a rule has rejected the sampled token and narrowed the mask, so the model must sample again.
         self.choose_again = False
-        # While earlier parts are replayed, rules only catch up.
+        # While a snapshot is replayed, rules update their state but do not end the output.
         self.replaying = False
-        # No stop ends in the answer's first this-many pieces: they were said within `min_tokens`, though added later.
+        # No stop may end in this many leading pieces of the answer. They were generated within `min_tokens`, but were
+        # held and added to the answer later.
         self.unstoppable_pieces = 0
         self.wrapping_up = False
-        # What the clock says, through `stopping.rules.on_time`: a trace must close now, and the output must.
+        # Set by `stopping.rules.on_time`: the trace must close now, and the whole output must end now.
         self.answer_is_due = self.out_of_time = False
-        # The format refused a token for lack of room, first at `cut_pointer`.
+        # Whether a format has overridden the model in order to close the document, and where it first did.
         self.lost_choice = False
         self.cut_pointer: str | None = None
         self.overruled = 0
@@ -58,5 +62,5 @@ class Output:
 
 @lru_cache(maxsize=8)
 def _joined(end_tokens: frozenset[int], stop_tokens: tuple[int, ...]) -> frozenset[int]:
-    """The choices of one request share the set, which may have thousands of tokens."""
+    """Cached so that a request's choices share the set, which may have thousands of tokens."""
     return end_tokens.union(stop_tokens)

@@ -1,4 +1,4 @@
-"""The facts about a model, from the objects that transformers loads. They are used as they come, never imported."""
+"""Read a model's vocabulary, end tokens, context and tool syntax from transformers' objects, without importing it."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def read_context(config: Any) -> int:
 
 
 def render_chat(tokenizer: Any, messages: list[dict[str, Any]], **options: Any) -> str | None:
-    """None if there is no template, or it refuses."""
+    """Render messages with the chat template. None if there is no template, or it raises an error."""
     try:
         return str(tokenizer.apply_chat_template(messages, tokenize=False, **options))
     except Exception:  # A template is a program, and may raise anything.

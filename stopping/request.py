@@ -1,4 +1,4 @@
-"""What a generation is given: facts about the model, and the caller's rules. Names follow the gRPC API."""
+"""The inputs of a `Generation`: facts about the model, and the request's rules. Names follow the gRPC API."""
 
 from __future__ import annotations
 
@@ -18,18 +18,27 @@ from stopping.values import check_count, check_switch, check_texts
 
 @dataclass(frozen=True)
 class Model:
+    """What the rules need to know about a model. Build one for each model: generations share its caches.
+
+    `context` is the most tokens that a prompt and its output may have together.
+    """
+
     vocabulary: Vocabulary
     end_tokens: frozenset[int]
     context: int
     _: KW_ONLY
     # The most tokens that any one generation may have. None leaves that to the context.
     cap: int | None = None
-    # How it writes a tool call, for `Tools` that name no syntax.
+    # The name of the model's tool call syntax, used when `Tools.syntax` is empty.
     tool_syntax: str = ""
 
     @classmethod
     def from_transformers(cls, tokenizer: Any, config: Any, generation_config: Any) -> Model:
-        """Read transformers' objects, with end tokens from all four places. `generation_config` may be None."""
+        """Build a `Model` from transformers' objects. `generation_config` may be None.
+
+        End tokens come from both configs, the tokenizer and its chat template. Raises `InvalidRequest` if the tokenizer
+        is not a fast one, or the config gives no context length.
+        """
         vocabulary = read_vocabulary(tokenizer, config)
         end_tokens = read_end_tokens(vocabulary, tokenizer, config, generation_config)
         return cls(vocabulary, end_tokens, read_context(config), tool_syntax=read_tool_syntax(tokenizer))
@@ -41,6 +50,8 @@ class Model:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Repetition:
+    """End the output when its last tokens are one block of at most `max_period` tokens, `repeats` times over."""
+
     max_period: int
     repeats: int
 
@@ -56,15 +67,24 @@ class EosRamp:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Reasoning:
+    """The markers around a reasoning trace, and the limits on the trace."""
+
     open: str
     close: str
     max_tokens: int | None = None
+    # The trace is closed in time to leave this many tokens for the answer.
     answer_reserve: int = 0
+    # Whether the prompt ends in the middle of a trace.
     already_open: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Rules:
+    """One request's options for how its output ends. docs/stopping.md gives the meaning of each.
+
+    Lists are accepted for the tuples. Most values are checked only when a `Generation` is built.
+    """
+
     max_tokens: int | None = None
     min_tokens: int = 0
     stop_strings: tuple[str, ...] = ()
@@ -92,6 +112,8 @@ class Rules:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Steer:
+    """A change to a running generation: a new budget, more stop strings, or a request to end at a clean point."""
+
     max_tokens: int | None = None
     add_stop_strings: tuple[str, ...] = ()
     wrap_up: bool = False
@@ -105,7 +127,7 @@ class Steer:
 
 
 def _make_tuples(record: Rules | Steer, part: str, *fields: str) -> None:
-    """A list will do. One string will not, since each of its characters would be a stop."""
+    """Convert lists to tuples. A lone string is refused, since each of its characters would become a stop."""
     for field in fields:
         if isinstance(value := getattr(record, field), str):
             raise invalid(f"{part}.{field}", f" is the string {excerpt(value)}: put it in a list")
@@ -115,13 +137,18 @@ def _make_tuples(record: Rules | Steer, part: str, *fields: str) -> None:
 
 
 class Compiled(NamedTuple):
+    """The result of `compile_rules`, which any number of generations may share."""
+
     patterns: Patterns | None = None
     format: CompiledFormat | None = None
-    # One for each of the definitions.
+    # One for each of `Tools.definitions`, in order.
     tools: tuple[CompiledTool, ...] = ()
 
 
 def compile_rules(stop_patterns: tuple[str, ...], format: Format | None, tools: Tools | None = None) -> Compiled:
-    """The costly part of setting up a generation. It needs no model and can be pickled, so it can run elsewhere."""
+    """Do the costly part of setting up a generation. Raises `InvalidRequest`.
+
+    This needs no model and its result can be pickled, so the server runs it in another process.
+    """
     patterns = compile_patterns(stop_patterns) if stop_patterns else None
     return Compiled(patterns, compile_format(format) if format else None, compile_tools(tools) if tools else ())

@@ -1,4 +1,4 @@
-"""What is costly to build and the same for many generations, such as the choices of one request, is built once."""
+"""A thread-safe cache for values that are costly to build and that many generations use, such as `n` choices."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ Value = TypeVar("Value")
 
 
 class Shared(Generic[Value]):
-    """A value lasts while anyone holds it. So do the latest up to `capacity`, and the very latest whatever its size."""
+    """Keeps a value while anything refers to it, and also the most recently used values up to `capacity`.
+
+    The most recent value is always kept, whatever its size.
+    """
 
     def __init__(self, size_of: Callable[[Value], int], capacity: int) -> None:
         self._size_of, self._room = size_of, capacity
@@ -24,7 +27,10 @@ class Shared(Generic[Value]):
     def get(
         self, key: Hashable, make: Callable[[], Value], still_serves: Callable[[Value], bool] = lambda _: True
     ) -> Value:
-        """Threads that want one key take turns, so only the first calls `make`."""
+        """The value for `key`, built by `make` if it is missing or fails `still_serves`.
+
+        Threads that ask for the same key wait for each other, so only the first builds it.
+        """
         with self._lock:
             turn = self._turns.setdefault(key, threading.Lock())
         with turn:

@@ -1,4 +1,4 @@
-"""Checks on single values. Protobuf's types spare the server most of these mistakes, but not the library's callers."""
+"""Type checks on single values, for the library's callers. In the server, protobuf prevents most of these mistakes."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from stopping.errors import invalid
 
 
 def are_ints(values: Iterable[object]) -> bool:
-    """Whether all are Python's own integers. It is many times as fast as a check of each."""
+    """Whether all values are exactly `int`. This is many times as fast as checking each in a loop."""
     return set(map(type, values)) <= {int}
 
 
 def check_count(field: str, value: Any) -> None:
-    """A float will do if it is whole, and so will NumPy's and torch's integers. A bool is never meant as a count."""
+    """Require a whole number, 0 or more. Whole floats and NumPy's and torch's integers pass, but a bool does not."""
     try:
         number: Any = value if isinstance(value, Real) else index(value)
         is_count = number >= 0 and number % 1 == 0
@@ -32,7 +32,7 @@ def check_number(field: str, value: object) -> None:
 
 
 def check_switch(field: str, value: object) -> None:
-    """Any string but the empty one would switch it on, "false" too."""
+    """Require a bool or None. A string is refused because even "false" would count as true."""
     if value not in (True, False, None):
         raise invalid(field, f" is {_shown(value)} but must be True or False")
 

@@ -1,6 +1,7 @@
-"""transformers' `generate` under stopline's rules. Models and tensors are used as they come, so nothing loads torch.
+"""Run transformers' `generate` under the stopping rules.
 
-`options` says which of `generate`'s keywords go through, a `row` is one generation, and `driver` makes the calls.
+`options` checks `generate`'s keywords, `row` holds one generation of the batch, and `driver` calls the model. They use
+only methods of the caller's model and tensors, so importing them does not import torch.
 """
 
 from __future__ import annotations
@@ -23,9 +24,11 @@ from stopping.segments.probes import probe_markers
 
 
 class TransformersAdapter:
-    """A decoder-only transformers model whose answers end as the server's do. Build one a model, and keep it.
+    """Generates with a decoder-only transformers model, under the server's stopping rules.
 
-    `tokenizer` is the model's own, or a `Model` that states its vocabulary, end tokens and context.
+    Building one reads the whole vocabulary, so keep one for each model. `tokenizer` is the model's own tokenizer, or a
+    `Model` that gives its vocabulary, end tokens and context. Raises `InvalidRequest` for a model or tokenizer that is
+    not supported.
     """
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
@@ -53,10 +56,13 @@ class TransformersAdapter:
         resume: Sequence[Snapshot | None] | None = None,
         **options: Any,
     ) -> list[Progress]:
-        """Each row's whole output, with its `Finish`. `on_progress` gets a row's number and each part as it comes.
+        """Generate every row to its end, and return each row's whole output with its `Finish`.
 
-        Raises `InvalidRequest`, before the model runs, for rules and options that cannot be obeyed.
-        An exception from `on_progress` abandons the call.
+        `rules` is one `Rules` for all rows, or one for each. `on_progress` is called with a row's index and each new
+        `Progress`, and an exception from it abandons the call. `resume` has `None` or a `Finish.snapshot` for each row.
+        `options` go to the model's `generate`.
+
+        Raises `InvalidRequest` for invalid rules or options, before the model runs.
         """
         options = read_options(options, self._model.generation_config)
         prompts = _read_prompts(input_ids, attention_mask)
@@ -87,7 +93,7 @@ class TransformersAdapter:
 
 
 def _read_prompts(input_ids: Any, attention_mask: Any) -> list[list[int]]:
-    """Without their padding, which is neither text nor a use of the context."""
+    """Each row's tokens without padding, which must not count against the context."""
     if isinstance(input_ids, Mapping):
         raise InvalidRequest("input_ids is all that the tokenizer returned: pass that with ** before it")
     if not hasattr(input_ids, "new_tensor") or input_ids.ndim != 2 or input_ids.is_floating_point():

@@ -1,9 +1,11 @@
-"""Rows through `model.generate`: a logits processor applies their constraints, and a stopping criterion feeds them.
+"""Run a batch through `model.generate`, with the rules hooked in as a logits processor and a stopping criterion.
 
-A rule may refuse a token after it has been drawn. The criterion is handed the very tensor from which the next step
-reads, so it writes the rule's token there. The processor checks that this held.
+The processor applies each row's constraint, and the criterion passes each sampled token to its row. A rule may replace
+that token. The criterion receives the same tensor that the next step reads, so it writes the replacement there, and the
+processor checks that the write took effect.
 
-A format may instead have the model choose again. `generate` cannot repeat a step, so it is stopped and called anew.
+A format may instead ask for another sample at the same position. `generate` cannot repeat a step, so it is stopped and
+called again.
 """
 
 from __future__ import annotations
@@ -18,6 +20,8 @@ from stopping.request import Model
 
 
 class GenerateDriver:
+    """Calls `model.generate` as many times as it takes to finish all the rows."""
+
     def __init__(self, model: Any, facts: Model, rows: Sequence[Row], options: Mapping[str, Any]) -> None:
         self._model, self._facts, self._rows, self._options = model, facts, rows, dict(options)
         self._processors = list(self._options.pop("logits_processor", None) or ())
@@ -25,8 +29,8 @@ class GenerateDriver:
 
     def run(self, like: Any) -> None:
         """Bring every row to its `Finish`. `like` is a tensor of token ids on the model's device."""
-        # A row that has ended is still fed to the model, and would run past its last position. So a call goes no
-        # further than its longest row's context, and rows that have more room go on in another.
+        # `generate` keeps feeding rows that have ended, and could run them past the model's last position. So one call
+        # stops when the longest row fills the context, and shorter rows continue in another call.
         while live := [row for row in self._rows if not row.finish]:
             read = [row.tokens[-1:] if row.finish else row.tokens for row in self._rows]
             width = max(map(len, read))
@@ -46,16 +50,18 @@ class GenerateDriver:
             if not row.finish:
                 row.take(choice)
         self._write_kept(input_ids)
-        # After the rules, so that an answer which has just ended whole is not called cut.
+        # The caller's criteria run after the rules, so that an answer which has just ended normally is not reported as
+        # truncated.
         for criterion in self._criteria:
             reason = Reason.TIME if hasattr(criterion, "max_time") else Reason.CANCELLED
             # Some criteria give one bool for the whole batch.
             ends = input_ids.new_zeros(len(self._rows)).bool() | criterion(input_ids, scores, **more)
             for row, ended in zip(self._rows, ends.tolist(), strict=True):
-                # A row that chooses again has no token of its own in this step, so only the time can end it.
+                # A row that must sample again has no token in this step for a criterion to judge, so only a time limit
+                # can end it.
                 if ended and (reason is Reason.TIME or not row.chooses_again):
                     row.end(reason)
-            # A row that lands on time has gained the tokens that close it.
+            # Landing on time may have added closing tokens to a row.
             self._write_kept(input_ids)
         restart = self._must_restart()
         return input_ids.new_tensor([restart or row.finish is not None for row in self._rows]).bool()
@@ -68,7 +74,7 @@ class GenerateDriver:
 
 
 class _Constrain:
-    """A class, because transformers reads a processor's parameters from its `__call__`."""
+    """The logits processor. It is a class because transformers inspects the signature of `__call__`."""
 
     def __init__(self, rows: Sequence[Row], size: int) -> None:
         self._rows, self._size = rows, size

@@ -1,6 +1,6 @@
-"""Which of `generate`'s options go through. Only the rules may end a row, or its `Finish` would be untrue.
+"""Which of `generate`'s options are accepted. Only the rules may end a row, or its `Finish` would be wrong.
 
-The list is of what is allowed, so an option that a later transformers adds is refused until it has been thought about.
+This is an allow list, so an option from a later transformers is refused until it is known to be safe.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ _ALLOWED = (
     "pad_token_id",
     *("use_cache", "cache_implementation", "cache_config", "compile_config", "disable_compile"),
 )
-# Each with the field of `Rules` that takes its place.
+# Options that end a row, each with the field of `Rules` to use instead.
 _RULES = {
     "max_new_tokens": "max_tokens",
     "max_length": "max_tokens",
@@ -32,7 +32,7 @@ _RULES = {
 _BEAMS = "beam search takes back tokens, so no text would be safe to show"
 _ASSISTED = "assisted decoding shows the rules tokens that it may then take back"
 _SEARCH = "only greedy search and sampling take one token at a time"
-# Each with the value that switches it off, and what is wrong with any other.
+# Unsupported decoding modes, each with the value that switches it off and the reason for refusing it.
 _MODES: dict[str, tuple[object, str]] = {
     "num_beams": (1, _BEAMS),
     "constraints": (None, _BEAMS),
@@ -55,7 +55,10 @@ _WAYS_OUT = {name: f"set Rules.{field} instead" for name, field in _RULES.items(
 
 
 def read_options(given: Mapping[str, Any], defaults: Any) -> dict[str, Any]:
-    """The keywords for `generate`: the caller's, and those that switch off the model's own ways of ending."""
+    """The keywords to pass to `generate`: the caller's, plus overrides that disable the checkpoint's own stops.
+
+    `defaults` is the model's generation config. Raises `InvalidRequest` for an unsupported option.
+    """
     for name in given:
         if name not in _ALLOWED and name not in _MODES:
             way_out = _WAYS_OUT.get(name) or f"the options are {', '.join(_ALLOWED)}"

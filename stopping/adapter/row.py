@@ -1,4 +1,4 @@
-"""One row of a batch: a `Generation` that takes at most one token a step, as `generate` needs."""
+"""One row of a batch: a `Generation` adapted to `generate`, which adds one token to each row in each step."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Row:
         self.finish: Finish | None = None
         self._parts: list[Progress] = []
         self._overruled = False
-        # Whether the last step gave it no token, because its format refused the choice and forced no other.
+        # Whether the last step added no token, because a rule rejected the sample and forced nothing in its place.
         self.chooses_again = False
 
     def start(self) -> None:
@@ -30,7 +30,7 @@ class Row:
     def constrain(self, scores: Any) -> None:
         """Edit this row's scores in place."""
         if self.finish or self.generation.forced():
-            scores.zero_()  # The draw will be thrown away, but must be possible.
+            scores.zero_()  # The sample will be discarded, but sampling needs finite logits.
             return
         if not scores.max() < math.inf:
             raise RuntimeError("the model produced logits that are not finite")
@@ -47,7 +47,7 @@ class Row:
             raise InvalidRequest("the rules and generate's options together leave no token that the model may choose")
 
     def take(self, choice: int) -> None:
-        """Add the model's choice, or the token that a rule puts in its place. Or end, or leave it to choose again."""
+        """Add the sampled token, or the token that a rule forces instead. The row may also end, or sample again."""
         length = len(self.tokens)
         if not self.generation.forced():
             self._keep(self.generation.advance([choice], [self._overruled]))
@@ -57,7 +57,7 @@ class Row:
 
     def end(self, reason: Reason) -> None:
         if not self.finish and reason is Reason.TIME:
-            # With `land_on_time`, this leaves a document to be closed, which needs no model.
+            # With `land_on_time`, this may force tokens that close a document. They need no model step.
             self._keep(self.generation.time_allows(0))
             while not self.finish and (closing := self.generation.forced()):
                 self._keep(self.generation.advance(closing))

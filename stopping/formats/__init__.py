@@ -1,8 +1,10 @@
-"""Formats that always close: JSON Schema, regex and grammar output, with a closing plan for the first two.
+"""Constrained output under a JSON Schema, a regex or a grammar, with a closing plan for the first two.
 
-A schema is read (`schema`, `overlap`) and built (`builder`) into a `layout` of live shapes. The layout is used twice:
-`lark` writes it as the grammar from which llguidance computes masks, and `walker` follows a document through it so that
-`closing` can say how to end from any byte. The two accept the same texts, and llguidance verifies each plan.
+Start at `compiled`, which compiles a format, and `document`, which follows one output through it.
+
+A schema is read (`schema`, `overlap`) and built (`builder`) into a `layout`, a table of the shapes that its values can
+have. The layout is used twice. `lark` writes it as the grammar from which llguidance computes masks. `walker` follows a
+document through it, so that `closing` can say how to end from any byte. llguidance verifies each plan.
 """
 
 from stopping.formats.compiled import CompiledFormat, Format, compile_format

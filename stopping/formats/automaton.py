@@ -1,4 +1,4 @@
-"""A regex as a deterministic automaton over classes of characters, which knows how far each state is from a match."""
+"""A regex as a DFA over classes of characters, with each state's distance from a match."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ FAR = 1 << 30
 
 @dataclass(frozen=True, eq=False)
 class Automaton:
-    """The characters from `cuts[i]` up to the next cut are of class `class_from[i]`."""
+    """A DFA. The characters from `cuts[i]` up to the next cut are of class `class_from[i]`."""
 
     cuts: tuple[int, ...]
     class_from: tuple[int, ...]
@@ -46,7 +46,7 @@ def _bytes_held(automaton: Automaton) -> int:
     return len(automaton.moves) * (100 + 2 * len(automaton.classes)) + 100 * len(automaton.cuts)
 
 
-# Each with the steps that it took.
+# Automata shared between formats, each with the number of steps that it took to build.
 _SHARED: Memo[tuple[Automaton, int]] = Memo(lambda made: _bytes_held(made[0]), 16 * 2**20)
 _TOO_MANY_STATES = "a pattern needs too many states: lower its counts, or bound a length with maxLength"
 

@@ -1,4 +1,4 @@
-"""Turn the alternatives of a schema into shapes."""
+"""Build a schema's `Layout`, by turning each value's alternatives into shapes."""
 
 from __future__ import annotations
 
@@ -34,7 +34,8 @@ class _LayoutBuilder:
     def build(self) -> Layout:
         table = self._table
         table.value((self._reader.root,))
-        # Building one value asks for others, which join the list: that is how recursion ends.
+        # Building one value appends those it refers to to `wanted`. Each is listed once, so a recursive schema
+        # terminates.
         values = list(map(self._value, table.wanted))
         try:
             return prune(table.shapes, values)
@@ -102,7 +103,7 @@ class _LayoutBuilder:
             items.append(self._table.options(keywords.item(plain, index), 0, marks))
         least, most = keywords.bounded_counts(plain, "Items")
         needed = (1 << len(contained) + len(broken)) - 1
-        # What any first item does is only a matter of length, which the grammar can hold.
+        # If any first item satisfies the marks, they amount to a minimum length of 1, which the grammar can enforce.
         if needed and items[0][0].bits == needed:
             least, needed = max(least, 1), 0
         distinct = any(keywords.every(plain, "uniqueItems")) and (most is None or most > 1)

@@ -1,4 +1,4 @@
-"""The shortest texts of a layout's values and of what is left of its containers."""
+"""Write the shortest text of a layout's values, and the shortest ending of a partly written container."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from stopping.formats.scalars import Scalar, cost
 
 
 class Closer:
-    """Writes without the bytes `avoid` where it can, and remembers what it has written.
+    """Writes shortest texts and caches them. It avoids the bytes in `avoid` where it can.
 
-    The rest of a container may repeat an item or a name that has to be new. `mending` puts that right.
+    A container's ending may repeat an item or a name that must be unique. `mending` corrects that.
     """
 
     def __init__(self, layout: Layout, avoid: bytes) -> None:
@@ -26,7 +26,7 @@ class Closer:
 
     @property
     def _completer(self) -> Completer:
-        """Each search counts its steps in one of its own, since threads may share a closer."""
+        """A new completer for each search, because it counts its steps and threads may share a closer."""
         return Completer(self._layout.values, self._layout.sizes)
 
     def value(self, value: int) -> bytes:
@@ -49,7 +49,7 @@ class Closer:
         return self._shapes[index]
 
     def rest(self, index: int, position: Position, seen: Container[Hashable] = ()) -> bytes | None:
-        """The end of a container from `position`, or None if it has none. An array has the items `seen`."""
+        """The shortest ending of a container from `position`, or None. `seen` has an array's items so far."""
         shape = self._layout.shapes[index]
         assert isinstance(shape, Array | Object)
         bracket = b"]" if isinstance(shape, Array) else b"}"

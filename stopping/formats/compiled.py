@@ -1,4 +1,4 @@
-"""A format as a caller states it, and all that can be worked out from it without a vocabulary."""
+"""`Format`, and its compilation: all the work on a format that needs no vocabulary."""
 
 from __future__ import annotations
 
@@ -22,6 +22,12 @@ from stopping.formats.schema import shortened
 
 @dataclass(frozen=True)
 class Format:
+    """A constraint on the answer. See docs/formats.md.
+
+    `source` is the schema, regex or grammar, as text. With `no_landing`, the token limit may cut the output open,
+    instead of the output being closed in time. `source` is checked when a `Generation` compiles it.
+    """
+
     kind: Literal["json_schema", "regex", "grammar"]
     source: str
     _: KW_ONLY
@@ -36,18 +42,21 @@ class Format:
 
 @dataclass(frozen=True)
 class CompiledFormat:
-    """Picklable, and safe to share between requests and threads. Plans come from `outline`, if there is one."""
+    """A compiled format, which can be pickled and shared between requests and threads.
+
+    `lark` is the grammar for llguidance's masks. Closing plans come from `outline`, if there is one.
+    """
 
     format: Format
     lark: str = field(repr=False, compare=False)
     outline: Layout | Text | None = field(repr=False, compare=False)
     # What the caller should know about how the format was read.
     warnings: tuple[str, ...] = field(default=(), compare=False)
-    # The bytes of the first closing, or 0 if there is none.
+    # The length in bytes of the shortest document, or 0 if the format has no closing plan.
     shortest: int = field(default=0, compare=False)
     # The memory that all this takes.
     held_bytes: int = field(default=0, compare=False)
-    # The memory of a matcher for it, if somebody has measured that.
+    # The memory that one llguidance matcher for it takes, or 0 if that has not been measured.
     matcher_bytes: int = field(default=0, compare=False)
 
 
@@ -68,7 +77,7 @@ def compile_format(format: Format) -> CompiledFormat:
 
 
 def _place(format: Format, place: str | None = None) -> str:
-    """A refusal that has no place within a schema is of the whole."""
+    """The prefix that locates an error in a schema. An error with no place is reported at the root."""
     return f"at {shortened(place or '#')}: " if format.kind == "json_schema" else ""
 
 

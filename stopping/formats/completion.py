@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from stopping.formats.layout import Array, Member, Object, Option, Position
 
-# Clauses make this as hard as any satisfiability problem, so the search gives up. Real ones take a few steps.
+# With clauses this is as hard as SAT, so the search is bounded. Real schemas take a few steps.
 _MAX_STEPS = 400
 
 
@@ -18,7 +18,7 @@ class _Choice(NamedTuple):
 
 
 class Completer:
-    """`sizes` are the shapes', and are read anew at each call. What has no finite size is never chosen."""
+    """`sizes` has each shape's shortest length, and may change between calls. Infinite sizes are never chosen."""
 
     def __init__(self, values: Sequence[Sequence[int]], sizes: Sequence[float]) -> None:
         self._values, self._sizes = values, sizes
@@ -88,7 +88,7 @@ class Completer:
                     yield cost, [*chosen, choice]
 
     def _filled(self, shape: Object, position: Position, chosen: list[_Choice]) -> list[_Choice] | None:
-        """`chosen`, with the cheapest members that make up the least number."""
+        """`chosen`, with the cheapest further members that reach `minProperties`."""
         spares = [_Choice(member, member.options[0]) for member in (*shape.unordered, *shape.undeclared)]
         # A declared name means something, so it is better filler than one that is made up.
         for spare in sorted(spares, key=lambda choice: (not choice.member.bit, self._cost(choice))):

@@ -1,4 +1,4 @@
-"""Settle `not`, `if` and dependent schemas, by splitting a plain conjunction into the cases that they leave."""
+"""Eliminate `not`, `if` and dependent schemas, by splitting a plain conjunction (see `schema`) into cases."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Conditions:
         self._reader, self._prover = reader, prover
 
     def alternatives(self, schemas: Conjunction) -> list[Plain]:
-        """Plain conjunctions in which no logic is left to read. Together they allow what `schemas` do."""
+        """Plain conjunctions with no logical keyword left to apply, whose union allows the same values as `schemas`."""
         found: dict[frozenset[int], Plain] = {}
         todo = [(plain, self._conditions(plain)) for plain in reversed(self._options(schemas))]
         while todo:

@@ -1,7 +1,7 @@
 """The unsigned decimals in a range that are multiples of one number and of no others, as a regex.
 
-All arithmetic is on integers, in units of the last place. The regex is an automaton without loops, found a digit at a
-time: prefixes after which the same digits may follow share a state, and the first one found stands for them all.
+All arithmetic is on integers, in units of the last decimal place. The regex is built as an acyclic automaton, a digit
+at a time. Prefixes that allow the same continuations share a state, represented by the first such prefix found.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from stopping.formats.regexes import EMPTY, NOTHING, RegexTable
 from stopping.regex.characters import ranges_of
 
 DIGITS = "0123456789"
-# Up to this many significant digits, a float holds a decimal's value apart from every other's.
+# Decimals with up to this many significant digits all map to different floats.
 EXACT_DIGITS = 15
 
 
@@ -74,7 +74,7 @@ class _Builder:
         self._low_digits, self._high_digits = (len(str(end // self._unit)) for end in (decimals.low, decimals.high))
 
     def build(self) -> int:
-        """Built from the last digit back, since a bound may be too long to recurse along."""
+        """Build the regex from the last digit back, in a loop: a bound may have too many digits for recursion."""
         first = {digit: _Prefix(int(digit)) for digit in DIGITS}
         layer: dict[Hashable, _Prefix] = {}
         start = self._moves(first, layer)
@@ -135,9 +135,9 @@ class _Builder:
         return regexes.either([fraction, EMPTY if decimals.bare else NOTHING])
 
     def _state(self, prefix: _Prefix) -> Hashable:
-        """All that decides what may follow a prefix, or None if nothing may.
+        """A key for what may follow a prefix, or None if nothing may.
 
-        For each length that the number may have, that is how far on the bounds and the next multiples lie.
+        For each length that the number may have, the key holds the distances to the bounds and to the next multiples.
         """
         low, value = self._decimals.low, prefix.value
         ways = []

@@ -1,4 +1,4 @@
-"""Rewrite in Python's syntax what other dialects of regular expressions have and Python lacks."""
+"""Translate features of other regex dialects, mainly ECMAScript's, into Python's syntax."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _PROPERTIES = {"Any": characters.ALL_CHARACTERS, "ASCII": characters.POSIX["asci
 
 
 class Unsupported(Exception):
-    """What a pattern has that cannot be enforced."""
+    """Raised for a feature of a pattern that cannot be enforced. The message names the feature."""
 
 
 def in_python_syntax(pattern: str) -> str:
@@ -77,7 +77,7 @@ def readings(pattern: str) -> list[str]:
 
 
 def listed(ranges: Ranges) -> str:
-    """As the members of a class."""
+    """Write `ranges` as the members of a regex character class."""
     return "".join(f"\\U{low:08x}-\\U{high:08x}" for low, high in ranges)
 
 

@@ -1,11 +1,12 @@
-"""One request's way through its format.
+"""`Document`: one output's progress through its format, with its mask and its closing plan.
 
-Masks come from llguidance. Beside its matcher a document keeps a *closing*: a text that would end it from here. A token
-that spells the start of the closing leaves the rest of it standing; after any other, a new one is derived. The plan is
-the closing in the fewest tokens. So it depends only on the tokens pushed, and following it always shortens it.
+Masks come from llguidance. Beside that matcher, a document keeps a *closing*: a text that would validly end it from
+here. If a token spells the start of the closing, the rest is kept. After any other token a new closing is derived. The
+*plan* is the closing encoded in the fewest tokens. So the plan depends only on the tokens pushed, and following it
+always shortens it.
 
-A few rules, such as `uniqueItems`, are beyond any grammar, so a mask may allow a token that breaks one. Finding all
-such tokens costs far more than a step, and a model seldom wants one. So it is done only when it does: see `bar`.
+No grammar can express a few rules, such as `uniqueItems`, so a mask may allow a token that breaks one. Finding all such
+tokens costs far more than a step, and a model seldom samples one. So `bar` looks for them only after it does.
 """
 
 from __future__ import annotations
@@ -27,9 +28,10 @@ from stopping.formats.rehearsal import first_line
 from stopping.formats.tokens import FormatVocabulary, Speller, token_bits
 from stopping.formats.walker import Walker
 
-# Inside a fixed name a mask allows only the name's prefixes, and no more than this.
+# A mask of at most this many tokens leaves little choice, as inside a fixed key, so the plan makes a good draft.
 NARROW = 16
-# A mask this small is judged whole when a token is barred. So is any mask, after this many tokens in a row.
+# When a token is barred, a mask of at most `_FEW_TOKENS` is checked token by token. After `_MANY_BARRED` tokens in a
+# row, any mask is.
 _FEW_TOKENS, _MANY_BARRED = 512, 4
 # A matcher grows with its document. After so many bytes, to copy it for a draft would cost more than the draft saves.
 _LONGEST_COPIED = 64 << 10
@@ -44,9 +46,9 @@ class _Progress:
 
 
 class Document:
-    """For one thread at a time. `reserved` tokens are never part of the document or of a plan."""
+    """One output under a format, for one thread at a time. It and its plans never use the `reserved` tokens."""
 
-    # What it was forked from, which stays there for others to fork while this is in use.
+    # Keeps the document that this was forked from alive in its cache, so that other generations can fork it too.
     original: object = None
 
     def __init__(
@@ -96,14 +98,15 @@ class Document:
         return self._after(token) is not None
 
     def bar(self, token: int) -> bool:
-        """Whether the mask has `token` though the format does not allow it. If so, it and its like leave the mask."""
+        """If the mask allows `token` but the format does not, remove it and similar tokens, and return True."""
         if self.allows(token) or not self._in_mask(token):
             return False
         self._barred += 1
         bits, pieces = np.unpackbits(np.frombuffer(self.mask(), np.uint8), bitorder="little"), self._vocabulary.pieces
         suspects = np.flatnonzero(bits).tolist()
         if len(suspects) > _FEW_TOKENS and self._barred < _MANY_BARRED:
-            # A repeat or a wrong ending is mostly found out by a token that ends a value in the same way.
+            # Such a rule mostly breaks where a value ends, so check only tokens that match this one up to its
+            # punctuation.
             head = pieces[token][: next((n + 1 for n, b in enumerate(pieces[token]) if b in _PUNCTUATION), None)]
             suspects = [other for other in suspects if pieces[other].startswith(head)]
         bits[[other for other in suspects if self._advance(pieces[other]) is None]] = 0
@@ -123,7 +126,7 @@ class Document:
         self._length += len(self._vocabulary.pieces[token])
 
     def fork(self) -> Document:
-        """A copy that goes its own way from here."""
+        """An independent copy of the document as it stands."""
         fork = copy(self)
         fork._matcher, fork._speller = self._matcher.deep_copy(), self._speller.copy()
         return fork
@@ -143,7 +146,7 @@ class Document:
             return self._accepted([token, self._vocabulary.end])
         if self._too_deep(token, after):
             return False
-        # While there is room for a token a byte, nothing needs spelling.
+        # If the closing fits at one token for each byte, there is no need to encode it.
         if len(after.closing) <= left and after.closing.translate(None, self._speller.missing) == after.closing:
             return True
         count = self._speller.count(after.closing)
@@ -185,7 +188,7 @@ class Document:
         return self._accepted([token])
 
     def _after(self, token: int) -> _Progress | None:
-        """Kept, because a token is asked about and then pushed."""
+        """The state after `token`, or None. The last result is cached, since a token is checked and then pushed."""
         if self._tried is None or self._tried[0] != token:
             self._tried = (token, self._advance(self._vocabulary.pieces[token]) if self._in_mask(token) else None)
         return self._tried[1]

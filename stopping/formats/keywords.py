@@ -1,4 +1,7 @@
-"""Which JSON Schema keywords are enforced and which are refused, and what several plain schemas ask for together."""
+"""Which JSON Schema keywords are enforced or refused, and functions that merge a keyword over several schemas.
+
+`schema` defines *conjunction* and *plain*.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ Plain = tuple[Keywords, ...]
 
 
 class Derived(enum.Enum):
-    """Keywords of the schemas that the reader makes up. No caller's schema can hold one."""
+    """Internal keywords, used in schemas that the reader derives. They are not strings, so no caller can write one."""
 
     # Names that an object must have, at any point. Those in `required` also keep their order.
     PRESENT = enum.auto()
@@ -100,7 +103,7 @@ OF_CONTAINERS = {
     "object": frozenset([*_OF_OBJECTS.split(), Derived.PRESENT, Derived.BREAKS_MEMBERS]),
 }
 
-# Each with the values at which it is no trouble.
+# Keywords that cannot be enforced, each with the values at which it has no effect and so is accepted.
 _UNENFORCEABLE: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["unevaluatedItems", "unevaluatedProperties"], ({}, True)),
     **dict.fromkeys(["divisibleBy", "disallow", "extends"], ()),
@@ -154,7 +157,7 @@ def counts(plain: Plain, of: str) -> tuple[int, int | None]:
 
 
 def bounded_counts(plain: Plain, of: str) -> tuple[int, int | None]:
-    """The same, for a shape. A lower maximum is still enforced, and no output comes near this one."""
+    """`counts`, within the limits. A huge maximum is lowered, which is safe because no output comes near it."""
     least, most = counts(plain, of)
     if least > MAX_SHORTEST_BYTES:
         raise FormatError(f"min{of} is over the limit of {MAX_SHORTEST_BYTES}: lower it")
@@ -208,7 +211,7 @@ def item(plain: Plain, index: int) -> Conjunction:
 
 
 def contained(plain: Plain) -> list[Schema]:
-    """Each must be satisfied by some item."""
+    """The `contains` schemas, each of which some item must satisfy."""
     return [schema["contains"] for schema in plain if "contains" in schema and schema.get("minContains") != 0]
 
 
@@ -228,7 +231,7 @@ def dependencies(schema: Keywords) -> list[tuple[str, list[str] | Schema]]:
 
 
 def _as_names(demand: list[str] | Schema) -> list[str] | Schema:
-    """A schema that only requires names is the list of them, which splits an object into no cases."""
+    """Reduce a schema that has only `required` to its list of names, which avoids splitting the object into cases."""
     if isinstance(demand, dict) and demand.keys() == {"required"} and _NAMES[1](demand["required"]):
         return list(demand["required"])
     return demand
@@ -253,7 +256,7 @@ def _items(schema: Keywords) -> tuple[list[Schema], Schema]:
 
 
 def identity(value: Any) -> Hashable:
-    """Equal for values that JSON Schema holds equal: 1 and 1.0, but not 1 and true."""
+    """A key that is equal for values that JSON Schema treats as equal: 1 and 1.0, but not 1 and true."""
     if isinstance(value, dict):
         return frozenset((name, identity(inner)) for name, inner in value.items())
     return ("array", *map(identity, value)) if isinstance(value, list) else (isinstance(value, bool), value)

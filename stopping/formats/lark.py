@@ -1,7 +1,8 @@
-"""Write a layout or a regex as a grammar for llguidance.
+"""Write a layout or a regex as a Lark grammar for llguidance.
 
-It accepts all that the walker does. It accepts more only where a rule needs more memory than a grammar has: different
-items, marks, clauses, and the names of an object past those that `object_rules` has bits for.
+The grammar accepts every text that the walker does. It accepts more only where a rule needs more state than a grammar
+has: unique items, marks and clauses (see `layout`), and an object's names beyond those that `object_rules` has bits
+for.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ def regex_grammar(regexes: RegexTable, regex: int) -> str:
 
 
 def json_grammar(regexes: RegexTable, layout: Layout, embedded: bool = False) -> str:
-    """An `embedded` document may be followed by any text."""
+    """The grammar of a layout. An `embedded` document may be followed by any text."""
     return _Rules(regexes, layout).write(embedded)
 
 
@@ -38,7 +39,8 @@ class _Rules:
         self._values: dict[tuple[int, ...], str] = {}
 
     def write(self, embedded: bool) -> str:
-        # White space is a terminal in one place between two tokens. An ignored terminal could repeat without end.
+        # White space is an explicit terminal, allowed once between two JSON tokens. An `%ignore` terminal could repeat
+        # without limit.
         lines = [f"start: ws {self._value((Option(ROOT),))}", "ws: WS?", rf"WS: /[ \t\r\n]{{1,{MAX_WHITE_SPACE}}}/"]
         if embedded:
             lines[0] += " REST?\nREST: /(?s:.+)/"
@@ -63,7 +65,7 @@ class _Rules:
         return f"s{index}" if isinstance(self._layout.shapes[index], Array | Object) else f"S{index}"
 
     def _value(self, options: tuple[Option, ...]) -> str:
-        """The first option allows every value of the others, though not every order of an object's names."""
+        """The rule for a value. The first option covers the others' values, but not their objects' key orders."""
         first, *others = (self._layout.values[option.value] for option in options)
         containers = [s for value in others for s in value if isinstance(self._layout.shapes[s], Array | Object)]
         shapes = tuple(dict.fromkeys([*first, *containers]))

@@ -1,8 +1,9 @@
-"""A schema as a table of shapes.
+"""A compiled schema, as a table of shapes.
 
-A *value* is a list of the shapes that may stand in one place. Both are named by their index. A container is read from
-*position* to position. A position has a bit for each declared name that has come, and for each *mark*: something that
-one member or item, whichever, must do, such as satisfy `contains`.
+A *shape* is one kind of scalar, array or object, with its constraints. A *value* is the list of shapes that are allowed
+in one place. Both are referred to by index. A *position* is the progress through a container. It has a bit for each
+declared name that has been written, and a bit for each *mark*: a condition that at least one member or item must meet,
+such as `contains`.
 """
 
 from __future__ import annotations
@@ -33,7 +34,10 @@ class Option(NamedTuple):
 
 
 class Member(NamedTuple):
-    """The first option is the one that any valid value fits. An undeclared name has no `bit`."""
+    """A property: its key's shape, and the options for its value.
+
+    Any valid value fits the first option. `bit` is 0 for an undeclared name.
+    """
 
     key: int
     bit: int
@@ -76,7 +80,7 @@ class Object:
         return self.ordered[(position.bits & self._ordered_bits).bit_count() :]
 
     def members(self, position: Position) -> Iterator[Member]:
-        """Those that may come next."""
+        """The members that may come next."""
         missing, due = self.needed & ~position.bits, self.due(position)
         full = self.most is not None and position.written + missing.bit_count() >= self.most
         yield from due[:1]
@@ -92,7 +96,7 @@ class Object:
 
 @dataclass(frozen=True, eq=False)
 class Array:
-    # The options of each of the first items, and last those of all the others.
+    # The options for each item of the prefix, followed by the options for all later items.
     items: tuple[tuple[Option, ...], ...]
     needed: int
     least: int
@@ -105,7 +109,7 @@ class Array:
         return position.written >= self.least and not self.needed & ~position.bits
 
     def item(self, index: int) -> tuple[Option, ...]:
-        """No options if the array cannot be that long."""
+        """The options for the item at `index`, or none if the array cannot be that long."""
         if self.most is not None and index >= self.most:
             return ()
         return self.items[min(index, len(self.items) - 1)]
@@ -116,7 +120,7 @@ Shape = Scalar | Array | Object
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """A value lists its shapes from the shortest to the longest. A shape that none lists and no key is, is unused."""
+    """The table. Each value lists its shapes, the shortest first. A shape that is in no value or key is unused."""
 
     shapes: tuple[Shape, ...]
     values: tuple[tuple[int, ...], ...]

@@ -1,4 +1,4 @@
-"""How large a format may be, and how a format is refused."""
+"""The limits on a format's size, and the errors by which a format is refused."""
 
 from llguidance import LLParserLimits
 

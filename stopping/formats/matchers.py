@@ -1,7 +1,7 @@
-"""llguidance's matchers for a large grammar, which take a tenth of a second and megabytes to build, and little to copy.
+"""Copies of one llguidance matcher for a large grammar, which takes about 0.1 s and megabytes to build.
 
-Copies share one lexer, which grows as they use it. So they take turns, and one that finds it past its limits goes on
-with a matcher of its own: what its siblings have written never changes its answers.
+Copies share one lexer, which grows as they use it, so they take turns under a lock. A copy that finds the shared lexer
+past its limits builds a matcher of its own. So what other generations have written never changes a copy's results.
 """
 
 from __future__ import annotations
@@ -24,9 +24,9 @@ _TOKENS_AT_ONCE = 256
 
 
 class SharingMatcher:
-    """It answers as an `LLMatcher` does. Each copy is for one thread at a time."""
+    """A stand-in for `LLMatcher` whose copies can run in different threads. Each copy is for one thread at a time."""
 
-    # What it was copied from, which stays there for others to copy while this is in use.
+    # Keeps the matcher that this was copied from alive in its cache, so that other generations can copy it too.
     original: object = None
 
     def __init__(self, vocabulary: FormatVocabulary, lark: str) -> None:
@@ -35,7 +35,7 @@ class SharingMatcher:
         # llguidance has a lock of its own, but would wait for that with the GIL held.
         self._turn = threading.Lock()
         self._is_alone = False
-        # Kept, so that ending a generation never waits for a sibling's mask.
+        # Cached, so that ending a generation never waits for another copy to compute its mask.
         self._is_accepting = self._matcher.is_accepting()
 
     def deep_copy(self) -> SharingMatcher:

@@ -1,4 +1,4 @@
-"""Keep what many formats have in common, such as the automaton of a date, within a bound on memory."""
+"""A cache, bounded by memory, for what many formats have in common, such as the automaton of a date."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ Value = TypeVar("Value")
 
 
 class Memo(Generic[Value]):
-    """`lru_cache` counts its entries, but one here may be ten thousand times the size of another."""
+    """An LRU cache bounded by total size. `lru_cache` counts entries, and these differ in size up to 10,000 times."""
 
     def __init__(self, size_of: Callable[[Value], int], capacity: int) -> None:
         self._size_of, self._room = size_of, capacity

@@ -1,7 +1,7 @@
-"""Closings in which nothing repeats that has to be new: the items under `uniqueItems`, and names that are counted.
+"""Find closings that repeat nothing which must be unique: items under `uniqueItems`, and names that are counted.
 
-The walker's shortest closing is tried first. Where it fails, the search leaves it at each earlier byte in turn, the
-latest first, and closes from there. The try that got furthest is the one that is varied next.
+The walker's shortest closing is tried first. If it fails at some byte, the search varies it at each earlier byte, the
+latest first, and closes from there. The attempt that got furthest is varied next.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ _TRIES, _TRIES_FOR_EACH = 200, 4
 
 
 class Mender(Walker):
-    """A walker whose closings are valid in any layout. It gives none where it finds none."""
+    """A walker whose closings are valid even where repeats are forbidden. `closing` is None if the search fails."""
 
     def closing(self, state: State) -> bytes | None:
         if not self._is_guarded(state):

@@ -1,4 +1,4 @@
-"""The ways in which a value can fail a schema. Every value that fails it does so in at least one of them."""
+"""Negate a schema, by listing the ways in which a value can fail it. Every failing value fits at least one way."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from stopping.formats.string_formats import STRING_FORMATS
 _COUNTED = {"Length": "string", "Items": "array", "Properties": "object"}
 _MEMBER_RULES = ("required", "properties", "patternProperties", "additionalProperties", "propertyNames")
 
-# For these formats, a pattern that every text in the format matches. The patterns by which formats are written
-# are too narrow for that, and what fails one of those may still be in the format.
+# For each of these formats, a loose pattern that every valid text matches. A text that fails it is certainly not in the
+# format. The patterns in `string_formats` cannot show that, since they allow only a subset.
 OUTLINES = {
     "date": r"^\d{4}-\d\d-\d\d$",
     "time": r"^\d\d?:\d\d?:\d",

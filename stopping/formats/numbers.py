@@ -1,10 +1,10 @@
-"""The spellings of the numbers within bounds, as a regex.
+"""Build the regex of the JSON numbers that satisfy a schema's bounds and `multipleOf`.
 
-A reader takes `7` as an exact integer but `7.0` as the nearest float, so the two get bounds of their own. Rounding
-keeps order: a decimal that lies between the spellings of two valid floats is read as a valid float.
+A JSON parser reads `7` as an exact integer but `7.0` as the nearest float, so the two forms get separate bounds.
+Rounding preserves order, so a decimal that lies between the spellings of two valid floats is read as a valid float.
 
-Multiples are decimal: 19.99 is one of 0.01, though a validator that divides floats finds a remainder. They keep to the
-digits that a float holds, so a reader that prints the float again gets the same multiple.
+Multiples are exact in decimal: 19.99 is a multiple of 0.01, though a validator that divides floats finds a remainder.
+They have no more digits than a float holds, so parsing one and printing it again gives the same multiple.
 """
 
 from __future__ import annotations
@@ -57,7 +57,7 @@ class Bounds:
 
 
 def number_regex(regexes: RegexTable, bounds: Bounds) -> int:
-    # By their spelling, because bounds of 2 and of 2.0 are equal but do not allow the same.
+    # Keyed by `repr`, because bounds of 2 and 2.0 compare equal but do not allow the same numbers.
     return regexes.shared(repr(bounds), partial(_number_regex, bounds))
 
 
@@ -171,7 +171,7 @@ def _scientific(regexes: RegexTable, first: float, last: float) -> int:
 
 
 def _up_to(limit: int, decimals: Decimals) -> Decimals:
-    """Those below `limit`."""
+    """`decimals`, restricted to values below `limit`."""
     return decimals if decimals.high < limit else replace(decimals, high=limit - 1, open_ended=True)
 
 
@@ -220,7 +220,7 @@ def _nearest(bounds: Bounds) -> int:
 
 
 def _stated_digits(bounds: Bounds) -> int:
-    """The length of the longest bound that is written out, as 2**256 is. One such as 1e308 stands for no bound."""
+    """The digits of the longest integer bound, such as 2**256. A float such as 1e308 only means "no bound"."""
     ends = [bound[0] for bound in (bounds.lower, bounds.upper) if bound]
     return max((len(str(abs(end))) for end in ends if isinstance(end, int)), default=0)
 

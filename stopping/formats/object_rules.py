@@ -1,4 +1,4 @@
-"""An object's rules in llguidance's Lark, where a rule may carry a 64-bit parameter.
+"""Write an object's rules in llguidance's Lark. Their 64-bit parameter tracks the members so far, laid out as:
 
 | required names written | other members written | a bit for each name that may come at any point |
   low bits                                         needed names first, then optional ones, for as many as fit
@@ -12,7 +12,8 @@ from functools import reduce
 from stopping.formats.layout import START, Member, Object
 
 _PARAMETER_BITS = 64
-# A counted member is a step of right recursion, which costs at every later mask. Higher counts are the walker's alone.
+# Each counted member is a step of right recursion, which slows every later mask. Only the walker enforces higher
+# counts.
 _MOST_COUNTED = 512
 # Without a condition, llguidance refuses a rule that does not read its parameter, and loses that of a one-symbol rule.
 _ALWAYS = "ge(_, 0)"
@@ -38,12 +39,16 @@ def _needs_tracking(shape: Object) -> bool:
 
 
 def _run(members: list[str]) -> str:
-    """A loop, because closing a right recursion costs an Earley parser a step for each member."""
+    """One or more members, as a loop. Ending a right recursion would cost the Earley parser a step for each member."""
     return f'({" | ".join(members)}) ("," ws ({" | ".join(members)}))*'
 
 
 class _Tracked:
-    """`_m` rules start with a member, `_d` with a declared one, `_r` follow a member, and `_c` count one."""
+    """Writes the rules of an object that needs the parameter.
+
+    `_m` rules start with any member, `_d` rules with a declared one, `_r` rules follow a member, and `_c` rules count
+    one.
+    """
 
     def __init__(self, name: str, shape: Object, write: Callable[[Member], str]) -> None:
         self._name, self._shape, self._write = name, shape, write
@@ -116,7 +121,7 @@ def _alternatives(*ways: tuple[str, _Condition]) -> str:
 
 
 def _all_set(start: int, end: int) -> _Condition:
-    """Names without a bit never count as all written."""
+    """The condition that bits `start:end` are all set. False if some of those names have no bit in the parameter."""
     return start == end or (end <= _PARAMETER_BITS and f"is_ones([{start}:{end}])")
 
 

@@ -1,4 +1,4 @@
-"""Turn what plain schemas ask of an object into its shape."""
+"""Build an object's shape from the plain schemas (see `schema`) that apply to it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from stopping.formats.table import Mark, Table
 
 
 class ObjectBuilder:
-    """Each declared name has a bit. After those comes a mark for each schema that the object must break."""
+    """Gives each declared name a bit, and then a mark for each negated schema that the object must fail."""
 
     def __init__(self, table: Table, plain: Plain) -> None:
         self._table, self._plain = table, plain

@@ -1,4 +1,4 @@
-"""A large format is begun once, and each generation that wants it gets a copy. A small one is begun for each."""
+"""Share the start-up cost of a large format: build its matcher once, as an *original*, and copy it for each use."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from stopping.sharing import Shared
 
 Value = TypeVar("Value")
 
-# Any smaller grammar that we write, with any shorter closing, takes a few milliseconds to begin.
+# A generated grammar within both of these sizes takes only a few milliseconds to start, so it is not shared.
 LARGE_GRAMMAR, LONG_CLOSING = 4096, 512
-# Copies fill the lexer that they share, so an original serves only as many as one request may have choices.
+# Copies share a lexer, which grows with use. So an original gives only as many copies as a request may have choices.
 MOST_COPIES = 128
 
 
@@ -34,7 +34,7 @@ _ORIGINALS: Shared[_Original[Any]] = Shared(lambda _: 1, 2)
 
 
 def is_large(compiled: CompiledFormat) -> bool:
-    """A caller's own grammar can be short and yet costly."""
+    """Whether the format is worth sharing. A caller's own grammar always is, since a short one can be costly."""
     return len(compiled.lark) > LARGE_GRAMMAR or compiled.shortest > LONG_CLOSING or compiled.format.kind == "grammar"
 
 

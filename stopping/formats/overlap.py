@@ -1,6 +1,6 @@
-"""Prove that no value satisfies several schemas at once. That spares most `oneOf`s their negations, and prunes `if`s.
+"""Prove that no value satisfies several schemas at once. Most `oneOf`s then need no negation, and `if`s lose cases.
 
-The proof is about every JSON value, not only those that the server would write. When in doubt, it fails.
+A proof covers every JSON value, not only those that the server would write. When in doubt, the answer is "not proved".
 """
 
 from __future__ import annotations
@@ -28,6 +28,7 @@ class Prover:
         return self._failures[id(schema)]
 
     def exclusive(self, schemas: Conjunction, depth: int = _DEPTH) -> bool:
+        """Whether it can be proved that no value satisfies all of `schemas`."""
         schemas = tuple(schema for schema in schemas if schema is not True)
         if any(schema is False for schema in schemas):
             return True
@@ -92,7 +93,7 @@ class Prover:
 
     def _no_object(self, plain: Plain, depth: int) -> bool:
         members = [_known_member(plain, name) for name in keywords.needed(plain)]
-        # A tag settles it at once, so look at every property shallowly before going deep into any.
+        # A discriminating tag gives a proof at once, so check every property shallowly before going deep into any.
         if any(self.exclusive(m, reach) for reach in sorted({min(1, depth - 1), depth - 1}) for m in members):
             return True
         rest = tuple(schema for schema in plain if Derived.BREAKS_MEMBERS not in schema)

@@ -1,4 +1,4 @@
-"""The characters of a class in a pattern, on which Python and ECMAScript do not always agree."""
+"""The characters that a class in a pattern matches. Python and ECMAScript do not always agree on them."""
 
 from __future__ import annotations
 

@@ -1,8 +1,8 @@
 """Read a pattern into a `RegexTable`.
 
-Dialects disagree on `\\d`, `\\w`, `\\s` and `$`. A text must match in all of them, so a pattern is read *narrowly*, as
-what every dialect accepts. Under a negation it is read *widely*, as what any dialect accepts. A schema's pattern is
-ECMAScript's by the standard, so there the dialects disagree on `.` too.
+Regex dialects disagree on `\\d`, `\\w`, `\\s` and `$`. The output must pass a validator in any of them, so a pattern is
+read *narrowly*, as what every dialect accepts. Under a negation it is read *widely*, as what any dialect accepts. JSON
+Schema specifies ECMAScript's dialect, so in a schema the dialects disagree on `.` too.
 """
 
 from __future__ import annotations
@@ -32,7 +32,8 @@ _MOST_UNROLLED = 8
 _MOST_CONTEXTS = 16
 _BOUNDARIES = (r"\b", r"\B")
 
-# What must follow: first if nothing has been read yet, and then after a character of each context.
+# The regexes that the remaining text must match: one for the start of the text, and one for each *context*, a set of
+# preceding characters that lookbehinds and word boundaries treat alike.
 Rest = tuple[int, ...]
 
 
@@ -82,7 +83,7 @@ class _PatternReader:
         return (regex,) * (1 + len(self.contexts))
 
     def before(self, items: list[Item], rest: Rest) -> Rest:
-        """Read backwards, because an anchor or a lookahead is a condition on all that follows it."""
+        """Prefix `rest` with `items`. They are read backwards, since an anchor or lookahead constrains what follows."""
         for item in reversed(items):
             rest = self._asserted(item, rest) if _asserts([item]) else self._prefixed(self._plain(item), rest)
         return rest
@@ -266,7 +267,7 @@ def _inner(item: Item) -> list[Item]:
 
 
 def _repeats_assertions(items: list[Item]) -> bool:
-    """Writing out such a repeat within another would multiply the work with each level."""
+    """Whether `items` repeat an anchor or lookaround. Unrolling nested repeats of those would be exponential."""
     if any(isinstance(item, syntax.Repeated) and item.most != 1 and _asserts(item.items) for item in items):
         return True
     return any(_repeats_assertions(_inner(item)) for item in items)

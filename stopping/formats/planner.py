@@ -1,4 +1,4 @@
-"""What a document needs from a format in order to close it, and the planners for formats that are not JSON."""
+"""The `Planner` interface, by which a document finds its closing text, and the planners for regexes and grammars."""
 
 from __future__ import annotations
 

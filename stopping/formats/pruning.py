@@ -1,4 +1,4 @@
-"""Cut a table of shapes down to those that some finite document has, and find the shortest text of each."""
+"""Remove the shapes that no finite document can have from a layout, and find the shortest text of each other shape."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from stopping.formats.scalars import Literals, Scalar, Text
 
 
 class ShapeError(FormatError):
-    """A refusal whose place is that of a value. Only the builder knows which schemas the value came from."""
+    """An error located by a value's index. The builder maps that to a place, since only it knows the schemas."""
 
     def __init__(self, value: int, message: str) -> None:
         super().__init__(message)
@@ -37,7 +37,7 @@ def prune(shapes: list[Shape], values: list[tuple[int, ...]]) -> Layout:
 
 
 def _needing_different_parts(layout: Layout) -> list[int]:
-    """Inner ones come first."""
+    """The containers whose shortest text needs several distinct items or names, inner ones first."""
     used = {index: layout.shapes[index] for value in layout.values for index in value}
     found = [i for i, s in used.items() if isinstance(s, Array | Object) and s.distinct and len(s.shortest) > 1]
     return sorted(found, key=layout.sizes.__getitem__)
@@ -69,7 +69,7 @@ class _Pruner:
         return Layout(tuple(map(self._pruned, self._shapes)), tuple(live), tuple(sizes))
 
     def _measure(self) -> None:
-        """Lower the containers' sizes until nothing changes. A shortest text holds only shorter ones, so it ends."""
+        """Lower the containers' sizes to a fixed point. This ends, because a shortest text holds only shorter ones."""
         todo = self._containers[::-1]
         for _ in range(2 * MAX_NESTING):
             if not sum(map(self._shorten, todo)):

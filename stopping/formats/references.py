@@ -1,4 +1,4 @@
-"""Where each part of a JSON Schema document lies, and what its references lead to. Nothing is ever fetched.
+"""Locate each part of a JSON Schema document, and resolve its references. Nothing is ever fetched.
 
 A reference is first read by the rules of the draft that the document declares, as a validator reads it. Real schemas
 mix drafts and carry junk identifiers, so one that leads nowhere by those rules is read again, with the identifiers of
@@ -110,7 +110,7 @@ class References:
         """What a reference may mean, from the validators' reading to the loosest."""
         address, _, fragment = reference.partition("#")
         yield self._strict.named(_joined(self._bases(self._strict, schema)[0], address), fragment)
-        # Generators give every subschema an identifier, and still write their pointers from the root.
+        # Schema generators often give every subschema an id, and still write their pointers from the root.
         for base in self._bases(self._lenient, schema):
             yield self._lenient.named(_joined(base, address), fragment)
         yield self._lenient.spelled.get(reference, [])
@@ -120,7 +120,7 @@ class References:
             yield self._anywhere.named(_joined(base, address), fragment)
 
     def _in_scope(self, target: _Schema, keyword: str, reference: str) -> _Schema:
-        """A dynamic anchor gives way to the outermost one of its name on the path by which a value is validated."""
+        """Resolve a dynamic reference: its target is the outermost anchor of that name on the validation path."""
         if isinstance(target, bool):
             return target
         if keyword == "$recursiveRef" and target.get("$recursiveAnchor") is True:
@@ -259,7 +259,7 @@ def _check_text(text: str) -> None:
 
 
 def subschemas(schema: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """`schema`, and every object below it that some draft takes for a schema. Each is looked into after it is given."""
+    """Yield `schema` and every subschema under any draft. The caller may edit each before its children are read."""
     yield schema
     for keyword, value in list(schema.items()):
         if keyword in _MAPS or keyword in _APPLICATORS:

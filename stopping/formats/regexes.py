@@ -27,7 +27,7 @@ class RegexNode(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class SharedRegex:
-    """A regex apart from any table. Each node comes after its parts, with its index and whether it is nullable."""
+    """A regex outside any table, for caching. Nodes come after their parts, as (index, node, nullable)."""
 
     key: Hashable
     root: int

@@ -1,4 +1,4 @@
-"""Try a format on llguidance before any request does, so that what it cannot bear is refused and fails no call."""
+"""Try a format on llguidance at compile time, so that one past its limits is refused before generation starts."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def single_bytes() -> FormatVocabulary:
 
 
 def rehearse(lark: str, outline: Layout | Text | None) -> int:
-    """Verify the first plan, then take a seeded walk under the masks. Returns the plan's bytes, or 0 if it has none."""
+    """Verify the first plan, then take a seeded random walk under the masks. Returns the plan's size in bytes, or 0."""
     vocabulary = single_bytes()
     matcher = vocabulary.matcher(lark)
     _check(matcher)
@@ -55,5 +55,5 @@ def _check(matcher: LLMatcher) -> None:
 
 
 def first_line(error: str) -> str:
-    """llguidance goes on to quote the grammar."""
+    """The first line of an llguidance error. The rest quotes the grammar."""
     return error.strip().partition("\n")[0][:200]

@@ -1,7 +1,7 @@
-"""Strings, numbers and literals, read a byte at a time, and the shortest way to end each from any byte.
+"""Read strings, numbers and literals a byte at a time, and find the shortest way to end each from any byte.
 
-A *scan* is how far one has been read. `step` gives None for a byte after which the scalar could never be ended.
-`avoid` holds the bytes that have no token of their own: an ending uses them only where it has no choice.
+A *scan* is the state of a partly read scalar. `step` returns None for a byte after which the scalar has no valid
+ending. `avoid` holds the bytes that have no token of their own, which an ending uses only if it must.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ _FILLER_CODES = ("a" + string.digits + string.ascii_letters[1:] + "_-. " + strin
 
 
 def cost(text: bytes, avoid: bytes) -> tuple[bool, int]:
-    """Orders texts from the best to write to the worst."""
+    """A sort key for texts: those without a byte to `avoid` come first, and then the shorter."""
     return len(text.translate(None, avoid)) < len(text), len(text)
 
 

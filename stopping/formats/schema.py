@@ -27,7 +27,7 @@ Exclusive = Callable[[Conjunction], bool]
 
 
 class SchemaReader:
-    """One schema document. Schemas are told apart by identity, so every one that is made up is kept here."""
+    """Reads one schema document. Schemas are compared by `id`, so it keeps every derived schema alive."""
 
     def __init__(self, source: str) -> None:
         self._known: dict[int, Keywords] = {}
@@ -47,7 +47,7 @@ class SchemaReader:
         self._steps = 0
 
     def made(self, schema: Keywords, origin: Keywords | None = None) -> Keywords:
-        """The one copy of a made-up schema. Errors name the place of its `origin`."""
+        """Intern a derived schema. Errors in it are reported at the place of `origin`."""
         schema = self._keep(self._made.setdefault(self._key(schema), schema))
         self._checked.add(id(schema))
         if origin is not None and origin is not schema:
@@ -63,7 +63,7 @@ class SchemaReader:
         return self.made({"not": part}, parts[0] if isinstance(parts[0], dict) else None)
 
     def place(self, schemas: Conjunction) -> str | None:
-        """Where the first of these schemas that the caller wrote lies."""
+        """The JSON Pointer of the first of `schemas` that is, or derives from, a part of the caller's document."""
         written = (self._origins.get(id(schema), schema) for schema in schemas if isinstance(schema, dict))
         return next(filter(None, map(self.references.place, written)), None)
 
@@ -104,9 +104,10 @@ class SchemaReader:
         return schema
 
     def alternatives(self, schemas: Conjunction, exclusive: Exclusive | None = None) -> list[Plain]:
-        """With `exclusive`, each branch of a `oneOf` comes with a `not` for every other that a value may fit too.
+        """Expand a conjunction into plain conjunctions, of which a value must satisfy one.
 
-        Without it the alternatives are for proofs, and allow at least all that any validator does.
+        With `exclusive`, each branch of a `oneOf` gets a `not` for every other branch that may overlap it. Without it
+        the result is for proofs, and allows at least every value that any validator does.
         """
         found: list[Plain] = [()]
         for schema in schemas:
@@ -114,7 +115,7 @@ class SchemaReader:
         return found
 
     def loosened(self, plain: Plain, kept: frozenset[str] = frozenset()) -> Plain:
-        """Names that are required only on some condition are optional to a reader, so they may come at any point."""
+        """Let required names, other than `kept`, come in any order. For names that are required only on a condition."""
         return tuple(self._loosen(schema, kept) for schema in plain)
 
     def spend(self, steps: int) -> None:
@@ -135,7 +136,8 @@ class SchemaReader:
         return self._expansions[key]
 
     def _combine(self, schema: Keywords, inside: tuple[int, ...], exclusive: Exclusive | None) -> list[Plain]:
-        # A caller who writes a keyword beside an old draft's $ref wants it kept, but no proof may rest on it.
+        # Old drafts ignore keywords beside a $ref. They are enforced anyway, as the caller intends, but no proof may
+        # rely on them.
         own = {} if exclusive is None and self.references.ignores_siblings(schema) else schema
         found: list[Plain] = [() if CONSTRAINTS.isdisjoint(own) else (schema,)]
         for part in [*self.targets(schema), *own.get("allOf", ())]:
@@ -155,7 +157,7 @@ class SchemaReader:
         return found
 
     def _as_enum(self, union: Keywords, keyword: str) -> Keywords | None:
-        """A union of listed values, which is how each gets a title, is one `enum` however many there are."""
+        """Turn a union of constants into one `enum`, however long. Schemas use that form to give each value a title."""
         values: list[Any] = []
         holders: Counter[Hashable] = Counter()
         for branch in union[keyword]:
@@ -170,7 +172,7 @@ class SchemaReader:
         return self.made({"enum": kept}, union)
 
     def _as_branch(self, option: Plain, union: Keywords) -> Plain:
-        """A branch keeps the order of the properties that are its own. The others are optional ones of the union."""
+        """Keep the order only of the required names that the branch declares and the union does not."""
         own = frozenset(keywords.names_in(option, "properties")).difference(union.get("properties", ()))
         return self.loosened(option, kept=own)
 
@@ -204,7 +206,7 @@ class SchemaReader:
         return ways
 
     def _untagged(self, branch: Schema, tag: Plain, exclusive: Exclusive) -> Plain | None:
-        """What marks a branch's values that can hold no tag, such as the null of a nullable union, if it has any."""
+        """The schemas that select those values of a branch that cannot hold a tag, such as null, if any."""
         if exclusive((branch, *tag)):
             return ()
         stated = (keywords.types(plain) for plain in self.alternatives((branch,)) if keywords.every(plain, "type"))
@@ -242,7 +244,7 @@ def check_alternatives(count: int) -> None:
 
 
 def shortened(place: str) -> str:
-    """A pointer is made of a caller's names, which may be long or hold line breaks."""
+    """Make a JSON Pointer fit in a one-line message. Its names are the caller's, and may be long or unprintable."""
     place = place if len(place) <= 120 else f"{place[:40]}...{place[-77:]}"
     return place if place.isprintable() else repr(place)
 

@@ -1,4 +1,4 @@
-"""Where a walker stands in a document. No state ever changes, so one can be gone on from in many ways."""
+"""The states of a `Walker` in a JSON document. They are never changed, so many continuations can be tried from one."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _MOST_RECENT = 256
 
 
 class Want(NamedTuple):
-    """If a `value` comes, the container `shape` goes on at position `then`."""
+    """An expected value: if `value` comes, the container `shape` moves to position `then`."""
 
     shape: int
     value: int
@@ -21,7 +21,7 @@ class Want(NamedTuple):
 
 
 class Seen:
-    """A set that never changes. It is in two parts, so that one with a member more copies only the small part."""
+    """An immutable set, kept in two parts so that adding a member copies only the small part."""
 
     __slots__ = ("_earlier", "_recent")
 
@@ -57,7 +57,11 @@ _NOTHING = Contents()
 
 @dataclass(slots=True, eq=False, repr=False)
 class Slot:
-    """The place of one value. `tails` is what must follow each shape, and lacks those after which nothing can."""
+    """The place of one value in the document.
+
+    `tails` maps each shape that the value may have to the text that closes the document after it. A shape with no such
+    text is left out.
+    """
 
     parent: Slot | None
     name: int | str

@@ -1,4 +1,4 @@
-"""What plain schemas ask of a string or a name, as a regex and a range of lengths."""
+"""Merge the constraints of plain schemas on a string or a key into a regex and a range of lengths."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class Strings:
         return self.automaton(regex).distance(START) < FAR
 
     def pattern(self, pattern: str, whole: bool = False, wide: bool = False) -> int:
-        """What every validator matches, or with `wide` what any may."""
+        """The regex of the texts that `pattern` matches in every validator, or with `wide` in at least one."""
         if (pattern, whole, wide) not in self._patterns:
             self._patterns[pattern, whole, wide] = read_pattern(self.regexes, pattern, whole=whole, wide=wide)
         return self._patterns[pattern, whole, wide]

@@ -1,4 +1,4 @@
-"""A layout while it is being built: the numbers of its shapes and values, and what its builders share."""
+"""A layout under construction: it numbers shapes and values, and holds the objects that the builders share."""
 
 from __future__ import annotations
 
@@ -63,7 +63,8 @@ class Table:
                 bits |= bit
             else:
                 some.append((bit, wanted))
-        # The walker adds up the marks of any one value. A closing needs an option to do that.
+        # The walker combines the marks of all options that a value fits. A closing picks one option, so add one that
+        # has all the marks.
         groups = [[mark] for mark in some] + [some] * (len(some) > 1)
         narrower = [((*schemas, *(wanted for _, wanted in group)), sum(bit for bit, _ in group)) for group in groups]
         return Option(self.value(schemas), bits), *(Option(self.value(each), bits | more) for each, more in narrower)

@@ -16,7 +16,7 @@ from stopping.text.vocabulary import Vocabulary
 
 
 class FormatVocabulary:
-    """Build one a model, and share it."""
+    """A vocabulary prepared for llguidance. It is costly to build, so build one for each model and share it."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         if vocabulary.decode is not None:
@@ -30,7 +30,7 @@ class FormatVocabulary:
             b"" if token in vocabulary.special or b"\xff" in piece else piece
             for token, piece in enumerate(vocabulary.pieces)
         )
-        # An end token of our own, past the model's: which of those end a request is not decided here.
+        # llguidance gets a made-up end token past the model's tokens, because the real end tokens vary by request.
         self.end = len(self.pieces)
         # After that comes one more token for each byte, by which a matcher can be given any text.
         self.first_byte = self.end + 1
@@ -38,8 +38,8 @@ class FormatVocabulary:
         usable = np.zeros(-(-self.end // 32) * 32, np.bool_)
         usable[: self.end] = [bool(piece) for piece in self.pieces]
         self.usable = np.packbits(usable, bitorder="little")
-        # Every start of a piece, with the tokens that are exactly that. SentencePiece lists its raw bytes first, and
-        # they are the last choice.
+        # Maps every prefix of a token's bytes to the tokens with exactly those bytes, latest first. So SentencePiece's
+        # raw byte tokens, which have low ids, are the last choice.
         self.by_start: dict[bytes, tuple[int, ...]] = {}
         for token, piece in enumerate(self.pieces):
             for length in range(1, len(piece)):
@@ -47,7 +47,7 @@ class FormatVocabulary:
             self.by_start[piece] = (token, *self.by_start.get(piece, ()))
 
     def matcher(self, lark: str) -> LLMatcher:
-        # Forcing would allow only one tokenization of the text that the grammar fixes.
+        # llguidance's forcing would allow only one tokenization of text that the grammar fixes.
         grammar = {"grammars": [{"lark_grammar": f'{lark}\n%llguidance {{"no_forcing": true}}\n'}]}
         return LLMatcher(self._tokenizer, json.dumps(grammar), log_level=0, limits=PARSER_LIMITS)
 
@@ -75,10 +75,10 @@ class _Pieces:
 
 
 class Speller:
-    """Spells closing texts without the `reserved` tokens.
+    """Encodes closing texts in the fewest tokens, without the `reserved` tokens.
 
-    One closing mostly ends as the last one did, so the work is done from the end and kept. Every tail of a spelling is
-    itself the spelling of its bytes, which is why a plan shrinks by one with each of its tokens.
+    Successive closings mostly share a suffix, so the search runs from the end and its results are kept. Every suffix of
+    an encoding is itself the encoding of its bytes, which is why a plan shrinks by one with each of its tokens.
     """
 
     def __init__(self, vocabulary: FormatVocabulary, reserved: frozenset[int]) -> None:

@@ -1,7 +1,7 @@
 """Follow a JSON document through a layout a byte at a time, and say how to close it from there.
 
-Every reading of a document agrees on where its brackets are, so there is one stack, and each level holds all the shapes
-that are still possible there. Nested unions therefore cost their sum and not their product. States never change.
+The alternatives of a union all agree on where the brackets are. So there is one stack, and each level holds all the
+shapes that are still possible there. The cost of nested unions is therefore the sum of their sizes, not the product.
 """
 
 from __future__ import annotations
@@ -25,9 +25,11 @@ _KEY_DETOURS = 8
 
 
 class Walker:
+    """The `Planner` for a JSON Schema. Its closings avoid the bytes in `avoid` where they can."""
+
     def __init__(self, layout: Layout, avoid: bytes, root: int = ROOT) -> None:
         self._layout, self._avoid, self._closer = layout, avoid, Closer(layout, avoid)
-        # The one table, under the type that each state knows its shapes to have.
+        # The same table four times, cast to the type of shape that each kind of state refers to.
         self._arrays = cast(tuple[Array, ...], layout.shapes)
         self._objects = cast(tuple[Object, ...], layout.shapes)
         self._scalars = cast(tuple[Scalar, ...], layout.shapes)
@@ -223,7 +225,7 @@ class Walker:
                             yield head + closer.value(value) + rest, shape
 
     def _key_ending(self, key: Scalar, scan: Scan, state: InKey) -> bytes:
-        """End a key as a new name if one is near: a repeated name would replace a value that the model wrote."""
+        """End a key as an unused name if a short one exists. A repeated name would replace a value of the model's."""
         shortest = key.ending(scan, self._avoid)
         if not state.contents.seen or json.loads(state.key + shortest) not in state.contents.seen:
             return shortest

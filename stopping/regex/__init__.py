@@ -1,8 +1,7 @@
-"""Stop patterns, and the parts of regular expressions that formats share with them: `characters` and `cursor`.
+"""Stop patterns: RE2-style regular expressions, matched against a stream in linear time.
 
-A stop pattern is in RE2's style, and is matched against a stream in time linear in its length. `syntax` reads it into a
-`tree`, with RE2's `classes`. `program` joins the trees into one automaton, and `scanner` runs it. `limits` holds what a
-request may ask for.
+`syntax` parses a pattern into a `tree`, using RE2's character `classes`. `program` joins the trees into one automaton,
+and `scanner` runs it. `limits` bounds a request's patterns. Formats also use `characters` and `cursor`.
 """
 
 from stopping.regex.program import Patterns, compile_patterns

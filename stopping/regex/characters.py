@@ -1,7 +1,7 @@
 """Sets of characters, as ranges of code points. The Unicode tables are Python's own, read on first use.
 
-The stop patterns and the formats share this algebra. What a dialect means by `\\s`, by `\\p{C}` or by ignoring case is
-its own, and is defined beside its parser.
+Stop patterns and formats share these set operations. Their dialects differ on `\\s`, `\\p{C}` and case folding, so each
+defines those beside its own parser.
 """
 
 import sys

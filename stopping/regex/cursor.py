@@ -1,4 +1,4 @@
-"""What the two parsers, of RE2's syntax for stop patterns and of Python's for formats, have in common."""
+"""What the two regex parsers share. One reads RE2's syntax for stop patterns, and the other Python's for formats."""
 
 import re
 

@@ -10,7 +10,7 @@ MAX_REPEAT = 1000
 MAX_SIZE = 1200
 """Nodes in the automaton of all patterns together: one for each character, class or branch, repeats written out.
 
-At worst a character of text visits every node, on the event loop. This keeps such a token to a few milliseconds.
+At worst, each character visits every node, on the event loop. This limit keeps such a token to a few milliseconds.
 """
 MAX_RANGES = 100_000
 r"""Character ranges read for all patterns together, which bounds the time to compile them.

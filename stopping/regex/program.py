@@ -34,7 +34,7 @@ class Patterns:
     cuts: tuple[int, ...]
     """Code points that cut Unicode into *bands*, within which no reader tells one character from another."""
     takers: tuple[int, ...]
-    """For each band, a bit for each reader that takes it."""
+    """For each band, a bit set of the readers that accept its characters."""
 
     def step(self, threads: Threads, band: int) -> tuple[Threads, list[int], int | None]:
         """Read one character, visiting each node at most once.
@@ -51,7 +51,7 @@ class Patterns:
         matched = None
         pending: list[int] = []
         indexes = [*range(len(threads)), *[len(threads)] * len(self.entries)]
-        # Threads that meet have the same future, so the first to arrive, which began earliest, stands for them all.
+        # Threads that reach the same node behave alike from there, so only the first is kept. It began earliest.
         for source, node in zip(indexes, threads + self.entries, strict=True):
             if takes[node] == "0":
                 continue
@@ -110,7 +110,7 @@ def _check(tree: Tree, room: int) -> None:
 
 
 class _ProgramBuilder:
-    """Writes trees out from back to front, so that each node's way onward exists before the node does."""
+    """Turns trees into nodes from back to front, so that each node's successor exists before the node does."""
 
     def __init__(self) -> None:
         self.onward = [MATCH]
@@ -156,7 +156,7 @@ class _ProgramBuilder:
         return len(self.onward) - 1
 
     def readers_from(self, nodes: list[int]) -> Threads:
-        """The readers that forks alone lead to."""
+        """The readers that can be reached from `nodes` without reading a character."""
         seen: set[int] = set()
         pending = list(nodes)
         while pending:

@@ -1,8 +1,9 @@
-"""Stop patterns run over a stream of text, which is read once and not kept.
+"""Run stop patterns over a stream of text, which is read once and not kept.
 
-The scanner's place is a list of threads and the offset at which each began. What a character does to the threads does
-not depend on those offsets, so it is worked out once and cached as a *move*, which also says whose offset each thread
-inherits. A full cache is thrown away: a miss costs one pass over the automaton, however long the text has become.
+This is a lazy DFA. The scanner's state is a list of threads, with the offset at which each began. A character's effect
+on the threads does not depend on those offsets, so it is computed once and cached as a *move*, which also says whose
+offset each new thread inherits. A full cache is cleared: a miss costs only one pass over the automaton, however long
+the text is.
 """
 
 from bisect import bisect_right
@@ -25,7 +26,7 @@ def cache_words(patterns: Patterns) -> int:
 
 
 class PatternScanner:
-    """Finds the first match in one generation's text, wherever that text is cut into pieces."""
+    """Finds the first match in one generation's text, however that text is split into pieces."""
 
     def __init__(self, patterns: Patterns) -> None:
         self._patterns = patterns
@@ -46,8 +47,8 @@ class PatternScanner:
     def feed(self, text: str, may_stop: bool) -> tuple[int, int] | None:
         """Read more text. Returns the start and end of a match, in characters from the start of everything fed.
 
-        The match is the one that ends first, and of those that end together the longest. After it the scanner is spent.
-        Without `may_stop`, matches are passed over, though a later match may overlap them.
+        The match is the one that ends first, and of those that end together the longest. Do not feed the scanner
+        after a match. Without `may_stop`, matches are ignored, though a later match may overlap them.
         """
         cuts, moves, state, starts = self._patterns.cuts, self._moves, self._state, self._starts
         for offset, character in enumerate(text, self._fed):

@@ -1,7 +1,8 @@
-"""RE2's syntax, read into a tree.
+"""Parse RE2's syntax into a tree.
 
-Only the set of texts that a pattern matches is kept. The match that ends first wins, so captures, greed and the order
-of branches mean nothing: they are read and dropped. What depends on the text around a match is refused by name.
+The tree keeps only which texts a pattern matches. The match that ends first wins, so captures, greed and the order of
+branches have no effect, and are dropped. A form that depends on the text around a match, such as an anchor, is refused
+with an error that names it.
 """
 
 import re
@@ -34,7 +35,7 @@ _UNSUPPORTED_FORMS = re.compile("|".join(f"({form})" for form, _ in _UNSUPPORTED
 
 
 class StopPatternError(Exception):
-    """Why a pattern is refused and the way out, worded to follow the pattern's name."""
+    """Why a pattern is refused and how to correct it. The message continues a sentence that names the pattern."""
 
 
 @dataclass
@@ -108,7 +109,7 @@ class _Re2Parser(Cursor):
         return tree.repeat(body, least, most)
 
     def _atoms(self, depth: int) -> list[Tree]:
-        """Usually one. Quoted text gives one for each character, and a change of flags gives none."""
+        """Parse the next atom. Quoted text gives one tree for each character, and a change of flags gives none."""
         if found := self._take(_UNSUPPORTED_FORMS):
             name, (_, way_out) = list(_UNSUPPORTED.items())[(found.lastindex or 0) - 1]
             raise _refusal(f"the unsupported {name} {found[0]}", found.start(), way_out)

@@ -1,4 +1,4 @@
-"""One way for a generation to end, or to be guided, in each module. `stopping.generation` lists them in order."""
+"""The interface of stopping rules. Each module here is one rule, and `stopping.generation` lists them in order."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ from stopping.events import Constraint, Reason
 
 
 class Verdict(NamedTuple):
+    """A rule's decision to end the output, from which the `Finish` is made."""
+
     reason: Reason
-    # Where the answer ends. None is at its end.
+    # The character offset at which the answer is cut. None keeps all of it.
     cut: int | None = None
     landed: bool = False
     matched_text: str = ""
@@ -17,27 +19,28 @@ class Verdict(NamedTuple):
 
 
 class Rule:
-    """Built from the `Output` and its own field of `Rules`. Its constructor may refuse that, with `check_range`."""
+    """One way for an output to end. Its constructor takes the `Output`, and may raise `InvalidRequest`."""
 
     def check(self) -> Verdict | None:
-        """Read what the output has gained, which may be nothing, and say whether it ends here."""
+        """Read what was added to the output since the last call, if anything, and return a verdict to end it."""
         return None
 
 
 class Guide(Rule):
-    """A rule that also has a say in the next token."""
+    """A rule that can also force, mask, bias or reject the next token."""
 
     def force(self) -> tuple[int, ...]:
         """Tokens that must come next, in place of the model's choice."""
         return ()
 
     def constrain(self, constraint: Constraint) -> Constraint:
+        """Add this rule's mask, bans or biases to `constraint`."""
         return constraint
 
     def vet(self, token: int) -> Verdict | tuple[int, ...]:
-        """Nothing if the model's choice stands. Otherwise the tokens to force instead, or an end."""
+        """Judge a sampled token. Return () to accept it, tokens to force in its place, or a verdict to end."""
         return ()
 
     def amend(self, verdict: Verdict) -> Verdict:
-        """The last word on how an end is reported."""
+        """Adjust any rule's verdict before it is reported, for example to mark it as landed."""
         return verdict

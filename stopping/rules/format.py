@@ -1,7 +1,7 @@
-"""Holding one segment of the output to a format, and closing it within the limit.
+"""Constrain the answer to a format, and close it within the token limit.
 
-The model chooses under the format's mask. Its token stands if a closing plan still fits in the tokens left after it;
-otherwise the plan's next token takes its place, and the result is truncated however well it parses.
+The model samples under the format's mask. Its token is accepted if a closing plan still fits in the tokens left after
+it. Otherwise the plan's next token is forced instead, and the output counts as truncated even though it parses.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ _MANY_TOKENS = 64
 
 
 class Formatted(Guide):
-    """It reads no tokens from `output`. `stopping.segments.machine` owns it, and `push`es those of its segment."""
+    """The guide for a format. `stopping.segments.machine` owns it, and `push`es only the answer's tokens to it."""
 
     def __init__(self, output: Output, model: Model, compiled: CompiledFormat, lands: bool) -> None:
         self._output = output
@@ -35,7 +35,7 @@ class Formatted(Guide):
 
     def restart(self) -> None:
         """Forget what has been pushed."""
-        # For segments to look at, and to fork. Only `push` may change it.
+        # Segments may read and fork the document, but only `push` may change it.
         self.document = self._document = document = self._begin()
         self.push, self.look_ahead = document.push, document.look_ahead
         self.allows = self.takes = document.allows
@@ -84,7 +84,7 @@ class Formatted(Guide):
             return ()
         plan = self._document.plan()
         if plan is None or len(plan) > output.left:
-            return ()  # The budget was lowered past saving.
+            return ()  # A steer lowered the budget below the plan's length.
         self._lose_choice(token)
         output.overruled += 1
         return plan[:1] or Verdict(output.limit_reason)
@@ -107,7 +107,7 @@ class Formatted(Guide):
 
 
 def allowing(constraint: Constraint, tokens: Collection[int]) -> Constraint:
-    """`constraint`, with `tokens` let through its mask."""
+    """`constraint`, with `tokens` added to its mask."""
     if constraint.mask is None or not tokens:
         return constraint
     if isinstance(tokens, frozenset) and len(tokens) > _MANY_TOKENS:

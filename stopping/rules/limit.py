@@ -1,4 +1,4 @@
-"""The budget and the context."""
+"""End the output when the budget is spent or the context is full."""
 
 from __future__ import annotations
 

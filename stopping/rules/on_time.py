@@ -1,11 +1,11 @@
-"""Landing before time runs out. The caller has the clock, and says how many more tokens the time allows.
+"""`land_on_time`: end cleanly at a time limit. The caller owns the clock, and estimates how many tokens fit in it.
 
-No estimate of time can be trusted, so no ending depends on one. The model goes on until the time is up, and an answer
-that ends by then is untouched. Only then is the output brought to a clean end, by means that need no model:
+Estimates are unreliable, so the ending does not depend on them. The model runs until time is up, and an answer that
+ends by then is unchanged. Only then is the output brought to a clean end, in ways that need no model step:
 
-- A document is closed by its plan, as when the caller wraps up.
-- Prose goes back to its last sentence end, or failing that to its last whole word. Text that has been sent cannot be
-  taken back, so what follows that place is held.
+- A document is closed by its plan, as for `wrap_up`.
+- Prose is cut back to its last sentence end, or else to its last whole word. Sent text cannot be taken back, so the
+  text after that point is held.
 
 Estimates only decide when to start holding sentences, and when a trace must close to leave time for an answer.
 """
@@ -20,9 +20,9 @@ from stopping.request import Rules
 from stopping.rules import Rule, Verdict
 from stopping.rules.sentence import new_sentence_ends
 
-# How many tokens prose may go back without `land_within`. Few sentences are half as long.
+# How many tokens prose may be cut back if `land_within` is unset. Few sentences are even half as long.
 DEFAULT_WINDOW = 64
-# Anything longer is a script without spaces, or data.
+# A longer run without white space is data, or a script that has no spaces, and is not cut back.
 LONGEST_WORD = 32
 
 _OPEN_WORD = re.compile(rf"\s+\S{{0,{LONGEST_WORD}}}(?<![.!?,;:])\Z")
@@ -33,14 +33,15 @@ class OnTime(Rule):
         self._output, self._is_prose = output, rules.format is None
         self._window = rules.land_within or DEFAULT_WINDOW
         self._reserve = (rules.reasoning and rules.reasoning.answer_reserve) or 0
-        # Whether the window has been reached. While nobody has said, it may have been, so sentences are held.
+        # Whether time is left for at most `_window` tokens. None before the first estimate, and sentences are held then
+        # too.
         self._is_near: bool | None = None
         self._read = 0
-        # The offset of the latest sentence end, and the number of tokens that it took to show.
+        # The offset of the latest sentence end, and the output's length in tokens when it was found.
         self._sentence: tuple[int, int] | None = None
 
     def heeds(self, tokens: int, streamed: bool) -> bool:
-        """Whether `allow` would change anything. That time is ample matters only to someone who is reading along."""
+        """Whether `allow(tokens)` would change anything. An estimate of ample time matters only if `streamed`."""
         output = self._output
         if tokens == 0:
             return not output.out_of_time
@@ -51,7 +52,7 @@ class OnTime(Rule):
         return tokens <= self._window or (streamed and self._is_near is None)
 
     def allow(self, tokens: int) -> None:
-        """Time that was short stays short, or the held sentence would be let go whenever the estimate wavered."""
+        """Take an estimate. Once time is short it stays short, or a noisy estimate would release held text."""
         output = self._output
         self._is_near = self._is_near or tokens <= self._window
         output.answer_is_due |= 0 < tokens <= self._reserve

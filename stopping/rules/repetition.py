@@ -1,7 +1,8 @@
-"""A loop: the last tokens are one block, several times over.
+"""Detect a loop: the last tokens are one block, repeated several times.
 
-A token that differs from the one a period before it rules that period out until it is no longer among the last tokens.
-So each period is looked at only when it is next due, and a token costs a few comparisons for all of them.
+A token that differs from the token one period earlier rules out that period until the mismatch is too old to matter. So
+each period is checked only when a loop could next be complete, and all periods together cost a few comparisons for each
+token.
 """
 
 from __future__ import annotations
@@ -18,14 +19,15 @@ class Loop(Rule):
     def __init__(self, output: Output, repetition: Repetition) -> None:
         self._output, self._tokens = output, output.tokens
         self._max_period, self._repeats = int(repetition.max_period), int(repetition.repeats)
-        # A heap: how many tokens there must be before a loop can end, and its period. Each period brings in the next.
+        # A heap of (the output length at which a loop could next be complete, its period). Each period is added when
+        # the one before it is first checked.
         self._due = [(self._repeats, 1)]
         self._read = 0
 
     def check(self) -> Verdict | None:
         output, due = self._output, self._due
         read, self._read = self._read, len(self._tokens)
-        # A closing plan may repeat itself, as in [0,0,0], and that is no loop of the model's.
+        # A closing plan may repeat itself, as in [0,0,0], but that is not the model looping.
         if output.replaying or output.out_of_time:
             return None
         for end in range(read + 1, self._read + 1):

@@ -1,6 +1,6 @@
-"""Landing on the end of a sentence, near a limit or when the caller asks to wrap up.
+"""Land on the end of a sentence, near the token limit or after `wrap_up`.
 
-A false end cuts a sentence in two while a missed one only waits for the next, so a doubtful full stop ends nothing.
+A false end cuts a sentence in two, while a missed end only delays the landing. So a doubtful full stop never counts.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from stopping.text.transcript import Transcript
 
 # Enough to see the longest abbreviation, or a list number and its indentation.
 LOOK_BACK = 80
-# How far apart two numbers within a line can be, and still be taken for one list.
+# The greatest distance, in characters, between two numbers on a line that count as items of one list.
 LONGEST_ITEM = 400
 
 _END = re.compile(r"""[.!?]["'”’»›)\]}」』）]*(?=\s)|[。！？]""")
@@ -39,7 +39,7 @@ _NUMBER = re.compile(r"(?<!\S)([0-9]{1,2})\.(?=\s)")
 
 
 def new_sentence_ends(answer: Transcript, read: int) -> Iterator[int]:
-    """The offset just past each sentence end that the first `read` characters were not enough to show."""
+    """The offset just past each sentence end that could not be seen in the first `read` characters alone."""
     start = max(0, read - LONGEST_ITEM - 2 * LOOK_BACK)
     text, known = answer.since(start), read - start
     for end in _END.finditer(text, max(0, known - LOOK_BACK)):

@@ -1,4 +1,4 @@
-"""Stop strings and patterns, on the answer."""
+"""End the output at a stop string or pattern in the answer."""
 
 from __future__ import annotations
 

@@ -1,8 +1,11 @@
-"""The parts of an output, such as the reasoning trace and the answer. Start at `machine`, which moves between them.
+"""Split an output into segments: the reasoning trace, the answer and tool calls. Start reading at `machine`.
 
-`lead`, `trace`, `answer` and `section` each read one segment's text, and report its end with the types below. They
-change no phase. `families` is the table of what models write, which `markers` and `headers` turn into tokens. With
-tools, `watches` find where a section of calls begins, and `calls` keeps what comes of them.
+- `lead`, `trace`, `answer` and `section` each read one kind of segment, and report its end as a `Boundary`. Only
+  `machine` changes the phase, and `maker` builds the segments for it.
+- `families` lists each model family's markers, `probes` finds them in a chat template, and `markers` and `headers` turn
+  them into tokens.
+- `gap` skips white space before a document, and `held` keeps text that could be a marker.
+- With tools, `watches` find where calls begin, `call_text` parses their text, and `calls` collects the results.
 """
 
 from __future__ import annotations
@@ -22,17 +25,17 @@ class Event(enum.Enum):
 
 
 class Piece(NamedTuple):
-    """Some of one token's text."""
+    """All or part of one token's text."""
 
     text: str
     # Whether the token is special.
     hidden: bool = False
-    # Whether it was said within `min_tokens`, which matters for text that is passed on late.
+    # Whether it was generated within `min_tokens`. Held text reaches the stops later, and must still not match.
     early: bool = False
 
 
 class Boundary(NamedTuple):
-    """The end of a segment. The `rest` belongs to the next: the end of a token, or text that was held in vain."""
+    """The end of a segment. `rest` goes to the next one: the remainder of a token, or held text that was no marker."""
 
     event: Event
     rest: tuple[Piece, ...] = ()

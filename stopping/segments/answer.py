@@ -1,4 +1,4 @@
-"""The answer of a model with markers: the white space that opens it, and the footer that may close it."""
+"""The answer segment after reasoning markers: its leading white space, and the footer that may close it."""
 
 from __future__ import annotations
 
@@ -39,14 +39,14 @@ class FreeAnswer(Guide):
             self._show(*piece)
         if not found:
             return None
-        # A stop string may spell a special token, so those keep their place.
+        # A stop string may spell a special token, so the footer's special tokens stay in the transcript.
         for piece in held.take(len(footer)):
             if piece.hidden:
                 self._show(*piece)
         return Boundary(Event.ANSWER_CLOSED, held.take())
 
     def finish(self) -> None:
-        """No more tokens will come, so what was held for the footer is text, unless it is surely half of one."""
+        """At the output's end, release text held as a possible footer, unless it is certainly part of one."""
         if not self._held.is_markup:
             for piece in self._held.take():
                 self._show(*piece)
@@ -63,14 +63,14 @@ class FreeAnswer(Guide):
 
 
 class FormattedAnswer(Guide):
-    """An answer that is a document. Unless it `has_gap`, the document has no white space before it to pass over."""
+    """An answer under a format. With `has_gap`, white space before the document is skipped."""
 
     def __init__(
         self, output: Output, markers: Markers, detokenizer: Detokenizer, gap: Gap, footer: str, has_gap: bool
     ) -> None:
         self._output, self._vocabulary, self._detokenizer = output, markers.vocabulary, detokenizer
         self._gap, self._format = gap, gap.format
-        # The text before the document, or None once that has begun.
+        # The white space before the document, or None once the document has begun.
         self._before: str | None = "" if has_gap else None
         first = (markers.spell(footer.encode()) or ())[:1]
         starts = (self._vocabulary.plain_by_piece.get(footer[:n].encode()) for n in range(1, len(footer) + 1))
@@ -79,7 +79,7 @@ class FormattedAnswer(Guide):
 
     @property
     def space(self) -> bytes:
-        """The white space that is waiting for text."""
+        """The white space that is held until the document's first text comes."""
         return (self._before or "").encode()
 
     def add(self, text: str, hidden: bool, early: bool = False) -> None:
@@ -94,7 +94,7 @@ class FormattedAnswer(Guide):
             self._format.push(token)
             return
         gap, said = self._gap, self.space + self._detokenizer.pending
-        # White space that was chosen before a steer took its room away is still no reason to fail.
+        # White space never raises, even if it was sampled before a steer took away the room for it.
         if gap.passes(said, self._output.left) or (said.isspace() and not gap.accepts(said)):
             return
         self._output.answer.add(self._before[gap.enter(said, token) :])
@@ -123,7 +123,7 @@ class FormattedAnswer(Guide):
         return allowing(constraint, self._footer_starts) if self._may_close() else constraint
 
     def vet(self, token: int) -> Verdict | tuple[int, ...]:
-        """A model that writes a footer would never choose an end token here, so the footer stands for one."""
+        """Replace the start of a footer with an end token. A model that writes footers would never choose one here."""
         if token in self._footer_starts and self._may_close() and self._is_no_text(token):
             return (min(self._output.end_tokens),)
         if self._before is None:

@@ -1,4 +1,4 @@
-"""One segment's text on its way through the reader of calls. What is or could be part of a call is held."""
+"""Pass one segment's text through the tool call `Reader`, holding any text that is or could be part of a call."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from stopping.tools.reader import Mode, Reader, State
 class Reading(NamedTuple):
     # Text that has turned out to be no part of a call.
     freed: tuple[Piece, ...] = ()
-    # What the reader came to, and the rest of the piece after that.
+    # The marks that the reader reached, any call that it closed, and the unread rest of the piece.
     marks: tuple[Mark, ...] = ()
     call: tuple[str, str] | None = None
     rest: tuple[Piece, ...] = ()
-    # Whether no call can go on with that rest.
+    # Whether the reader rejected `rest`, because no call can continue with it.
     refused: bool = False
 
 
@@ -36,7 +36,7 @@ class CallText:
 
     @property
     def is_begun(self) -> bool:
-        """Whether this is a call, or more than white space has come that could be the start of one."""
+        """Whether the text is a call, or could be the start of one and is more than white space."""
         return self.is_bound or any(piece.text.strip() and self.is_markup(piece) for piece in self._held.pieces)
 
     @property
@@ -71,7 +71,7 @@ class CallText:
         return Reading(freed, marks, state.call if marks else None, rest)
 
     def read_end(self) -> tuple[str, str] | None:
-        """The model has ended its turn. Returns the call that this closes, if it does."""
+        """Read the end of the model's turn. Returns the name and arguments of a call that this closes, if any."""
         if not self.is_bound or (ended := self._reader.step(self.state, END)) is None:
             return None
         self.state = ended
@@ -79,16 +79,16 @@ class CallText:
         return ended.call
 
     def bind(self) -> None:
-        """What has begun can no longer be anything but a call."""
+        """Commit to the held text being a call: it can no longer turn out to be prose."""
         self.state = State(Mode.BOUND, self.state.threads)
 
     def take(self, count: int | None = None) -> tuple[Piece, ...]:
-        """Give up the first `count` characters of what is held, or all."""
+        """Remove and return the first `count` held characters, or all of them."""
         self._length = 0 if count is None else self._length - count
         return self._held.take(count)
 
     def cut_call(self) -> CutCall | None:
-        """What is held, if a call could still come of it."""
+        """The held text as a `CutCall`, if it could still have become a call."""
         text, threads = "".join(piece.text for piece in self._held.pieces), self.state.threads
         if not (self.is_begun and text.strip(", \t\r\n") and any(thread.node.may_call for thread in threads)):
             return None

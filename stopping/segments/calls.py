@@ -1,4 +1,4 @@
-"""An output's tool calls: those that have closed, the one that is being read, and the tokens that it refuses."""
+"""One output's tool calls: the finished ones, the one being read, and the masks and rejections that keep it valid."""
 
 from __future__ import annotations
 
@@ -28,22 +28,28 @@ from stopping.tools.program import END, FIRST_SPECIAL, program_for
 from stopping.tools.reader import Mode, State, reader_for
 from stopping.tools.syntaxes import syntax_named
 
-# Nine letters and digits: Mistral's templates demand that, and every other takes it.
+# Mistral's templates demand nine letters and digits, and all other templates accept that.
 _ID_LENGTH, _ID_CHARACTERS = 9, string.ascii_letters + string.digits
-# After this many refusals at one place, every token is judged, however long that takes.
+# After this many rejections at one position, the exact mask is computed, however long that takes.
 _MANY_REFUSED = 8
 _MOST_WARNINGS = 16
 _MOST_JUDGED = 64
 
 
 class Prose(NamedTuple):
+    """The reader's state for text that is being read as if it were the start of the answer."""
+
     state: State | None
-    # The trace's open marker if the text holds it, or else enough of the text's end to find one that has begun.
+    # The trace's open marker if the text contains it. Otherwise the text's last bytes, in which the marker may have
+    # begun.
     tail: bytes
 
 
 class Calls(Rule):
-    """`text` is the present segment's. Raises `InvalidRequest` if this model's tokens cannot serve tools."""
+    """The tool call state that all segments share. `text` reads the current segment.
+
+    Raises `InvalidRequest` if the model's tokenizer does not support tools.
+    """
 
     def __init__(
         self,
@@ -63,9 +69,9 @@ class Calls(Rule):
         self._detokenizer, self._include_stop = detokenizer, rules.include_stop
         self._compiled, self._has_format = compiled, rules.format is not None
         self.allowed, self.is_due = tools.choice != "none", tools.choice == "required"
-        # Whether no text may come beside them.
+        # Whether the calls are the whole answer, with no text beside them.
         self.are_the_answer = self.is_due or self._has_format
-        # With no choice, the names still tell a call that has no marker from prose.
+        # Even when the choice is "none", the names are needed to tell a call that has no marker from prose.
         only = frozenset(tools.only)
         callable = tuple(each for each in compiled if each.name in only) if only else tuple(compiled)
         markers = (family.open, family.turn) if family else ("", "")
@@ -73,10 +79,10 @@ class Calls(Rule):
         program = program_for(syntax_named(tools.syntax), vocabulary, *markers)
         self.reader = reader_for(program, vocabulary, callable)
         self.text = self.watch(Mode.AT_START)
-        # This part's calls and how many of those have been released, and how many there are in all parts.
+        # The calls since the last resume, how many of them have been released, and the count over all parts.
         self._closed: list[ToolCall] = []
         self._released = self.count = 0
-        # Where in the answer the latest call lies, and how much of the answer was earlier parts'.
+        # The latest call's offset in the answer, and the length of the answer that earlier parts sent.
         self.offset = self._earlier_text = 0
         self._narrowed: Bits | None = None
         self._refusals = 0
@@ -92,7 +98,7 @@ class Calls(Rule):
 
     @property
     def is_quiet(self) -> bool:
-        """Whether nothing of a call has been said, or refused."""
+        """Whether no call has begun, and no token has been rejected at this position."""
         return self._narrowed is None and not self.text.is_begun
 
     @property
@@ -106,10 +112,10 @@ class Calls(Rule):
 
     @cached_property
     def _judged(self) -> frozenset[int]:
-        """The end and stop tokens that a mask settles one by one.
+        """The end and stop tokens whose mask bits are computed one by one.
 
-        Thousands would take longer than a step. Ordinary ones are then left as the mask has them, which may allow too
-        much, and no special one is in it unless it is markup.
+        Checking thousands would take longer than a step. With that many, ordinary stop tokens keep the bits that the
+        mask gave them, which may allow too much, and special ones are left out unless they are part of the syntax.
         """
         reserved = self._output.reserved_tokens
         if len(reserved) <= _MOST_JUDGED:
@@ -117,13 +123,13 @@ class Calls(Rule):
         return self._model.end_tokens | (reserved & self.reader.program.specials)
 
     def still_banned(self, state: State | None, banned: tuple[int, ...]) -> tuple[int, ...]:
-        """Of end and stop tokens that may not end the output, those that are no part of the call either."""
+        """The `banned` end and stop tokens, less those that the call needs as text and that so end nothing."""
         if state and len(banned) > _MOST_JUDGED and not self.may_end(state):
-            return ()  # The mask and `refuse` let in only those that are.
+            return ()  # The mask and `refuse` already allow only those that the call needs.
         return tuple(token for token in banned if self.after(state, token) is None)
 
     def warnings(self) -> tuple[str, ...]:
-        """They know their fields: see `stopping.errors`."""
+        """Warnings about the tools, as `Phrase`s whose fields can be renamed: see `stopping.errors`."""
         every = (
             Phrase(Field(f"tools.definitions[{index}].parameters"), ": ", warning)
             for index, tool in enumerate(self._compiled)
@@ -163,7 +169,7 @@ class Calls(Rule):
         return new
 
     def forget_earlier_parts(self) -> None:
-        """A snapshot has been replayed, and its caller has the calls so far."""
+        """Drop the calls that a replay found, because the caller already has them."""
         self._closed, self._earlier_text = [], self._output.answer.sent
 
     def check(self) -> Verdict | None:
@@ -176,7 +182,7 @@ class Calls(Rule):
         return None
 
     def amend(self, verdict: Verdict) -> Verdict:
-        """No answer goes back past a call to land. A stop that comes first in a token leaves no call after it."""
+        """Never land by cutting back past a call, and drop a call that follows a stop within the same token."""
         if verdict.cut is None:
             return verdict
         if verdict.reason is Reason.TIME and (self.text.is_begun or verdict.cut < self.offset):
@@ -188,11 +194,14 @@ class Calls(Rule):
         return verdict
 
     def here(self) -> State | None:
-        """The reader's state with any half character, which the text does not have yet."""
+        """The reader's state, including the bytes of an incomplete character that are not in the text yet."""
         return self.reader.advance(self.text.state, self._detokenizer.pending)
 
     def after(self, state: State | None, token: int) -> State | None:
-        """The state after a token that does not end the output, or None if it breaks a call or makes one in vain."""
+        """The reader's state after a token that does not end the output. None if the token must be rejected.
+
+        That is a token that breaks a call, leaves it impossible to close, or opens one when none is allowed.
+        """
         reader, vocabulary = self.reader, self._model.vocabulary
         is_special, is_final = token in vocabulary.special, token in self._output.final_tokens
         is_only_markup = token in self._model.end_tokens or (is_special and is_final)
@@ -224,12 +233,12 @@ class Calls(Rule):
         return state is not None and self.reader.step(state, END) is not None
 
     def may_follow_trace(self, said: bytes, bound: bool) -> bool:
-        """Whether text beyond the trace's close marker breaks no call. If it is `bound`, it must begin one."""
+        """Whether `said`, the text after the trace's close marker, breaks no call. If `bound`, it must begin one."""
         state = self.reader.before_text(Mode.BOUND if bound else Mode.ANYWHERE, self.is_due)
         return not said or self.after_symbols(state, said) is not None
 
     def as_prose(self, before: Prose | None = None, said: bytes = b"") -> Prose:
-        """Text that begins with `before`, read as if it were the start of the answer."""
+        """The state after `before` and then `said`, read as if they were the start of the answer."""
         state, tail = before or Prose(self.reader.before_text(Mode.ANYWHERE), b"")
         marker, tail = self._trace_open, tail + said
         tail = marker if marker in tail else tail[-len(marker) :]
@@ -243,12 +252,12 @@ class Calls(Rule):
         return self.after(state, token) is not None
 
     def may_begin_call(self, token: int) -> bool:
-        """Whether this token could be the first of a call, or hold the first of one."""
+        """Whether this token contains a symbol with which a call can begin."""
         vocabulary, starts = self._model.vocabulary, self.reader.program.starts
         return FIRST_SPECIAL + token in starts or not starts.isdisjoint(vocabulary.pieces[token])
 
     def mask(self, state: State) -> Bits:
-        """What may come in a state that is bound to be a call."""
+        """The mask for a state in which the text must be a call."""
         bits, may_end = self._masks.mask(state).copy(), self.may_end(state)
         if may_end and len(self._judged) < len(self._output.reserved_tokens):
             bits |= token_bits(self._output.final_tokens, len(bits))
@@ -270,7 +279,7 @@ class Calls(Rule):
         return constraint._replace(mask=bits.tobytes())
 
     def refuse(self, token: int) -> None:
-        """Have the model choose again, from fewer tokens."""
+        """Reject `token`, and have the model sample again under a narrower mask."""
         self._refusals += 1
         self._output.choose_again = True
         self._output.overruled += 1
@@ -284,6 +293,6 @@ class Calls(Rule):
         return hashlib.sha256(seed + struct.pack(f"<{len(self._prompt)}I", *self._prompt)).digest()
 
     def _next_id(self) -> str:
-        """Replicas of different releases must agree on this, so it can never change."""
+        """A deterministic id. Replicas of different releases must agree on it, so this must never change."""
         digest = hashlib.sha256(self._id_source + struct.pack("<I", self.count)).digest()
         return "".join(_ID_CHARACTERS[byte % len(_ID_CHARACTERS)] for byte in digest[:_ID_LENGTH])

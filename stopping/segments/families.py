@@ -14,35 +14,37 @@ from typing import NamedTuple
 
 
 class Header(NamedTuple):
-    """`start`, and then, if there is an `end`, anything up to and including that."""
+    """The text that opens a message: `start`, and then, if there is an `end`, anything up to and including `end`."""
 
     start: str
     end: str = ""
     # Whether the answer follows it. Otherwise a trace does.
     answers: bool = False
-    # Whether it opens a remark to the user, which is no place for a document. Under a format that is trace.
+    # Whether it opens commentary for the user. A document does not belong there, so under a format it opens a trace.
     remarks: bool = False
 
 
 class Family(NamedTuple):
+    """The markers, headers and footer that one family of reasoning models writes."""
+
     open: str
     close: str
     # What ends a trace, if that is only the first part of `close`.
     end: str = ""
     # What comes before each header but the first, and ends a chat's prompt.
     turn: str = ""
-    # Headers besides `open`. Of two that fit, the earlier is meant.
+    # Headers other than `open`. If two match, the earlier one wins.
     headers: tuple[Header, ...] = ()
     # What closes the answer before the end token comes.
     footer: str = ""
-    # Texts that a rendered chat must all show, where either marker alone is not proof.
+    # Texts that must all appear in a rendered chat to identify the family, where a marker alone is not enough.
     signs: tuple[str, ...] = ()
     # Whether the headers and the footer are ordinary text in an output with no trace.
     only_after_trace: bool = False
 
     @property
     def first_headers(self) -> tuple[Header, ...]:
-        """Those besides `open` with which an output may begin."""
+        """The headers, other than `open`, with which an output may begin."""
         return () if self.only_after_trace else self.headers
 
 
@@ -128,18 +130,18 @@ FAMILIES = (
     Family("<think:opensource>", "</think:opensource>"),
     Family("<|inner_prefix|>", "<|inner_suffix|>"),
 )
-# Each family's `Reasoning.open` and `Reasoning.close`. The pair is all that a request or a resume token holds of it.
+# Each family's `Reasoning.open` and `Reasoning.close`. Requests and resume tokens identify a family only by this pair.
 KNOWN_MARKERS = tuple((family.open, family.close) for family in FAMILIES)
 _BY_MARKERS = dict(zip(KNOWN_MARKERS, FAMILIES, strict=True))
 
 
 def family_of(open: str, close: str) -> Family:
-    """The family that has these markers. Any other pair stands for itself."""
+    """The family that has these markers. An unknown pair gets a family with no headers or footer."""
     return _BY_MARKERS.get((open, close)) or Family(open, close)
 
 
 def markers_shown(rendered: str) -> tuple[str, str] | None:
-    """The markers of the first family that shows in `rendered`, which is what a chat template wrote for some probes."""
+    """The markers of the first family found in `rendered`, a chat template's output for some sample chats."""
     for family in FAMILIES:
         markers = family.open, family.close
         if all(sign in rendered for sign in family.signs) and (family.signs or any(m in rendered for m in markers)):

@@ -1,7 +1,7 @@
-"""The white space before a document, which its format passes over.
+"""The *gap*: white space before a document, which is skipped rather than given to the format.
 
-It is held until text comes. A format may itself begin with white space, so the document is that text and as much of the
-white space as makes it fit: after a trace the least that will do, and with no trace the most.
+The white space is held until other text comes. A format may itself begin with white space, so the document keeps some
+of it if that is valid: as little as possible after a trace, and as much as possible with no trace.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ LONGEST_GAP = 32
 
 
 class _Entry(NamedTuple):
-    """One way into the document: the bytes of white space that are left out, and tokens for the others."""
+    """One way to begin the document: how many bytes of white space are skipped, and tokens for the rest."""
 
     skipped: int
     tokens: tuple[int, ...]
@@ -34,17 +34,20 @@ class _Entry(NamedTuple):
 
 
 class Gap:
-    """`said` is always all the bytes since the last marker, and `left` the tokens that would be left after them."""
+    """Decides where the document begins.
+
+    In every method, `said` is all the bytes since the last marker, and `left` is the number of tokens left after them.
+    """
 
     def __init__(self, output: Output, vocabulary: Vocabulary, format: Formatted) -> None:
         self._output, self._vocabulary, self.format = output, vocabulary, format
         self.after_trace = False
-        # How much has been passed over, and while a snapshot is replayed, how much it had.
+        # How many characters have been skipped. During a replay, `replayed` is how many the snapshot had skipped.
         self.passed = 0
         self.replayed: int | None = None
 
     def passes(self, said: bytes, left: int) -> bool:
-        """Whether `said` is white space that can wait for text."""
+        """Whether `said` is only white space, and may still be held."""
         if not said or said.strip():
             return not said
         if self.replayed is not None:
@@ -55,10 +58,11 @@ class Gap:
         return (needed := self.format.room_to_close()) is None or needed <= left
 
     def accepts(self, said: bytes) -> bool:
-        """Whether `said` begins a document, however long that would be."""
+        """Whether `said` begins a valid document, ignoring the token limit."""
         return any(self._entries(said))
 
     def admits(self, said: bytes, left: int) -> bool:
+        """Whether `said` may be held, or begins a document that can close within `left` tokens."""
         return self.passes(said, left) or any(self._fits(entry, left) for entry in self._entries(said))
 
     def enter(self, said: bytes, token: int) -> int:
@@ -70,7 +74,7 @@ class Gap:
             fitting = (entry for entry in self._entries(said) if self._fits(entry, self._output.left))
             entry = next(fitting, None) or next(self._entries(said), None)
         else:
-            # The first release counted none, not even what it dropped with the open marker.
+            # Snapshots from 0.1.0 record 0 here, even if white space was dropped with the open marker.
             skipped = max(0, self.replayed - self.passed)
             entry = next((entry for entry in self._entries(said) if entry.skipped == skipped), None)
         if entry is None:
@@ -81,7 +85,7 @@ class Gap:
         return entry.skipped
 
     def constrain(self, constraint: Constraint, space: bytes, left: int) -> Constraint:
-        """The format's own constraint, and whatever else may follow `space`."""
+        """The format's own constraint, widened to the other tokens that may follow the white space `space`."""
         constraint, table = self.format.constrain(constraint), _spaced_tokens(self._vocabulary)
         own = _bits(constraint.mask or b"")
         bits = own.copy()
@@ -99,7 +103,8 @@ class Gap:
         if token in self._output.final_tokens or self.admits(space + piece, left):
             return ()
         if piece.strip() and (space or piece[:1].isspace()) and not self.accepts(space + piece):
-            # The mask judged this token by the start of its text, so as much is kept as the format allows.
+            # The mask allowed this token for the start of its text only, so force the longest part of it that the
+            # format allows.
             texts = (piece[start:end] for start in _starts(piece) for end in range(len(piece), start, -1))
             for part in map(self._vocabulary.plain_by_piece.get, texts):
                 if part is not None and self.format.allows(part):
@@ -113,7 +118,7 @@ class Gap:
         return (plan := entry.document.plan()) is not None and len(plan) <= left
 
     def _entries(self, said: bytes) -> Iterator[_Entry]:
-        """The ways in which the format takes `said`, the best first."""
+        """The ways in which `said` can begin the document, the best first."""
         skips = range(min(len(said) - len(said.lstrip()) + 1, len(said)))
         for skipped in reversed(skips) if self.after_trace else skips:
             tokens = self._vocabulary.spell(said[skipped:], self._output.final_tokens)
@@ -132,7 +137,7 @@ class _SpacedTokens(NamedTuple):
 
     blanks: NDArray[np.intp]
     blank_lengths: NDArray[np.intp]
-    # Those that go on to text, once for each of their `_first_parts`.
+    # The tokens that also have other text, repeated once for each of their `_first_parts`.
     tokens: NDArray[np.intp]
     first_parts: NDArray[np.intp]
 
@@ -151,7 +156,7 @@ def _starts(piece: bytes) -> range:
 
 
 def _first_parts(vocabulary: Vocabulary, piece: bytes) -> Iterator[int]:
-    """For each amount of its white space that `piece` could lose, the longest token that the rest begins with."""
+    """For each amount of leading white space that `piece` could lose, the longest token that begins the rest."""
     for start in _starts(piece)[:-1]:
         for end in range(len(piece), start, -1):
             if (token := vocabulary.plain_by_piece.get(piece[start:end])) is not None:

@@ -1,6 +1,6 @@
-"""The headers that may come at one place in an output: reading them, and the tokens that finish one.
+"""Match the headers that may come at one point in an output, and find the tokens that finish a partial one.
 
-An open marker is a header too. All of this is in bytes, since a token may end in the middle of a character.
+An open marker counts as a header. Matching is on bytes, since a token may end in the middle of a character.
 """
 
 from __future__ import annotations
@@ -19,9 +19,9 @@ _BETWEEN = re.compile(rb"[ -~]{0,160}")
 
 
 class Reading(NamedTuple):
-    # Whether the answer follows, or could still.
+    # Whether this header, once complete, opens the answer rather than a trace.
     answers: bool
-    # What would finish the header, which is nothing if it is whole.
+    # The bytes that would finish the header. Empty if it is complete.
     missing: bytes
     # What has come after it.
     rest: bytes = b""
@@ -52,7 +52,7 @@ class Headers:
         return bool(self._forms)
 
     def read(self, said: bytes) -> Reading | None:
-        """The header that `said` holds, or else the one that is its shortest way to the answer, or None."""
+        """Match `said` as a complete header, or else as a partial one, preferring an answer's. None if neither."""
         begun = None
         for form in self._forms:
             if reading := _read(form, said):
@@ -63,14 +63,14 @@ class Headers:
         return begun
 
     def may_be_plain(self, said: bytes) -> bool:
-        """Whether `said`, in ordinary tokens, is how a header really begins. A special token's "<" is not."""
+        """Whether `said` could begin a header written in ordinary tokens. The "<" of a special token cannot."""
         return any(start.startswith(said) or said.startswith(start) for start in self._plain)
 
     def finishing_tokens(self, said: bytes) -> tuple[int, ...] | None:
-        """Tokens that finish what `read` finds, or None if there are none that would not end the generation."""
+        """Tokens that finish the header that `said` begins. None if there are none, or one is an end or stop token."""
         if (reading := self.read(said)) is None:
             return None
-        # Some headers begin with a space, which is not asked of the model but is fed to it.
+        # Some headers begin with a space. The model may leave it out, but a forced header includes it.
         space = self._usual.removesuffix(self._usual.lstrip()) if self._markers.family.turn and not said else ""
         tokens = self._markers.spell(space.encode() + reading.missing)
         return tokens if tokens is not None and self._markers.final_tokens.isdisjoint(tokens) else None
@@ -92,7 +92,7 @@ def _read(form: _Form, said: bytes) -> Reading | None:
 
 @lru_cache(maxsize=32)
 def _first_tokens(vocabulary: Vocabulary, starts: tuple[bytes, ...], plain: tuple[bytes, ...]) -> tuple[int, ...]:
-    """Kept, because it reads the whole vocabulary."""
+    """Cached, because it scans the whole vocabulary."""
     prefixes = {start[:length] for start in plain for length in range(1, len(start))}
     ordinary = (
         token

@@ -1,4 +1,4 @@
-"""Text that is held because it could still be a marker, and stays in its pieces in case that it is not."""
+"""Text that is held because it could be a marker. It is kept as pieces, so that it can be passed on unchanged."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import re
 from stopping.output import Output
 from stopping.segments import Piece
 
-# Some tokenizers leave such tokens ordinary, but they are never prose.
+# Some tokenizers do not mark tokens of this form as special, but they are never prose.
 MARKUP = re.compile(r"<\|[^\s<>]+>")
 
 
@@ -22,7 +22,7 @@ class Held:
 
     @property
     def is_markup(self) -> bool:
-        """Whether it begins with a token that only a marker would."""
+        """Whether the text begins with a token that can only be part of a marker."""
         first = next((piece for piece in self.pieces if piece.text.strip()), None)
         return first is not None and (first.hidden or bool(MARKUP.match(first.text)))
 
@@ -30,7 +30,7 @@ class Held:
         self.pieces.append(Piece(text, hidden, early or len(self._output.tokens) <= self._output.min_tokens))
 
     def take(self, count: int | None = None) -> tuple[Piece, ...]:
-        """Give up the first `count` characters, special tokens' spellings included, or else all."""
+        """Remove and return the first `count` characters, or all. Special tokens count by their spelling."""
         pieces, taken = self.pieces, []
         if count is None:
             self.pieces = []

@@ -1,6 +1,6 @@
-"""A lead: the text before a segment, held for as long as it could be white space and then a header.
+"""The *lead*: text before a trace or an answer, held while it could still be white space followed by a header.
 
-An output begins with one. In a family that writes messages, one also follows each of them.
+Every output with reasoning markers begins with a lead. In a family that writes messages, a lead also follows each one.
 """
 
 from __future__ import annotations
@@ -19,9 +19,10 @@ from stopping.text.detokenizer import Detokenizer
 
 
 class Lead(Guide):
-    """The lead may turn out to be the answer. So until a header has begun, a format guides it, by way of `gap`.
+    """Reads a lead until a header is complete or ruled out.
 
-    `due` says that the model always writes a header here, so that text which could be either is a header.
+    The lead may turn out to be the start of the answer. So until a header has begun, any format constrains it, through
+    `gap`. `due` means that the model always writes a header here, so ambiguous text is taken as a header.
     """
 
     def __init__(
@@ -37,14 +38,14 @@ class Lead(Guide):
         self._output, self._markers, self._detokenizer = output, markers, detokenizer
         self.headers, self._due, self._trace, self._gap = headers, due, trace, gap
         self._held = Held(output)
-        # The text so far: the white space that a format is passing over, and what came after any white space.
+        # The text so far: the white space that a format is skipping, and the text after any leading white space.
         self.space, self._text = b"", ""
-        # Half a character after that, which only a format needs to judge.
+        # The bytes of an incomplete character after that text. Only a format needs them.
         self._pending = b""
 
     @property
     def said(self) -> bytes:
-        """What there is of a header."""
+        """The bytes of the possible header so far."""
         return self._text.encode() + self._pending
 
     @property
@@ -74,7 +75,7 @@ class Lead(Guide):
         return None if reading else self.give_up()
 
     def give_up(self) -> Boundary:
-        """Stop waiting for a header. What was held is the answer's, but for the opening of the model's turn."""
+        """Rule out a header. The held text goes to the answer, except for the family's `turn` marker."""
         turn = self.headers.turn
         if turn and self._text.startswith(turn):
             spelled = "".join(piece.text for piece in self._held.pieces)
@@ -93,7 +94,7 @@ class Lead(Guide):
         return len(tokens) + (0 if reading.answers else len(self._markers.close_tokens))
 
     def tokens_in_progress(self) -> int | None:
-        """`tokens_to_answer` for a header that the model has begun or that is being fed, if there is one."""
+        """`tokens_to_answer` for a header that the model has begun or that is being forced, if there is one."""
         forced = self._output.forced
         said = (self.said + b"".join(self._markers.vocabulary.pieces[token] for token in forced)).lstrip()
         return len(forced) + needed if said and (needed := self.tokens_to_answer(said)) is not None else None
@@ -104,7 +105,7 @@ class Lead(Guide):
         return self._gap is not None and needed is not None and self._gap.has_room(self._output.left - needed)
 
     def is_crowded_out(self) -> bool:
-        """Whether white space has taken the room of a header. A replay cannot tell, as it has no budget."""
+        """Whether white space has used up the room for a header. A replay has no budget, so it cannot know this."""
         return bool(self.space) and not (self.said or self._output.wrapping_up or self._waits(self._output.left))
 
     def admits(self, said: bytes, hidden: bool = False) -> bool:
@@ -125,7 +126,7 @@ class Lead(Guide):
         return needed is not None and gap.has_room(left - needed)
 
     def check(self) -> Verdict | None:
-        """A format that the empty text satisfies is not met while a header is half said."""
+        """The format's verdict. A format that accepts the empty text is not complete in the middle of a header."""
         return self._gap.format.check() if self._gap and self._may_be_answer() else None
 
     def force(self) -> tuple[int, ...]:
@@ -155,7 +156,7 @@ class Lead(Guide):
         said, hidden = self.space + self.said + vocabulary.pieces[token], token in vocabulary.special
         is_header = bool(self.said or (said.strip() and self._begins(said, hidden)))
         if self.admits(said, hidden):
-            # A token that only the open marker could begin with brings the rest of the marker after it.
+            # If the token can only begin a header, force the rest of that header after it.
             rest = self.headers.finishing_tokens(said.lstrip()) if is_header and not self._due else None
             return (token, *rest) if rest else ()
         if header := self._header_to_feed(is_header or self._due):
@@ -168,7 +169,7 @@ class Lead(Guide):
         return self._gap.format.amend(verdict) if self._gap and self._may_be_answer() else verdict
 
     def _vet_for_reserve(self, token: int) -> tuple[int, ...]:
-        """The model may neither end between its trace and its answer, nor open a trace that it has no room for."""
+        """Under `answer_reserve`, force a header if the model would end with no answer, or open a trace too late."""
         output, trace, said = self._output, self._trace, self.said
         if not (self._due and trace.owes_answer):
             return ()
@@ -185,11 +186,11 @@ class Lead(Guide):
         return ()
 
     def _header_to_feed(self, wanted: bool) -> tuple[int, ...] | None:
-        """The rest of a header that has begun, or a whole one that is `wanted` and has room."""
+        """Tokens to force: the rest of a partial header, or a whole header if one is `wanted` and there is room."""
         return self.headers.finishing_tokens(self.said) if self.said or (wanted and self.has_room()) else None
 
     def _note_refusal(self, said: bytes) -> None:
-        """A model that is given the answer's header in place of a trace's has had its reasoning cut."""
+        """Set `reasoning_cut` if the answer's header is being forced where the model began a trace's header."""
         reading, instead = self.headers.read(said), self.headers.read(self.said)
         if reading and instead and instead.answers > reading.answers:
             self._trace.cut = True
@@ -211,7 +212,7 @@ class Lead(Guide):
         return self.headers.may_be_plain(said.lstrip()) and not in_doubt
 
     def _waits(self, left: int, space: bytes | None = None) -> bool:
-        """Whether white space leaves room for a header too."""
+        """Whether the white space may still be held, leaving room for both a header and the document."""
         space = self.space if space is None else space
         return self._gap is not None and self._gap.passes(space, left - (self.tokens_to_answer(b"") or 0))
 
@@ -219,7 +220,7 @@ class Lead(Guide):
         return not (self.said or self._trace.is_awaiting_answer)
 
     def _is_scrap(self, cut: bool) -> bool:
-        """Whether what is held is surely half a header, which is shown nowhere."""
+        """Whether the held text is certainly a partial header, which is never shown."""
         if self._gap:
             return bool(self.said) or self._trace.is_awaiting_answer
         family = self._markers.family

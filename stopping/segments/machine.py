@@ -8,14 +8,14 @@
 1. An output begins in LEAD. A marker at the prompt's end is an event like any other, so the output starts past it.
 2. Each token's text goes to the present segment, which reports a `Boundary` when it has ended. Markers are matched as
    text: one may span tokens, and one token may cross several boundaries.
-3. A header is ruled out when none may come, when the lead can no longer become one, when its first text begins the
-   answer's document, when a format leaves no room for one, and when the output ends. In most families none may come
-   after the trace, and nothing closes the answer.
-4. Only the present segment has a say in the next token. A format belongs to one segment, and is given only its text.
+3. LEAD holds text while it could be a header, such as the open marker. A header is ruled out when the family has none
+   here, when the text cannot become one, when the text begins the answer's document, when a format leaves no room for
+   one, and when the output ends. Most families have no header after the trace, and no footer to close the answer.
+4. Only the present segment constrains the next token. A format belongs to one segment, and sees only its text.
 5. A format says how many tokens it needs to close. The machine makes the segments before it leave that many.
-6. Stops read `Output.answer`, so they apply to no segment that has a transcript of its own.
-7. With tools, a `Watch` stands before each segment. While a call is required, CALLS takes the place of LEAD and ANSWER,
-   and a trace can still come before the call.
+6. Stops read `Output.answer`, so they do not apply to the trace or to calls, which have their own transcripts.
+7. With tools, a `Watch` reads each segment's text first, to find the start of a call. While a call is required, CALLS
+   takes the place of LEAD and ANSWER, though a trace can still come before the call.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ from stopping.text.detokenizer import detokenizer_after
 from stopping.text.transcript import Transcript
 from stopping.tools.reader import Mode
 
-# Makes a `Progress` twice as fast as calling the class, which is a tenth of a token's whole cost.
+# Builds a `Progress` twice as fast as calling the class does. That call is a tenth of a token's whole cost.
 _new_tuple = tuple.__new__
 
 
@@ -73,23 +73,24 @@ TRANSITIONS = {
 
 @dataclass(slots=True)
 class _Segment:
-    """What the machine works with in one phase."""
+    """The objects that handle text and constraints in one phase."""
 
     # Takes the fields of a `Piece`.
     add: Callable[..., Boundary | None]
     transcript: Transcript
     guide: Guide
-    # Is told of each token that ends in the segment, and drafts the next.
+    # The format that takes each token that ends in this segment, and supplies drafts.
     format: Formatted | FormattedAnswer | None = None
     watch: Watch | None = None
 
 
 class Segments(Guide):
-    """One output's segments. It adds each token to `output`, and as a `Guide` it speaks for the present segment.
+    """One output's segments. It adds each token to `output`, and as a `Guide` it delegates to the present segment.
 
-    Before the first new token, `replay` the snapshot if there is one, and then call `keep_room`.
-    Without `reads_layout`, a known pair of markers is read as any other pair is.
-    Raises `InvalidRequest` for markers or a format that this model's tokens cannot serve.
+    Before the first new token, `replay` the snapshot if there is one, and then call `keep_room`. Without
+    `reads_layout`, known markers are read as a plain pair, with no headers or footer.
+
+    Raises `InvalidRequest` if the model's tokens cannot spell the markers or support the format.
     """
 
     def __init__(
@@ -109,7 +110,7 @@ class Segments(Guide):
         self.calls = calls
         wanted = None if calls and calls.is_due else compiled.format
         self._format = format = Formatted(output, model, wanted, not rules.resumable) if wanted else None
-        # Whether any segment has a format, and whether any has a say in the next token.
+        # Whether any segment has a format, and whether any can constrain or force tokens.
         self.has_format, self.guides = bool(format), bool(format or reasoning or calls)
         self._maker = maker = None
         if reasoning and family:
@@ -120,9 +121,9 @@ class Segments(Guide):
         self._ended_by_token = self._ended_in_markup = False
         # Whether the bias on the end tokens differs between the trace and the answer.
         self._bias_varies = bool(rules.eos_bias and maker and maker.trace.own_end_tokens)
-        # A trace that closes for lack of time cannot spare the step that running ahead would lose.
+        # Running ahead loses a step when the trace closes. A trace that closes for lack of time cannot afford that.
         self._closes_on_time = bool(rules.land_on_time and maker and maker.trace.owes_answer)
-        # The present phase. Others only read it.
+        # The present phase, which is read-only outside this class.
         self.phase = Phase.LEAD if maker else Phase.ANSWER
         lead, event = maker.begin(prompt) if maker else (None, None)
         if event:
@@ -145,7 +146,7 @@ class Segments(Guide):
     def free_run(self) -> int:
         """How many tokens can follow under the present constraint, if nothing ends the segment first.
 
-        Whoever runs ahead in a trace must be ready to take a token back, since it may close after any.
+        A trace may close after any token, so an engine that runs ahead in one must be ready to discard a token.
         """
         output = self._output
         if output.forced or (self.calls and not self.calls.is_quiet):
@@ -187,7 +188,7 @@ class Segments(Guide):
         return needed + (len(self._trace.closing_tokens()) if self._trace and self.phase is Phase.TRACE else 0)
 
     def take(self, token: int) -> Verdict | None:
-        """Add a token. An end or stop token gives a verdict, and one that a format bars raises `InvalidRequest`."""
+        """Add a token. Returns a verdict for an end or stop token. Raises `InvalidRequest` if a format forbids it."""
         output, vocabulary, calls, guide = self._output, self._vocabulary, self.calls, self._present.guide
         is_final = token in output.final_tokens
         if is_final and not (isinstance(guide, Trace | Section) and guide.takes(token)):
@@ -200,7 +201,7 @@ class Segments(Guide):
         output.tokens.append(token)
         if token in vocabulary.special:
             if calls and self._detokenizer.pending and calls.may_begin_call(token) and isinstance(guide, FreeAnswer):
-                # Half a character must not reach into a call.
+                # Flush an incomplete character now, so that its bytes do not join the call.
                 self._present.add(self._detokenizer.flush(), False)
             boundary = self._present.add(vocabulary.pieces[token].decode(), True)
         else:
@@ -222,9 +223,9 @@ class Segments(Guide):
         return None
 
     def stop_waiting(self, truncated: bool) -> None:
-        """Rule out a marker that has not come yet. Text that was held for it joins the answer.
+        """At the output's end, move text that was held as a possible marker into the answer.
 
-        What could still have become a call stays where it is if the output is `truncated`.
+        If the output is `truncated`, text that could have become a call stays held, and is reported as the cut call.
         """
         lead = self._present.guide
         if isinstance(lead, Lead) and (boundary := lead.finish(cut=not self._ended_by_token)):
@@ -235,7 +236,7 @@ class Segments(Guide):
             answer.finish()
 
     def flush(self, shown: int | None) -> None:
-        """Add the text of a stop token that is `shown`, and give up on half a character. Neither completes a marker."""
+        """Add the text of the stop token `shown`, if any, and flush an incomplete character. No marker is matched."""
         if self._ended_in_markup or self.phase is Phase.CALLS:
             return
         text = "" if shown is None or shown in self._vocabulary.special else self._detokenizer.push(shown)
@@ -261,14 +262,14 @@ class Segments(Guide):
         return self.calls.amend(verdict) if self.calls else verdict
 
     def free_part(self, guess: Sequence[int]) -> tuple[int, ...]:
-        """As much of `guess` as can be checked under the present constraint."""
+        """The longest start of the draft `guess` for which the present constraint stays valid."""
         if not self.steady:
             return ()
         calls = self.calls
         return tuple(takewhile(lambda token: not calls.may_begin_call(token), guess) if calls else guess)
 
     def look_ahead(self, guess: Sequence[int], most: int) -> tuple[tuple[int, ...], list[bytes]]:
-        """Up to `most` tokens, and the mask after each. A call takes them from `guess`, and a format has its own."""
+        """A draft of up to `most` tokens, with the mask after each. It is from `guess` in a call, or the format."""
         present = self._present
         if isinstance(present.guide, Section):
             return present.guide.look_ahead(guess[:most])
@@ -361,6 +362,7 @@ class Segments(Guide):
         return self.phase is Phase.CALLS or bool(self.calls and self.calls.count)
 
     def _cross(self, boundary: Boundary) -> None:
+        """Change phase at a boundary, and give the text after it to the new segment."""
         self.phase = TRANSITIONS[self.phase, boundary.event]
         if self._maker:
             self._maker.note(boundary.event)
@@ -377,7 +379,7 @@ class Segments(Guide):
                 self._cross(further)
 
     def _enter(self, lead: Lead | None) -> None:
-        """Make the present phase's segment. A phase that comes again gets a new one."""
+        """Set up the segment for the present phase. A phase that recurs gets a new segment."""
         output, maker, calls = self._output, self._maker, self.calls
         if maker and self.phase is Phase.TRACE:
             self._present = _Segment(maker.trace.add, maker.trace.transcript, maker.trace)

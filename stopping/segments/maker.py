@@ -1,4 +1,4 @@
-"""Makes each segment of an output with markers, from the model's family and what the output has crossed so far."""
+"""Build the segments of an output that has reasoning markers, from the model's family and the boundaries so far."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class SegmentMaker:
         self.has_crossed = self._has_answered = False
 
     def begin(self, prompt: Sequence[int]) -> tuple[Lead, Event | None]:
-        """The first lead, and what the prompt has already made of it."""
+        """The first lead, and the event for a marker that ends the prompt, if there is one."""
         family, tail = self._family, self._markers.tail_of(prompt)
         in_turn = tail.endswith(family.turn)
         due = in_turn and bool(family.first_headers)
@@ -56,7 +56,7 @@ class SegmentMaker:
         return lead, Event.TRACE_OPENED if self._already_open else self._markers.at_end_of(tail)
 
     def note(self, event: Event) -> None:
-        """The machine has crossed a boundary."""
+        """Record that the machine has crossed a boundary."""
         if event is Event.TRACE_OPENED:
             self.trace.open()
         elif event is Event.ANSWER_OPENED and self._has_answered:
@@ -69,7 +69,7 @@ class SegmentMaker:
             self.gap.after_trace = self.has_crossed
 
     def later_lead(self) -> Lead:
-        """After a trace or an answer. Only a family that writes messages may go on to another of either."""
+        """The lead after a trace or an answer. Only a family that writes messages may then repeat either."""
         family = self._family
         if family.turn:
             return self._lead((Header(family.open), *family.headers), family.turn, due=True)
@@ -84,7 +84,7 @@ class SegmentMaker:
         return FreeAnswer(output, footer, self.has_crossed)
 
     def keep_room(self, needed: int) -> None:
-        """Have the trace leave a format its room. Raises `InvalidRequest` if no format could follow a trace."""
+        """Make the trace leave `needed` tokens. Raises `InvalidRequest` if its close marker would end the output."""
         ending = self._output.final_tokens - self.trace.own_end_tokens
         if not ending.isdisjoint(self._markers.close_tokens):
             raise invalid("reasoning.close", " ends the generation, so the format could never be met")

@@ -10,14 +10,15 @@ from stopping.segments.families import Family
 from stopping.text.detokenizer import detokenizer_after
 from stopping.text.vocabulary import Vocabulary
 
-# Prompt tokens searched for a marker, besides one for each of its bytes.
+# How many of the prompt's last tokens are searched for a marker, plus one for each byte of the markers.
 TAIL = 64
 
 
 class Markers:
-    """Raises `InvalidRequest` if no tokens spell the close marker, which may have to be fed.
+    """The tokens that spell a family's markers.
 
-    Unless an answer follows the trace, the marker is fed without the answer's header.
+    Raises `InvalidRequest` if no tokens spell the close marker, since it may have to be forced. Without
+    `answer_follows`, the forced marker leaves out the answer's header.
     """
 
     def __init__(
@@ -34,7 +35,7 @@ class Markers:
         self.end_tokens, self.header_tokens, self.close_tokens = end, header, end + header
 
     def is_special(self, marker: str) -> bool:
-        """Only a marker that holds a special token's spelling is matched against special tokens."""
+        """Whether `marker` contains a special token's spelling. Only then is it matched against special tokens."""
         return bool(self.vocabulary.special_spelling.search(marker))
 
     def tail_of(self, prompt: Sequence[int]) -> str:
@@ -46,7 +47,7 @@ class Markers:
         return text.rstrip()
 
     def at_end_of(self, tail: str) -> Event | None:
-        """The marker in which a prompt's `tail` ends. If one marker ends in another, the longer."""
+        """The event for the marker that ends a prompt's `tail`, if any. If two markers match, the longer wins."""
         family = self.family
         markers = [(family.open, Event.TRACE_OPENED), (family.close, Event.ANSWER_OPENED)]
         markers += [(h.start, Event.ANSWER_OPENED) for h in family.first_headers if h.answers and not h.end]
@@ -56,7 +57,7 @@ class Markers:
         return next((event for marker, event in markers if tail.endswith(marker.strip())), None)
 
     def spell(self, data: bytes) -> tuple[int, ...] | None:
-        """Tokens for exactly `data`, or None. A tokenizer's own encoding will not do: it may put a space in front."""
+        """Tokens for exactly `data`, or None. The tokenizer's own encoding is not used: it may add a leading space."""
         tokens: list[int] = []
         vocabulary, spelling = self.vocabulary, self.vocabulary.special_spelling
         # The rest of a marker may begin in the middle of a character.
@@ -64,7 +65,8 @@ class Markers:
         for text, special in zip(spelling.split(marker), [*spelling.findall(marker), None], strict=True):
             plain = text.encode(errors="surrogateescape")
             spelled = vocabulary.spell(plain, self.final_tokens)
-            # A stop token in the marker is the caller's wish to end there, and the marker must still be the real one.
+            # Use the marker's own token even if it is a stop token: the caller asked to stop there, and the model knows
+            # the marker only in that form.
             if (whole := vocabulary.plain_by_piece.get(plain)) is not None:
                 spelled = (whole,)
             if spelled is None:

@@ -1,6 +1,6 @@
-"""Which reasoning markers a chat template uses, learned from what it writes and what it cuts.
+"""Detect a chat template's reasoning markers, by rendering sample chats and seeing what it writes or removes.
 
-Its source is no guide: a marker may be there only in a comment, or be put together from parts.
+Searching the template's source is unreliable: a marker may appear only in a comment, or be assembled from parts.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ def probe_markers(render: RenderProbe) -> tuple[str, str] | None:
 
 
 def _chats() -> Iterator[tuple[list[dict[str, Any]], bool]]:
-    """A question, and its answer with a trace in each place where some template looks for one."""
+    """Sample chats, each with its `add_generation_prompt`. The answers put a trace wherever some template reads one."""
     yield [_QUESTION], True
     yield [{"role": "system", "content": "probe-system"}, _QUESTION], True
     traces = dict.fromkeys(("reasoning_content", "reasoning", "thinking", "thought"), _TRACE)
@@ -63,6 +63,6 @@ def _markers_cut(render: RenderProbe) -> tuple[str, str] | None:
         written = render(messages, add_generation_prompt=True) or ""
         return _ANSWER in written and _TRACE not in written
 
-    # Of two families that cut at the same marker, this shows only the one with nothing more to it.
+    # Several families may cut at the same marker. The evidence supports only the one with the shortest close marker.
     found = [pair for pair in KNOWN_MARKERS if cuts(*pair)]
     return min(found, key=lambda pair: len(pair[1]), default=None)

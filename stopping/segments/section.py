@@ -1,4 +1,4 @@
-"""A section of tool calls, from the moment that the text is bound to be one. Nothing is ever forced in it."""
+"""The segment that holds tool calls, from the point where the text must be a call. It never forces a token."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Section(Guide):
         return None
 
     def takes(self, token: int) -> bool:
-        """Whether this end or stop token is part of a call, where it ends nothing unless it closes that."""
+        """Whether `token` is valid call text. If so, even an end or stop token ends nothing until the call closes."""
         return self._calls.after(self._calls.here(), token) is not None
 
     def constrain(self, constraint: Constraint) -> Constraint:
@@ -55,7 +55,7 @@ class Section(Guide):
         state = calls.here()
         for token in guess:
             state = None if token in self._output.final_tokens else calls.after(state, token)
-            # A step that went past a call's close could compute a token after the last.
+            # The draft stops before the call's close, or the engine could compute a token after the final call.
             if state is None or state.mode is not Mode.BOUND or not any(t.name for t in state.threads):
                 break
             masks.append(calls.mask(state).tobytes())

@@ -1,4 +1,4 @@
-"""The reasoning trace: its text up to the close marker, and feeding that marker when the trace must end."""
+"""The reasoning trace: read its text up to the close marker, and force that marker when the trace must end."""
 
 from __future__ import annotations
 
@@ -21,7 +21,8 @@ from stopping.text.transcript import Transcript
 class Trace(Guide):
     """All of an output's trace, which some models write as several messages.
 
-    If a format or a call must follow, `admits_after` says whether it can take what a token says past the trace's end.
+    One token may finish the close marker and continue past it. If a format or a call must follow the trace,
+    `admits_after` says whether that extra text is valid.
     """
 
     def __init__(
@@ -35,12 +36,12 @@ class Trace(Guide):
         self._output, self._markers, self._vocabulary = output, markers, markers.vocabulary
         self._detokenizer, self._budget, self._admits_after = detokenizer, reasoning.max_tokens, admits_after
         self.transcript = Transcript()
-        # Whether the caller asked for an answer whatever the model does, and whether one is still to come.
+        # Whether `answer_reserve` guarantees an answer, and whether a trace has opened with no answer after it yet.
         self.owes_answer = bool(reasoning.answer_reserve)
         self.is_awaiting_answer = False
-        # Tokens that the close marker must leave. None: it is never forced for their sake.
+        # How many tokens must be left after the close marker. With None, the marker is never forced to keep room.
         self.reserve: int | None = None
-        # Whether the close marker was fed in place of the model's choice.
+        # Whether the close marker was forced.
         self.cut = False
         # Whether a tool call may come in place of the answer.
         self.may_call = False
@@ -49,13 +50,13 @@ class Trace(Guide):
         # End tokens that are part of the close marker, and so end only the trace.
         self.own_end_tokens = output.end_tokens.intersection(markers.end_tokens)
         self._matcher = Matcher(self.transcript, self._vocabulary, [markers.end])
-        # The length of the trace before each token of the open message, if there is one, and earlier messages' tokens.
+        # The trace's length in characters before each token of the open message.
         self._token_starts: list[int] = []
         self._is_open, self._earlier_tokens, self._messages = False, 0, 0
 
     @property
     def token_count(self) -> int:
-        """Half of a marker that the server is feeding is left out, as the whole of it will be."""
+        """The trace's tokens so far. Those of a partly forced close marker are left out, as a whole marker's are."""
         if self._is_open and self.cut:
             return self._earlier_tokens + bisect_left(self._token_starts, self._matcher.held_from())
         return self._earlier_tokens + len(self._token_starts)
@@ -95,7 +96,7 @@ class Trace(Guide):
         if not self._is_open:
             return transcript.release(transcript.length)
         end = min(self._matcher.held_from(), transcript.length - self.held)
-        # Half of a marker is not the model's text if the server was feeding it, or if it is surely markup.
+        # At the end, a partial marker is released as text, unless it was being forced or can only be markup.
         if final and not (self.cut or self._ends_in_markup()):
             end = transcript.length
         return transcript.release(end)
@@ -124,7 +125,8 @@ class Trace(Guide):
     def constrain(self, constraint: Constraint) -> Constraint:
         output, own = self._output, self.own_end_tokens
         if self._admits_after:
-            # An end token that will close the trace is a better choice than the model's second best.
+            # With a reserve, end tokens stay allowed and `vet` closes the trace in their place. That is closer to the
+            # model's intent than its second choice would be.
             barred = output.final_tokens - output.end_tokens if self.owes_answer else output.final_tokens
             constraint = constraint._replace(banned=tuple(barred.union(constraint.banned)))
         if own:
@@ -133,7 +135,10 @@ class Trace(Guide):
         return constraint
 
     def vet(self, token: int) -> tuple[int, ...]:
-        """A token that runs past the close marker was not chosen under the format's mask, so its rest is tried here."""
+        """Force the close marker in place of an end token, or of a token that runs past it into invalid text.
+
+        A token in the trace is not sampled under the format's mask, so any text after the marker is checked here.
+        """
         if token in self._output.end_tokens and not self.takes(token):
             if not (self.owes_answer or self._admits_after):
                 return ()
@@ -147,7 +152,7 @@ class Trace(Guide):
         return self._admits_after is None or self._admits_after(said)
 
     def closing_tokens(self) -> tuple[int, ...]:
-        """The close marker, less those of its tokens that the model has just said itself."""
+        """The tokens that close the trace, without any start of the marker that the model has just written."""
         tokens, marker = self._output.tokens, self._markers.end_tokens
         most = min(len(marker) - 1, len(self._token_starts))
         closing = marker[next((n for n in range(most, 0, -1) if tuple(tokens[-n:]) == marker[:n]), 0) :]
@@ -155,7 +160,8 @@ class Trace(Guide):
         if spill := self.beyond_end(*closing):
             data = b"".join(self._vocabulary.pieces[token] for token in closing)
             closing = self._vocabulary.spell(data[: -len(spill)], self._output.final_tokens) or closing
-        # The answer's header would rule out a call. It is fed only to a model that goes straight back to its trace.
+        # Forcing the answer's header would rule out a tool call. So if calls are allowed, it is forced only when the
+        # output must end, or when the model has gone straight back to its trace.
         is_stubborn = self._messages > 1 and not self._token_starts
         is_free = self.may_call and not (is_stubborn or self._output.wrapping_up or self._output.answer_is_due)
         return closing if is_free else closing + self._markers.header_tokens

@@ -1,6 +1,6 @@
-"""How each segment that is no call looks out for the start of one.
+"""Watches find the start of a tool call in the other segments. There is one class for each kind of segment.
 
-A watch stands before a segment's `add`, and has the first word on a token and the last on its mask.
+A watch reads text before the segment's `add` does, vets a token before the segment does, and edits the mask after it.
 """
 
 from __future__ import annotations
@@ -24,14 +24,14 @@ Add = Callable[..., Boundary | None]
 
 
 class Watch:
-    """In prose. Text goes on to the segment only once it is known to be no part of a call."""
+    """The watch for prose. Text is passed to the segment only once it is known not to be part of a call."""
 
     def __init__(self, output: Output, calls: Calls, add: Add, mode: Mode = Mode.ANYWHERE) -> None:
         self._output, self._calls, self._add, self._text = output, calls, add, calls.watch(mode)
 
     @property
     def held_text(self) -> str:
-        """What would be text if the output were cut here. White space after a call is only what parts calls."""
+        """The held text that would be released if the output ended here. White space after a call is dropped."""
         calls = self._calls
         is_after_call = calls.count and calls.offset == self._output.answer.length
         return "" if is_after_call or (calls.allowed and self._text.is_begun) else self._text.visible
@@ -58,7 +58,7 @@ class Watch:
         return self._calls.narrow(constraint)
 
     def vet(self, token: int) -> Verdict | tuple[int, ...] | None:
-        """None leaves the token to the segment. No mask has judged what it says after a marker."""
+        """Reject a token that breaks a call, since prose has no mask to prevent that. None defers to the segment."""
         calls = self._calls
         is_harmless = token in self._output.final_tokens or not (
             self._text.state.threads or calls.may_begin_call(token)
@@ -70,9 +70,9 @@ class Watch:
 
 
 class AfterCalls(Watch):
-    """Where calls are the whole answer. The model may make another, and whatever else it wants ends the output.
+    """The watch after a call, when calls are the whole answer. Anything but another call ends the output.
 
-    A mask would not do: it could make a model that wanted prose choose a call.
+    A mask is not used, because it could push a model that wanted to write prose into making another call.
     """
 
     def __init__(self, output: Output, calls: Calls) -> None:
@@ -92,7 +92,7 @@ class AfterCalls(Watch):
 
 
 class Beside(Watch):
-    """For a segment that a call could only replace: a header, or a document. It reads the same text meanwhile."""
+    """The watch for a lead or a document, which a call could only replace. Both read the same text until then."""
 
     def __init__(self, output: Output, calls: Calls, add: Add, format: Formatted | None) -> None:
         super().__init__(output, calls, add, Mode.AT_START)
@@ -140,10 +140,10 @@ class Beside(Watch):
 
 
 class Rehearsal(Watch):
-    """In a trace, where a call is only text, and is held to nothing.
+    """The watch for a trace, in which a call is only text and is not constrained.
 
-    But some models forget to close the trace before they call. So whole calls that are the last thing in it are held,
-    and are made if the model then ends its turn.
+    Some models forget to close the trace before they call. So whole calls at the end of the trace are held, and become
+    real calls if the model then ends its turn.
     """
 
     def __init__(self, output: Output, calls: Calls, trace: Trace) -> None:

@@ -1,14 +1,14 @@
 """Many stop strings in one Aho-Corasick automaton: one look-up a character, however many there are.
 
 A state is the longest tail of the text that is a prefix of some stop string. States are numbered along the sorted
-strings, so a state's first way on leads to the next number, and only the other ways need a table. For `he`, `hers` and
-`his`:
+strings, so a state's first transition leads to the next number. Its character is stored in the *spine*, and only other
+transitions need a table. For `he`, `hers` and `his`:
 
     state   0   1   2   3   4   5   6
     prefix      h   he  her hers hi his
     spine   -   e   r   s   -   s   -       starts: h -> 1      forks: i -> {1: 5}
 
-That is about 14 bytes a state. Where a state falls back to is worked out when a text first reaches it, as few ever are.
+A state takes about 14 bytes. Its failure link is computed when a text first reaches it, since most are never reached.
 """
 
 from __future__ import annotations
@@ -16,14 +16,18 @@ from __future__ import annotations
 from array import array
 from collections.abc import Iterable
 
-# In the spine, where no string goes on. Decoded text never holds a surrogate.
+# Marks a state with no transition in the spine. Decoded text never contains a surrogate.
 _NO_WAY = "\ud800"
 _UNKNOWN = -1
 _NO_FORKS: dict[int, int] = {}
 
 
 class Automaton:
-    """Any number of scanners and threads may share it: whichever links a state writes the same values, `match` last."""
+    """The automaton of a set of strings, which any number of scanners and threads may share.
+
+    Links are filled in lazily, without a lock. Any thread that links a state writes the same values, and writes `match`
+    last, which marks the state as linked.
+    """
 
     def __init__(self, strings: Iterable[str]) -> None:
         self.strings = sorted(set(strings))
@@ -46,7 +50,7 @@ class Automaton:
             self._ends[state] = 2
 
     def link(self, parent: int, character: str, state: int) -> None:
-        """Fill in a state that `character` led to from a linked `parent`, and all that it falls back to."""
+        """Compute the failure links of `state`, reached by `character` from a linked `parent`, and of its fallbacks."""
         spine, fallback, forks = self.spine, self.fallback, self.forks.get(character, _NO_FORKS)
         unlinked = []
         while self.match[state] == _UNKNOWN:
@@ -133,7 +137,7 @@ class StringScanner:
 
 
 def automaton_bytes(strings: int, characters: int) -> int:
-    """The most that an automaton holds, with its strings. That is when each forks on a character of its own."""
+    """An upper bound on an automaton's memory, with its strings. At worst each forks on a different character."""
     return 1500 + 450 * strings + 17 * characters
 
 

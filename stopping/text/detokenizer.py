@@ -1,7 +1,7 @@
-"""Tokens to text, one at a time, at a cost that does not grow with the output.
+"""Incremental detokenization, at a cost for each token that does not grow with the output.
 
-Text is returned as soon as it is whole characters. Invalid bytes become U+FFFD exactly as Python's `errors="replace"`
-has it. Special tokens never come here, so a character may be split around one.
+Text is returned as soon as it forms whole characters. Invalid bytes become U+FFFD, exactly as with Python's
+`errors="replace"`. Special tokens are never pushed, so a character's bytes may lie on both sides of one.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ class Detokenizer(Protocol):
         """The text that `token` completes."""
 
     def flush(self) -> str:
-        """Give up on half a character: U+FFFD if there is one."""
+        """Drop the bytes of an incomplete character, and return U+FFFD if there were any."""
 
 
 def detokenizer_after(vocabulary: Vocabulary, prompt: Sequence[int]) -> Detokenizer:
@@ -55,7 +55,7 @@ class _Bytes:
 
 
 class _Window:
-    """For decoders under which a token's text depends on its neighbours: what it adds to the text of the last few."""
+    """For decoders in which a token's text depends on its neighbours. It decodes a window and returns what is new."""
 
     def __init__(self, decode: Callable[[Sequence[int]], str], before: list[int]) -> None:
         self._decode, self.pending = decode, b""

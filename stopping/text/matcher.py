@@ -1,8 +1,8 @@
-"""Stop strings and patterns over one transcript: where the first match is, and what must be held back meanwhile.
+"""Search a transcript for stop strings and patterns: find the first match, and the text to hold until then.
 
-The first strings' automata are shared by all who have the same. Strings that are added later get an automaton of their
-own, so that adding costs what is added. Automata of like size are joined, which keeps them few, and all are joined once
-running them side by side has cost as much as joining them will.
+Generations with the same initial stop strings share their automata. Strings added by a steer get a new automaton, so
+that a steer costs time only for what it adds. Automata of similar size are merged, which keeps them few. All are merged
+once running them separately has cost as much as merging will.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from stopping.text.automaton import Automaton, StringScanner
 from stopping.text.transcript import Transcript
 from stopping.text.vocabulary import Vocabulary
 
-# Building an automaton takes about as long, for so many of its bytes, as running one over a token does.
+# Building this many bytes of an automaton takes about as long as running one over a token.
 _BYTES_A_TOKEN = 200
 
 
@@ -35,7 +35,7 @@ class _View:
     scanner: StringScanner | PatternScanner
     spelled: bool
     fed: int = 0
-    # If `spelled`: a piece that is no later than the held text, and how much had been fed before it.
+    # If `spelled`: the index of a piece at or before the start of the held text, and the characters fed before it.
     piece: int = 0
     fed_before: int = 0
 
@@ -58,7 +58,7 @@ class Matcher:
         self._views = [_View(PatternScanner(patterns), False)] if patterns else []
         # How many pieces have been read, and the first in which a match may begin.
         self._read = self._first = 0
-        # How many more automata there are than need be, and how many pieces those have read.
+        # How many automata a full merge would save, and how many pieces those extra automata have read.
         self._spare = self._wasted = 0
         self._joining_cost = 0
         if strings:
@@ -66,7 +66,7 @@ class Matcher:
             self._views += [_View(StringScanner(each), spelled) for spelled, each in self._shared.by_spelled.items()]
 
     def add_strings(self, strings: Sequence[str]) -> None:
-        """A match of one of these may begin in text already read, but not end there."""
+        """Add stop strings. A match of one may begin in text that was already read, but not end there."""
         for spelled, group in _grouped(self._vocabulary, strings).items():
             size, joined = sum(map(len, group)), []
             for view, automaton in reversed(self._string_views(spelled)):
@@ -87,7 +87,7 @@ class Matcher:
             view.fed, view.piece, view.fed_before = 0, piece, 0
 
     def scan(self, may_stop: bool, after_pieces: int = 0) -> Match | None:
-        """Read what the transcript has gained. A match counts if `may_stop`, and it ends past `after_pieces` pieces."""
+        """Read the new pieces. A match counts only if `may_stop`, and if it ends after the first `after_pieces`."""
         pieces, unmatched = self._transcript.pieces, self._transcript.unmatched
         while self._read < len(pieces):
             if unmatched and self._read in unmatched:
@@ -118,7 +118,7 @@ class Matcher:
         return offset
 
     def _string_views(self, spelled: bool) -> list[tuple[_View, Automaton]]:
-        """The largest first."""
+        """The views that scan for strings, each with its automaton, the largest first."""
         views = (view for view in self._views if view.spelled == spelled)
         return [(view, view.scanner.automaton) for view in views if isinstance(view.scanner, StringScanner)]
 
@@ -143,7 +143,7 @@ class Matcher:
         self._joining_cost = sum(each.held_bytes for views in kinds for _, each in views) // _BYTES_A_TOKEN
 
     def _recent(self, characters: int, spelled: bool) -> tuple[int, str]:
-        """So much of what has been read, if a match may begin that early. If `spelled`, it starts the given piece."""
+        """The last `characters` read, or fewer after a restart. If `spelled`, they start at the returned piece."""
         transcript, piece = self._transcript, self._read
         if not spelled:
             end = transcript.offset_of(piece)
@@ -155,7 +155,7 @@ class Matcher:
         return piece, "".join(text for text, _, _ in transcript.pieces[piece : self._read])
 
     def _spelled_offset(self, view: _View, fed: int) -> int:
-        """The offset at which the view had been fed so much. Held text never begins earlier than it did."""
+        """The transcript offset after the view's first `fed` characters. Held text never starts earlier than before."""
         pieces = self._transcript.pieces
         text, hidden, start = pieces[view.piece]
         while view.fed_before + len(text) <= fed:
@@ -164,7 +164,7 @@ class Matcher:
         return start if hidden else start + fed - view.fed_before
 
     def _locate(self, view: _View, start: int, end: int) -> tuple[object, object, str, bool, Match]:
-        """A match, behind what ranks it: the earlier end, the earlier start, and then anything but list order."""
+        """A match, preceded by its sort key: the earlier end, the earlier start, then ties that ignore list order."""
         transcript = self._transcript
         first = transcript.look_back(self._read, view.fed - start, view.spelled)
         last = transcript.look_back(self._read, view.fed - end, view.spelled)
@@ -175,7 +175,7 @@ class Matcher:
 
 
 def _grouped(vocabulary: Vocabulary, strings: Sequence[str]) -> dict[bool, list[str]]:
-    """By whether they spell a special token."""
+    """The strings, grouped by whether they contain a special token's spelling."""
     groups: dict[bool, list[str]] = {}
     for string in strings:
         groups.setdefault(bool(vocabulary.special_spelling.search(string)), []).append(string)

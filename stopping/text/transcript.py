@@ -17,7 +17,7 @@ class Transcript:
     def __init__(self) -> None:
         # (text, hidden, offset of its start)
         self.pieces: list[tuple[str, bool, int]] = []
-        # Those that have width, since any number of others may lie between two.
+        # Only the visible pieces, for searching by offset. Any number of hidden pieces may lie between two of them.
         self._visible: list[tuple[str, bool, int]] = []
         # The indices of the pieces that are no part of any match.
         self.unmatched: set[int] = set()
@@ -26,7 +26,7 @@ class Transcript:
         self._unsent: list[str] = []
 
     def add(self, text: str, hidden: bool = False, early: bool = False) -> None:
-        """It takes the fields of a segment's `Piece`, of which `early` means nothing here."""
+        """Append text. The arguments are the fields of a segment's `Piece`, and `early` is unused."""
         if text:
             self.pieces.append(piece := (text, hidden, self.length))
             if not hidden:
@@ -46,7 +46,7 @@ class Transcript:
         self.pieces.append(("", False, self.length))
 
     def start_line(self) -> None:
-        """Keep the next text apart from any so far, if white space does not already."""
+        """Add a line break, unless the text is empty or already ends in white space."""
         if self.since(self.length - 1).strip():
             self.add_unmatched("\n")
 

@@ -1,7 +1,7 @@
-"""What each token says.
+"""The bytes that each token stands for.
 
-For byte-level BPE and for SentencePiece a token stands for the same bytes wherever it appears, so the text is exactly
-the tokens' bytes, joined. Any other decoder is kept as a function and asked about a few tokens at a time.
+With byte-level BPE and SentencePiece, a token has the same bytes wherever it appears, so the text is exactly the
+tokens' bytes, joined. Any other decoder is kept as a function, which is called on a few tokens at a time.
 """
 
 from __future__ import annotations
@@ -19,9 +19,11 @@ _RAW_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 class Vocabulary:
-    """The bytes of every token, and which tokens are special. Build one a model, and share it.
+    """The bytes of every token, and which tokens are special. Build one for each model, and share it.
 
-    `pieces[token]` is a token's bytes, or a special token's spelling. `decode` is None when those bytes are exact.
+    `pieces[token]` is a token's bytes, or a special token's spelling. `special` lists the special tokens, whose text is
+    hidden. Give `decode`, a function from tokens to text, only if a token's text depends on its neighbours. Formats and
+    tools are then unavailable.
     """
 
     def __init__(
@@ -44,7 +46,10 @@ class Vocabulary:
 
     @classmethod
     def from_tokenizer(cls, tokenizer: Tokenizer, size: int | None = None) -> Vocabulary:
-        """Read a `tokenizers.Tokenizer`. `size` is the model's number of logits, which may differ from its own."""
+        """Read a `tokenizers.Tokenizer`, or a fast tokenizer from transformers.
+
+        `size` is the model's number of logits, which may differ from the tokenizer's number of tokens.
+        """
         tokenizer = getattr(tokenizer, "backend_tokenizer", tokenizer)
         added = tokenizer.get_added_tokens_decoder()
         spellings = {token: spelling for spelling, token in tokenizer.get_vocab().items()}
@@ -102,7 +107,7 @@ def _decoder_steps(decoder: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _byte_level_alphabet() -> dict[str, int]:
-    """Printable bytes are written as themselves, and the others, in order, as the characters from U+0100 on."""
+    """GPT-2's byte alphabet: printable bytes stand for themselves, and the others are numbered from U+0100."""
     printable = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
     others = [value for value in range(256) if value not in printable]
     return {chr(value): value for value in printable} | {chr(256 + n): value for n, value in enumerate(others)}
@@ -119,7 +124,7 @@ def _byte_level_piece(spelling: str) -> bytes:
 
 
 def _sentencepiece_reader(steps: list[dict[str, Any]]) -> Callable[[str], bytes] | None:
-    """How to read one token, if `steps` do no more than restore spaces and raw bytes."""
+    """A function from a token's spelling to its bytes, if the decoder only restores spaces and raw bytes."""
     space, raw_bytes, fused = None, False, False
     for step in steps:
         match step:
@@ -132,7 +137,7 @@ def _sentencepiece_reader(steps: list[dict[str, Any]]) -> Callable[[str], bytes]
             case {"type": "Fuse"}:
                 fused = True
             case {"type": "Strip", "content": " ", "stop": 0} if fused:
-                pass  # It drops the space at the start of a whole text, and an output is never that.
+                pass  # It strips a space only at the start of a text, and an output follows a prompt.
             case _:
                 return None
     if space is None:

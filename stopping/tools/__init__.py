@@ -1,8 +1,9 @@
-"""Tool calls: what a request declares, how models write a call, and reading one as it is written.
+"""Tool calls: a request's tools, each model family's syntax, and an incremental parser for calls.
 
-`syntaxes` is the table of what models write, in the terms of `patterns`. `program` turns a row into a graph over one
-vocabulary, and `reader` runs that graph, translating the call's arguments into JSON as it goes. A format's `Walker`
-judges that JSON, so one schema holds in every syntax. `masks` says which tokens the reader would take next.
+`definitions` and `schemas` check and compile the tools. `syntaxes` is the table of syntaxes, written with the parts in
+`patterns` and `arguments`, and `probes` detects which one a chat template uses. `program` compiles a syntax into a
+graph for one vocabulary. `reader` runs that graph, translating the call's arguments into JSON as it goes. A format's
+`Walker` validates that JSON, so a schema means the same in every syntax. `masks` finds the tokens that may come next.
 """
 
 from stopping.tools.definitions import Tool, Tools

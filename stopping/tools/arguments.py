@@ -1,4 +1,4 @@
-"""The ways in which models write a call's arguments. Each is read into JSON."""
+"""Patterns for the ways in which models write a call's arguments. Each translates them into JSON."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from stopping.tools.patterns import (
 
 _QUOTE = Say('"')
 _FIRST_CHARACTERS = {"integer": "-" + string.digits, "boolean": "tf", "null": "n", "array": "[", "object": "{"}
-# Templates that write a value with Jinja's `string` filter have taught their models these.
+# Models whose templates render values with Jinja's `string` filter have learned these Python spellings.
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _ENTITIES = either((Say("&"), "&amp;"), (Say('\\"'), "&quot;"))
 
@@ -44,24 +44,24 @@ NO_ARGUMENTS: Part = (Do.BEGIN, Say("{}"))
 
 @dataclass(frozen=True)
 class Markup:
-    """Each argument between markers of its own. A string is unescaped, and any other value is JSON.
+    """XML-like arguments, each between its own markers. A string is written raw, and any other value as JSON.
 
     A value ends at `close` only if more markup follows, so a marker's spelling in a line of text stays text.
     """
 
     key_open: str
-    # Up to the value. Some syntaxes state its type there, and have one of these for each.
+    # The markup between the name and the value. Some syntaxes state the type there, and map each type to its markup.
     key_close: Part | Mapping[str, str]
     close: str
     # Whether a value has a line of its own. Those two line breaks are no part of it.
     own_line: bool = False
-    # What is usual before each argument.
+    # The white space before each argument.
     gap: Part = SPACE
     # Whether a name is escaped, as an attribute's value is in XML.
     escapes_keys: bool = False
 
     def up_to(self, end: Part) -> Part:
-        """The arguments, and the `end` of their call."""
+        """The pattern of the arguments, followed by `end`, the markup that closes the call."""
         close = "\n" * self.own_line + self.close
         follows = (self.key_open, spell(end).strip().partition(">")[0])
         until = [close + gap + "<" for gap in ("", "\n")]
@@ -70,7 +70,7 @@ class Markup:
         key = (Text(), Repeat((_ENTITIES, Mark.DECIDED, Text())) if self.escapes_keys else ())
         # A model that closes its call on lines of its own, or as its turn ends, has finished the last value too.
         left_open = (Say("}"), either((maybe("\n"), end, Read.END_TOKEN), *["\n" + spell(end)] * self.own_line))
-        # Models forget the close marker. A line that opens another of the tool's own arguments is no value's text.
+        # Models sometimes forget the close marker, so a line that opens another declared argument also ends a value.
         next_line = (Do.UNENFORCED, Do.MEMBER, "\n" + self.key_open, Text((">", "\n")), Say('": '), Do.AWAITED)
         argument = (
             (SPACE, Do.MEMBER, self.key_open, Mark.DECIDED, key, Say('": '), self._value(text)),
@@ -101,7 +101,7 @@ class Markup:
 
 
 def _literals(strings: Part, others: Part, inner: bool) -> Part:
-    """Values that differ from JSON only in their strings and their `others`. The JSON's own reader sees to the rest."""
+    """Values written as in JSON, except for their `strings` and `others`. The JSON walker checks their structure."""
     return Repeat(either(strings, others, Copy("{}[],: \t\n\r+-.0123456789eE", inner)))
 
 

@@ -12,7 +12,7 @@ from stopping.errors import Field, excerpt, invalid
 from stopping.values import check_switch, check_texts, check_type
 
 MAX_TOOLS = 1024
-# Of all names, descriptions and schemas together.
+# The total length of all tools' names, descriptions and schemas.
 MAX_TOOL_CHARACTERS = 2 << 20
 MAX_NAME_LENGTH = 128
 MAX_ID_SEED_LENGTH = 256
@@ -23,7 +23,11 @@ _NAME = re.compile(rf"[\w.:/-]{{1,{MAX_NAME_LENGTH}}}")
 
 @dataclass(frozen=True, slots=True)
 class Tool:
-    """`parameters` is the JSON Schema of the arguments, as text. Empty allows any object."""
+    """A function that the model may call.
+
+    `parameters` is the JSON Schema of the arguments, as text. If it is empty, any object is allowed. With `strict`, the
+    schema is always enforced, and one that cannot be enforced is refused.
+    """
 
     name: str
     parameters: str = ""
@@ -34,15 +38,23 @@ class Tool:
 
 @dataclass(frozen=True, slots=True)
 class Tools:
-    """Raises `InvalidRequest` for all that is wrong with it, but for a schema, which `compile_tools` reads."""
+    """The tools of a request, and how the model may call them. See docs/tools.md.
+
+    Raises `InvalidRequest` for invalid values. Schemas are checked later, when a `Generation` compiles them.
+    """
 
     definitions: tuple[Tool, ...]
     _: KW_ONLY
     choice: Literal["auto", "required", "none"] = "auto"
+    # The names of the tools that may be called. Empty allows all.
     only: tuple[str, ...] = ()
+    # If false, the generation ends when its first call closes.
     parallel: bool = True
+    # Whether to enforce the schemas of tools that are not `strict` too.
     enforce: bool = False
+    # The name of the model's syntax. If empty, `Model.tool_syntax` is used.
     syntax: str = ""
+    # Hashed with the prompt to make call ids, so that equal prompts can get different ids.
     id_seed: str = ""
 
     def __post_init__(self) -> None:

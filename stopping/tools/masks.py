@@ -1,9 +1,9 @@
-"""Which tokens a reader would take next.
+"""Compute token masks inside a tool call: the tokens that the `Reader` would accept next.
 
-Markup leaves few choices, and those are found exactly, by walking the vocabulary in byte order with the reader itself.
-Among values that would take far longer than a step. There the walk is cut short, or the mask is llguidance's for the
-JSON so far, or allows everything. So it may allow a token that the reader refuses, though a model seldom wants one: see
-`Masks.narrowed`.
+In markup few tokens are valid, and they are found exactly, by running the reader over the sorted vocabulary as over a
+trie. Inside a value that would take far longer than a step. There the search is cut short, or llguidance's mask for the
+JSON so far is used, or everything is allowed. Such a mask may allow a token that the reader rejects. A model seldom
+samples one, and `Masks.narrowed` handles it when it does.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ Bits = NDArray[np.uint8]
 
 # Where the JSON allows no more tokens than this, the reader can be asked about them all.
 _FEW_TOKENS = 1500
-# How many starts of tokens are gone on from, for a mask that serves only once. Plain markup needs fewer.
+# How many token prefixes are expanded for a mask that is not cached. Plain markup needs fewer.
 _EFFORT = 24
 _EVERY_BYTE, _BETWEEN_VALUES = frozenset(range(256)), frozenset(b'{}[],:" \t\n\r-0123456789tfn')
 _DOUBTFUL = re.compile(rb"""[\x00-\x1f"\\<>']""")
@@ -46,7 +46,7 @@ class _Tokens:
         ordered = sorted((piece, token) for token, piece in enumerate(vocabulary.pieces) if piece)
         self.pieces, self.ids = [piece for piece, _ in ordered], [token for _, token in ordered]
         self._size = len(vocabulary.usable) * 8
-        # Those of which JSON's mask says nothing in markup: JSON would escape them, or they may run into a marker.
+        # Tokens for which JSON's mask is wrong inside markup: JSON would escape them, or they may begin a marker.
         self.doubtful = self.bits([token for piece, token in ordered if _DOUBTFUL.search(piece)])
         self.blank = self.bits([token for piece, token in ordered if piece.isspace()])
         self.everything = self.bits(list(range(vocabulary.end)))
@@ -62,7 +62,7 @@ class _Tokens:
         return bisect_left(self.pieces, start + b"\xff", low, high)
 
     def _branches(self, start: bytes, low: int, high: int) -> dict[int, tuple[int, int]]:
-        """By the byte after `start`, where its tokens lie. All in the range are longer than `start`."""
+        """For each byte that follows `start`, the range of its tokens. All in `low:high` are longer than `start`."""
         found = {}
         while low < high:
             longer = self.pieces[low][: len(start) + 1]
@@ -75,7 +75,7 @@ _tokens_of = lru_cache(maxsize=4)(_Tokens)
 
 
 class Masks:
-    """For one generation, and one thread at a time. No `barred` token is allowed, unless it is markup."""
+    """Computes one generation's masks, for one thread at a time. A `barred` token is allowed only as markup."""
 
     def __init__(self, reader: Reader, vocabulary: FormatVocabulary, barred: frozenset[int]) -> None:
         self._reader, self._vocabulary, self._tokens = reader, vocabulary, _tokens_of(vocabulary)
@@ -86,7 +86,7 @@ class Masks:
         self._matching: tuple[Arguments, Matcher, bytes] | None = None
 
     def mask(self, state: State) -> Bits:
-        """At least the tokens with which one of the state's threads goes on. End tokens are the caller's to settle."""
+        """A superset of the tokens that continue one of the state's threads. The caller sets the end tokens' bits."""
         state = State(Mode.BOUND, state.threads)
         keys = tuple(map(_key, state.threads))
         if None in keys or any(self._wide(state)):
@@ -94,7 +94,10 @@ class Masks:
         return _KNOWN.get((self._reader.identity, keys), lambda: self._find(state, inf))
 
     def narrowed(self, mask: Bits, state: State, token: int, thorough: bool) -> Bits:
-        """`mask` without a token that was refused and those that begin with the same fault, or without all faults."""
+        """`mask` without the rejected `token` and all that share its invalid prefix.
+
+        With `thorough`, every token is checked, so the result is exact.
+        """
         reader, tokens, piece = self._reader, self._tokens, self._vocabulary.pieces[token]
         if thorough and state.mode is Mode.BOUND:
             mask = mask & (self._walk(state) | ~self._vocabulary.usable)
@@ -127,7 +130,7 @@ class Masks:
         return bits if is_free and is_text else bits | self._walk(state, effort, only_markup=True)
 
     def _wide(self, state: State) -> Iterator[tuple[Thread, Read | FreeText]]:
-        """The ways on in which most tokens may be allowed."""
+        """The next parts that may accept most of the vocabulary, namely free text and JSON, each with its thread."""
         for thread in state.threads:
             for steps, node in thread.node.readings:
                 is_wide = isinstance(part := node.part, Read | FreeText) and part is not Read.NAME
@@ -136,10 +139,10 @@ class Masks:
                     yield ready, part
 
     def _walk(self, state: State, effort: float = inf, only_markup: bool = False) -> Bits:
-        """The tokens that the reader takes, or with `only_markup` those of them that begin with markup.
+        """The tokens that the reader accepts. With `only_markup`, just those that begin with markup.
 
-        The start that most tokens share is judged first. Once `effort` is spent, each start that has passed so far
-        lets all its tokens in.
+        The prefix that most tokens share is expanded first. After `effort` expansions, every token under a prefix that
+        is valid so far is allowed.
         """
         reader, tokens, found = self._reader, self._tokens, list[int]()
         todo = [(0, b"", state, 0, len(tokens.pieces))]
@@ -167,7 +170,7 @@ class Masks:
         return tokens.bits(found)
 
     def _next_bytes(self, state: State, only_markup: bool = False) -> Set[int]:
-        """At least the bytes that the reader takes next."""
+        """A superset of the bytes that the reader accepts next."""
         found: set[int] = set()
         for thread in state.threads:
             for steps, node in thread.node.readings:
@@ -200,7 +203,7 @@ class Masks:
 
 
 def _key(thread: Thread) -> Hashable | None:
-    """All that decides what the thread reads next, unless it is in the middle of its arguments."""
+    """A cache key for what the thread can read next, or None in the middle of its arguments."""
     if thread.place is None or isinstance(thread.place, Done) or (len(thread.recent) <= 2 and not thread.earlier):
         json = None if isinstance(thread.place, Done) else thread.recent
         return thread.node, thread.name, thread.owes_call, thread.place is None, json

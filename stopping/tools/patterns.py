@@ -1,6 +1,6 @@
-"""The terms in which a syntax is written: a regular expression, with steps that build the call as it is read.
+"""The parts from which a tool call syntax is written: a regular expression, with steps that build the call's JSON.
 
-A string stands for itself, and a tuple for its parts in a row. Where there is a choice, the earlier is preferred.
+A string matches itself, and a tuple matches its parts in sequence. Of several alternatives, the earlier is preferred.
 """
 
 from __future__ import annotations
@@ -23,27 +23,27 @@ class Read(enum.Enum):
 
 
 class Do(enum.Enum):
-    """Steps that read nothing. One that fails rules out the way through it."""
+    """Steps that consume no input. If one fails, that path through the pattern is dropped."""
 
-    # The name so far is a whole one.
+    # Check that the name so far is a declared tool's whole name.
     END_NAME = enum.auto()
     # Begin the arguments, under the schema of the tool that was named. With no name yet, they are any object.
     BEGIN = enum.auto()
     # Begin an argument's name, after a comma if it is not the first.
     MEMBER = enum.auto()
-    # The JSON so far ends in: the start of a name, a whole value of one argument, the whole arguments.
+    # Check that the JSON so far ends in, respectively: a key, one argument's whole value, or the whole arguments.
     AT_KEY = enum.auto()
     AFTER_VALUE = enum.auto()
     AFTER_ARGUMENTS = enum.auto()
-    # The arguments are the model's own, and the one that has just been named is declared and has not come yet.
+    # Check, respectively: that the schema is not enforced, and that the argument just named is declared and new.
     UNENFORCED = enum.auto()
     AWAITED = enum.auto()
-    # No call is owed.
+    # Check that no call is required.
     MAY_SKIP = enum.auto()
 
 
 class Mark(enum.Enum):
-    """The first reading to reach one of these is the only one that goes on."""
+    """Points of commitment. The first thread to reach a mark is kept, and all other threads are dropped."""
 
     DECIDED = enum.auto()
     # The text is a call from here on, and can no longer turn out to be an answer.
@@ -56,7 +56,7 @@ class Mark(enum.Enum):
 
 @dataclass(frozen=True)
 class Space:
-    """Any run of white space, or none."""
+    """Any run of white space, or none. `usual` is what `spell` writes for it."""
 
     usual: str = ""
     characters: str = " \n"
@@ -64,7 +64,7 @@ class Space:
 
 @dataclass(frozen=True)
 class Word:
-    """Something that is read and forgotten, such as the model's own id for a call."""
+    """A run of `characters` that is read and discarded, such as the model's own id for a call."""
 
     characters: str
     usual: str
@@ -72,7 +72,7 @@ class Word:
 
 @dataclass(frozen=True)
 class Copy:
-    """One of these characters, which is JSON as it is. If it is `inner`, it must stay within one argument."""
+    """One of `characters`, copied into the JSON unchanged. If `inner`, it must not leave the current argument."""
 
     characters: str
     inner: bool = False
@@ -87,7 +87,7 @@ class Say:
 
 @dataclass(frozen=True)
 class IfType:
-    """The schema allows this argument to be of that type, or with `allowed` false, does not."""
+    """Check that the schema allows type `name` for this argument, or with `allowed` false, that it does not."""
 
     name: str
     allowed: bool = True
@@ -95,9 +95,10 @@ class IfType:
 
 @dataclass(frozen=True)
 class Text:
-    """As little unescaped text as will do, which goes into a JSON string. It holds none of `until`.
+    """Raw text, matched lazily and escaped into a JSON string. It cannot contain any of `until`.
 
-    Where the string may not end yet, it cannot hold nearly all of its `close` marker either.
+    Where the schema does not let the string end yet, the text cannot contain all but the last character of `close`
+    either.
     """
 
     until: tuple[str, ...] = ()
@@ -108,7 +109,7 @@ class Text:
 
 @dataclass(frozen=True)
 class Repeat:
-    """As few times as will do, which may be none."""
+    """Zero or more of `part`, matched lazily."""
 
     part: Part
 
@@ -120,6 +121,8 @@ class Either:
 
 @dataclass(frozen=True)
 class Arguments:
+    """The pattern of a call's arguments, with a function that writes given arguments in that form."""
+
     part: Part
     write: Callable[[Mapping[str, Any]], str]
 
@@ -135,11 +138,12 @@ def either(*options: Part) -> Either:
 
 
 def maybe(*parts: Part) -> Either:
-    """Usually absent."""
+    """Optional parts that are usually absent, so `spell` leaves them out."""
     return Either(((), parts))
 
 
 def usually(*parts: Part) -> Either:
+    """Optional parts that are usually present, so `spell` writes them."""
     return Either((parts, ()))
 
 

@@ -1,4 +1,4 @@
-"""How a chat template writes a tool call, learned by having it write one and reading that back."""
+"""Detect a chat template's tool call syntax, by rendering a sample call and parsing the result."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _MARKUP = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 
 
 class CallForm(NamedTuple):
-    """How a template wants to be given a call."""
+    """The form in which a chat template expects a tool call in the history."""
 
     # Whether an id holds the tool's name and the call's number, as Kimi's do.
     named_ids: bool
@@ -43,10 +43,12 @@ class CallForm(NamedTuple):
 
 
 class CallProbe(NamedTuple):
+    """What `probe_calls` found. `lists_tools` says whether the template shows the tools in the prompt."""
+
     lists_tools: bool
     # None if the template writes no call.
     form: CallForm | None
-    # Empty if none fits.
+    # The name of the template's syntax, or empty if no known syntax fits.
     syntax: str
     # Why none fits.
     obstacle: str = ""
@@ -57,7 +59,7 @@ def named_id(name: str, number: int) -> str:
 
 
 def probe_calls(render: Callable[..., str | None]) -> CallProbe:
-    """`render` takes the messages, and the template's variables by name. It gives None if the template refuses."""
+    """Probe a template. `render` takes messages and template variables, and returns None if rendering fails."""
 
     def with_tool(*messages: dict[str, Any]) -> str:
         return render([_QUESTION, *messages], tools=[as_function(TOOL)], add_generation_prompt=True) or ""
@@ -87,7 +89,7 @@ def probe_calls(render: Callable[..., str | None]) -> CallProbe:
 
 
 def _shows_call(written: str, prompt: str) -> bool:
-    """Arguments in the wrong form come out as Python's dictionary, or as JSON within JSON."""
+    """Whether the call was rendered correctly. Arguments in the wrong form show as a dict or as nested JSON."""
 
     def adds(text: str) -> bool:
         return written.count(text) > prompt.count(text)
@@ -96,14 +98,17 @@ def _shows_call(written: str, prompt: str) -> bool:
 
 
 def _after(prompt: str, written: str) -> str:
-    """What the model would have written. The prompt may open a trace that the history lacks."""
+    """The part of `written` that the model would have generated. `prompt` may open a trace that `written` lacks."""
     opening, output = (text.partition(_QUESTION["content"])[2] for text in (prompt, written))
     shared = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(opening, output, strict=False)))
     return output[next((m.start() for m in _MARKUP.finditer(output) if m.start() < shared < m.end()), shared) :]
 
 
 def _syntax_of(output: str) -> str:
-    """A row also reads what its models write when they slip, so of several, the one that writes most of this wins."""
+    """The syntax that parses `output`.
+
+    Syntaxes tolerate models' mistakes, so several may parse it. Then the one whose usual text matches most of it wins.
+    """
 
     def reads(syntax: str) -> bool:
         calls = read_calls(syntax, output, Tools((TOOL,)))
@@ -121,13 +126,13 @@ def _with_markup_in(text: str) -> Iterator[str]:
 
 
 def _first_marker(syntax: str) -> str:
-    """Empty if a call has none."""
+    """The first marker of a call in this syntax, or empty if it has none."""
     found = _MARKUP.search(write_calls(syntax, [(_NAME, {})]))
     return found[0] if found and _NAME not in found[0] else ""
 
 
 def _syntax_taught(prompt: str) -> str:
-    """The one whose marker the prompt speaks of. Where rows share that, the prompt must have an example."""
+    """The syntax whose marker the prompt mentions. If several share that marker, the prompt must show an example."""
 
     def has_example(syntax: str) -> bool:
         opening, _, rest = write_calls(syntax, [(_NAME, {_KEY: _VALUE})]).partition(_NAME)

@@ -1,4 +1,4 @@
-"""A pattern as a graph over one vocabulary's symbols.
+"""Compile a syntax's pattern into a graph over one vocabulary's symbols.
 
 A *symbol* is a byte, the end of the turn, or a special token. So a marker that is a special token is read only as that
 token, and its spelling in ordinary tokens stays text.
@@ -43,7 +43,7 @@ _BLANK = Space(characters=" \t\r\n")
 
 
 class FreeText(NamedTuple):
-    """A `Text`, with its markers as they would end the JSON so far."""
+    """A compiled `Text`. `stops` are the symbols that end it, and the other markers are escaped as in its JSON."""
 
     stops: frozenset[int]
     until: tuple[bytes, ...]
@@ -52,7 +52,7 @@ class FreeText(NamedTuple):
 
 @dataclass(eq=False)
 class Node:
-    """It reads one symbol, takes a step or is a mark, and then goes on to `next`. Or it only forks."""
+    """A node reads one symbol, takes a step or is a mark, and then leads to `next`. Any other node is a fork."""
 
     part: Step | Mark | Read | Copy | FreeText | None = None
     # What it may read, if that is a fixed set.
@@ -87,12 +87,14 @@ class Node:
 
 
 class Way(NamedTuple):
+    """A path to a node that reads or is a mark, with the steps to take on the way there."""
+
     steps: tuple[Step, ...]
     node: Node
 
 
 class Program:
-    """The ways into one syntax. `trace_open` and `turn` are those of the model's reasoning markers, if it has any."""
+    """The entry nodes of one syntax's graph. `trace_open` and `turn` are the model's reasoning markers, or empty."""
 
     def __init__(self, syntax: Syntax, vocabulary: Vocabulary, trace_open: str, turn: str) -> None:
         self._vocabulary = vocabulary
@@ -101,11 +103,11 @@ class Program:
         marked = [syntax.section] if syntax.call else []
         unmarked = [syntax.unmarked.section] if syntax.unmarked else []
         self.in_text = self._build(either(*marked), Node())
-        # Where no text has come yet. White space there belongs to the call.
+        # The entry for use before any text, where leading white space belongs to the call.
         self.before_text = self._build((_BLANK, either(*marked, *unmarked)), Node())
         self.trace = self._build((_BLANK, maybe(turn, SPACE), trace_open.lstrip(), Mark.TRACE_OPENED), Node())
         self.first_symbols = _first_symbols(self.in_text)
-        # The same for calls that have no marker too.
+        # The symbols that can begin a call, including a call that has no marker.
         self.starts = _first_symbols(self.before_text) - frozenset(_BLANK.characters.encode())
 
     def _build(self, part: Part, then: Node) -> Node:

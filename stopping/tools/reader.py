@@ -1,8 +1,8 @@
-"""Read text for calls, a symbol at a time, and translate their arguments into JSON.
+"""Parse tool calls one symbol at a time, and translate their arguments into JSON.
 
-Markup is ambiguous for a while: a line break may be part of a value, or the start of its close marker. So every reading
-that is still possible is kept, as a `Thread`, in order of preference, until one reaches a `Mark`. Nothing here ever
-changes, so a state can be gone on from in many ways, which is how masks are found.
+Markup can be ambiguous until more text comes: a line break may be part of a value, or the start of its close marker. So
+every possible parse is kept as a `Thread`, in order of preference, until one reaches a `Mark`. States are immutable, so
+`masks` can try many continuations from one state.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ from stopping.tools.syntaxes import syntax_named, write_calls
 
 # The JSON so far is kept in two parts, so that adding a byte copies only the short one.
 _RECENT_BYTES, _KEPT_BYTES = 4096, 256
-# How many starts of names a reader remembers the next bytes of, and the memory that one takes.
+# How many name prefixes a reader caches the next bytes for, and the memory that one entry takes.
 _KEPT_STARTS, _BYTES_A_START = 1024, 512
 # Several times as fast as `_replace`, which would be most of a byte's cost.
 _new = tuple.__new__
@@ -43,7 +43,7 @@ class Mode(enum.Enum):
 
 
 class Arguments:
-    """What judges the JSON of one tool's calls."""
+    """The schema rules and the walker that validate one tool's arguments."""
 
     def __init__(self, tool: CompiledTool) -> None:
         self.tool, self.rules = tool, tool.enforced or any_arguments()
@@ -54,13 +54,15 @@ class Arguments:
 
 
 class Thread(NamedTuple):
+    """One possible parse of the text so far."""
+
     node: Node
-    # How many characters it has read, while that could still be text.
+    # How many characters it has read while they could still be prose.
     age: int = 0
     owes_call: bool = False
     name: bytes = b""
     arguments: Arguments | None = None
-    # The walker's state, and all that it has been given.
+    # The walker's state, and the JSON so far in two parts.
     place: Any = None
     earlier: bytes = b""
     recent: bytes = b""
@@ -73,7 +75,7 @@ class Thread(NamedTuple):
 class State(NamedTuple):
     mode: Mode
     threads: tuple[Thread, ...] = ()
-    # What the last symbol brought about, and the name and arguments of the call that it closed.
+    # The marks that the last symbol reached, and the name and arguments of any call that it closed.
     marks: tuple[Mark, ...] = ()
     call: tuple[str, str] | None = None
 
@@ -84,7 +86,7 @@ class State(NamedTuple):
 
 
 class Reader:
-    """For one set of tools that may be called. Requests and threads may share it."""
+    """The parser for one syntax and one set of callable tools. Requests and threads may share it."""
 
     def __init__(self, program: Program, vocabulary: Vocabulary, tools: tuple[CompiledTool, ...]) -> None:
         self.program, self.vocabulary = program, vocabulary
@@ -94,7 +96,8 @@ class Reader:
         self._unnamed = Arguments(CompiledTool(""))
         self._bytes_after = lru_cache(maxsize=_KEPT_STARTS)(partial(_continuations, sorted(self.tools)))
         self.held_bytes = sum(tool.held_bytes for tool in tools) + _KEPT_STARTS * _BYTES_A_START
-        # Arguments that come before their name have had no schema, and must leave every name open.
+        # Arguments written before the tool's name are not checked against a schema, so that order is allowed only if no
+        # schema is enforced.
         self._name_may_follow = not any(tool.enforced for tool in tools)
         self._shortest_call: int | None = None
         self._lock = threading.Lock()
@@ -122,7 +125,7 @@ class Reader:
         return state
 
     def step(self, state: State, symbol: int) -> State | None:
-        """None if a call cannot go on so. After a section the mode is `ANYWHERE`."""
+        """The state after `symbol`, or None if it breaks a call. After a section of calls, the mode is `ANYWHERE`."""
         mode, threads = state.mode, state.threads
         if mode is Mode.ANYWHERE and symbol in self.program.first_symbols:
             threads += (Thread(self.program.in_text),)
@@ -138,7 +141,7 @@ class Reader:
             return self._settle(mode, tuple(moved.values()))
         if mode is Mode.BOUND:
             return None
-        # A special token that is no markup is shown nowhere, so it is no text before a call.
+        # A special token outside the syntax is hidden, so it does not count as text before a call.
         is_unseen = (
             mode is Mode.AT_START and symbol >= FIRST_SPECIAL and symbol - FIRST_SPECIAL not in self.program.specials
         )
@@ -152,11 +155,11 @@ class Reader:
         return thread
 
     def name_bytes(self, thread: Thread) -> frozenset[int]:
-        """What the name may go on with."""
+        """The bytes that can continue the tool's name."""
         return self._bytes_after(thread.name)
 
     def can_close(self, state: State) -> bool:
-        """Under a few keywords, such as `uniqueItems`, arguments can keep every rule so far and yet have no ending."""
+        """Whether the call can still be completed. Under `uniqueItems` and a few others, a valid prefix may not be."""
         return not state.threads or any(
             not (each := thread.arguments)
             or not each.rules.layout.has_dead_ends
@@ -295,7 +298,7 @@ def reader_for(program: Program, vocabulary: Vocabulary, tools: tuple[CompiledTo
 
 
 def read_calls(syntax: str, text: str, tools: Tools) -> list[tuple[str, str]]:
-    """The names and arguments of the calls that `text` makes, up to anything that no call could go on with."""
+    """The names and arguments of the calls in `text`, up to the first point where a call is invalid."""
     reader = Reader(program_for(syntax_named(syntax), _BYTES, "", ""), _BYTES, compile_tools(tools))
     state, calls = reader.before_text(Mode.ANYWHERE), []
     for symbol in (*text.encode(), END):

@@ -1,6 +1,6 @@
-"""A tool's schema, made ready for reading its calls.
+"""Compile a tool's schema for parsing and constraining its calls.
 
-A broken schema is always refused. One that is sound but cannot be enforced is refused only if its tool is strict. Any
+An invalid schema is always refused. A valid one that cannot be enforced is refused only if its tool is strict. Any
 other tool loses the keywords at fault, one at a time, with a warning for each.
 """
 
@@ -32,7 +32,7 @@ from stopping.tools.syntaxes import SYNTAXES
 
 # After so many keywords have been dropped one at a time, the rest of the schema is not worth the search.
 MOST_DROPPED = 32
-# Of a `SchemaReader`'s steps, which bound the work of a union with many branches that each have many names.
+# The `SchemaReader` steps charged for each name, which bounds the work on a union of many branches with many names.
 _STEPS_A_NAME = 40
 _ANY_TYPE = frozenset(TYPES)
 # Dropping one of these loses most of what a schema says, so they go last.
@@ -41,7 +41,7 @@ _STRUCTURE = ("anyOf", "allOf", "$ref", "items", "required", "properties", "type
 
 @dataclass(frozen=True, eq=False)
 class ArgumentRules:
-    """The arguments that a schema allows, as `stopping.formats` has them."""
+    """An enforced schema, compiled by `stopping.formats`, with the shortest arguments that satisfy it."""
 
     layout: Layout = field(repr=False)
     lark: str = field(repr=False)
@@ -50,7 +50,7 @@ class ArgumentRules:
 
 @dataclass(frozen=True, eq=False)
 class CompiledTool:
-    """Picklable, and safe to share between requests and threads."""
+    """A tool with its compiled schema. Picklable, and safe to share between requests and threads."""
 
     name: str
     # The types that each declared argument may have, and those of any other.
@@ -101,7 +101,7 @@ def _measured(tool: CompiledTool) -> CompiledTool:
 
 
 def loosely(tools: Tools, index: int) -> CompiledTool:
-    """For a tool that is not strict, and whose schema has proved too costly to compile."""
+    """The fallback for a tool that is not strict and whose schema is too costly to compile: any object is allowed."""
     warning = "it is too costly to compile, so the arguments may be any object: simplify it"
     return CompiledTool(tools.definitions[index].name, warnings=(warning,))
 
@@ -144,7 +144,7 @@ def _read(tool: Tool) -> SchemaReader:
 
 
 def _in_order(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """As Jinja's dictsort has them."""
+    """Sort keys as Jinja's `dictsort` does."""
     return dict(sorted(pairs, key=lambda pair: pair[0].lower()))
 
 
@@ -156,7 +156,7 @@ def _as_object(root: Any) -> Keywords:
 
 
 def _types(reader: SchemaReader) -> tuple[dict[str, frozenset[str]], frozenset[str]]:
-    """What an argument in markup could be. Where the schema is no guide, its looks decide."""
+    """The types of each declared argument, and of any other. They decide how a value in markup is parsed."""
     assert isinstance(reader.root, dict)
     for schema in subschemas(reader.root):
         for keyword in keywords.unenforceable(schema):
@@ -233,7 +233,7 @@ def _at_fault(schema: Keywords, cause: str, is_root: bool) -> str:
 
 
 def _drop(schema: Keywords, keyword: str) -> None:
-    """What another keyword means may rest on this one, and must not become stricter without it."""
+    """Remove `keyword`, and any keyword that depends on it and would become stricter without it."""
     value = schema.pop(keyword)
     if keyword == "oneOf":
         schema.setdefault("anyOf", value)

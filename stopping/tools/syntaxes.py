@@ -34,13 +34,13 @@ from stopping.tools.patterns import (
 
 @dataclass(frozen=True, eq=False)
 class Syntax:
-    """One of `open` and `call` holds `Mark.OPENED`."""
+    """How one family writes a section of calls. Either `open` or `call` must contain `Mark.OPENED`."""
 
     call: Part
     open: Part = ()
     separator: Part = SPACE
     close: Part = ()
-    # A way to begin that has no marker to tell it from prose. It counts only where no text has come before it.
+    # A variant with no marker to tell it from prose. It counts only before any other text.
     unmarked: Syntax | None = None
     # Whether the model is taught to give arguments in alphabetical order.
     sorts_keys: bool = False
@@ -50,7 +50,7 @@ class Syntax:
         call = (self.call, Mark.CLOSED)
         if not self.open:
             return call, Mark.OVER
-        # A model that ends its turn after a whole call has lost nothing by leaving the section open.
+        # An end token after a whole call also closes the section, since nothing of the call is missing.
         calls = (call, Repeat((self.separator, call)), either(self.close, (SPACE, Read.END_TOKEN)))
         return self.open, either(calls, (Do.MAY_SKIP, self.close)), Mark.OVER
 
@@ -121,7 +121,7 @@ def _kimi_k2() -> Syntax:
 
 
 def _kimi_k3() -> Syntax:
-    """The answer's own markers come first, even where there is no answer."""
+    """Kimi K3 writes the answer's markers before its calls, even when the answer is empty."""
     key_close = {name: f'" type="{name.replace("integer", "number")}"<|sep|>' for name in TYPES}
     markup = Markup('<|open|>argument key="', key_close, "<|close|>argument<|sep|>", escapes_keys=True)
     arguments = markup.up_to("<|close|>call<|sep|>")
@@ -194,7 +194,7 @@ SYNTAXES = {
 
 
 def syntax_named(name: str) -> Syntax:
-    """Raises `InvalidRequest`."""
+    """The syntax of this name. Raises `InvalidRequest` if there is none."""
     if name not in SYNTAXES:
         given = f"is {excerpt(name)}" if name else "is unset, and the model has none"
         raise invalid("tools.syntax", f" {given}: use one of {', '.join(SYNTAXES)}")
@@ -202,7 +202,7 @@ def syntax_named(name: str) -> Syntax:
 
 
 def write_calls(syntax: str, calls: Sequence[tuple[str, Mapping[str, Any]]]) -> str:
-    """Names with their arguments, as a model usually writes them. Nothing in them is escaped that it would not be."""
+    """Write (name, arguments) pairs as a model of this syntax usually does, with no extra escaping."""
     row = syntax_named(syntax)
     row = row.unmarked or row
     written = spell(row.separator).join(spell(row.call, name, arguments) for name, arguments in calls)
