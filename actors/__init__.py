@@ -1,4 +1,5 @@
-"""The actor runtime, the messages between the two processes, the request actor and the batcher actor.
+"""The request actor, the batcher actor, their runtime, and the messages between their two processes.
 
-This package is the server's inside: nothing in it is public.
+docs/architecture.md follows one request through them, and explains leases, grants and credit. Nothing in this package
+is public.
 """

@@ -1,4 +1,7 @@
-"""The batcher actor, which owns the engine. It has its process to itself, so a step may block the event loop."""
+"""The batcher actor, which owns the engine and steps it for the requests that have credit.
+
+It has a process to itself, so a step may block the event loop.
+"""
 
 from __future__ import annotations
 
@@ -14,11 +17,11 @@ from engine.backend import BLOCK
 from engine.core import Engine
 from engine.interface import Failed, Sampled
 
-# After a step, how long to wait for the requests that were in it. One that is late sits out a step.
+# Seconds to wait after a step for its requests' next grants. A request whose grant is late misses one step.
 PATIENCE = 0.015
-# How long to listen for news between steps when nobody owes an answer.
+# Seconds to wait for messages between steps when no grant is outstanding.
 GLANCE = 0.001
-# A step is launched behind the one in flight if this share of that one's requests can be in it. The rest sit it out.
+# The next step is launched early if this share of the current step's requests can be in it. The others miss it.
 SHARE_AHEAD = 0.75
 
 
@@ -27,7 +30,7 @@ async def run_batcher(
     inbox: trio.abc.ReceiveChannel[Sequence[ToBatcher]],
     out: trio.abc.SendChannel[Sequence[FromBatcher]],
 ) -> None:
-    """Step for as long as anyone has credit. Returns when the front end has gone."""
+    """Step the engine while any request has credit, and idle otherwise. Returns when the front end has gone."""
     credit = _Credit(engine)
     wait, measuring, since = math.inf, False, 0.0
 
@@ -61,13 +64,13 @@ async def run_batcher(
 async def _step_with_overlap(
     engine: Engine, credit: _Credit, hear: Callable[[], Awaitable[None]]
 ) -> list[Sampled | Failed] | None:
-    """The results of the oldest step. While the device runs it, the next is launched if its credit comes in time."""
+    """Return the oldest step's results. While the device runs it, launch the next step if its credit comes in time."""
     if not engine.in_flight:
         engine.launch()
     if not engine.in_flight:
         return None
     due = engine.due()
-    # Where most are in lock step, no credit can come before they have these results.
+    # If most requests are in lock step, waiting is useless: they give no credit until they have these results.
     while len(credit.running_ahead.intersection(due)) >= SHARE_AHEAD * len(due):
         with trio.move_on_after(GLANCE):
             await hear()
@@ -82,11 +85,11 @@ async def _step_with_overlap(
 
 
 async def _rehearse(engine: Engine, out: trio.abc.SendChannel[Sequence[FromBatcher]]) -> None:
-    """So that even the first calls are judged by this machine's pace."""
+    """Send the limits and time two dummy steps, so that `--max-wait` has timings even for the first calls."""
     scheduler = engine.scheduler
     await out.send([Limits(scheduler.total_blocks * BLOCK, BLOCK, scheduler.step_tokens, scheduler.max_running)])
     if engine.backend.capabilities.accelerated:
-        # Its first large step compiles kernels.
+        # On an accelerator the first large step compiles kernels, so it must not be the one that is timed.
         engine.rehearse(scheduler.step_tokens)
     for size in (scheduler.step_tokens, 1):
         began = trio.current_time()
@@ -101,14 +104,14 @@ def report_step(engine: Engine, seconds: float) -> Step:
 
 
 class _Credit:
-    """The engine holds credit for one output a request. Any more waits here."""
+    """Each request's unspent credit. The engine holds one step's worth, and any more waits here."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._left: dict[int, int] = {}
-        # Those who were in the last step, and cannot be in the next until they answer.
+        # Requests that were in the last step, and cannot be in the next until they send more credit.
         self.owing: set[int] = set()
-        # Those who have given credit ahead since their last grant.
+        # Requests that have sent credit early since their last grant.
         self.running_ahead: set[int] = set()
 
     def apply(self, message: Admit | Grant | Extend | Pause | Release) -> None:
@@ -144,7 +147,7 @@ class _Credit:
                 self.running_ahead.add(request)
 
     def ahead(self, due: Sequence[int]) -> set[int]:
-        """Those who have credit beyond the output that is due."""
+        """The requests in `due` that have credit for another step after the one in flight."""
         return {request for request in due if self._left[request] > 1}
 
     def spend(self, results: Sequence[Sampled | Failed]) -> None:

@@ -1,7 +1,8 @@
 """The batcher's process: `python -m actors.batcher_main SOCKET OPTIONS`.
 
-It is a fresh interpreter, because gRPC does not survive a fork. The front end decides when it ends: it ignores the
-signals that a terminal or a supervisor sends to the whole group, and exits when its standard input closes.
+It is a fresh interpreter, because gRPC does not survive a fork. It exits when the front end closes its standard input.
+It ignores SIGINT and SIGTERM, which a terminal or a supervisor sends to the whole process group, so that the front end
+can drain first.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 def main() -> int:
     tie_to_front_end()
 
-    # These take a while, and so come after the signals are dealt with.
+    # These imports are slow, so they come after the signals are set up.
     from actors.messages import LoadFailed, Loading
     from actors.wire import encode
     from engine.backend import CannotServe
@@ -41,6 +42,7 @@ def main() -> int:
 
 
 def tie_to_front_end() -> None:
+    """Ignore SIGINT and SIGTERM, and exit as soon as standard input closes."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_exit_with_front_end, daemon=True).start()
@@ -51,7 +53,7 @@ def explain(error: Exception) -> str:
 
 
 def serve(engine: Engine, options: Options, connection: socket.socket) -> None:
-    """Say that the model is ready, and be the batcher until the front end has gone."""
+    """Send `Ready`, and run the batcher actor until the front end has gone."""
     import trio
 
     from actors.batcher import run_batcher
@@ -71,7 +73,7 @@ def serve(engine: Engine, options: Options, connection: socket.socket) -> None:
         weights_digest(options, backend),
         backend.capabilities,
     )
-    # A full collection would walk all that loading has built, in the middle of somebody's stream.
+    # Otherwise a full garbage collection would walk everything that loading has built, and stall the running streams.
     gc.freeze()
     connection.sendall(encode([ready]))
 
@@ -83,7 +85,7 @@ def serve(engine: Engine, options: Options, connection: socket.socket) -> None:
 
 
 def _exit_with_front_end() -> None:
-    """The socket would say the same, but nobody reads it while a model loads or a step hangs."""
+    """Watch standard input, because nothing reads the socket while a model loads or a step hangs."""
     os.read(0, 1)
     os._exit(0)
 

@@ -1,7 +1,7 @@
-"""The time to set aside for closing documents whose time is up.
+"""For `land_on_time`: how long before its time limit a request must start to close its JSON or regex output.
 
-Closing needs no model, but the front end checks each token, and all requests share the front end. Calls that arrive
-together with the same limit must close together, so each leaves time for the others too.
+Closing needs no model, but the front end checks each closing token, and all requests share the front end. Calls that
+arrive together with the same limit must close together, so each leaves time for the others too.
 """
 
 from __future__ import annotations
@@ -13,27 +13,30 @@ from contextlib import contextmanager
 
 import trio
 
-# Seconds a token. One takes 30 microseconds alone, and over twice that while the model competes for the cores.
+# Seconds per closing token. A token takes 30 microseconds, or over twice that while the model competes for the cores.
 TOKEN_COST = 0.0001
-# On a slower or busier host the worst of the latest closings sets the cost, up to this.
+# On a slower or busier host, the slowest of the recent closings sets the cost, up to this limit.
 MOST_TOKEN_COST, CLOSINGS_REMEMBERED = 0.001, 16
-# A closing with fewer tokens than this is mostly a trip to a thread, which the margin before the limit pays for.
+# A shorter closing is not measured. Its time is mostly the call to a thread, which the time limit's margin covers.
 LEAST_MEASURED = 64
-# Closings get in each other's way if they are due in the same stretch of this many seconds, or in the next one.
+# Due times are put in buckets of this many seconds. Closings compete if they are in the same or adjacent buckets.
 STRETCH = 0.05
-# So that one caller's huge documents cannot take all of another's time.
+# The most seconds that a request gives up for others, so that one caller's huge documents cannot take all its time.
 MOST_FOR_OTHERS = 0.25
 
 
 class Closings:
-    """For the event loop's thread. It counts the tokens of all closing plans, by when they are due."""
+    """Counts the tokens that all requests need for closing, by when they are due. Use it on the event loop only."""
 
     def __init__(self) -> None:
         self._tokens: Counter[int] = Counter()
         self._costs = deque([TOKEN_COST], maxlen=CLOSINGS_REMEMBERED)
 
     def change(self, due: float, before: int, after: int) -> float:
-        """Note that a plan has gone from one length to another, and say when to begin it. Its last length is 0."""
+        """Record that a request's closing went from `before` to `after` tokens, and return when it must start.
+
+        A request that has ended must make a last call with `after` 0.
+        """
         if due == math.inf:
             return due
         stretch, cost = math.floor(due / STRETCH), max(self._costs)
@@ -44,7 +47,7 @@ class Closings:
 
     @contextmanager
     def measuring(self, due: float) -> Iterator[None]:
-        """For the block that closes a document."""
+        """Time the block that closes a document, to update the cost per token."""
         tokens, began = self._due_around(due), trio.current_time()
         yield
         if tokens >= LEAST_MEASURED:

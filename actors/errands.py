@@ -1,7 +1,8 @@
-"""Work that is usually short but can be long, kept off the event loop.
+"""Runs many small jobs, such as one step's format masks, off the event loop in a single call to a thread.
 
-A trip to a thread costs ten times what a format's work for one token usually does. So the errands that come up
-together, as those of one step do, share a trip. One that turns out long holds up the others for at most `PATIENCE`.
+Handing work to a thread costs ten times as much as a typical mask. So jobs ("errands") that are submitted in the same
+turn of the loop share one hand-over (a "trip"). If one job is slow, those behind it move to their own threads after
+`PATIENCE` seconds.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ import trio
 
 Result = TypeVar("Result")
 
-# Within the batcher's own patience, so that whoever was held up can still be in the next step.
+# Shorter than `actors.batcher.PATIENCE`, so that a request that was held up can still be in the next step.
 PATIENCE = 0.008
 
 
@@ -31,7 +32,7 @@ class _Trip:
         trio.lowlevel.start_thread_soon(self._do_all, lambda _: self._come_back(token), "errands")
 
     def take_back(self, work: Callable[[], Any]) -> bool:
-        """False if the thread has already begun it."""
+        """Remove a job from the queue. Returns False if the thread has already begun it."""
         with suppress(ValueError):
             self.waiting.remove(work)
             return True
@@ -52,7 +53,7 @@ _boarding = trio.lowlevel.RunVar[_Trip | None]("boarding", None)
 
 
 async def run_errand(work: Callable[[], Result]) -> Result:
-    """Run `work` in a thread. As with `trio.to_thread.run_sync`, a cancel either comes before it or waits for it."""
+    """Run `work` in a thread. As with `trio.to_thread.run_sync`, work that has begun cannot be cancelled."""
     await trio.lowlevel.checkpoint_if_cancelled()
     trip = _boarding.get() or _Trip()
     trip.waiting.append(work)

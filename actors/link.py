@@ -1,4 +1,4 @@
-"""The front end's side of the wire: it gathers all requests' messages into one frame, and shares out the replies."""
+"""The front end's connection to the batcher: it sends all requests' messages in one frame, and routes the replies."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ class BatcherLost(Exception):
 
 
 class Link:
+    """One for each server. Requests reach the batcher through a `Lease`, and `run` does the I/O for all of them."""
+
     def __init__(self) -> None:
         self.load = Load()
         # Tokens that were sampled for a request that had already ended.
@@ -35,7 +37,7 @@ class Link:
         self._on_measured: Callable[[Limits | Step], None] | None = None
         # A request has at most a few messages here, since each grant waits for its reply.
         self._outgoing: list[ToBatcher] = []
-        # The requests of the last outgoing message, if that is an Extend. Most steps need only the one.
+        # If the last outgoing message is an Extend, its list of requests. Appending here lets one Extend serve a step.
         self._extended: list[int] = []
         self._has_outgoing = trio.Event()
         self._silent_since = math.inf
@@ -50,7 +52,7 @@ class Link:
         salt: bytes = b"",
         standing: Standing = Standing(),  # noqa: B008
     ) -> Lease:
-        """Give a request a place in the engine. The replies go to `owner`, which must always have room for two."""
+        """Register a request with the engine. Its results go to `owner`, whose inbox must always have room for two."""
         lease = Lease(self, next(self._ids), owner, len(tokens))
         self._leases[lease.request] = self._by_owner[owner] = lease
         self._send(Admit(lease.request, tokens, prompt_length, sampling, scoring, salt, standing))
@@ -60,7 +62,7 @@ class Link:
         return self._by_owner.get(owner)
 
     def measure(self, on_measured: Callable[[Limits | Step], None]) -> None:
-        """Hear of the engine's limits, and then of every step. This must come before the first lease."""
+        """Have `on_measured` called with the engine's limits, and then for every step. Call before the first lease."""
         self._on_measured = on_measured
         self._send(Measure())
 
@@ -112,7 +114,7 @@ class Link:
         return frame
 
     async def _write(self, out: trio.abc.SendChannel[Sequence[ToBatcher]]) -> None:
-        # One frame wakes all its requests together, and they have all run by the time that this does.
+        # A frame of results wakes all its requests, and they run before this task does, so their grants share a frame.
         with suppress(trio.BrokenResourceError):
             while True:
                 await self._has_outgoing.wait()
@@ -125,7 +127,7 @@ class Link:
             if isinstance(message, (Load, Step, Limits)):
                 self._note(message)
                 continue
-            # However long a draft, a step computes one token for certain.
+            # A step counts as one computed token, however long its draft was.
             computed = isinstance(message, Sampled) and bool(message.tokens)
             if (lease := self._leases.get(message.request)) is None:
                 self.wasted_tokens += computed
@@ -153,16 +155,20 @@ class Link:
 
 
 class Lease:
-    """One request's place in the engine, owned by its actor. No method blocks. Leaving a `with` block releases it."""
+    """One request's registration with the engine, owned by its actor.
+
+    No method blocks. Leaving a `with` block releases the lease.
+    """
 
     def __init__(self, link: Link, request: int, owner: Handle[Sampled | Failed], position: int) -> None:
         self._link = link
         self.request, self.owner = request, owner
-        # Credit is given, then spent by the engine, and then its tokens are read.
+        # Steps granted and not yet passed to `keep`; those of them that the engine has yet to run; and results that
+        # have arrived but that the actor has not read.
         self.credit = self.in_engine = self.unread = 0
-        # How many tokens stand, the prompt's included.
+        # The number of tokens kept so far, including the prompt.
         self.position = position
-        # Of the prompt, how many tokens were found in the cache, and if steps are measured, how many are done so far.
+        # Prompt tokens found in the prefix cache, and prompt tokens prefilled so far (only after `Link.measure`).
         self.cached = self.computed = 0
         self.paused = False
         self._guesses = 0
@@ -175,8 +181,8 @@ class Lease:
     def grant(self, forced: tuple[int, ...], draft: tuple[int, ...], constraints: tuple[Constraint | int, ...]) -> None:
         """Give credit for one `Sampled`, which goes to the owner. Call `keep` on reading it, before the next grant.
 
-        The model reads `forced` after the tokens kept so far, and samples under the first constraint. Each token of
-        `draft` is a guess, with one more constraint for the token after it.
+        `forced` is appended to the tokens kept so far, and the next token is sampled under the first constraint. Each
+        token of `draft` needs one more constraint, for the token after it.
         """
         self._count_credit()
         self._link._send(Grant(self.request, self.position, forced, draft, constraints))
@@ -188,12 +194,12 @@ class Lease:
         self.grant((), (), ())
 
     def extend(self) -> None:
-        """Give credit for one more `Sampled` under the last grant's constraint, even before the last is read."""
+        """Give credit for one more `Sampled` under the last grant's constraint, even while a result is outstanding."""
         self._count_credit()
         self._link._extend(self.request)
 
     def keep(self, count: int) -> None:
-        """Of the tokens just read, the first `count` stand. The next grant takes back the rest."""
+        """Keep the first `count` tokens of the result that was just read. The next grant rolls back the rest."""
         self.position += count
         self.credit -= 1
         self.unread = max(0, self.unread - 1)
@@ -204,12 +210,12 @@ class Lease:
             self._guesses = 0
 
     def pause(self) -> None:
-        """Tell the batcher not to wait for this request, whose blocks others may have until its next credit."""
+        """Tell the batcher not to wait for this request. It may be preempted until it gives credit again."""
         self.paused = True
         self._link._send(Pause(self.request))
 
     def release(self) -> None:
-        """Free the blocks before the next step. May be repeated, and works in a cancelled task."""
+        """Free the KV cache blocks before the next step. May be repeated, and works in a cancelled task."""
         if self._link._leases.pop(self.request, None):
             del self._link._by_owner[self.owner]
             self._link._in_engine -= self.in_engine

@@ -1,8 +1,8 @@
-"""How much more one request can do before its time is up, going by its own recent steps.
+"""For `land_on_time`: predicts how many more steps and tokens a request will get before its time limit.
 
-The next so many seconds are expected to be like the last so many. A stall therefore counts for little while much time
-is left, and near the end only the latest steps count. Whatever slows a request shows in its steps: other callers'
-prompts, a preemption, a costly mask or a slow reader. Its time in the queue and its own prompt do not.
+The next n seconds are expected to be like the last n. So a stall counts for little while much time is left, and near
+the end only the latest steps count. Everything that slows a request shows in its step times: other callers' prefill, a
+preemption, a costly mask or a slow reader. Its time in the queue and its own prefill are left out.
 """
 
 from __future__ import annotations
@@ -10,14 +10,16 @@ from __future__ import annotations
 from collections import deque
 from typing import NamedTuple
 
-# The most that an intervention can record.
+# Stands for no limit. It is the most that the proto's `Intervention.tokens_in_time` can hold.
 PLENTY = 2**32 - 1
-# Steps that cover less than this share of the time left say too little about it. Requests that arrive together, for
-# one, start slowly, since each waits for the others' prompts.
+# No prediction is made until the observed steps span this share of the time left. Early steps mislead: requests that
+# arrive together start slowly, since each waits for the others' prefill.
 LEAST_SEEN = 0.25
 
 
 class Outlook(NamedTuple):
+    """How much is expected to fit in the time that is left."""
+
     steps: int
     tokens: int
 
@@ -29,7 +31,7 @@ class Pace:
         self._tokens = 0
 
     def after_step(self, now: float, tokens: int, end_at: float) -> Outlook:
-        """Note a step that has given so many `tokens`, and say what fits between it and `end_at`."""
+        """Record a step that gave `tokens` tokens, and predict what fits between `now` and `end_at`."""
         steps, left = self._steps, max(0.0, end_at - now)
         self._tokens += tokens
         steps.append((now, self._tokens))

@@ -1,4 +1,4 @@
-"""The request actor's work for one step, with no I/O: judge the sampled tokens, and work out the next grant."""
+"""The request actor's work for one step, without I/O: apply the rules to the new tokens, and plan the next grant."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from actors.toil import Toil
 from engine.interface import Sampled
 from stopping import Constraint, Generation, Progress, Reason
 
-# Forced tokens that are scored in one step.
+# The most forced tokens whose log probabilities are computed in one step.
 MOST_SCORED_AT_ONCE = 16
-# Such a step is taken to last as long as this many others.
+# Such a step is assumed to last as long as this many ordinary ones.
 SCORING_STEP_COST = 3
 
 
 class NewGrant(NamedTuple):
-    """The model is to go on under new constraints. The fields are those of a `Grant`."""
+    """The model continues under new constraints. The fields are those of a `Grant`."""
 
     forced: tuple[int, ...]
     draft: tuple[int, ...]
@@ -34,11 +34,11 @@ class Finished:
 
 
 class StepPlan(NamedTuple):
-    # What came of the model's tokens, and then of each run of tokens that the rules forced without asking it.
+    # The output of the sampled tokens, and then of each run of tokens that the rules forced without a step.
     sampled: Progress
     forced: list[Progress]
     next: NewGrant | SameGrant | Finished
-    # How many tokens the generation was told that time allows, if it was. That came between `sampled` and `forced`.
+    # The argument of `Generation.time_allows`, if that was called. The call came between `sampled` and `forced`.
     hurried: int | None = None
 
 
@@ -46,14 +46,17 @@ _SAME_GRANT, _FINISHED = SameGrant(), Finished()
 
 
 class StepPlanner:
-    """For one thread at a time, like its `Generation`. With `scored`, every token needs the model's score."""
+    """Drives one `Generation`, from one thread at a time.
+
+    With `scored`, every token needs a log probability, so even forced tokens go through the model.
+    """
 
     def __init__(
         self, generation: Generation, drafter: Drafter | None, scored: bool, streamed: bool, toil: Toil | None = None
     ) -> None:
         self._toil = toil
         self._generation, self._drafter, self._scored, self._streamed = generation, drafter, scored, streamed
-        # For a generation that lands on time: how many tokens would close it after the last plan.
+        # For `land_on_time`: how many tokens it would take to close the output now.
         self.closing = 0
 
     def plan(
@@ -61,8 +64,8 @@ class StepPlanner:
     ) -> StepPlan:
         """Advance by the tokens of `message`, which is None before the first step, and by any that are then forced.
 
-        `steady` says that the last grant's constraint holds for as long as the generation has a free run.
-        `outlook` is what there is still time for.
+        `steady` says that the last grant's constraint stays valid for as long as `Generation.free_run` is above 1.
+        `outlook` is the prediction of what there is still time for.
         """
         generation, toil = self._generation, self._toil
         if toil:
@@ -81,7 +84,7 @@ class StepPlanner:
         return StepPlan(sampled, forced, grant, hurried)
 
     def run_out(self) -> StepPlan:
-        """The time is up: end with no further step. A document is closed, unless its tokens would need scores."""
+        """End without another step, as time is up. A format is closed, unless that would need log probabilities."""
         generation = self._generation
         if (first := generation.advance(())).finish:
             return StepPlan(first, [], _FINISHED)
@@ -93,7 +96,10 @@ class StepPlanner:
         return StepPlan(first, forced, _FINISHED, hurried)
 
     def _news_of_time(self, outlook: Outlook) -> int | None:
-        """What to tell the generation, if anything. Only a closing that needs steps begins before the time is up."""
+        """The argument for `Generation.time_allows`, or None if the call would change nothing.
+
+        It is 0 (close now) only if the closing tokens need log probabilities, and there is just time for their steps.
+        """
         self.closing = self._generation.room_to_close()
         tokens = max(1, outlook.tokens)
         if self._scored and self.closing:
@@ -103,7 +109,7 @@ class StepPlanner:
         return tokens if self._generation.heeds(tokens, self._streamed) else None
 
     def _go_on(self, forced: list[Progress], most_drafted: int, steady: bool) -> NewGrant | SameGrant | Finished:
-        """Take the tokens that need no step, adding what came of them to `forced`, and say what the model does next."""
+        """Advance by any tokens that the rules force, adding their output to `forced`, and return the next grant."""
         generation, drafter = self._generation, self._drafter
         while True:
             guess = drafter.draft(most_drafted) if drafter and most_drafted > 0 else ()
@@ -120,6 +126,6 @@ class StepPlanner:
         unseen = tuple(token for progress in forced for token in progress.tokens)
         if not tokens:
             return NewGrant(unseen, *generation.look_ahead(guess, most_drafted))
-        # Only a sampled token gets a score. So these go as a draft, with each position allowing one token.
+        # Only sampled tokens get log probabilities. So the forced ones go as a draft, each position allowing one token.
         tokens = tokens[: min(MOST_SCORED_AT_ONCE, generation.left)]
         return NewGrant(unseen, tokens[:-1], tokens)

@@ -1,7 +1,7 @@
-"""One of several ranks: `python -m actors.rank_main WATCH OPTIONS PLACE RELEASE [SOCKET]`.
+"""The process of one tensor-parallel rank: `python -m actors.rank_main WATCH OPTIONS PLACE RELEASE [SOCKET]`.
 
-Rank 0 is the batcher, and has its SOCKET. On WATCH every rank sends beats to the front end that started it, and at
-last why it stops. No rank outlives another.
+Rank 0 is also the batcher, and talks to the front end on SOCKET. On the socket WATCH, every rank sends heartbeats to
+the front end that started it, and finally the reason why it stops. When one rank ends, all do.
 """
 
 from __future__ import annotations

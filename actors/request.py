@@ -1,4 +1,4 @@
-"""The request actor: one a call. It owns the call's `Generation`, and gives the batcher credit token by token."""
+"""The request actor, one for each call. It owns the call's `Generation`, and gives the batcher credit step by step."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ from actors.toil import Toil
 from engine.interface import Failed, Sampled, Scoring
 from stopping import Constraint, Generation, Progress, Reason, Steer
 
-# At most two Sampled, and one message of each other kind, are ever on their way.
+# Enough for two Sampled and one message of each other kind, which is the most that can be pending.
 INBOX_CAPACITY = 8
 
 
 @dataclass(frozen=True, slots=True)
 class Steering:
-    """Asked, not told, so that a caller's messages wait in the transport and never fill the inbox."""
+    """A steer. The sender waits for `done`, so further steers queue in the transport and cannot fill the inbox."""
 
     steer: Steer
     done: Reply[None]
@@ -35,6 +35,8 @@ class Steering:
 
 @dataclass(frozen=True, slots=True)
 class End:
+    """Finish now, for a cause outside the rules: a cancel or a shutdown."""
+
     reason: Reason
 
 
@@ -47,23 +49,23 @@ RequestMessage = Sampled | Failed | Steering | End | Drained
 
 
 class ModelFault(Exception):
-    """The engine could not go on with this request. The message is fit for the caller."""
+    """The engine could not continue this request. The message is safe to show to the caller."""
 
 
 class Outlet(Protocol):
-    """Where a request's output goes."""
+    """Where a request's output goes. The server's is `service.calls.call.Call`."""
 
     def put(self, progress: Progress, sampled: Sampled | None = None) -> None:
-        """Never blocks. `sampled` is where the tokens came from; it may have more than were kept."""
+        """Take new output, without blocking. `sampled` is the step's result, with any tokens that were rejected."""
 
     def steered(self, steer: Steer) -> None:
-        """This steer takes effect after the tokens that have been put so far."""
+        """Record, for a replay, that this steer takes effect after the tokens that have been put so far."""
 
     def hurried(self, tokens: int) -> None:
-        """After the tokens that have been put so far, the generation was told that time allows so many more."""
+        """Record, for a replay, that `Generation.time_allows(tokens)` was called after the tokens put so far."""
 
     def backed_up(self) -> bool:
-        """Whether the reader is too far behind. After a yes, the actor is told `Drained` when it is not."""
+        """Whether the reader is too far behind. After True, the actor must get `Drained` when it catches up."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,13 +73,13 @@ class RequestConfig:
     scoring: Scoring
     # Whether a token's rules can take long enough to belong in a thread.
     slow: bool = False
-    # On Trio's clock. From the first time on, the next token is the last. At the second, it is not waited for.
-    # A generation that lands on time does so at the second.
+    # Times on Trio's clock. After `end_from`, the next token is the last. At `end_at`, the request ends without waiting
+    # for that token. With `land_on_time`, the output lands by `end_at`.
     end_from: float = math.inf
     end_at: float = math.inf
     # Whether to give credit for a second token before the first is read, where the rules allow it.
     runs_ahead: bool = False
-    # How many rows a step can have at little more than the cost of one. Those that are spare go to drafts.
+    # How many tokens a step can hold at little more than the cost of one. Drafts use those that are spare.
     cheap_rows: int = 0
     # Whether the caller reads the text as it comes.
     streamed: bool = True
@@ -132,15 +134,16 @@ class _RequestState:
         self._planner = StepPlanner(generation, drafter, config.scoring.output, config.streamed, toil)
         self.time_limit = trio.move_on_at(config.end_at)
         self._pace = Pace() if generation.lands_on_time else None
-        # The length of the closing plan that time is set aside for.
+        # How many closing tokens this request has registered in `Closings`.
         self._closing = 0
         self.finished = False
         # The grant that waits while the reader is too far behind.
         self._withheld: NewGrant | SameGrant | None = None
-        # The last grant's first constraint, and whether the generation had a free run under it.
+        # The last grant's first constraint, and whether it stays valid for more than one token.
         self._constraint: Constraint | int | None = None
         self._steady = False
-        # The grant that waits for a token from running ahead, which the rules have since made void.
+        # When running ahead: the rules changed course while a token was in flight. That token is dropped when it
+        # arrives, and this grant is sent then.
         self._correction: NewGrant | None = None
 
     async def begin(self) -> None:
@@ -151,7 +154,7 @@ class _RequestState:
             await self.advance(None)
 
     async def advance(self, message: Sampled | None) -> None:
-        """Pass on what came of a step, and then end, pause, or give credit for the next."""
+        """Pass on a step's output, and then end, pause, or give credit for the next step."""
         config, lease, out = self._config, self._lease, self._out
         if correction := self._correction:
             self._correction = None
@@ -188,7 +191,7 @@ class _RequestState:
             self._give_credit(self._withheld)
 
     async def steer(self, steer: Steer) -> None:
-        # Now and then added stops are joined with the others in one automaton, which can take milliseconds.
+        # In a thread, since adding stops sometimes rebuilds their automaton, which can take milliseconds.
         progress = await trio.to_thread.run_sync(self._generation.steer, steer)
         self._out.steered(steer)
         self._out.put(progress)
@@ -224,7 +227,7 @@ class _RequestState:
             self._out.put(progress)
 
     def _changes_course(self, grant: NewGrant) -> bool:
-        """A trace can be closed after any token, and the model may have chosen its next one by then."""
+        """Whether `grant` invalidates a token in flight. That happens if a reasoning trace has just closed."""
         return bool(grant.forced) or grant.constraints[0] != self._constraint
 
     def _give_credit(self, grant: NewGrant | SameGrant) -> None:

@@ -1,8 +1,10 @@
-"""Actors in the Rust style.
+"""Mailboxes for actors: a bounded `Inbox` that one task reads, and `Handle`s that send to it.
 
-An actor is an async function with an `Inbox`. Its state is local, so nobody else can touch it. Others reach it through
-a `Handle`, and `with handle:` stands for Rust's drop: when the last handle closes, the actor reads what is left and its
-`async for` ends. Supervision is the nursery that runs it.
+An actor is an async function that loops over its inbox and keeps its state in local variables. `mailbox` makes the
+pair. The request actor is the user of this module: the batcher reads its socket directly.
+
+The actor holds its inbox in a `with` block. However it ends, senders then get `Closed` or `Died` instead of waiting for
+ever. The actor's loop also ends once every handle has been closed and the inbox is empty.
 """
 
 from __future__ import annotations
@@ -41,7 +43,7 @@ class Died(Exception):
 
 
 class Reply(Generic[Answer]):
-    """The way back to whoever asked. It travels inside the message."""
+    """Carries an actor's answer back to `Handle.ask`. It travels inside the message."""
 
     def __init__(self) -> None:
         self._settled = trio.Event()
@@ -61,7 +63,7 @@ class _Mailbox:
     def __init__(self, capacity: int) -> None:
         self.capacity, self.handles, self.closed = capacity, 0, False
         self.messages: deque[Any] = deque()
-        # The actor while it waits for a message, and those who wait for room.
+        # The actor's task while it waits for a message, and the senders that wait for room.
         self.reader: Task | None = None
         self.room = ParkingLot()
         self.unanswered: set[Reply[Any]] = set()
@@ -77,18 +79,21 @@ class _Mailbox:
 
 
 class Handle(Generic[Sent]):
+    """The sending side of a mailbox."""
+
     def __init__(self, box: _Mailbox) -> None:
         self._box, self._closed = box, False
         box.handles += 1
 
     async def tell(self, message: Sent) -> None:
-        """Wait for room, and send. If this is cancelled, the message was not sent."""
+        """Wait for room, and send. Raises `Closed`. If this is cancelled, the message was not sent."""
         await checkpoint()
         while len(self._box.messages) >= self._box.capacity:
             await self._box.room.park()
         self.try_tell(message)
 
     def try_tell(self, message: Sent) -> None:
+        """Send without waiting. Raises `Full` or `Closed`."""
         box = self._box
         if self._closed:
             raise trio.ClosedResourceError
@@ -100,7 +105,10 @@ class Handle(Generic[Sent]):
         box.wake_reader()
 
     async def ask(self, question: Callable[[Reply[Answer]], Sent]) -> Answer:
-        """Send `question(reply)` and wait for the answer. If this is cancelled, the actor may still act on it."""
+        """Send `question(reply)` and wait for the answer. Raises `Closed` or `Died`.
+
+        If this is cancelled, the actor may still act on the message.
+        """
         reply: Reply[Answer] = Reply()
         self._box.unanswered.add(reply)
         try:
@@ -130,7 +138,7 @@ class Handle(Generic[Sent]):
 
 
 class Inbox(Generic[Message]):
-    """An actor holds its inbox with `with`, so that however it ends, nobody is left waiting for it."""
+    """The reading side of a mailbox. Leaving its `with` block drops unread messages and wakes every waiting sender."""
 
     def __init__(self, box: _Mailbox) -> None:
         self._box = box

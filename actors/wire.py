@@ -1,4 +1,4 @@
-"""Frames of messages over a byte stream. A frame is one msgpack array, and a message is `[kind, *fields]`."""
+"""Encodes `actors.messages` for the socket. A frame is one msgpack array, and each message is `[kind, *fields]`."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _TAGS = {kind: tag for tag, kind in enumerate(_KINDS)}
 
 
 class BadFrame(Exception):
-    pass
+    """The bytes that arrived are not a frame of known messages."""
 
 
 def _admit(
@@ -72,7 +72,7 @@ class Decoder:
 
 
 class Wire(trio.abc.Channel[Sequence[Any]]):
-    """A `receive` may be cancelled with nothing lost, and may join several frames into one."""
+    """A channel of frames over a stream. `receive` can be cancelled without loss, and may join several frames."""
 
     def __init__(self, stream: trio.abc.Stream) -> None:
         self._stream, self._decoder = stream, Decoder()

@@ -1,4 +1,4 @@
-"""The server's edges: gRPC, HTTP, validation, settings, metrics, start-up and drain.
+"""The front end and the command line: gRPC, HTTP, validation, settings, telemetry, start-up and shutdown.
 
-This package is the server's inside: nothing in it is public.
+docs/architecture.md has a map. Nothing in this package is public.
 """

@@ -1,4 +1,4 @@
-"""The text of the files that people write. Windows saves them with a byte order mark, and often as UTF-16."""
+"""Decodes the text files that users write, which Windows saves with a byte order mark, and often as UTF-16."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ _SAMPLE_BYTES = 256
 
 
 def decode_text(data: bytes, errors: str = "strict") -> str:
-    """UTF-8, or the UTF-16 or UTF-32 that a byte order mark names, less the mark. Raises as `bytes.decode` does."""
+    """Decode UTF-8, or UTF-16 or UTF-32 if a byte order mark says so, dropping the mark. Raises as `bytes.decode`."""
     return data.decode(_marked_encoding(data) or "utf-8", errors)
 
 
@@ -26,8 +26,8 @@ def open_text(file: io.BufferedReader) -> io.TextIOWrapper:
 
 
 def _marked_encoding(start: bytes) -> str | None:
-    # With no mark, json goes by the first character, which only in JSON is sure to be ASCII. It would read UTF-16 that
-    # opens with 一 in the wrong byte order, and UTF-8 with an early NUL as UTF-16, both without an error.
+    # Only a byte order mark is trusted. Without one, json guesses from the first character, which it assumes is ASCII.
+    # It would silently misread UTF-16 that opens with 一, and UTF-8 with an early NUL.
     encoding = json.detect_encoding(start)
     return encoding if encoding in ("utf-8-sig", "utf-16", "utf-32") else None
 

@@ -1,4 +1,4 @@
-"""The two ways in which the server says no."""
+"""The server's two errors: `CannotStart` for the operator, and `CallError` for a caller."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ MOST_DETAIL_CHARACTERS = 600
 
 
 class CannotStart(Exception):
-    """The message is one line, for the operator."""
+    """The server or a command cannot run as configured. The message is one line, for the operator."""
 
 
 class Status(enum.Enum):
@@ -30,7 +30,7 @@ class Status(enum.Enum):
 
 
 class CallError(Exception):
-    """Ends a call. The message is fit for the caller, and each protocol spells the rest its own way.
+    """Ends a call. The message is safe to show to the caller, and each protocol formats the error in its own way.
 
     `field` is the field at fault, if there is one. `code` is for programs, and by default is the status in lower case.
     """
@@ -46,7 +46,7 @@ class CallError(Exception):
     ) -> None:
         super().__init__(message[:MOST_DETAIL_CHARACTERS])
         self.status, self.retry_after, self.field, self.code = status, retry_after, field, code or status.name.lower()
-        # Uncut, and perhaps a `Phrase` that knows its fields.
+        # At full length. It may be a `Phrase`, so that HTTP can rename the fields in it.
         self.message = message
 
     @classmethod
@@ -55,7 +55,7 @@ class CallError(Exception):
 
 
 def log_fault(request_id: str | None = None) -> CallError:
-    """Log the exception that is being handled, and return all that a caller may be told of it."""
+    """Log the exception that is being handled, and return an error for the caller that reveals none of it."""
     logging.getLogger("stopline").exception("a fault in the server", extra={"fields": {"request_id": request_id}})
     where = f" under request {request_id}" if request_id else ""
     return CallError(Status.INTERNAL, f"the server failed; its log has the cause{where}")

@@ -1,4 +1,4 @@
-"""The process's own memory, as the kernel and the C library see it."""
+"""Measures and trims this process's memory, through the kernel and glibc's allocator."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ class _Mallinfo(ctypes.Structure):
 
 
 def allocated_bytes() -> int:
-    """The only way to see what llguidance holds. It is 0 with any C library but glibc 2.33 or later."""
+    """Bytes in use by malloc, which is the only way to see llguidance's. It is 0 without glibc 2.33 or later."""
     if (read := getattr(_LIBC, "mallinfo2", None)) is None:
         return 0
     read.restype = _Mallinfo
@@ -29,7 +29,10 @@ def resident_bytes() -> int:
 
 
 def return_large_blocks_at_once() -> None:
-    """glibc would keep freed blocks of up to 32 MiB, in a heap for each thread, and so add up the threads' peaks."""
+    """Have glibc unmap large blocks when they are freed.
+
+    By default it keeps blocks of up to 32 MiB in a heap for each thread, so the threads' peaks would add up.
+    """
     if hasattr(_LIBC, "mallopt"):
         _LIBC.mallopt(_M_MMAP_THRESHOLD, _MAPPED_FROM)
 

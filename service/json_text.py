@@ -1,4 +1,7 @@
-"""A caller's JSON, in and out. Three bytes of `[],` become seventy in memory, so the values are counted first."""
+"""Parses and writes a caller's JSON without holding the GIL for long, or building too many objects.
+
+Three bytes of `[],` become seventy in memory, so the values are counted before they are parsed.
+"""
 
 from __future__ import annotations
 
@@ -9,14 +12,14 @@ from typing import Any
 
 from service.threads import stop_if_abandoned
 
-# Strings, lists and objects; and values of any kind, most of which are then token ids.
+# The limits on strings, lists and objects together, and on values of any kind (mostly token ids).
 MAX_PARTS, MAX_VALUES = 500_000, 2_500_000
 _SLICE = 1 << 17
 _ITEMS_AT_ONCE = 64
 
 
 class TooManyValues(ValueError):
-    """The message goes on from the text's name: "has more than..."."""
+    """The message is the rest of a sentence whose subject is the text's name: "has more than..."."""
 
 
 def parse_json(text: str, parse_constant: Callable[[str], Any] | None = None) -> Any:
@@ -35,13 +38,13 @@ def parse_json(text: str, parse_constant: Callable[[str], Any] | None = None) ->
 
 
 def write_json(value: object) -> str:
-    """As `json.dumps` without `ensure_ascii`, but other threads get their turns."""
+    """Like `json.dumps` with `ensure_ascii` off, but it releases the GIL now and then."""
     return json.dumps(_Deferred(value), ensure_ascii=False, check_circular=False, default=_Deferred.opened)
 
 
 @dataclass(slots=True)
 class _Deferred:
-    """The encoder too lets go of the GIL only in a Python function, and it calls one for a value of an unknown type."""
+    """Wraps a value in a type that the encoder does not know. It then calls Python code, which can release the GIL."""
 
     value: object
 

@@ -1,4 +1,4 @@
-"""Limits that callers share, so that one of them cannot use a limit up for the others."""
+"""Limits that are divided fairly between callers, so that one caller cannot starve the others."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 
 import trio
 
-# A name can be claimed, so newcomers must not be let in without end.
+# The hard cap, as a multiple of the limit. Without authentication, one client can use any number of caller names.
 MOST_OVERSHOOT = 2
 
 
@@ -37,9 +37,9 @@ class Shares:
 
 
 class Turns:
-    """So many slots. A free one goes to the waiting caller that has fewest, and among equals they take turns.
+    """A fair semaphore. A free slot goes to the waiting caller that holds the fewest, and equals take turns.
 
-    A slot is never taken back. So if there are more than two, no caller may have them all.
+    A slot is never taken back. So if there are more than two, no caller may hold them all.
     """
 
     def __init__(self, slots: int) -> None:
@@ -49,7 +49,7 @@ class Turns:
 
     @asynccontextmanager
     async def taken(self, caller: str) -> AsyncIterator[None]:
-        """If the wait is cancelled, the slot goes to the next."""
+        """Wait for a slot, and hold it during the block. The wait may be cancelled."""
         turn = trio.Event()
         self._waiting.setdefault(caller, OrderedDict())[turn] = None
         self._give_out()

@@ -1,4 +1,4 @@
-"""Work for callers that runs in threads, and stops when its caller has left."""
+"""Runs requests' blocking work in threads, fairly between callers, and stops it when its caller has left."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from service.shares import Turns
 
 Result = TypeVar("Result")
 
-# For work on up to this many bytes, a trip to a thread would cost more than it saves.
+# Work on up to this many bytes runs on the event loop, since a thread would cost more than it saves.
 LIGHT_BYTES = 1024
 SMALL_BYTES = 32 << 10
-# The most bytes that a job of each lane reads, and the lane's threads. A job needs many times its input in memory, so
-# large ones go one at a time, and hold up no small ones.
+# For each lane, the largest input in bytes and the number of threads. A job needs many times its input in memory, so
+# large ones run one at a time, and small ones have their own threads.
 LANES = ((SMALL_BYTES, 8), (512 << 10, 2), (math.inf, 1))
 
 
@@ -27,9 +27,9 @@ class Threads:
         self._lanes = [(most, Turns(threads)) for most, threads in LANES]
 
     async def run(self, caller: str, size: int, work: Callable[[], Result]) -> Result:
-        """Do `work`, which reads about `size` bytes.
+        """Run `work`, which reads about `size` bytes, in the lane for that size.
 
-        A cancel waits for the work's next `stop_if_abandoned`, so that it is counted for as long as it runs.
+        A cancel waits for the work's next `stop_if_abandoned`, so its thread and memory stay counted while it runs.
         """
         if size <= LIGHT_BYTES:
             await trio.lowlevel.checkpoint_if_cancelled()
@@ -39,7 +39,7 @@ class Threads:
 
 
 def _leaving_nothing(work: Callable[[], Result]) -> Result:
-    """An error's frames would hold all that the work had built, uncounted, for as long as anything holds the error."""
+    """Clear an error's frames, which would otherwise keep all that `work` had built alive and uncounted."""
     try:
         return work()
     except BaseException as error:
@@ -51,7 +51,7 @@ def _leaving_nothing(work: Callable[[], Result]) -> Result:
 
 
 def stop_if_abandoned() -> None:
-    """Long work calls this every few milliseconds. In a thread that nobody waits for, it raises `trio.Cancelled`."""
-    # Outside a thread of Trio's there is nobody to leave.
+    """Raise `trio.Cancelled` if this thread's work was cancelled. Long work calls this every few milliseconds."""
+    # Trio raises RuntimeError outside its own threads, where nothing can be cancelled.
     with suppress(RuntimeError):
         trio.from_thread.check_cancelled()

@@ -1,1 +1,5 @@
-"""One call's life, whatever its transport: admission, validation, resuming and replay, and its replies."""
+"""Everything about a call that is the same for gRPC and HTTP: admission, validation, resuming and replies.
+
+A call is one generation. A gRPC request is one call, and an HTTP request has one for each choice. Start reading at
+`dispatcher`.
+"""

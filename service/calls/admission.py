@@ -1,9 +1,10 @@
-"""Bounded admission. A call that would only wait too long is refused at once, with a hint of when to come back.
+"""Admission control: a call that would wait too long is refused at once, with a hint of when to retry.
 
-- `--max-requests` is never passed. At that limit, a caller with less than an equal share pushes out the youngest call
-  that has no token yet, of the caller who has most.
-- `--max-waiting-tokens` refuses only a caller who holds its equal share of them, unless many callers hold much.
-- `--max-wait` goes by the prediction of `Waits`, and is judged only as a call comes in.
+- `--max-requests` is never exceeded. At that limit, a caller with less than an equal share still gets in. It evicts the
+  newest call without a first token from the caller who has the most calls.
+- `--max-waiting-tokens` refuses only a caller who holds at least an equal share of those tokens, unless many callers
+  each hold a lot.
+- `--max-wait` uses the prediction of `Waits`, and is checked only when a call arrives.
 - The choices of one request queue one at a time, so only the next of them counts as waiting.
 """
 
@@ -22,11 +23,14 @@ from service.errors import CallError, Status
 from service.settings import Settings
 
 LEAST_HINT, MOST_HINT = 0.1, 5.0
-# A name can be claimed, so newcomers are refused too once so many callers have a quarter of the waiting tokens' limit.
+# Without authentication, one client can use many caller names. So new callers are refused too once this many callers
+# each hold a quarter of `--max-waiting-tokens`.
 MOST_FULL_CALLERS = 8
 
 
 class Admission:
+    """Tracks the open calls. Each goes through `enter`, `enqueue`, `dequeue` and `leave`, and may leave early."""
+
     def __init__(self, settings: Settings, link: Link, clock: Callable[[], float] = time.monotonic) -> None:
         self._max_requests, self._clock = settings.max_requests, clock
         self._open: dict[Call, Ticket | None] = {}
@@ -42,15 +46,15 @@ class Admission:
         self._waits = Waits(settings.max_wait, link, self._waiting, clock) if settings.max_wait else None
 
     def check(self, caller: str, calls: int = 1) -> None:
-        """Raises `CallError` if a new request with so many calls would be refused now, whatever it asked for."""
+        """Raises `CallError` if a new request with this many calls would be refused now, however short its prompt."""
         self._check_calls(caller, calls)
         self._check_tokens(caller)
 
     def enter(self, call: Call) -> None:
-        """Count a call as open until it does `leave`, or raise `CallError`. It may fail another call to make room."""
+        """Count a call as open until `leave`, or raise `CallError`. This may evict another call to make room."""
         caller = call.standing.caller
         self._check_calls(caller, 1)
-        # Before its prompt is tokenized. A group is judged once, when its first choice is queued.
+        # An early check, to save tokenizing. A request with several choices is checked once, in `enqueue`.
         if self._waits and not call.standing.group:
             self._check_wait(self._waits.least(call.standing), self._waits.limit)
         if len(self._open) >= self._max_requests:
@@ -60,9 +64,9 @@ class Admission:
         self._unstarted.setdefault(caller, {})[call] = None
 
     def enqueue(self, call: Call, tokens: int, budget: int | None, admitted: bool) -> None:
-        """Queue a call whose size is now known, or raise `CallError`. `budget` is the `max_tokens` that it asks for.
+        """Queue a call whose prompt length is now known, or raise `CallError`. `budget` is its `max_tokens`.
 
-        One that is `admitted` is a later choice of a request whose first has been queued, and is not refused.
+        `admitted` marks a later choice of a request whose first choice is queued. Such a call is never refused.
         """
         if call not in self._open:
             raise call.error or self._full("this call is no longer open")
@@ -80,12 +84,12 @@ class Admission:
             self._join(ticket)
 
     def dequeue(self, call: Call) -> None:
-        """The model has read the call's prompt."""
+        """Take a call out of the queue, as its prefill is done."""
         if self._stop_waiting(call) and self._waits and (ticket := self._open[call]):
             self._waits.started(ticket)
 
     def leave(self, call: Call) -> None:
-        """May be repeated."""
+        """Forget a call that has ended. May be repeated."""
         if call not in self._open:
             return
         self._stop_waiting(call)
@@ -98,7 +102,7 @@ class Admission:
         self._count_tokens(ticket.call.standing.caller, ticket.tokens)
 
     def _stop_waiting(self, call: Call) -> bool:
-        """Returns whether it had no token until now."""
+        """Returns whether the call was still waiting for its first token."""
         caller, _, group = call.standing
         if call not in self._unstarted.get(caller, ()):
             return False
@@ -118,7 +122,7 @@ class Admission:
         return True
 
     def _count_tokens(self, caller: str, tokens: int) -> None:
-        # However far its long prompts take one caller past the limit, it fills only one place in the crowd.
+        # A caller adds at most a quarter of the limit to `_crowd`, so one caller alone cannot lock new ones out.
         place, before = math.ceil(self._max_waiting_tokens / 4), self._tokens_by_caller[caller]
         self._crowd += min(before + tokens, place) - min(before, place)
         self.waiting_tokens += tokens
@@ -141,7 +145,7 @@ class Admission:
         call.fail(error)
 
     def _check_tokens(self, caller: str) -> None:
-        """A prompt's own length is no part of this, or short prompts would take every gap from long ones."""
+        """The new prompt's length is ignored, or short prompts would take every gap and starve long ones."""
         limit, held = self._max_waiting_tokens, self._tokens_by_caller
         has_its_share = held[caller] >= limit / (len(held) + (caller not in held))
         if self.waiting_tokens >= limit and (has_its_share or self._crowd >= MOST_FULL_CALLERS * math.ceil(limit / 4)):

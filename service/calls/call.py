@@ -1,4 +1,4 @@
-"""One call, between its request actor and its transport. Whatever the reader has not yet taken is joined."""
+"""`Call` buffers one generation's output, between the request actor and the transport."""
 
 from __future__ import annotations
 
@@ -25,21 +25,21 @@ from service.telemetry.metrics import Metrics
 from stopline.v1 import generation_pb2 as pb
 from stopping import Finish, Generation, Progress, Reason, Steer, ToolCall
 
-# A reader that is this many tokens behind gets no more until it catches up.
+# Back pressure: generation pauses while the reader is this many tokens behind.
 MOST_UNREAD_TOKENS = 256
 # The output's memory is counted for this many tokens at a time.
 TOKENS_COUNTED = 64
 
-# Tells a transport of news, and whether it is urgent: all is, up to the first text, and so is the end.
+# Tells a transport to look at its call. The argument says whether to hurry: true up to the first text, and at the end.
 Wake = Callable[[bool], None]
 
 
 class Call:
     """The transport waits for `wake`, and then takes `started`, `take_delta()`, `finish` and `error`, in that order.
 
-    The prompt's scores, if it asked for them, are in `prompt.scores` before its first token is.
-    With no `stall_timeout` the call is not streamed: it wakes the transport only at its start and its end.
-    Only `steer` is async. The rest may also be used from asyncio code on the same thread.
+    Prompt log probabilities, if requested, are in `prompt.scores` before the first token arrives. With no
+    `stall_timeout` the call is not streamed, and wakes the transport only at its start and its end. Only `steer` is
+    async. The other methods may also be used from asyncio code on the same thread.
     """
 
     def __init__(
@@ -50,7 +50,7 @@ class Call:
         self.arrived = time.monotonic()
         self.first_token_at: float | None = None
         self.started: pb.Started | None = None
-        # Those of `started`, which know their fields: see `stopping.errors`.
+        # `started.warnings` as `Phrase`s, so that HTTP can rename the fields in them: see `stopping.errors`.
         self.warnings: tuple[str, ...] = ()
         self.finish: pb.Finish | None = None
         self.error: CallError | None = None
@@ -63,11 +63,11 @@ class Call:
         self._text: list[str] = []
         self._reasoning_text: list[str] = []
         self._tool_calls: list[ToolCall] = []
-        # The next Delta, if it has scores. They take far less room there than as objects.
+        # The next Delta, if it has log probabilities. They are far smaller in protobuf than as Python objects.
         self._scored: pb.Delta | None = None
         self._interventions: list[pb.Intervention] = []
         self._position = self._cached = 0
-        # Bytes of the group's hold that are free when this call ends, and tokens of output that are not counted yet.
+        # Bytes to give back to the group's `Hold` when this call ends, and output tokens that are not counted yet.
         self._held: Counter[Use] = Counter()
         self._uncounted = 0
         # In a replay, characters that the caller already has.
@@ -85,6 +85,7 @@ class Call:
     # From the transport.
 
     def take_delta(self) -> pb.Delta | None:
+        """All the output since the last call, or None. This also resumes a paused generation."""
         self._woken = False
         has_output = self._tokens or self._text or self._reasoning_text or self._tool_calls
         if not (has_output or self._interventions):
@@ -122,13 +123,14 @@ class Call:
             self._tell(End(reason))
 
     def fail(self, error: CallError) -> None:
+        """End the call with an error, unless it is already over."""
         if not self.over:
             self.error = error
             self.drop()
             self._wake(True)
 
     def drop(self) -> None:
-        """Free whatever the call still holds."""
+        """Cancel the call's task, which frees all that it holds. May be repeated."""
         self._scope.cancel()
 
     # From the dispatcher and the request actor.
@@ -158,6 +160,7 @@ class Call:
         replayed: Progress | None,
         on_first_step: Callable[[], None],
     ) -> None:
+        """Accept the call: set `started`, and queue the output of any replay."""
         self.request, self._on_first_step = request, on_first_step
         self.warnings = request.warnings + generation.phrased_warnings
         if request.replay and replayed:
@@ -248,7 +251,7 @@ class Call:
 
     def _note(self, sampled: Sampled, tokens: tuple[int, ...], finished: bool) -> None:
         self._cached, kept = sampled.cached, len(tokens)
-        # Not at the first token, which the rules may force before the model has read the prompt.
+        # This marks the end of prefill. The first token would not, since the rules can force one before any step.
         if self._on_first_step:
             self._on_first_step()
             self._on_first_step = None

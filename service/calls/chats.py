@@ -1,4 +1,4 @@
-"""A caller's `Chat`, checked and put to the model's chat template."""
+"""Validates a request's `Chat`, and turns it into prompt tokens with the model's chat template."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ from stopping.tools.definitions import check_name
 MAX_KWARGS_DEPTH = 32
 MAX_ARGUMENTS_DEPTH = 128
 MAX_CHAT_CALLS = 10_000
-# Beyond this, a template may take longer than it does to find that a long chat cannot fit.
+# With more messages, rendering may be slow, so first check a sample of the text against the context.
 _MANY_MESSAGES = 500
 ROLES = ("system", "developer", "user", "assistant", "tool")
 _WORD = re.compile(r"[\w-]{1,32}", re.ASCII)
@@ -40,7 +40,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Continued(NamedTuple):
-    """An assistant's message that the output goes on from, and the prompt before it."""
+    """For `continue_final_message`: the assistant message that the output continues, and the prompt before it."""
 
     before: str
     content: str
@@ -52,6 +52,8 @@ class Continued(NamedTuple):
 
 
 class ReadChat(NamedTuple):
+    """A prompt's tokens, with any warnings. It also serves for inputs that are not chats."""
+
     tokens: list[int]
     warnings: tuple[str, ...] = ()
     continued: Continued | None = None
@@ -64,9 +66,9 @@ def read_chat(
     tools: Tools | None = None,
     most_tokens: int | None = None,
 ) -> ReadChat:
-    """`check_length` is given a number of characters, before any work on that many.
+    """Render and tokenize a chat. `check_length` is called with a text's length before any work on that text.
 
-    Raises `InvalidRequest` and `TooCostly`, and as `WindowedTokenizer.encode` does.
+    Raises `InvalidRequest`, `TooCostly`, and whatever `WindowedTokenizer.encode` raises.
     """
     if (encoder := loaded.chat) is None:
         way_out = "send a prompt or tokens instead, or serve it with --chat-template"
@@ -105,7 +107,7 @@ def _texts(chat: pb.Chat, tools: Tools | None) -> Iterator[str]:
 
 
 def _shown_texts(chat: pb.Chat) -> Iterator[str]:
-    """A chat is refused unless its prompt shows these. An assistant's text may lose a trace."""
+    """The texts that are sure to be in the prompt. An assistant's is not, since the template may drop its trace."""
     return (message.content for message in chat.messages if message.role != "assistant")
 
 
@@ -146,7 +148,7 @@ def _read_options(chat: pb.Chat, objects: _Objects) -> ChatOptions:
 
 
 def _either(field: Field, value: Any, kwargs: dict[str, Any], kind: type) -> Any:
-    """An option that has a field of its own may also come among the kwargs. It is taken out of them."""
+    """The value of an option that may be given in its own field or among the kwargs. It is removed from `kwargs`."""
     name = field.removeprefix("chat.")
     if (other := kwargs.pop(name, None)) is None:
         return value
@@ -159,14 +161,14 @@ def _either(field: Field, value: Any, kwargs: dict[str, Any], kind: type) -> Any
 
 def _read_kwargs(text: str, objects: _Objects) -> dict[str, Any]:
     kwargs = objects.read(KWARGS, text or "{}", MAX_KWARGS_DEPTH, "with a key for each variable")
-    # Only an escape can spell one.
+    # A surrogate can only have come from an escape.
     if "\\u" in text and _SURROGATE.search(json.dumps(kwargs, ensure_ascii=False)):
         raise invalid(KWARGS, " has half of a surrogate pair, which is no character")
     return kwargs
 
 
 class _Objects:
-    """Reads the JSON objects of one chat, which have a limit on their values between them."""
+    """Parses the JSON objects of one chat, under one limit on the number of values in all of them."""
 
     def __init__(self, most_values: int) -> None:
         self._most_values, self._values = most_values, 0

@@ -1,4 +1,4 @@
-"""A prompt's tokens without a generation. It may be past the context, so its size has a limit of its own."""
+"""Tokenizes a prompt without generating. The prompt may be longer than the context, so it has its own size limit."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ MAX_COUNTED_BYTES, BYTES_A_TOKEN = 2 << 20, 8
 
 class Counted(NamedTuple):
     tokens: list[int]
-    # They know their fields: see `stopping.errors`.
+    # `Phrase`s, so that HTTP can rename the fields in them: see `stopping.errors`.
     warnings: tuple[str, ...]
 
 

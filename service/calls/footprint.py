@@ -1,4 +1,7 @@
-"""How many bytes a call holds, for `service.calls.memory`. The figures are measured, and rounded up."""
+"""Estimates of the bytes that a call holds, for `service.calls.memory`. The figures are measured, and rounded up.
+
+A constant named `A_THING` is the bytes for each such thing.
+"""
 
 from __future__ import annotations
 
@@ -7,13 +10,13 @@ from service.calls.weights import rule_bytes
 from stopping import Rules, Steer
 from stopping.request import Compiled
 
-# A prompt's token is held once for the request, and by each choice in the batcher and its drafter.
+# A prompt token is held once for the request, and again for each choice, in the batcher and the drafter.
 A_PROMPT_TOKEN, A_CHOICES_TOKEN = 16, 16
 # A token of output is held by its `Generation`, and perhaps for a reply that is sent whole.
 A_GENERATED_TOKEN, A_KEPT_TOKEN = 300, 64
 # Each log probability, as a message and then as JSON.
 A_PROMPT_SCORE, A_KEPT_SCORE = 80, 160
-# Choices share the text of their prompt's scores but each sends it, and this keeps a reply under a gigabyte.
+# Choices share the JSON of their prompt's log probabilities, but each sends it. This keeps a reply under a gigabyte.
 A_CHOICES_SCORE = 8
 # A stop string that a steer adds, with its record for a replay.
 A_STEERED_STOP, A_STEERED_CHARACTER = 200, 16
@@ -33,7 +36,7 @@ def choice_bytes(request: Request) -> int:
 
 
 def format_bytes(compiled: Compiled) -> int:
-    """The part of the rules' shared bytes that other requests with this format share too."""
+    """The part of `rule_bytes` that is also shared with other requests that have the same format."""
     return rule_bytes(Rules(), Compiled(format=compiled.format))[0]
 
 

@@ -1,8 +1,10 @@
-"""The scheduler's near future, played through call by call, to tell when a newcomer would start.
+"""For `--max-wait`: simulates the scheduler call by call, to predict when a new call would start.
 
-A rate of service would not do: calls that start together end together, so for seconds on end no room may come free.
-A call starts when the prompts ahead of it are computed and there is a seat and room in the cache. Room comes free as
-running calls end, and shrinks as they grow. Other callers' calls go ahead only as far as their fair share.
+An average service rate would not work. Calls that start together end together, so no room may come free for seconds.
+
+A call starts when the prompts ahead of it are prefilled, and there is a seat (a place among `--max-running`) and room
+in the KV cache. Room comes free as running calls end, and shrinks as they grow. Other callers' calls go first only up
+to their fair share.
 """
 
 from __future__ import annotations
@@ -17,7 +19,7 @@ from actors.messages import Limits, Step
 from engine.interface import SHARE_SET_ASIDE
 from service.calls.history import StepTimes
 
-# The share of the cache by which a forecast may be out. It is out by more the further it looks.
+# The largest safety margin, as a share of the KV cache. The margin grows with how far ahead the forecast looks.
 MOST_LEEWAY = 1 / 8
 
 
@@ -25,37 +27,39 @@ class Work(NamedTuple):
     """One call, in tokens."""
 
     caller: str
-    # What is left to compute of its prompt, and what it holds in the cache from its start or now.
+    # Prompt tokens left to prefill, and the KV cache that it holds now, or will hold when it starts.
     prefill: float
     held: float
-    # Its answer: how much there is, and how much is expected yet.
+    # Output tokens so far, and those still expected.
     produced: int
     to_come: int
 
 
 class Present(NamedTuple):
+    """The state from which a forecast starts."""
+
     limits: Limits
     times: StepTimes
     last_step: Step
     running: list[Work]
     # Other callers' calls, in order.
     waiting: list[Work]
-    # Calls yet to come, each in so many seconds: other callers', and this caller's more urgent ones.
+    # Expected arrivals, each with the seconds until then: other callers' calls, and this caller's more urgent ones.
     expected: list[tuple[float, Work]]
 
 
 class Forecast:
-    """The future as one caller sees it. `start` moves it on by one more of that caller's calls."""
+    """The simulation from one caller's point of view. Each `start` advances it by one of that caller's calls."""
 
     def __init__(self, present: Present, caller: str, horizon: float) -> None:
         self._limits, self._times = present.limits, present.times
         self._usual_length = present.last_step.usual_length
         self.seconds = self._steps = 0.0
-        # The tokens in the cache, the room kept for them to grow into, and by how much that room shrinks in a step.
+        # Tokens in the KV cache, the room reserved for their growth, and how much that reserve shrinks in each step.
         self._held = self._set_aside = self._shrinking = 0.0
-        # For each running call, the step at which it ends and its parts of those three by then.
+        # A heap with, for each running call, the step at which it ends and its parts of those three totals by then.
         self._ends: list[tuple[float, float, float, float]] = []
-        # So much of an answer is charged to its caller soon enough to delay that caller's next calls.
+        # Only this many tokens of an answer count against its caller's share soon enough to delay its next calls.
         self._soon = horizon / max(self._times.seconds(len(present.running) + self._limits.step_tokens / 4), 1e-6)
         served: defaultdict[str, float] = defaultdict(float, present.last_step.leads)
         for work in present.running:
@@ -79,7 +83,7 @@ class Forecast:
         return other
 
     def start(self, work: Work) -> float:
-        """Returns the seconds until it starts. Then `seconds` are those until its first token."""
+        """Simulate one call, and return the seconds until it starts. `seconds` is then the time to its first token."""
         while self._next_waiting < len(self._waiting) and self._waiting[self._next_waiting][0] <= self._served:
             turn, other = self._waiting[self._next_waiting]
             self._next_waiting += 1
@@ -88,7 +92,7 @@ class Forecast:
         self._owed_tokens -= work.held
         self._owed_seats -= 1
         if (self._owed_seats if len(self._ends) >= self._limits.seats else self._owed_tokens) >= 0:
-            # The scheduler takes what is owed from the caller who has most, once that one is a step's worth ahead.
+            # The scheduler preempts the caller who holds most, once that caller has been served a step's worth more.
             self._wait_for_room(work, max(self._limits.step_tokens, work.prefill) / self._richest_seats)
         else:
             self._wait_for_room(work)
@@ -116,7 +120,7 @@ class Forecast:
     def _wait_for_room(self, work: Work, most_steps: float = math.inf) -> None:
         cache, block, until = self._limits.cache_tokens, self._limits.block_tokens, self._steps + most_steps
         while self._ends and self._steps < until:
-            # A gap that is about to close may be missed, and the next may be a whole answer away.
+            # Leave a margin, since a gap that is about to close may be missed, and the next may be a whole answer away.
             leeway = min(self._steps * len(self._ends), MOST_LEEWAY * cache)
             spare = max(len(self._ends) * block, min(self._set_aside, cache / 2))
             if len(self._ends) < self._limits.seats and self._held + spare + leeway + work.held <= cache:
@@ -157,12 +161,12 @@ class Forecast:
 
 
 def _owed(caller: str, running: list[Work]) -> tuple[float, float, int]:
-    """The tokens and the seats that would make a caller level with the one who has most, and that one's seats."""
+    """The tokens and seats that would bring `caller` level with the caller who holds most, and the latter's seats."""
     seats = Counter(work.caller for work in running)
     held: Counter[str] = Counter()
     for work in running:
         held[work.caller] += int(work.held)
-    # Nobody is made to give up its only call.
+    # A caller's only call is never preempted for fairness.
     richest = max((name for name in seats if seats[name] > 1 and name != caller), key=held.__getitem__, default=None)
     if richest is None:
         return -1, -1, 1

@@ -1,4 +1,7 @@
-"""What the calls of one request have in common. Over gRPC a request is one call, and over HTTP one for each choice."""
+"""State that the calls of one request share.
+
+A gRPC request is one call, and an HTTP request has one for each choice.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ _HEAVY_FIELDS = ("format", "resume_token", "replay", "tools")
 
 @dataclass(eq=False, slots=True)
 class PromptScores:
-    """The model scores a prompt once, for the first of its choices. The others wait for that."""
+    """A prompt's log probabilities. They are computed once, for its first choice, and the other choices wait."""
 
     # For each token but the first, as `Score.pack` gives it.
     rows: tuple[bytes, ...] = ()
@@ -31,7 +34,7 @@ class PromptScores:
 
     @asynccontextmanager
     async def needed(self, scoring: Scoring) -> AsyncIterator[Scoring]:
-        """What the model must score for the choice that runs in the block."""
+        """Wrap one choice's run. Gives `scoring`, without the prompt if another choice has already scored that."""
         if scoring.prompt and self._claimed:
             await self.settled.wait()
         self._claimed = True
@@ -43,19 +46,19 @@ class PromptScores:
 
 @dataclass(eq=False, slots=True)
 class Prompt:
-    """One `Start` of the request, which may serve for many choices."""
+    """One `Start` of the request, which several choices may share. `work` is its size for `Threads.run`."""
 
     start: pb.Start
     work: int
     choices: int = 0
-    # That of its first choice, once it has been checked.
+    # The first choice's request, once it has been validated.
     request: Request | None = None
     scores: PromptScores = field(default_factory=PromptScores)
 
 
 @dataclass(eq=False, slots=True)
 class CallGroup:
-    """Its `Start`s differ in nothing but their input."""
+    """One request's calls. Their `Start`s differ only in their input, so the rules are validated and compiled once."""
 
     caller: Caller
     hold: Hold
@@ -64,23 +67,23 @@ class CallGroup:
     keeps_output: bool
     # For `Standing.group`.
     number: int = 0
-    # The first call's, whose rules serve for all.
+    # The first call's request. Its rules serve for all the calls.
     request: Request | None = None
     compiled: Compiled | None = None
-    # What each choice holds for those rules.
+    # The bytes that each choice holds for those rules.
     rule_bytes: int = 0
-    # The calls are set up one at a time, so that each finds what the others have made, and they take only one thread.
+    # Calls are set up one at a time, so that each reuses the earlier ones' work, and the group takes only one thread.
     setting_up: trio.Lock = field(default_factory=trio.Lock)
     _prompts: dict[int, Prompt] = field(default_factory=dict)
 
     def prompt_of(self, start: pb.Start) -> Prompt:
-        """The choices of one prompt give the very same `start`."""
+        """Prompts are told apart by identity: the choices of one prompt pass the same `start` object."""
         if id(start) not in self._prompts:
             self._prompts[id(start)] = Prompt(start, work_for(start))
         return self._prompts[id(start)]
 
 
 def work_for(start: pb.Start) -> int:
-    """Its size for `Threads.run`. Some fields can be much work however short they are."""
+    """The size of validating `start`, for `Threads.run`. Some fields need a thread however short they are."""
     is_plain = not (start.stopping.stop_patterns or any(map(start.HasField, _HEAVY_FIELDS)))
     return start.ByteSize() + (0 if is_plain else LIGHT_BYTES)

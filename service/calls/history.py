@@ -1,4 +1,4 @@
-"""What recent steps and answers say of those to come."""
+"""For `--max-wait`: estimates of step times and answer lengths, from recent ones."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 
-# Until the batcher has timed a step, which it does within its first moments.
+# Seconds for a step, until the batcher has timed one.
 FIRST_GUESS = 0.25
 STEPS_REMEMBERED = 8
 # One step counts as at most this many times the usual, so that a single stall does not refuse calls long after it.
 MOST_SURPRISE = 3
-# The least that an answer of which nothing is known is taken to run to.
+# The least length that is assumed for an answer when no earlier answer gives a guide.
 UNKNOWN_LENGTH = 256
-# Answers are taken to end this many times less readily than they have, since a wait must hold on an unlucky day too.
+# Answers are assumed to end this many times less readily than observed, so that predictions err on the long side.
 CAUTION = 1.3
 
 
@@ -47,16 +47,16 @@ class StepTimes:
 
 
 class AnswerLengths:
-    """The chance that an answer goes on past each length, by Kaplan and Meier's estimate.
+    """The distribution of answer lengths, by the Kaplan-Meier estimator.
 
-    Ended answers alone would mislead, since the short ones end first. So one that still runs, or that used up its
-    budget, counts as having gone at least that far.
+    Finished answers alone would mislead, since short ones finish first. So an answer that is still running, or that hit
+    `max_tokens`, is censored: it counts as being at least that long.
     """
 
     def __init__(self, ended: Iterable[int], cut_off: Iterable[int]) -> None:
         answers = sorted([*((length, False) for length in ended), *((length, True) for length in cut_off)])
         self._longest = answers[-1][0] if answers else 0
-        # Each length at which one ended, and minus the logarithm of the chance of going past it.
+        # Each length at which an answer ended, and the cumulative hazard there: -log of the chance of going further.
         self._lengths, self._hazards = [-1], [0.0]
         for index, (length, goes_on) in enumerate(answers):
             if not goes_on:
@@ -64,7 +64,7 @@ class AnswerLengths:
                 self._hazards.append(self._hazards[-1] + math.log1p(1 / (len(answers) - index)))
 
     def guess(self, so_far: int, budget: int | None, quantile: float) -> int:
-        """A length for an answer that has got so far: about that quantile of those that go further."""
+        """The final length of an answer that has `so_far` tokens, at about this quantile of the longer answers."""
         passed = bisect_right(self._lengths, so_far)
         index = bisect_left(self._hazards, self._hazards[passed - 1] - CAUTION * math.log1p(-quantile), passed)
         if index < len(self._lengths):

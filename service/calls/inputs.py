@@ -1,4 +1,4 @@
-"""A `Start`'s input as tokens, for generating and for counting alike."""
+"""Turns a `Start`'s prompt, chat or token ids into prompt tokens, for both generating and counting."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ MAX_CHAT_MESSAGES = 10_000
 
 
 def input_field(start: pb.Start, resumed: bool) -> str:
-    """What an error about the input's tokens calls them."""
+    """The field that an error about the prompt's tokens should name."""
     if resumed:
         return Phrase(Field("resume_token"), ": its prompt")
     return {"tokens": "tokens.ids", "chat": "chat.messages"}.get(start.WhichOneof("input") or "", "prompt")
@@ -36,10 +36,10 @@ def read_input(
     check_length: Callable[[int], None],
     must_fit: bool = False,
 ) -> ReadChat:
-    """Raises `InvalidRequest`.
+    """Tokenize the input. Raises `InvalidRequest`.
 
-    `check_length` is given a number of characters, before any work on that many. With `must_fit`, an input that is far
-    past the context is refused before all of it is tokenized.
+    `check_length` is called with a text's length before any work on that text. With `must_fit`, an input that is far
+    longer than the context is refused before all of it is tokenized.
     """
     field, context = input_field(start, resumed=False), loaded.model.context
     try:

@@ -1,4 +1,4 @@
-"""How much text an input may have, and how much work it may be, whether or not its tokens would fit the context."""
+"""Limits on an input's characters and on its chat template's work, which apply even if its tokens would fit."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from service.model.windows import WINDOW_BYTES, NoJoint, TooManyTokens, Windowed
 USUAL_CONTEXT = 1 << 17
 # Prose has four characters a token. Only runs of spaces or dashes come near this.
 MAX_CHARACTERS = 32 * USUAL_CONTEXT
-# Of a chat's prompt with its marks, and of the CPU time for all its drafts. Some published templates take
-# seconds over an agent's few hundred turns.
+# For a chat: the rendered prompt's length, including `service.model.chat.marks`, and the CPU time for all its
+# renderings. Some published templates take seconds over an agent's few hundred turns.
 MAX_MARKED_CHARACTERS, MAX_TEMPLATE_SECONDS = 48 * USUAL_CONTEXT, 10.0
-# In all the JSON of a chat's calls and variables. Each is at least a token where it is shown.
+# JSON values in all of a chat's tool calls and kwargs. Each takes at least one token in the prompt.
 MAX_CHAT_VALUES = 2 * USUAL_CONTEXT
-# So many characters for each token of the context are read, to see whether a text is surely past it.
+# To tell whether a text surely exceeds the context, this many characters are tokenized for each token of context.
 _CHARACTERS_SAMPLED = 8
 
 
@@ -38,18 +38,21 @@ def template_allowance(loaded: LoadedModel) -> AbstractContextManager[None]:
 
 @contextmanager
 def preferring_the_count(windows: WindowedTokenizer, texts: Iterable[str], most: int | None) -> Iterator[None]:
-    """What is too costly is mostly past the context too, and that is the error on which callers act."""
+    """If the block raises `TooCostly` and the texts also exceed the context, raise `TooManyTokens` instead.
+
+    Clients know how to act on that error: they shorten the chat.
+    """
     try:
         yield
     except TooCostly as cost:
-        # Its frames hold the drafts.
+        # The traceback's frames hold the rendered prompts, which are large.
         cost.__traceback__ = None
         check_sample(windows, texts, most)
         raise
 
 
 def check_sample(windows: WindowedTokenizer, texts: Iterable[str], most: int | None) -> None:
-    """Raises `TooManyTokens` if the first of these texts, which are all in one prompt, are past `most` tokens."""
+    """Raises `TooManyTokens` if just the beginning of these texts, which make one prompt, has over `most` tokens."""
     if most is None:
         return
     sample, left = [], max(_CHARACTERS_SAMPLED * most, 4 * WINDOW_BYTES)

@@ -1,8 +1,8 @@
-"""The memory that requests hold, counted before it is spent. docs/operating.md has the formula that this keeps.
+"""Enforces `--request-memory`: a request's memory is counted before it is allocated. See docs/operating.md.
 
-A request may grow only if it leaves free as much as it then holds, and a quarter of what its caller holds. So a large
-request is refused before a small one, and a caller that holds much before one that holds little. That rule holds for
-each `Use` within its part of the memory.
+A request may grow only if that leaves free as much as the request then holds, plus a quarter of what its caller holds.
+So a large request is refused before a small one, and a heavy caller before a light one. The rule is applied to each
+`Use`, within that use's part of the memory.
 """
 
 from __future__ import annotations
@@ -26,9 +26,9 @@ RETRY_SECONDS = 1
 
 
 class Use(enum.IntEnum):
-    """Each may take one in so many bytes, and counts towards those that may take more.
+    """What memory is for. A use may take 1/value of the total, and also counts towards the larger parts.
 
-    So large messages leave room for setting up, and new requests for the answers that are running.
+    So large messages always leave room for setting up, and new requests leave room for the running ones.
     """
 
     MESSAGES = 4
@@ -41,6 +41,8 @@ class Use(enum.IntEnum):
 
 
 class Memory:
+    """The server's totals. Each request counts its own bytes through a `Hold`."""
+
     def __init__(self, megabytes: int | None) -> None:
         self._megabytes = megabytes
         self._parts = {use: Shares((megabytes * MB if megabytes else USUAL_BYTES) // use) for use in Use}
@@ -52,6 +54,7 @@ class Memory:
         return self._parts[Use.RUNNING].total
 
     def suit_cache(self, cache_tokens: int) -> None:
+        """Raise the default limit to match the KV cache, once its size is known."""
         if not self._megabytes:
             for use, shares in self._parts.items():
                 shares.limit = (USUAL_BYTES + BYTES_A_CACHED_TOKEN * cache_tokens) // use
@@ -60,7 +63,7 @@ class Memory:
         return Hold(self, caller)
 
     def _collect_if_due(self) -> None:
-        """A request that has ended leaves cycles of objects, and Python's collector goes by their number, not size."""
+        """Ended requests leave reference cycles, and Python's collector is triggered by object counts, not bytes."""
         if self._uncollected > MOST_UNCOLLECTED:
             self._uncollected = 0
             gc.collect()
@@ -68,7 +71,7 @@ class Memory:
 
 @dataclass(eq=False, slots=True)
 class _Shared:
-    """Bytes that several requests hold between them. They stay on the account of the caller who came first."""
+    """Bytes that several requests share, such as a compiled format. They are charged to the first one's caller."""
 
     key: Hashable
     hold: Hold
@@ -89,7 +92,7 @@ class Hold:
         return self._sizes[Use.RUNNING]
 
     def grow(self, more: int, what: str, use: Use = Use.SETTING_UP) -> None:
-        """Raises `CallError`, which names `what`."""
+        """Count `more` bytes, or raise a `CallError` whose message names `what`."""
         memory, parts = self._memory, use.parts
         self._peak = max(self._peak, self.size + more)
         memory._collect_if_due()
@@ -107,7 +110,10 @@ class Hold:
         memory.most_held = max(memory.most_held, memory.held)
 
     def share(self, key: Hashable, size: int, what: str, most_uses: int) -> None:
-        """As `grow`, but counted once for every `most_uses` of `key` by any requests, until the last has closed."""
+        """Like `grow`, for an object that requests share. It is counted once for every `most_uses` uses of `key`.
+
+        The bytes are given back when the last request that uses them has closed.
+        """
         if self._closed:
             return
         if (shared := self._memory._shared.get(key)) is None or shared.uses == most_uses:

@@ -1,7 +1,7 @@
-"""Going on with a call whose server was lost, from what its caller had received.
+"""Replay: continuing a call whose server was lost, from the tokens that its caller had received.
 
-The tokens and interventions go through a fresh `Generation` in their first order. So held text, matchers, reasoning
-and formats come out as they were, and nothing is taken on trust.
+The tokens and interventions are fed to a fresh `Generation` in their original order. That rebuilds the held text, stop
+matchers, reasoning state and format, and validates everything that the caller sent.
 """
 
 from __future__ import annotations
@@ -21,12 +21,14 @@ from stopping import Generation, Progress, Reason, Steer
 from stopping.errors import invalid
 from stopping.interruption import CHECKPOINT
 
-# Seconds. A check costs as much as a plain token does.
+# Seconds between checks of the CPU time. A check costs as much as a plain token, so not every token gets one.
 CHECK_EVERY = 0.002
 
 
 @dataclass(frozen=True, slots=True)
 class TimeAllowed:
+    """The first call's `Generation.time_allows(tokens)`."""
+
     tokens: int
 
 
@@ -35,19 +37,19 @@ class Replay:
     tokens: tuple[int, ...]
     text_length: int
     reasoning_length: int
-    # Each after that many tokens: a steer, news of the time, or the model's token that a rule refused.
+    # Each with the number of tokens before it: a steer, a `TimeAllowed`, or a sampled token that a rule rejected.
     interventions: tuple[tuple[int, Steer | TimeAllowed | int], ...]
-    # Why the first call ended, if its text shows that it did and its tokens do not.
+    # The finish reason to use if the text that was received shows that the call had ended, but its tokens do not.
     ending: Reason
 
 
 def digest_prompt(prompt: Sequence[int]) -> str:
-    """Replicas of different releases compare this, so what goes into it can never change."""
+    """`Started.prompt_digest`. Replicas of different releases compare it, so the algorithm can never change."""
     return hashlib.sha256(struct.pack(f"<{len(prompt)}I", *prompt)).hexdigest()[:32]
 
 
 class _Checkpoint:
-    """Called before each token."""
+    """Called before each token. Raises if the caller has left, or if the rules take too much CPU time."""
 
     def __init__(self) -> None:
         self._toil, self._tokens, self._due = Toil(), 0, -math.inf
@@ -63,7 +65,7 @@ class _Checkpoint:
 
 @contextmanager
 def stoppable() -> Iterator[None]:
-    """In this block, a `Generation` that replays a snapshot stops as `catch_up` would."""
+    """Apply the checks of `_Checkpoint` while a `Generation` that is built in this block replays a resume token."""
     before = CHECKPOINT.set(_Checkpoint())
     try:
         yield
@@ -72,17 +74,17 @@ def stoppable() -> Iterator[None]:
 
 
 def catch_up(generation: Generation, replay: Replay) -> Progress:
-    """All the text of the replayed tokens, and the `Finish` if they end the generation.
+    """Feed `replay` to `generation`. Returns all the replayed text, and the `Finish` if the generation ends.
 
-    It has no tool calls, since the caller got each one with the token that closed it. It stops if its thread
-    is abandoned, and raises `InvalidRequest` for rules that take too long.
+    The result has no tool calls, since the caller got each with the token that closed it. Raises `InvalidRequest` if
+    the replay is inconsistent or its rules take too long, and `trio.Cancelled` if the caller has left.
     """
     due, checkpoint = deque(replay.interventions), _Checkpoint()
     step, is_first, position = generation.advance(()), True, 0
     texts, reasoning_texts = [step.text], [step.reasoning_text]
     while step.finish is None and (due or position < len(replay.tokens)):
         checkpoint()
-        # As in the first call, where this came before any steer could.
+        # The first call asked for forced tokens after each step, before any steer could apply. Keep that order.
         if step.tokens or is_first:
             generation.forced()
         if due and due[0][0] == position:
@@ -102,7 +104,8 @@ def catch_up(generation: Generation, replay: Replay) -> Progress:
     if due or position < len(replay.tokens):
         raise invalid("replay", " goes on past the generation's end, or is out of order: send it as it was received")
     whole = Progress((), "".join(texts), "".join(reasoning_texts), step.finish)
-    # Held text is released only at an end. So the call was lost between its last Delta and its Finish.
+    # The caller has text that is still held here, and that is released only at the end. So the first call had ended,
+    # and was lost between its last Delta and its Finish.
     if whole.finish is None and _lacks_text(whole, replay):
         step = generation.end(replay.ending)
         whole = Progress((), whole.text + step.text, whole.reasoning_text + step.reasoning_text, step.finish)

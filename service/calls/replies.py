@@ -1,4 +1,4 @@
-"""What the server knows, as API messages."""
+"""Builds the proto's reply messages from the server's own types."""
 
 from __future__ import annotations
 
@@ -35,7 +35,10 @@ def add_logprobs(
 
 
 def write_prompt_logprobs(prompt: Sequence[int], rows: Sequence[bytes]) -> list[bytes]:
-    """Pieces of a serialized `Delta`. As one message they would take six times the room, and hold the GIL."""
+    """Pieces of a serialized `Delta`.
+
+    One message would take six times the memory, and hold the GIL while it is built.
+    """
     pieces = []
     for at in range(0, len(rows), _ROWS_AT_ONCE):
         stop_if_abandoned()
@@ -46,7 +49,7 @@ def write_prompt_logprobs(prompt: Sequence[int], rows: Sequence[bytes]) -> list[
 
 
 def write_field(number: int, pieces: Sequence[bytes]) -> bytes:
-    """A field with a number below 16, whose value is the message that these pieces make up."""
+    """Serialize a message field (numbered below 16) whose value is the concatenation of `pieces`."""
     head, size = bytearray([number << 3 | _DELIMITED]), sum(map(len, pieces))
     while size > 0x7F:
         head.append(size & 0x7F | 0x80)

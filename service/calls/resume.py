@@ -1,9 +1,10 @@
-"""Resume tokens. docs/api.md describes the format.
+"""Writes and reads resume tokens. docs/api.md describes the format.
 
-A token is untrusted. It is opened into an ordinary `Start`, which then gets every check that any other does.
+A token is untrusted. It is unpacked into an ordinary `Start`, which is then validated like any other.
 
-An older server refuses a token with a field that it does not know. So a field that the first release lacked is written
-only when it differs from its default, and a rolling upgrade resumes in both directions unless a call uses that field.
+An older server refuses a token that has a field it does not know. So a field that the first release lacked is written
+only when it differs from its default. During a rolling upgrade, tokens then work in both directions unless the call
+uses such a field.
 """
 
 from __future__ import annotations
@@ -35,6 +36,7 @@ _DAMAGED = " is damaged: send the bytes of Finish.resume_token unchanged"
 
 
 def write_resume_token(carried: bytes, snapshot: Snapshot, fingerprint: str) -> bytes:
+    """`carried` is the serialized `Start` from `Request.carried`, and `fingerprint` is the model's."""
     start = pb.Start.FromString(carried)
     for name in (*_OWN_STOPPING, "stop_strings"):
         start.stopping.ClearField(name)
@@ -53,7 +55,10 @@ def write_resume_token(carried: bytes, snapshot: Snapshot, fingerprint: str) -> 
 
 
 def read_resume_token(call: pb.Start, fingerprint: str) -> tuple[pb.Start, Snapshot]:
-    """The `Start` that the token carries, with the new call's own fields, and the state to go on from."""
+    """The token's `Start`, merged with the new call's own fields, and the state to continue from.
+
+    Raises `InvalidRequest`.
+    """
     if (size := len(call.resume_token)) > MAX_TOKEN_BYTES:
         raise invalid("resume_token", f" has {size} bytes but the limit is {MAX_TOKEN_BYTES}")
     try:
@@ -67,7 +72,7 @@ def read_resume_token(call: pb.Start, fingerprint: str) -> tuple[pb.Start, Snaps
     own = pb.Start()
     own.CopyFrom(call)
     own.ClearField("resume_token")
-    # One that is past the limit is refused whatever its descriptions are.
+    # A list with too many tools is refused anyway, so do not spend time hashing it.
     if len(own.tools.definitions) <= MAX_TOOLS:
         digest_descriptions(own.tools)
     _refuse_changes(own, start)
@@ -125,7 +130,7 @@ def _refuse_changes(call: pb.Start, carried: pb.Start) -> None:
             if field.name == "stop_strings":
                 # Steering only ever adds them, at the end.
                 before = before[: len(value)]
-            # A budget of 0 reads the same as none.
+            # An unset number also reads as 0, so comparing values would miss an added budget of 0.
             added = field.has_presence and not kept.HasField(field.name)
             if not own and (added or value != before):
                 raise invalid(f"{part}.{field.name}", " differs from what resume_token carries: leave it out")

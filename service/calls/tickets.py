@@ -1,4 +1,4 @@
-"""What admission knows of a call whose size is known."""
+"""A queued call's record in admission control, from when its prompt's length is known."""
 
 from __future__ import annotations
 
@@ -17,5 +17,5 @@ class Ticket:
     since: float
     # The seconds to its first token, if they were predicted.
     predicted: float | None = None
-    # From its first token on.
+    # Set when the call has its first token.
     lease: Lease | None = None

@@ -1,4 +1,4 @@
-"""A caller's `Tools`, with the server's defaults filled in, and the form in which a resume token carries them."""
+"""Validates a request's `Tools` and fills in the defaults. Also prepares them for a resume token."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from stopping.tools.definitions import MAX_TOOLS
 from stopping.tools.schemas import check_schemas
 from stopping.tools.syntaxes import syntax_named
 
-# Half of a resume token, which any call may need at a shutdown.
+# Half of a resume token's limit. The token holds the schemas, and any call may need one at a shutdown.
 MAX_SCHEMA_BYTES = 2 << 20
 
 _CHOICES: dict[int, Literal["auto", "required", "none"]] = {
@@ -36,7 +36,7 @@ def read_tools(given: pb.Tools, loaded: LoadedModel) -> Tools:
         raise invalid(
             "tools.choice", f" is {given.choice}, which this server does not know: use auto, required or none"
         )
-    # A message can hold millions of empty ones, each of which would become an object.
+    # Checked first, since a message can hold millions of empty items, each of which would become an object.
     for name, count in (("definitions", len(given.definitions)), ("only", len(given.only))):
         if count > MAX_TOOLS:
             raise invalid(f"tools.{name}", f" has {count} tools but the limit is {MAX_TOOLS}")
@@ -59,7 +59,11 @@ def read_tools(given: pb.Tools, loaded: LoadedModel) -> Tools:
 
 
 def seed_ids(tools: Tools, seed: int, chat: pb.Chat) -> Tools:
-    """The seed tells a request's choices apart, and the earlier ids its turns, even where no prompt shows them."""
+    """Fill in `id_seed`, from which call ids are derived.
+
+    The sampling seed makes ids differ between choices. The chat's earlier ids make them differ between turns, even if
+    the template does not put ids in the prompt.
+    """
     if tools.id_seed:
         return tools
     earlier = [call.id for message in chat.messages for call in message.tool_calls]
@@ -67,7 +71,7 @@ def seed_ids(tools: Tools, seed: int, chat: pb.Chat) -> Tools:
 
 
 def carry_tools(carried: pb.Tools, tools: Tools) -> None:
-    """Make a first call's message into what its resume tokens hold, so that no replica's defaults can change it."""
+    """Write the resolved defaults into `carried`, so that a replica with other defaults resumes the same way."""
     carried.choice = carried.choice or pb.TOOL_CHOICE_AUTO
     carried.parallel, carried.enforce = tools.parallel, tools.enforce
     carried.syntax, carried.id_seed = tools.syntax, tools.id_seed
@@ -75,7 +79,7 @@ def carry_tools(carried: pb.Tools, tools: Tools) -> None:
 
 
 def digest_descriptions(tools: pb.Tools) -> None:
-    """The prompt's tokens hold the descriptions. A resume only has to see that they are the same."""
+    """Replace each description by its hash. The prompt already has the text, and a resume only compares them."""
     for tool in tools.definitions:
         tool.description = tool.description and _digest(tool.description.encode())
 

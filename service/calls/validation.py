@@ -1,4 +1,9 @@
-"""The one validator, for every protocol: from a caller's `Start` to a `Request`, with every default filled in."""
+"""Validates a `Start` from any protocol, and turns it into a frozen `Request`. `read_steer` validates a `Steer`.
+
+This module tokenizes the input, unpacks a resume token, checks sizes and sampling options, and fills in the server's
+defaults. The stop rules are only converted here. They are checked later, when `service.processes.compiler` compiles the
+patterns, format and tools, and by `stopping.checks` when the dispatcher builds the `Generation`.
+"""
 
 from __future__ import annotations
 
@@ -47,6 +52,8 @@ _SERVERS_OWN = ("fail_on_truncation", "max_time_ms")
 
 @dataclass(frozen=True, slots=True)
 class Request:
+    """One call's validated input and options."""
+
     prompt: tuple[int, ...]
     # The prompt, then any output from before a resume.
     tokens: tuple[int, ...]
@@ -63,18 +70,18 @@ class Request:
     # A serialized Start with every default filled in, for a resume token to carry.
     carried: bytes
     prompt_digest: str
-    # For `Started`, before the generation's own. They know their fields: see `stopping.errors`.
+    # For `Started`, ahead of the generation's own. `Phrase`s, so that HTTP can rename their fields.
     warnings: tuple[str, ...]
-    # Those of them that are about the stops.
+    # The warnings among those that are about the stops, which a request's other prompts reuse.
     split_stops: tuple[str, ...]
-    # A serialized Start with what this choice has in place of the first's. Appended to `carried`, it overrides.
+    # For a later choice: a serialized Start with its own seeds. Appended to `carried`, it overrides the first's.
     own: bytes = b""
 
 
 def read_request(start: pb.Start, loaded: LoadedModel, like: Request | None = None) -> Request:
-    """Raises `InvalidRequest`. It may tokenize a long prompt, so call it in a thread.
+    """Validate `start`, or raise `InvalidRequest`. This may tokenize a long prompt, so call it in a thread.
 
-    `like` is a request whose `Start` differed only in its input. Its stops are shared, and not read again.
+    `like` is an earlier request whose `Start` differed only in its input. Its rules are reused.
     """
     resume = None
     if start.WhichOneof("input") == "resume_token":
@@ -152,7 +159,7 @@ def read_steer(steer: pb.Steer) -> Steer:
 
 
 def refuse_unknown_fields(message: Message, name: str) -> None:
-    """A newer client's option would otherwise be accepted and ignored."""
+    """Refuse fields that this proto lacks. A newer client's option would otherwise be silently ignored."""
     size = message.ByteSize()
     message.DiscardUnknownFields()
     if message.ByteSize() != size:
@@ -160,7 +167,7 @@ def refuse_unknown_fields(message: Message, name: str) -> None:
 
 
 def length_fault(key: str, count: int) -> str | None:
-    """To be asked before any work on the items of the list that the proto calls `key`."""
+    """The error text if the proto's list `key` may not have `count` items. Check this before reading the items."""
     most, items = LONGEST_LISTS.get(key, (count, ""))
     return f"has {count} {items} but the limit is {most}: send fewer" if count > most else None
 
@@ -173,7 +180,7 @@ def _check_lengths(message: Message, name: str) -> None:
 
 @cache
 def _token_ids(vocabulary_size: int) -> tuple[int, ...]:
-    """With one object for each id, a prompt takes a fifth of the memory."""
+    """One shared int object for each id, with which a prompt takes a fifth of the memory."""
     return tuple(range(vocabulary_size))
 
 
@@ -222,7 +229,7 @@ def _read_prompt(start: pb.Start, loaded: LoadedModel, tools: Tools | None, resu
 
 
 def _check_length(field: str, loaded: LoadedModel, characters: int) -> None:
-    """Spares tokenizing megabytes that could not fit even as the longest tokens."""
+    """Refuse, before tokenizing it, a text that could not fit even if every token were the longest."""
     least = characters // loaded.model.vocabulary.longest_piece
     if least >= loaded.model.context:
         raise too_long(field, least, loaded)
@@ -236,7 +243,7 @@ def _read_rules(start: pb.Start, reasoning: Reasoning | None, tools: Tools | Non
 
 
 def _values(message: Any) -> dict[str, Any]:
-    """The fields that have a value, for the library's class of the same name. One that is unset keeps its default."""
+    """A message's fields as keyword arguments for the `stopping` class of the same name. Unset ones are left out."""
     values = {}
     for field in message.DESCRIPTOR.fields:
         if not field.has_presence or message.HasField(field.name):
@@ -264,6 +271,6 @@ def _read_format(format: pb.Format) -> Format:
     source = getattr(format, kind)
     read = Format(cast(Literal["json_schema", "regex", "grammar"], kind), source, no_landing=format.no_landing)
     if len(source) > MAX_SOURCE_CHARACTERS:
-        # This refuses it at once, which spares the event loop sending megabytes to a worker.
+        # This raises the error for its length here, which saves sending megabytes to a worker.
         compile_format(read)
     return read

@@ -1,4 +1,4 @@
-"""`--max-wait`: predict a call's wait for its first token, and learn from what then happens."""
+"""`--max-wait`: predicts a call's time to first token with a `Forecast`, and corrects it from the real waits."""
 
 from __future__ import annotations
 
@@ -15,14 +15,15 @@ from service.calls.forecast import Forecast, Present, Work
 from service.calls.history import AnswerLengths, StepTimes
 from service.calls.tickets import Ticket
 
-# A forecast is used again for so many seconds, unless this share of the calls that it knew have come or gone. So a
-# flood of calls to refuse costs one forecast, and not one each.
+# A forecast is reused for this many seconds, unless this share of the calls has changed. So refusing a flood of calls
+# costs one forecast, not one each.
 FRESH_SECONDS, MOST_CHANGE = 0.1, 1 / 16
-# Each caller and priority has its own forecast, until those that are fresh have gone through so many calls in all.
+# Each caller and priority gets its own forecast, until the cached forecasts cover this many calls in all.
 MOST_PLAYED = 2048
 CALLERS_REMEMBERED, CALLS_REMEMBERED, ANSWERS_REMEMBERED, ARRIVALS_REMEMBERED = 1024, 8, 256, 1024
 MOST_LATENESS = 3
-# Its multiples spread evenly between 0 and 1, so calls' guessed lengths have the spread of real ones, with no luck.
+# Multiples of this are spread evenly modulo 1. As quantiles, they give guessed lengths the spread of real ones, without
+# randomness.
 GOLDEN = 0.6180339887
 _NEWCOMER: tuple[str | None, int] = (None, 0)
 
@@ -31,12 +32,12 @@ _NEWCOMER: tuple[str | None, int] = (None, 0)
 class _Habits:
     """One caller's recent calls."""
 
-    # Sums in which each call counts for less than the next.
+    # Exponentially decaying sums.
     prompt_tokens: float = 0
     cached_tokens: float = 0
-    # Real waits over predicted ones. A forecast cannot know the calls that will come later and go ahead.
+    # The ratio of real waits to predicted ones. A forecast cannot know of later calls that will go first.
     lateness: float = 1
-    # Those with a ticket.
+    # How many of its calls are queued or running.
     calls: int = 0
 
     @property
@@ -56,26 +57,26 @@ class Waits:
         """`waiting` is the queue, which its owner keeps up to date."""
         self.limit, self._link, self._waiting, self._clock = limit, link, waiting, clock
         self._running: dict[Ticket, None] = {}
-        # The batcher's come within moments of the start.
+        # Placeholders, until the batcher's first reports arrive just after start-up.
         self._limits, self._step = Limits(sys.maxsize, 0, 256, sys.maxsize), Step(0, 0, 0)
         self._times, self._lengths = StepTimes(), AnswerLengths((), ())
-        # Each one's length, and whether that was all its budget.
+        # Each recent answer's length, and whether it hit `max_tokens`.
         self._answers: deque[tuple[int, bool]] = deque(maxlen=ANSWERS_REMEMBERED)
         self._habits: OrderedDict[str, _Habits] = OrderedDict()
         # When each of the latest calls was queued, with its standing, its tokens and its budget.
         self._arrivals: deque[tuple[float, Standing, int, int | None]] = deque(maxlen=ARRIVALS_REMEMBERED)
         self._kept: dict[tuple[str | None, int], _Kept] = {}
         self._kept_since, self._changes = 0.0, 0
-        # The share of running prompts that takes no room, since another call holds the same blocks.
+        # The share of running calls' prompt tokens that takes no room, because their cache blocks are shared.
         self._shared = 0.0
         link.measure(self._hear)
 
     def least(self, standing: Standing) -> float:
-        """The wait that is held against a call however small it is."""
+        """The predicted wait for a call with a prompt of one token: a lower bound, known before tokenizing."""
         return self._try(standing, self._forecast(standing).forecast.branch(), 1, None)
 
     def predict(self, ticket: Ticket) -> float:
-        """The wait that is held against a call. If that is within the limit, the call must then be queued."""
+        """The predicted wait for a call. If it is within the limit, the call is recorded, and must then be queued."""
         kept = self._forecast(ticket.call.standing)
         forecast = kept.forecast.branch()
         if (wait := self._try(ticket.call.standing, forecast, ticket.tokens, ticket.budget)) <= self.limit:
@@ -132,7 +133,7 @@ class Waits:
     def _forecast(self, standing: Standing) -> _Kept:
         if (now := self._clock()) > self._kept_since + FRESH_SECONDS:
             self._kept, self._kept_since = {}, now
-        # All callers with nothing here have the same future.
+        # Callers with no queued or running call all share one forecast.
         key = (standing.caller, standing.priority) if self._is_here(standing.caller) else _NEWCOMER
         calls = len(self._waiting) + len(self._running)
         if key not in self._kept and len(self._kept) * calls > MOST_PLAYED:
@@ -146,7 +147,7 @@ class Waits:
         return caller in self._habits and self._habits[caller].calls > 0
 
     def _play(self, standing: Standing, now: float) -> Forecast:
-        """The future up to the place where such a call would join its caller's queue."""
+        """Simulate up to the point where a new call with this `standing` would be next among its caller's."""
         quantiles = (index * GOLDEN % 1 for index in itertools.count(1))
         # A call whose reader has stalled gives up its seat and its blocks to anyone.
         leased = [(t, t.lease) for t in self._running if t.lease and not t.lease.paused]
@@ -186,7 +187,7 @@ class Waits:
         return Work(ticket.call.standing.caller, 0, ticket.tokens * (1 - self._shared) + produced, produced, to_come)
 
     def _unstarted(self, caller: str, tokens: int, budget: int | None, quantile: float) -> Work:
-        """Only the batcher can tell what the cache has of a prompt, so this goes by the caller's recent ones."""
+        """A waiting call's work. Only the batcher knows the prefix cache, so this uses the caller's recent hit rate."""
         cached = habits.cached_share if (habits := self._habits.get(caller)) else 0
         held = tokens * (1 - min(cached, self._shared))
         return Work(caller, tokens * (1 - cached), held, 0, self._lengths.guess(0, budget, quantile))

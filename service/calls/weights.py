@@ -1,6 +1,6 @@
-"""The memory that a request's rules hold while it runs, estimated from above before any of it is built.
+"""An upper estimate of the memory that a request's stops, format and tools hold, made before they are built.
 
-`python -m bench.rules` measures the same, beside these estimates.
+This has nothing to do with the model's weights. `python -m bench.rules` prints measurements beside these estimates.
 """
 
 from __future__ import annotations
@@ -16,10 +16,10 @@ from stopping.text.automaton import automaton_bytes
 _GENERATION = 16 << 10
 _STOP_TOKEN, _STOP_TOKEN_A_CHOICE = 200, 24
 _PERIOD = 128
-# A word of a pattern scanner's cache, and a band of the patterns' characters.
+# For stop patterns: a word of the scanner's cache, and a range of characters that the patterns treat alike.
 _CACHE_WORD, _BAND = 12, 256
-# llguidance's tables after the first masks: for any grammar, for each of its characters, and for each byte of the plan
-# that it has verified.
+# llguidance's tables after the first masks: a fixed part, a part for each character of the grammar, and a part for each
+# byte of closing text that it has verified.
 _MATCHER, _GRAMMAR_CHARACTER, _CLOSING_BYTE = 384 << 10, 100, 700
 # The same for a copy of a large grammar's matcher, and what the copies add to the lexer that they share.
 _COPY, _GRAMMAR_CHARACTER_A_COPY, _CLOSING_BYTE_A_COPY = 128 << 10, 4, 32
@@ -29,7 +29,7 @@ _TOOL_MASKS, _TOOL, _READER = 128 << 10, 512, 512 << 10
 
 
 def rule_bytes(rules: Rules, compiled: Compiled) -> tuple[int, int]:
-    """The bytes that all of a request's choices hold between them, and those that each holds. No output is counted."""
+    """The bytes that a request's choices share, and the bytes that each holds. Output is not counted."""
     shared, each = _STOP_TOKEN * len(rules.stop_token_ids), _GENERATION
     each += _STOP_TOKEN_A_CHOICE * len(rules.stop_token_ids)
     if strings := rules.stop_strings:
@@ -47,7 +47,7 @@ def rule_bytes(rules: Rules, compiled: Compiled) -> tuple[int, int]:
     if tools := compiled.tools:
         shared += _READER + sum(_TOOL + tool.held_bytes for tool in tools)
         each += _TOOL_MASKS
-        # A choice is in one call at a time, and a call has no plan.
+        # A choice writes one tool call at a time, and a tool call never lands, so it has no closing text.
         largest = max((len(tool.enforced.lark) for tool in tools if tool.enforced), default=0)
         grammars.append((largest, 0, largest > LARGE_GRAMMAR))
     for characters, closing, is_shared in grammars:

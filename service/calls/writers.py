@@ -1,4 +1,4 @@
-"""When streams are written to."""
+"""Paces the writes to all streams, so that writing never delays the model."""
 
 from __future__ import annotations
 
@@ -9,23 +9,24 @@ from collections.abc import Callable
 from itertools import islice
 
 WRITERS_A_TURN, WRITE_DELAY = 16, 0.001
-# About a fifth of the event loop's time. Past this rate, tokens are joined.
+# This takes about a fifth of the event loop's time. Above this rate, tokens are joined into larger Deltas.
 WRITES_A_SECOND = 2500
-# In seconds: how much of an unused allowance is kept for a burst, and about the longest that the rate holds a write.
+# In seconds: how much unused rate is saved for a burst, and about the longest that the rate limit delays a write.
 MOST_SAVED = LONGEST_HOLD = 0.1
 
 
 class Writers:
-    """Wakes streams' writers a moment late, and only a few in each turn of the event loop.
+    """Wakes the tasks that write to streams, a moment late and only a few in each turn of the event loop.
 
-    A write costs several times what judging a token does. Woken all at once, they would keep the batcher waiting for
-    its grants. This way grants go first, and a busy front end joins tokens instead of slowing the model.
+    A write costs as much as checking three tokens. If all writers woke at once, the batcher would wait for its grants.
+    This way grants go first, the next step overlaps the writes, and a busy front end sends larger Deltas.
     """
 
     def __init__(self) -> None:
         self._urgent, self._paced = _Queue(math.inf), _Queue(WRITES_A_SECOND)
 
     def wake(self, writer: Callable[[], None], urgent: bool) -> None:
+        """Call `writer` soon. An `urgent` one, for a stream's first text or its end, is not rate-limited."""
         (self._urgent if urgent else self._paced).add(writer)
 
 

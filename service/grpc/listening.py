@@ -1,8 +1,8 @@
-"""Waiting for a stream's later messages, with a bound on the bytes that are on their way in.
+"""Reads a stream's later messages (steers and cancels), with a bound on the memory that partial messages take.
 
-A stream that sends nothing looks the same as one that is part of the way through 16 MiB. So none is refused until the
-process is larger, or has grown faster, than its requests can account for. Then a caller who has half of them loses its
-own, or else the younger half go.
+In grpcio, a stream that sends nothing looks the same as one that is halfway through 16 MiB. So this watches the
+process's size, and acts only if it is larger, or has grown faster, than the requests can account for. If one caller has
+at least half of the streams, that caller's are then ended. Otherwise the newer half are.
 """
 
 from __future__ import annotations
@@ -18,10 +18,11 @@ from service.calls.memory import RETRY_SECONDS, Memory
 from service.calls.validation import MAX_MESSAGE_BYTES
 from service.errors import CallError, Status
 
-# Beyond the size at the first stream, and the most that requests have held: a process gives little of that back.
-# It is the fixed term of docs/operating.md's formula, so that full caches and busy threads cost nobody a stream.
+# Allowed on top of the size at the first stream and the requests' peak, since a process gives little memory back. This
+# is the fixed term of the formula in docs/operating.md, so full caches and busy threads never end a stream.
 MOST_UNCOUNTED = 900 << 20
-# Messages are copied as they come whole, so a flood must be stopped well before that. It is known by its speed.
+# A message is copied once it is whole, so a flood must be stopped well below that limit. It is recognised by growth of
+# this much within this many checks.
 MOST_SUDDEN, LOOKS_REMEMBERED = 400 << 20, 250
 LOOK_EVERY = 0.02
 
@@ -29,7 +30,7 @@ LOOK_EVERY = 0.02
 class Listener:
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
-        # Each with its caller, oldest first.
+        # The pending reads, oldest first, each with its caller.
         self._reads: dict[asyncio.Timeout, str] = {}
         self._watching = False
         # The process's size at each look, and what requests then held.
@@ -63,7 +64,7 @@ class Listener:
         most_in_all = self._first_size + self._memory.most_held + MOST_UNCOUNTED
         if size <= min(most_in_all, min(sizes) + max(held) + MOST_SUDDEN):
             self._size_at_refusal = 0
-        # If a refusal has freed nothing, streams pay again only for further growth.
+        # If ending streams has freed nothing, end more only after further growth.
         elif self._reads and size > self._size_at_refusal + MAX_MESSAGE_BYTES:
             self._size_at_refusal = size
             [(most, _)] = Counter(self._reads.values()).most_common(1)

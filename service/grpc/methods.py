@@ -1,4 +1,4 @@
-"""The gRPC methods. This is asyncio code, because grpc.aio is: see `service.processes.bridge`."""
+"""The methods of `GenerationService`. This is asyncio code, because grpc.aio is: see `service.processes.bridge`."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ Result = TypeVar("Result")
 
 
 class GenerationService:
-    """Messages come and go as bytes: grpcio would answer one that does not parse with its own exception's text."""
+    """Parses and serializes messages itself, since grpcio would answer a malformed one with an exception's text."""
 
     def __init__(
         self,
@@ -62,7 +62,8 @@ class GenerationService:
         self._streams: dict[type, Shares] = defaultdict(lambda: Shares(2 * settings.max_requests))
 
     def handler(self) -> grpc.GenericRpcHandler:
-        # On the wire a unary call is a stream of one message. Taken as that, it leaves the reading to us.
+        # On the wire, a unary call is a stream of one message. Declared as a stream, it lets us decide when to read.
+        # Otherwise gRPC would buffer every message whole before the server could refuse it.
         methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
             "Generate": grpc.stream_stream_rpc_method_handler(partial(self._handle, self._generate)),
             "Complete": grpc.stream_unary_rpc_method_handler(partial(self._handle, self._complete)),
@@ -72,7 +73,7 @@ class GenerationService:
         return grpc.method_handlers_generic_handler(SERVICE, methods)
 
     async def _handle(self, method: Method, _: object, context: Context) -> bytes | None:
-        """Every method's way in and out: the caller is known first, and only our own words go back."""
+        """Wrap every method: authenticate first, and turn any failure into a status that leaks no exception's text."""
         note_call()
         try:
             return await method(context, self._identify(context))
@@ -85,7 +86,7 @@ class GenerationService:
             if context.done():
                 return None
             error = log_fault()
-        # The first tells a client this status from one that a proxy or a broken connection made up.
+        # This trailer lets a client tell our status from one that a proxy or a broken connection produced.
         trailers = [("stopline-status", error.status.name)]
         if error.field:
             trailers.append(("stopline-field", error.field))
@@ -100,9 +101,9 @@ class GenerationService:
             return self._callers.identify(headers, next((name.decode(errors="replace") for name in names), None))
 
     async def _receive(self, kind: type[Parsed], context: Context, caller: Caller) -> tuple[Parsed, Hold]:
-        """A call's first message, or an empty one. It is counted, as is the call, until the last reply has gone."""
+        """Read a call's first message, or an empty one. The stream and its memory are counted until the call ends."""
         with self._metrics.counting_refusals():
-            # The dispatcher counts a call from its start to its Finish, and a stream is open for longer at both ends.
+            # Streams need their own limit: admission counts a call only from its Start to its Finish.
             streams = self._streams[kind]
             if not streams.has_room(caller.name):
                 raise CallError(Status.RESOURCE_EXHAUSTED, f"the server is full: {streams.total} streams are open", 1)
@@ -182,13 +183,13 @@ class GenerationService:
         return reply
 
     def _cut_off_if_unread(self, context: Context, handler: asyncio.Task[Any] | None = None) -> None:
-        """No status can pass a write that is never read, so in the end such a call is reset."""
+        """Reset the call if its reply stays unread, since a status cannot be sent past a blocked write."""
         if handler := handler or asyncio.current_task():
             timer = handler.get_loop().call_later(self._settings.stall_timeout + LINGER, handler.cancel)
             _when_done(context, timer.cancel)
 
     async def _take_delta(self, call: Call) -> list[bytes]:
-        """Serialized, in pieces."""
+        """The call's next `Delta`, with any prompt log probabilities, as serialized pieces."""
         delta, scores = call.take_delta(), call.prompt.scores
         pieces = [] if delta is None else [delta.SerializeToString()]
         if rows := scores.rows:
@@ -242,7 +243,7 @@ class GenerationService:
 
 
 def _when_done(context: Any, callback: Callable[[], None]) -> None:
-    """However the call ends, and only once its last reply has been written."""
+    """Run `callback` however the call ends, but not before its last reply has been written."""
     context.add_done_callback(lambda _: callback())
 
 

@@ -1,4 +1,4 @@
-"""Parsing a caller's message. Two bytes of it can take a hundred in memory, so its fields are counted first."""
+"""Parses a gRPC message. Its fields are counted first, since two bytes on the wire can take a hundred in memory."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from service.threads import stop_if_abandoned
 
 Parsed = TypeVar("Parsed", bound=Message)
 
-# And so many more for each token of the context, since a replay may have an intervention at each.
+# The limit grows with the context, since a replay may have an intervention at every token.
 MAX_FIELDS, FIELDS_A_TOKEN = 150_000, 3
-# In packed lists, where one byte becomes eight.
+# The limit on numbers in packed lists, where one byte on the wire becomes eight.
 MAX_NUMBERS, NUMBERS_A_TOKEN = MAX_VALUES, 8
 _CONTINUING_BYTES = bytes(range(0x80, 0x100))
 _FIXED_WIDTHS = {1: 8, 3: 0, 4: 0, 5: 4}
@@ -37,17 +37,17 @@ def parse(kind: type[Parsed], data: bytes, context: int = 0) -> Parsed:
 
 @dataclass(slots=True)
 class _Seen:
-    """A field of the proto at one path. Reading a descriptor for each of its values would take most of the time."""
+    """The count for one field of the proto. It caches the descriptor's facts, which are slow to read for each value."""
 
     path: str
-    # By number. None if it is no message.
+    # The field's own fields by number, or None if it is not a message.
     fields: dict[int, _Seen] | None = None
     is_packed: bool = False
     count: int = 0
 
 
 def _list_fields(kind: Any, prefix: str, into: list[_Seen]) -> dict[int, _Seen]:
-    """Any that the proto lacks is counted under 0. No request's message contains its own type."""
+    """The tree of a message's fields. Unknown ones are counted under 0. No request type is recursive."""
     fields = {0: _Seen(f"{prefix}(unknown)")}
     into.append(fields[0])
     for field in kind.fields:
@@ -85,7 +85,7 @@ def _count_fields(kind: Any, data: bytes, most: int, most_numbers: int) -> None:
                 if numbers > most_numbers:
                     raise _past(seen.path, f"{most_numbers} numbers")
             at += number
-    # A list is ahead of its items' own fields, and so comes first among equals.
+    # Blame the most frequent field. On a tie that is the list, which comes before its items' fields.
     raise _past(max(every, key=lambda seen: seen.count).path, f"{most} fields")
 
 

@@ -1,7 +1,7 @@
-"""Waiting for a call's first message, with a bound on the bytes that are on their way in.
+"""Reads a call's first message, with a bound on the memory that partly received messages take.
 
-grpcio says nothing of a message until it is whole, and Python cannot set gRPC's own memory quota. So while messages are
-outstanding the process's size is watched. If it grows too far, all but a few of them are refused.
+grpcio reports nothing about a message until it is whole, and Python cannot set gRPC's memory quota. So the process's
+size is watched while messages are outstanding. If it grows too far, all but a few of them are refused.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from service.errors import CallError, Status
 
 MOST_GROWTH = 96 << 20
 MESSAGES_SPARED = 3
-# A message that has come by the next look is never refused.
+# Seconds between checks. A message that arrives before the next check is never refused.
 LOOK_EVERY = 0.02
 TRIM_EVERY = 1
 
@@ -67,7 +67,7 @@ class Receiver:
             self._least = None
         else:
             if self._least is None and time.monotonic() > self._trimmed_at + TRIM_EVERY:
-                # Free pages would hide the growth that fills them.
+                # Otherwise messages could fill already resident free pages, and show no growth.
                 heap.return_free_pages()
                 self._trimmed_at = time.monotonic()
             size = heap.resident_bytes()

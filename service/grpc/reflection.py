@@ -1,4 +1,4 @@
-"""Server reflection, in both its versions, for every kind of symbol.
+"""gRPC server reflection, in v1 and v1alpha, for every kind of symbol.
 
 grpcio-reflection answers the questions, but it has two gaps. It serves v1alpha only. And it asks Python's descriptor
 pool for a symbol's file, which the pool does not know for a method: the very name that ghz asks for.
@@ -17,7 +17,7 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 
 def reflection_handlers(files: Iterable[Any]) -> list[grpc.GenericRpcHandler]:
-    """They describe the services of these file descriptors, and themselves."""
+    """Handlers that describe the services in these file descriptors, and reflection itself."""
     own = [_reflection_file(version) for version in ("v1", "v1alpha")]
     protos = [*(FileDescriptorProto.FromString(file.serialized_pb) for file in files), *own]
     pool: Any = _Pool(protos)

@@ -1,4 +1,4 @@
-"""The gRPC server, with health and reflection, as Trio code sees it."""
+"""The gRPC server, with health and reflection, behind an interface for Trio code."""
 
 from __future__ import annotations
 
@@ -20,16 +20,17 @@ _OPTIONS = [
     # On by default, which lets a second server take the same port in silence.
     ("grpc.so_reuseport", 0),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-    # With this on, gRPC widens its windows until it buffers whole messages that nobody has asked for.
+    # With this on, gRPC widens its windows until it buffers whole messages before we read them. The price of switching
+    # it off is that a large upload gets at most 1 MiB for each round trip.
     ("grpc.http2.bdp_probe", 0),
     # Finds a connection whose other end has vanished.
     ("grpc.keepalive_time_ms", 30_000),
     ("grpc.keepalive_timeout_ms", 20_000),
-    # This is the one that ends the wait for a ping's answer. It is a minute by default.
+    # This option, a minute by default, is what really ends the wait for a ping's answer.
     ("grpc.http2.ping_timeout_ms", 20_000),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
-    # Past these, gRPC cancels calls that wait to be picked up, and a burst would never hear why.
+    # Past these limits gRPC cancels calls before we see them, so callers in a burst would get no reason or retry hint.
     ("grpc.server.max_pending_requests", 100_000),
     ("grpc.server.max_pending_requests_hard_limit", 100_000),
     ("grpc.server_max_unrequested_time_in_server", 600),
@@ -37,7 +38,7 @@ _OPTIONS = [
 
 
 class GrpcServer:
-    """The empty service name is SERVING while the process answers. The generation service's: when it is ready."""
+    """Health is SERVING for the empty service name while the process lives, and for ours once it is ready."""
 
     def __init__(self, service: GenerationService, settings: Settings, tls: grpc.ServerCredentials | None) -> None:
         options = list(_OPTIONS)

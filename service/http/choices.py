@@ -1,4 +1,4 @@
-"""One HTTP request's calls, one a choice. They are answered together, and if one fails, all do."""
+"""Runs one HTTP request's calls, one for each choice, and sends their reply. If one call fails, all do."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _GROUPS = itertools.count(1)
 
 
 class Choices:
-    """Leaving the `with` block frees every call, however it is left."""
+    """Owns the calls. Leaving the `with` block, for any reason, drops them all."""
 
     def __init__(
         self, request: HttpRequest, caller: Caller, hold: Hold, dispatcher: Dispatcher, writers: Writers, strict: bool
@@ -48,9 +48,10 @@ class Choices:
             call.drop()
 
     async def answer(self, exchange: Exchange, id_header: str) -> None:
-        """Raises `CallError`, also after the response has begun."""
+        """Run the calls and send the reply. Raises `CallError`, even after the response has begun."""
         request, calls = self._request, self._calls
-        # The first choice is checked and admitted for all of them, so that no request is too large for an idle server.
+        # The first choice is validated and admitted on behalf of all, so that an idle server never refuses a request
+        # for its number of choices.
         for starts in (request.starts[:1], request.starts[1:]):
             for start in starts:
                 call = self._dispatcher.open(start, self._group, self._wake)
@@ -127,7 +128,7 @@ class Choices:
         await exchange.write(writer.last_chunks())
 
     async def _refuse_unfinished(self, deltas: Sequence[pb.Delta]) -> None:
-        """Once every call has its `Finish`, raise `Unfinished` if the reply could pass as whole and is not."""
+        """In strict mode, once every call has finished: raise `Unfinished` if a cut reply could pass as complete."""
         if error := find_unfinished(self._request, self._calls, deltas):
             error.reply = await self._write_whole(deltas, partial(self._whole, deltas))
             raise error
@@ -153,7 +154,7 @@ class Choices:
 
 
 def _work_for(call: Call, delta: pb.Delta, is_first: bool) -> int:
-    """The size of writing a delta, for `Threads.run`. It counts the numbers and tokens that are written one by one."""
+    """The cost of writing a delta, for `Threads.run`: the number of tokens and log probabilities in it."""
     if not (is_first or delta.logprobs):
         return 0
     # A choice's first part may echo its prompt.

@@ -1,4 +1,4 @@
-"""The headers that let a web page from an origin in `--cors-origins` read replies. No cookie is ever allowed."""
+"""CORS: the headers that let a web page from an origin in `--cors-origins` read replies. Cookies are never allowed."""
 
 from __future__ import annotations
 
@@ -21,10 +21,10 @@ class Cors:
         self._origins = frozenset(origins)
 
     def headers(self, exchange: Exchange) -> dict[str, str]:
-        """For any response to this request."""
+        """The headers to add to any response to this request."""
         if not self._origins:
             return {}
-        # Also where the origin is absent or not listed, or a cache could give that reply to a page that is.
+        # Sent even if the origin is absent or not listed, or a cache could serve that reply to an allowed page.
         headers = {"vary": "origin"}
         if allowed := self._allowed(exchange):
             headers |= {"access-control-allow-origin": allowed, "access-control-expose-headers": EXPOSED}
@@ -35,11 +35,11 @@ class Cors:
         return bool(self._origins) and exchange.method == "OPTIONS" and asks
 
     async def answer_preflight(self, exchange: Exchange) -> None:
-        """It needs no token, since a browser sends none, and no route, so that the page can read its 404."""
+        """A preflight needs no token, as browsers send none. Any path passes, so that the page can read a 404."""
         if not self._allowed(exchange):
             cause = f"the origin {excerpt(exchange.headers['origin'])} is not allowed: add it to --cors-origins"
             raise Refusal(cause, 403, "origin_not_allowed")
-        # Whatever is asked for: the SDKs' own headers change with their versions, and `*` would not cover the token's.
+        # Allow whatever is asked for. The SDKs' headers change with their versions, and `*` excludes `authorization`.
         asked = _HEADER_NAME.findall(exchange.headers.get("access-control-request-headers", ""))
         headers = {
             "access-control-allow-methods": "GET, POST",

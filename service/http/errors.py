@@ -1,4 +1,4 @@
-"""What HTTP says of an error, whatever the protocol: its status and headers."""
+"""HTTP's own errors, and the status and headers for any `CallError`, in every protocol."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from stopping.errors import rename_fields
 
 
 class Refusal(CallError):
-    """A request that is invalid as HTTP or as JSON, before there is a `Start`. `field` is the caller's own name."""
+    """A request that is invalid as HTTP or JSON, before there is a `Start`. `field` is named as the caller wrote it."""
 
     def __init__(self, message: str, http_status: int = 400, code: str | None = None, field: str | None = None) -> None:
         super().__init__(Status.INVALID_ARGUMENT, message, field=field, code=code)
@@ -19,9 +19,9 @@ class Refusal(CallError):
 
 
 class Unfinished(CallError):
-    """Under `--strict-http`, an error in place of a reply that could pass as whole. It holds that reply.
+    """In strict mode, the error that replaces a cut reply that could pass as complete. `reply` holds that reply.
 
-    `resume_token` is that of the first choice that a shutdown has cut.
+    `resume_token` belongs to the first choice that a shutdown cut.
     """
 
     def __init__(self, status: Status, message: str, resume_token: bytes = b"") -> None:
@@ -35,7 +35,7 @@ def refuse(field: str, fault: str) -> Refusal:
 
 
 def renamed(error: CallError, name_of: Callable[[str], str]) -> CallError:
-    """A call's error, with the caller's name for each path in its `Start`."""
+    """A copy of `error` in which each `Start` field has the name that the HTTP caller used."""
     message, field = rename_fields(error.message, name_of), error.field and name_of(error.field)
     return CallError(error.status, message, error.retry_after, field=field, code=error.code)
 

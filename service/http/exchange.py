@@ -15,9 +15,10 @@ from service.errors import CallError, Status
 from service.http.errors import Refusal
 from service.settings import Settings
 
-# A socket that is closed with unread data resets the connection, and the caller would never see why it was refused.
+# How long to go on reading a refused request's body. Closing a socket with unread data resets the connection, and the
+# caller would never see the error.
 UNWANTED_BODY_SECONDS = 5
-# A buffer that grows is moved now and then.
+# Bytes counted for each byte of body, since a growing buffer is sometimes copied.
 HELD_A_BODY_BYTE = 2
 WRITE_BYTES = 1 << 16
 
@@ -43,11 +44,11 @@ class Exchange:
         self.headers: dict[str, str] = {name.decode(): value.decode("latin-1") for name, value in scope["headers"]}
         self.connection = connection
         self.begun = False
-        # For whatever the response turns out to be.
+        # Added to the response, whether it is a success or an error.
         self.response_headers: Mapping[str, str] = {}
-        # Once a stream has begun, how it tells of a failure.
+        # Formats an error as an event. Set once a stream has begun.
         self.error_event: Callable[[CallError], bytes] | None = None
-        # Whether the caller is asked to take its next request to a new connection.
+        # Whether to close the connection after this response, so that the caller reconnects.
         self.last = trio.current_time() - connection.opened > (settings.max_connection_age or float("inf"))
         self._send, self._idle_timeout = send, settings.idle_timeout
         self._body: bytearray | None = bytearray()
@@ -59,13 +60,16 @@ class Exchange:
 
     @property
     def stall(self) -> CallError | None:
-        """Why the exchange was cancelled, if its caller did not leave but stopped reading."""
+        """The error to record if the exchange was cancelled because its caller stopped reading."""
         if self._stalled or self.connection.stalled:
             return CallError(Status.DEADLINE_EXCEEDED, f"the stream was not read for {self._stall_timeout:g} s")
         return None
 
     async def read_body(self, hold: Hold) -> bytearray:
-        """Each part is counted in `hold` as it comes, so that a caller cannot reserve what it does not send."""
+        """Read the body, or raise `CallError`. `hold` counts bytes as they arrive, not by `content-length`.
+
+        So a caller cannot reserve memory that it does not fill.
+        """
         self._hold = hold
         if self.headers.get("content-encoding", "identity").lower() != "identity":
             raise Refusal("the body has a content-encoding: send it uncompressed", 415, "unsupported_media_type")
@@ -101,7 +105,7 @@ class Exchange:
         await self._deliver({"type": "http.response.start", "status": status, "headers": encoded})
 
     async def write(self, *pieces: bytes) -> None:
-        # In parts of a modest size, so that only a reader that has stopped runs into the stall timeout.
+        # The stall timeout applies to each part, so small parts let a slow but steady reader finish.
         part = b""
         for piece in pieces:
             for at in range(0, len(piece), WRITE_BYTES):
@@ -137,7 +141,7 @@ class Exchange:
         self._has_body.set()
 
     async def _listen(self, receive: Any, scope: trio.CancelScope) -> None:
-        """Hypercorn's queue must be read to its end, or the connection would hang on it for good."""
+        """Read the body, and cancel `scope` on a disconnect. Hypercorn hangs unless its queue is read to the end."""
         while (message := await receive())["type"] == "http.request":
             self._keep(message["body"])
             if not message["more_body"]:

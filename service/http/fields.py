@@ -1,4 +1,4 @@
-"""JSON values, read strictly. Every refusal names the field as the caller wrote it."""
+"""Strict reading of a request's JSON. Every error names the field as the caller wrote it."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from stopping.errors import excerpt
 
 Value = TypeVar("Value")
 
-# For a field that only describes or routes the request: any value leaves the answer as it is.
+# For `refuse_the_rest`: marks a field whose value, whatever it is, cannot change the answer.
 ANY: Any = object()
 _KINDS: dict[type, str] = {
     bool: "true or false",
@@ -35,7 +35,10 @@ _SCALARS: dict[int, type] = {
 
 
 class Fields:
-    """An object whose fields are taken one by one, so that none can be overlooked. Null is the same as absent."""
+    """A JSON object whose fields are removed as they are read, so that `refuse_the_rest` finds unsupported ones.
+
+    Null is the same as absent. The methods raise `Refusal` for a value of the wrong type.
+    """
 
     def __init__(self, value: object, name: str = "") -> None:
         self._prefix = f"{name}." if name else ""
@@ -51,7 +54,7 @@ class Fields:
         return self._left.pop(key, None)
 
     def drop(self, key: str, value: bool | str) -> None:
-        """Take this value to mean the same as null."""
+        """Remove the field if it has this value, which means the same as leaving it out."""
         if type(self._left.get(key)) is type(value) and self._left[key] == value:
             del self._left[key]
 
@@ -100,7 +103,11 @@ class Fields:
     def refuse_the_rest(
         self, harmless: Mapping[str, Any] | None = None, instead: Mapping[str, str] | None = None
     ) -> None:
-        """For fields that are not supported: the values at which they ask for nothing, and what takes their place."""
+        """Raise `Refusal` for any field that has not been taken.
+
+        `harmless` lists, for each field to let pass, its no-op values or `ANY`. `instead` gives the replacement that an
+        error should suggest.
+        """
         for key, value in self._left.items():
             allowed = (harmless or {}).get(key, ())
             if allowed is not ANY and value not in allowed:
@@ -111,7 +118,7 @@ class Fields:
 
 
 def parse_body(body: bytearray) -> Fields:
-    """Empties `body`, so that it is not held twice."""
+    """Parse a JSON body, or raise `Refusal`. It empties `body`, so that the data is not held twice."""
     try:
         text = body.decode(json.detect_encoding(body), "surrogatepass")
         body.clear()
@@ -127,7 +134,8 @@ def parse_body(body: bytearray) -> Fields:
 
 
 def checked(name: str, value: Any, kind: type[Value]) -> Value:
-    # Many JSON writers have one kind of number.
+    """`value` as a `kind`, or a `Refusal` that names `name`."""
+    # Many JSON writers do not tell 1 from 1.0.
     if kind is int and type(value) is float and value.is_integer():
         value = int(value)
     elif kind is float and type(value) is int and abs(value) < 1e300:
@@ -145,14 +153,14 @@ def checked(name: str, value: Any, kind: type[Value]) -> Value:
 
 def checked_list(name: str, values: object, kind: type[Value]) -> list[Value]:
     items = checked(name, values, list)
-    # A name for each of a million token ids would take longer than all else.
+    # A fast path, since formatting a name for each of a million token ids would take most of the time.
     if kind is int and all(type(item) is int and 0 <= item < 2**32 for item in items):
         return items
     return [_fitting(f"{name}[{index}]", value, kind) for index, value in enumerate(items)]
 
 
 def check_length(name: str, key: str, values: object) -> None:
-    """`key` is the name in the proto of the list or map that the caller calls `name`."""
+    """Refuse a list or map that is too long. `key` is its name in the proto, and `name` is the caller's."""
     if isinstance(values, list | dict) and (fault := length_fault(key, len(values))):
         raise refuse(name, fault)
 
@@ -166,6 +174,7 @@ def json_text(name: str, value: object) -> str:
 
 
 def shown(value: object) -> str:
+    """A short form of a value, for an error message."""
     if isinstance(value, list | dict):
         return _KINDS[type(value)]
     text = json.dumps(value[:61] if isinstance(value, str) else value)
@@ -173,7 +182,7 @@ def shown(value: object) -> str:
 
 
 def _fitting(name: str, value: object, kind: type[Value]) -> Value:
-    """The proto's whole numbers are of 32 bits, with no sign."""
+    """Like `checked`, and a whole number must also fit the proto's uint32."""
     if kind is int and not 0 <= checked(name, value, int) < 2**32:
         raise refuse(name, f"is {shown(value)} but must be from 0 to {2**32 - 1}")
     return checked(name, value, kind)

@@ -1,6 +1,7 @@
-"""A caller's HTTP/2 bytes as single frames, each checked for its size before it is read.
+"""Splits a caller's HTTP/2 bytes into frames, and checks each frame's size before reading it.
 
-h2 would hold a frame of 16 MiB before it refused it, and work through thousands of small ones without a pause.
+Left to itself, h2 would buffer a 16 MiB frame before refusing it, and process thousands of small frames without
+yielding to the event loop.
 """
 
 from __future__ import annotations

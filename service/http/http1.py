@@ -1,6 +1,6 @@
-"""One connection for as long as it speaks HTTP/1.1, served by Hypercorn.
+"""Serves an HTTP/1.1 connection with Hypercorn, and hands it to `http2` if the caller switches to that.
 
-Hypercorn does not promise the parts that are replaced here, so pyproject.toml bounds its version.
+This overrides private parts of Hypercorn, so pyproject.toml bounds its version.
 """
 
 from __future__ import annotations
@@ -20,9 +20,9 @@ from hypercorn.typing import ConnectionState
 
 from service.http.http2 import Application, Opening
 
-# How much of the requests that are sent behind a running one is kept, give or take one read.
+# The most bytes of pipelined requests that are buffered behind a running one, give or take one read.
 MOST_PIPELINED_BYTES = 1 << 16
-# A caller that has the whole of an answer may begin a large request a moment before Hypercorn has ended that answer.
+# A grace period: a caller may begin a large request just before Hypercorn has marked the previous response as ended.
 ENDING_SECONDS = 1
 
 
@@ -55,9 +55,9 @@ class Http1Connection(TCPServer):
 
 
 class _ReadAhead(EventWrapper):
-    """What Hypercorn waits on while it may not parse: behind a pipelined request, or one that offered an upgrade.
+    """Replaces the event that Hypercorn waits on behind a pipelined request, or one that offered an upgrade.
 
-    It would read nothing meanwhile, and so miss that the caller has left. This raises `EOFError` then.
+    Hypercorn reads nothing while it waits, and so would miss a disconnect. This keeps reading, and raises `EOFError`.
     """
 
     def __init__(self, stream: trio.abc.ReceiveStream, protocol: H11Protocol) -> None:
@@ -73,7 +73,8 @@ class _ReadAhead(EventWrapper):
             while len(parser.trailing_data[0]) < MOST_PIPELINED_BYTES:
                 parser.receive_data(await self._receive())
             await trio.sleep(ENDING_SECONDS)
-            # The caller's close is behind the rest. So that is dropped, and the connection ends with this answer.
+            # The buffer is full, and a disconnect would come after the unread data. So discard that data, and close the
+            # connection after this response.
             await self._protocol.context.terminated.set()
             while True:
                 await self._receive()

@@ -1,7 +1,7 @@
-"""One HTTP/2 connection, on h2, which gives each stream to an ASGI application.
+"""Serves an HTTP/2 connection with h2, running an ASGI application for each stream.
 
-Hypercorn's own buffers without bound for a stream that has no window, and cannot send or receive a GOAWAY without
-cutting the streams that are running. Here:
+Hypercorn's HTTP/2 buffers without bound for a stream that has no flow-control window, and cannot send or receive a
+GOAWAY without cutting the running streams. Here:
 
 - A write returns when the socket has taken it, so a reader that gives no window holds up its own stream alone.
 - A stream gets its window back only as the application takes its body.
@@ -40,16 +40,16 @@ Headers = Sequence[tuple[bytes, bytes]]
 
 # What h2 announces.
 MOST_STREAMS, STREAM_WINDOW = 100, 65_535
-# Streams write only below this. The caller's frames, some of which must be answered, are read only below four times it.
+# Streams wait while this much is unsent. At four times as much reading stops too, since some frames need an answer.
 MOST_UNSENT_BYTES = 1 << 16
-# httpx, and so OpenAI's and Anthropic's Python SDKs, fails its running streams at any GOAWAY. It is known by its
-# settings, since its user-agent may be changed, or passed on by a proxy that has no such fault.
+# httpx, which OpenAI's and Anthropic's Python SDKs use, fails its running streams at any GOAWAY. It is recognised by
+# these settings, since its user-agent may be changed, or be passed on by a proxy that has no such bug.
 HTTPX_SETTINGS = {1: 4096, 2: 0, 3: 100, 4: 65_535, 5: 16_384, 6: 65_536}
 
 
 @dataclass(frozen=True, slots=True)
 class Opening:
-    """What was read as HTTP/1.1. After an upgrade that includes a request, which becomes stream 1."""
+    """The bytes that were read before the switch to HTTP/2. After an h2c upgrade, `request` becomes stream 1."""
 
     data: bytes
     request: Headers | None = None
@@ -57,12 +57,12 @@ class Opening:
 
 
 class _Machine(H2Connection):
-    # The usual 65,536 take megabytes.
+    # h2's default of 65,536 takes megabytes for each connection.
     MAX_CLOSED_STREAMS = 1024
 
 
 class _Change:
-    """Wakes those who wait, to look at their conditions again."""
+    """A condition variable without a lock."""
 
     def __init__(self) -> None:
         self._waiting = trio.lowlevel.ParkingLot()
@@ -71,7 +71,7 @@ class _Change:
         self._waiting.unpark_all()
 
     async def until(self, condition: Callable[[], object]) -> None:
-        """A task that was cancelled after it was woken does not look: its stream may be closed."""
+        """Wait for `condition`. Cancellation is checked first, since a cancelled task's stream may be closed."""
         while True:
             await trio.lowlevel.checkpoint_if_cancelled()
             if condition():
@@ -108,7 +108,7 @@ class Http2Connection:
         self._is_fragile = False
 
     async def serve(self, opening: Opening, draining: trio.Event, retire_at: float) -> None:
-        """Serve until the connection ends. The caller is sent elsewhere at the drain or at that time."""
+        """Serve until the connection ends. A GOAWAY is sent when the server drains, or at `retire_at`."""
         async with trio.open_nursery() as connection:
             connection.start_soon(self._write, connection.cancel_scope)
             async with trio.open_nursery() as self._nursery:
@@ -151,7 +151,8 @@ class Http2Connection:
             self._h2.initiate_connection()
         else:
             self._h2.initiate_upgrade_connection(opening.settings)
-        # So that streams whose bodies wait never hold up another's. h2 gives a window back by halves.
+        # A large connection window, so that one stream's unread body never blocks another's. It is doubled because h2
+        # returns window only when half is used.
         self._h2.increment_flow_control_window(2 * MOST_STREAMS * STREAM_WINDOW)
         self._queue()
         if opening.request is not None:
@@ -247,7 +248,7 @@ class Http2Connection:
             self._retire()
         await self._room.until(lambda: len(self._unsent) < MOST_UNSENT_BYTES)
         fields = [(b":status", b"%d" % status), *headers, (b"date", formatdate(usegmt=True).encode())]
-        # The caller chooses how large the table of indexed headers may grow.
+        # Never indexed, since the caller chooses how large the HPACK table may grow.
         self._h2.send_headers(stream.id, [NeverIndexedHeaderTuple(*header) for header in fields])
         await self._flush()
 
@@ -279,10 +280,10 @@ class Http2Connection:
         except (trio.BrokenResourceError, trio.ClosedResourceError):
             connection.cancel()
 
-    # Sending the caller elsewhere.
+    # Retiring the connection, so that the caller reconnects.
 
     async def _retire_when_due(self, draining: trio.Event, retire_at: float) -> None:
-        # A draining server still takes calls for a while, and this caller may have no other.
+        # A draining server still takes calls for a while, so let a new connection make one request first.
         if draining.is_set():
             await self._has_request.wait()
         with trio.move_on_at(retire_at):
@@ -312,5 +313,5 @@ class Http2Connection:
         return self._h2.highest_inbound_stream_id if self._last_stream is None else self._last_stream
 
     def _go_away(self, last_stream: int, code: int = ErrorCodes.NO_ERROR) -> None:
-        """h2's `close_connection` would refuse to send anything more."""
+        """Send a GOAWAY directly, since after h2's `close_connection` running streams could send nothing more."""
         self._queue(GoAwayFrame(last_stream_id=last_stream, error_code=code).serialize())

@@ -1,4 +1,4 @@
-"""JSON with long lists. Each is made and encoded a slice at a time, which holds neither the GIL nor much memory."""
+"""Encodes JSON with long lists a slice at a time, so that it neither holds the GIL for long nor takes much memory."""
 
 from __future__ import annotations
 
@@ -36,6 +36,7 @@ _encode = json.JSONEncoder(separators=(",", ":"), default=_refuse).encode
 
 
 def json_list(items: Sequence[Item], convert: Callable[[Item], Any] = lambda item: item) -> JsonList:
+    """A list of `convert(item)`. A long one is returned already encoded, for `encode_in_pieces`."""
     if len(items) <= SLICE:
         return list(map(convert, items))
     slices = []
@@ -46,7 +47,7 @@ def json_list(items: Sequence[Item], convert: Callable[[Item], Any] = lambda ite
 
 
 def joined(*lists: JsonList) -> JsonList:
-    """The result shares the slices of a long list."""
+    """Concatenate lists, without copying the slices of an encoded one."""
     if not any(isinstance(part, EncodedList) for part in lists):
         return [item for part in lists if isinstance(part, list) for item in part]
     groups = (part.slices if isinstance(part, EncodedList) else (_encode(part)[1:-1].encode(),) for part in lists)
@@ -54,6 +55,7 @@ def joined(*lists: JsonList) -> JsonList:
 
 
 def encode_in_pieces(value: Any) -> list[bytes]:
+    """Encode JSON that may contain `EncodedList`s, as pieces to be written in order."""
     try:
         return [_encode(value).encode()]
     except _HasEncodedListError:

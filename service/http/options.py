@@ -1,4 +1,4 @@
-"""The options of a `Start` as top-level JSON fields. A protocol takes so those that it has no field of its own for."""
+"""Maps top-level JSON fields to a `Start`'s options, for those that a protocol has no field of its own for."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def option_name(path: str) -> str:
 
 
 def read_landing(body: Fields, start: pb.Start, by_default: bool) -> bool | None:
-    """Take the field `land`, once `start` has its format and its options. Returns what the caller said."""
+    """Take the field `land`, once `start` has its format and its options. Returns its value, or None if unset."""
     land, stopping = body.take("land", bool), start.stopping
     if land and start.format.no_landing:
         raise refuse("land", "is true but so is format.no_landing: drop one")
@@ -36,7 +36,7 @@ def read_landing(body: Fields, start: pb.Start, by_default: bool) -> bool | None
 
 
 def landing_warnings(land: bool | None, rules: Rules) -> list[str]:
-    """Where `land` was given in vain. `rules` are the accepted call's, so they have what a resume token carried."""
+    """Warnings for a `land` that has no effect. `rules` are the accepted call's, including a resume token's."""
     if rules.format is None:
         in_vain = land and not (rules.land_within or rules.land_on_time)
         return ["land does nothing without a format: to end on a sentence, set land_within"] if in_vain else []

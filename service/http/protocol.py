@@ -39,17 +39,17 @@ class AcceptedChoice:
 
     request: Request
     started: pb.Started
-    # Those of `started`, with the caller's names for the fields.
+    # `started.warnings`, with fields named as the caller wrote them.
     warnings: Sequence[str]
-    # If it asked for them, they are here before its first token is. The choices of one prompt share them.
+    # If requested, these are filled in before the first token. The choices of one prompt share them.
     prompt_scores: PromptScores = field(default_factory=PromptScores)
 
 
 class ReplyWriter(Protocol):
-    """Writes one request's reply: either `whole`, or many a `chunk` and then `last_chunks`. It may run in a thread."""
+    """Writes one request's reply: either `whole`, or `chunk` repeatedly and then `last_chunks`. May run in a thread."""
 
     def whole(self, deltas: Sequence[pb.Delta], finishes: Sequence[pb.Finish]) -> Json:
-        """The arguments have an item for each choice."""
+        """The body of a reply that is not streamed. The arguments have an item for each choice."""
 
     def chunk(self, index: int, delta: pb.Delta, finish: pb.Finish | None) -> bytes:
         """The events, if any, for what choice `index` has gained since its last chunk. `delta` may be empty.
@@ -68,18 +68,18 @@ class ReplyWriter(Protocol):
 
 
 class HttpRequest(Protocol):
-    """A request for text, as a protocol has read it."""
+    """A generation request, as a protocol has parsed it."""
 
     @property
     def starts(self) -> Sequence[pb.Start]:
-        """One for each choice, alike but for the input. A prompt's choices share an object, and get a seed each."""
+        """One for each choice, differing only in their input. The choices of one prompt are the same object."""
 
     @property
     def stream(self) -> bool: ...
 
     @property
     def labels(self) -> Collection[str]:
-        """The texts of which the answer must be one, if the caller has listed any."""
+        """The allowed answers, if the format is a list of choices such as `guided_choice`."""
 
     def name_of(self, choice: int, path: str) -> str:
         """The caller's name for a field of one of the `starts`, for errors and warnings."""
@@ -107,7 +107,7 @@ class TokenizeRequest:
     start: pb.Start
     # The caller's name for a field of `start`.
     name_of: Callable[[str], str]
-    # Is given the tokens, and the warnings with the caller's names.
+    # Builds the reply from the tokens and the warnings, whose fields are already renamed for the caller.
     reply: Callable[[Sequence[int], Sequence[str]], Json]
 
 
@@ -142,7 +142,7 @@ Route = GenerateRoute | TokenizeRoute | AnswerRoute | LookupRoute
 
 
 class HttpProtocol(Protocol):
-    """Made once, from the server's `Settings`."""
+    """One protocol. It is constructed once, from the server's `Settings`."""
 
     @property
     def routes(self) -> Sequence[Route]: ...

@@ -43,7 +43,7 @@ from stopping.errors import excerpt, rename_fields
 
 Read = TypeVar("Read")
 
-# The first also words the error for a path that has no route.
+# The first protocol also formats the error for an unknown path.
 PROTOCOLS: tuple[Callable[[Settings], HttpProtocol], ...] = (OpenAI, Responses, Anthropic)
 PROBES = ("/health", "/live", "/metrics")
 LIGHT_BODY_BYTES = 4096
@@ -63,7 +63,7 @@ class Router:
         self._open, self._idle = 0, trio.Event()
 
     async def probes(self, exchange: Exchange) -> None:
-        """All that the probe port has."""
+        """The handler for `--probe-port`, which has only health checks and metrics."""
         if exchange.path not in PROBES:
             await exchange.respond(404, "text/plain", f"not found: the routes are {', '.join(PROBES)}\n".encode())
         elif exchange.method not in ("GET", "HEAD"):
@@ -76,7 +76,8 @@ class Router:
             await exchange.respond(503, "text/plain", b"not ready\n")
 
     async def everything(self, exchange: Exchange) -> None:
-        # The metrics need no token, and so no page may read them.
+        """The handler for the main HTTP port."""
+        # The metrics need no token, so they get no CORS headers: no web page may read them.
         if exchange.path != "/metrics":
             exchange.response_headers = self._cors.headers(exchange)
         if exchange.path in PROBES and not self._cors.is_preflight(exchange):
@@ -138,10 +139,10 @@ class Router:
 
     @contextmanager
     def _counted(self, exchange: Exchange) -> Iterator[tuple[Caller, Hold]]:
-        """Who sent a POST, and the memory that it holds."""
+        """Authenticate a POST and count it as open during the block. Gives its caller and its memory account."""
         with self._metrics.counting_refusals():
             caller = self._identify(exchange)
-            # The dispatcher counts a call from its start to its Finish, and a request is open for longer at both ends.
+            # Requests need their own limit: admission counts a call only from its Start to its Finish.
             if not self._posts.has_room(caller.name):
                 cause = f"the server is full: {self._posts.total} requests are open"
                 raise CallError(Status.RESOURCE_EXHAUSTED, cause, RETRY_SECONDS)
@@ -179,7 +180,7 @@ class Router:
     async def _read(
         self, exchange: Exchange, caller: Caller, hold: Hold, read: Callable[[Fields, LoadedModel], Read]
     ) -> Read:
-        """What `read` makes of the body, which is then held no more."""
+        """Receive and parse the body, return what `read` makes of it, and stop counting the body's memory."""
         with self._metrics.counting_refusals():
             body, loaded = await exchange.read_body(hold), self._dispatcher.loaded
             # A byte of JSON is less work than a byte of prompt.
@@ -202,7 +203,7 @@ class Router:
 
 
 def _weighed(request: HttpRequest) -> tuple[HttpRequest, int]:
-    """With the size of its messages. One that serves many choices counts once."""
+    """The request, and the size of its `Start`s. One that several choices share counts once."""
     return request, sum(start.ByteSize() for start in {id(start): start for start in request.starts}.values())
 
 

@@ -1,4 +1,4 @@
-"""The listener, and what every connection has, whichever version of HTTP it speaks."""
+"""Accepts HTTP connections, and applies what HTTP/1.1 and HTTP/2 share: TLS, stall timeouts and header limits."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ async def serve_http(
                 await Http1Connection(stream, application, config, serve_http2).run()
                 nursery.cancel_scope.cancel()
         except* Exception as faults:
-            # Only the kind, since the text may quote the caller's.
+            # Log only the exception's type, since its text may quote the caller's data.
             log.debug("an HTTP connection failed with %s", type(first_fault(faults)).__name__)
 
     await trio.serve_listeners(serve_connection, [trio.SocketListener(trio.socket.from_stdlib_socket(listener))])
@@ -80,7 +80,7 @@ async def _refuse_headers(exchange: Exchange) -> None:
 
 
 class _Impatient(trio.abc.Stream):
-    """Closes when a write stalls. Hypercorn shields its writes, so nothing else would end one."""
+    """A stream that closes when a write stalls. Hypercorn shields its writes, so nothing else could cancel one."""
 
     def __init__(self, stream: trio.SocketStream, connection: Connection, patience: float) -> None:
         self._stream, self._connection, self._patience = stream, connection, patience
@@ -104,7 +104,7 @@ class _Impatient(trio.abc.Stream):
 
 
 async def _close_when_cancelled(stream: trio.SocketStream) -> None:
-    """Or a write to a peer that reads nothing would keep the server from exiting."""
+    """Close the socket at shutdown, or a write to a peer that reads nothing would keep the server from exiting."""
     try:
         await trio.sleep_forever()
     finally:

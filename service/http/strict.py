@@ -1,4 +1,4 @@
-"""Under `--strict-http`: the replies that become errors, since a client that skips `finish_reason` would take them."""
+"""Strict mode: finds the cut replies that must become errors, since clients that ignore `finish_reason` use them."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def is_shut_down(call: Call) -> bool:
 
 
 def find_unfinished(request: HttpRequest, calls: Sequence[Call], outputs: Sequence[pb.Delta]) -> Unfinished | None:
-    """Each of the calls has its `Finish`."""
+    """The error that should replace the reply, if any. Every call must have finished."""
     for call in calls:
         if call.finish is not None and is_shut_down(call):
             way_out = "send the request again, or go on from the text so far with resume_token"
@@ -60,17 +60,18 @@ def _expects_a_cut(start: pb.Start) -> bool:
 
 
 def _is_calling(call: Call, finish: pb.Finish) -> bool:
-    """Then there is no document, and no call is ever given in part."""
+    """Whether the output is tool calls instead of a document. Those are safe, since a partial call is never sent."""
     tools = call.request.rules.tools
     began = finish.tool_calls > 0 or finish.HasField("cut_call")
     return began or (tools is not None and tools.choice == "required")
 
 
 def _could_pass(request: HttpRequest, call: Call, text: str) -> bool:
+    """Whether a client could take this truncated text for a valid answer."""
     format = call.request.rules.format
     if format and format.kind == "json_schema":
-        # Readers of a stream mend open JSON at every chunk, and some keep the last that they made as the result.
-        # Otherwise only a number is still JSON when it is cut: 13 of 1300.
+        # Streaming clients repair partial JSON at every chunk, and some keep the last repair as the result. Without
+        # streaming, only a number is still valid JSON when it is cut: 13 for 1300.
         return request.stream or bool(_NUMBER.fullmatch(text.strip()))
-    # "no" of "none".
+    # One choice may be a prefix of another, as "no" is of "none".
     return text in request.labels

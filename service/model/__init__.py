@@ -1,1 +1,1 @@
-"""What the front end knows of the model: its files, tokenizer, chat template and sampling defaults. No weights."""
+"""The front end's view of the model: its files, tokenizer, chat template and sampling defaults, but no weights."""

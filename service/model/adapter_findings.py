@@ -1,4 +1,4 @@
-"""Why a LoRA fine-tune may never stop, as far as its files and its base's show."""
+"""For `stopline doctor`: finds reasons in a LoRA adapter's files, and its base's, why it may never stop."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ class AdapterReport:
     size: int
     findings: list[Finding]
     notes: list[str]
-    # What sound fine-tunes have too, and so is a cause only if the model turns out not to stop.
+    # Traits that good fine-tunes have too. They are likely causes only if the model turns out not to stop.
     suspects: list[str]
 
 
 def examine_adapter(files: ModelFiles, checkpoint: Checkpoint, facts: AdapterFacts) -> AdapterReport:
-    """Reads the head's weights. Raises `CannotStart` if the adapter does not fit the model."""
-    # Of every token that the tokenizer has, whether or not the model has a row for it.
+    """Check an adapter, which includes reading the LM head. Raises `CannotStart` if it does not fit the model."""
+    # This has every token of the tokenizer, even those for which the model has no row.
     vocabulary = Vocabulary.from_tokenizer(checkpoint.tokenizer)
     closer = checkpoint.tokenizer.token_to_id(turn_marks(checkpoint, vocabulary).closer)
     ending = checkpoint.tokenizer_eos if closer is None else closer

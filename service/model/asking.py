@@ -1,4 +1,4 @@
-"""Questions for the engine, which runs in a process of its own since the front end loads no model code."""
+"""Runs one of the engine's checks in a short-lived process, since the front end imports no model code."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from service.errors import CannotStart
 
 
 def ask_engine(module: str, *words: object) -> str | None:
-    """The module's output, or None if it crashed. Raises `CannotStart` for its refusal."""
+    """Run `python -m module`. Returns its output, or None if it crashed. Raises `CannotStart` if it refuses."""
     command = [sys.executable, "-P", "-m", module, *map(str, words)]
     environment = {**os.environ, "HF_HUB_OFFLINE": "1", "PYTHONIOENCODING": "utf-8"}
     done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, env=environment, check=False)

@@ -23,9 +23,9 @@ DEFAULT, TOOL_USE = "default", "tool_use"
 
 @dataclass(frozen=True)
 class GgufFacts:
-    """What a GGUF file says of its end tokens, and where it was not taken at its word."""
+    """What a GGUF file says about its end tokens, and where the server corrected or ignored the file."""
 
-    # By key, whether or not the model has such a token.
+    # The token id under each end token key, even if the model has no such token.
     end_tokens: dict[str, int]
     # Control tokens that end an answer in every model that has them.
     spelled_ends: tuple[int, ...]
@@ -41,11 +41,11 @@ class GgufFacts:
 class AdapterFacts:
     """How an adapter's tokenizer and template differ from its base's."""
 
-    # Those that the base's tokenizer lacks, or spells another way.
+    # The tokens that the base's tokenizer lacks, or spells another way.
     added_tokens: list[int]
     base_eos: int | None
     pad: int | None
-    # Its own, or the operator's.
+    # Whether the adapter or `--chat-template` gave a template.
     has_template: bool
 
 
@@ -78,13 +78,13 @@ def read_json(path: Path, required: bool = False) -> dict[str, Any]:
 def read_checkpoint(
     path: Path, trust_remote_code: bool = False, chat_template: str | None = None, adapter: Path | None = None
 ) -> Checkpoint:
-    """`path` is a folder or a GGUF file. Whatever the folder `adapter` has takes the place of the model's own.
+    """Read a model's folder or GGUF file. Raises `CannotStart`.
 
-    `chat_template` is the operator's, which takes the place of both: a file, or the template.
+    Files in the folder `adapter` override the model's. `chat_template`, a path or Jinja source, overrides both.
     """
     if not path.is_file():
         return _read_folder(path, trust_remote_code, chat_template, adapter)
-    # These build on this module.
+    # Imported here, since these modules import this one.
     from service.model.gguf.metadata import read_metadata
     from service.model.gguf.vocabulary import read_vocabulary
 
@@ -108,7 +108,7 @@ def _read_folder(folder: Path, trust_remote_code: bool, chat_template: str | Non
             add_tokens(tokenizer, adapter, read_json(adapter / "added_tokens.json"), own_about)
             base_eos, named = named.get("eos_token"), mark_special(tokenizer, about | own_about)
             own_sources = _template_sources(adapter, own_about) if chat_template is None else {}
-        # The base's template for tools is not in the format of another default one.
+        # If the adapter has its own default template, the base's tool template would not match it, and is dropped.
         sources = own_sources if DEFAULT in own_sources else sources | own_sources
         if own_generation := _read_config(adapter / "generation_config.json"):
             # transformers leaves defaults out of the file, so the base's sampling must not fill the gaps.
@@ -158,7 +158,7 @@ def _reading(folder: Path) -> Iterator[None]:
 
 
 def _read_config(path: Path, required: bool = False) -> dict[str, Any]:
-    """An end token written as 2.0 or "2" must not be passed over, or the model would never stop."""
+    """Read a config and normalize `eos_token_id`. If 2.0 or "2" were silently ignored, the model would never stop."""
     config = read_json(path, required)
     for part in (config, config.get("text_config")):
         if isinstance(part, dict) and (given := part.get("eos_token_id")) is not None:
@@ -184,6 +184,7 @@ def _template_sources(folder: Path, about: dict[str, Any]) -> dict[str, str]:
 
 
 def operators_template(given: str, named: dict[str, str]) -> ChatTemplate:
+    """The template from `--chat-template`: Jinja source, or a Jinja or JSON file. Raises `CannotStart`."""
     is_jinja = ("{{" in given or "{%" in given) and not os.path.isfile(given)
     shown = "--chat-template" if is_jinja else f"--chat-template {given}"
     try:

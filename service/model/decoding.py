@@ -1,4 +1,4 @@
-"""Many tokens' text, decoded a slice at a time, since a tokenizer needs over a hundred bytes for each token."""
+"""Detokenizes a long list a slice at a time, since a tokenizer needs over a hundred bytes for each token."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""From the operator's name for a model to a folder or a GGUF file on disk."""
+"""Resolves `--model` and `--adapter` to a folder or a GGUF file on disk, downloading from the hub if needed."""
 
 from __future__ import annotations
 
@@ -24,11 +24,12 @@ _HUB_LINK = re.compile(
 ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model"]
-# Of what is in folders, only chat templates are wanted.
+# From a repository's subfolders, only chat templates are downloaded.
 _IN_FOLDERS = [f"*/*.{ending}" for ending in ("json", "txt", "model", "py")]
 
 
 def find_model(model: str, revision: str | None, trust_remote_code: bool) -> Path:
+    """The model's folder or GGUF file. Raises `CannotStart`."""
     source, wanted = _split(model)
     path = Path(os.path.expanduser(source))
     if os.path.exists(path):
@@ -50,6 +51,7 @@ def find_model(model: str, revision: str | None, trust_remote_code: bool) -> Pat
 
 
 def find_adapter(adapter: str, revision: str | None) -> Path:
+    """The adapter's folder. Raises `CannotStart`."""
     folder = Path(os.path.expanduser(adapter))
     if not os.path.exists(folder) and is_hub_name(adapter):
         log.info("fetching %s", adapter)
@@ -71,7 +73,7 @@ def names_gguf(model: str) -> bool:
 
 
 def has_weights(folder: Path) -> bool:
-    """Whether the folder has a whole model's, apart from any adapter's."""
+    """Whether the folder has a full model's weights, and not just an adapter's."""
     return (folder / _WEIGHTS).exists() or (folder / _INDEX).exists()
 
 
@@ -80,7 +82,7 @@ def _not_given(what: str, error: Exception) -> CannotStart:
 
 
 def _split(model: str) -> tuple[str, str | None]:
-    """A repository or a path, and the type or the file's name after a colon."""
+    """Split `SOURCE:WANTED` into a repository or path, and the quantization type or file name, if there is one."""
     source, _, wanted = model.rpartition(":")
     return (source, wanted) if source and wanted and not os.path.exists(os.path.expanduser(model)) else (model, None)
 
@@ -105,7 +107,7 @@ def _why_absent(model: str, path: Path) -> str:
 
 
 def _as_shard(path: Path) -> Path:
-    """Links are followed only as far as a shard's name, by which the other shards are found.
+    """Follow symlinks only until a shard's name, from which the other shards' names are derived.
 
     In the hub's cache that name is itself a link, to a file that is named by its hash.
     """
@@ -118,7 +120,8 @@ def _as_shard(path: Path) -> Path:
 def _check_file(file: Path, model: str, wanted: str | None) -> Path:
     if wanted:
         raise CannotStart(f"--model {model}: {file} is already one file: drop :{wanted}")
-    # A damaged file is known by its name, and one in Ollama's store, which has no ending, by its first bytes.
+    # Accept the extension, so that a damaged file gets a proper error, or the magic bytes, since Ollama's files have no
+    # extension.
     with contextlib.suppress(OSError):
         if file.is_file() and (file.suffix.lower() == ".gguf" or _opening(file) == b"GGUF"):
             return file
@@ -207,7 +210,7 @@ def _fetch_gguf(repository: str, revision: str | None, wanted: str) -> Path:
 
 
 def _list_models(repository: str, revision: str | None) -> tuple[Models, Exception | None]:
-    """The repository's GGUF models. If the hub does not say, those in the cache, and its failure."""
+    """The repository's GGUF models. If the hub cannot be reached, the cached ones and the hub's error."""
     import huggingface_hub
 
     try:

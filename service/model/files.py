@@ -1,4 +1,4 @@
-"""From --model and --adapter to the model's files and its adapter's."""
+"""Works out the base model and the LoRA adapter from `--model`, which may name either, and `--adapter`."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class ModelFiles:
 
 
 def find_files(settings: Settings) -> ModelFiles:
-    """An adapter is checked before its base is fetched. Raises `CannotStart`."""
+    """Find or download the files. An adapter is checked before its base is fetched. Raises `CannotStart`."""
     if settings.adapter:
         return _beside(settings, settings.adapter)
     found = find_model(settings.model, settings.revision, settings.trust_remote_code)
@@ -48,7 +48,7 @@ def find_files(settings: Settings) -> ModelFiles:
 
 
 def _is_adapter(path: Path) -> bool:
-    """Some trainers leave the base's config.json beside an adapter."""
+    """Go by the weights, since some trainers leave the base's config.json beside an adapter."""
     return (path / ADAPTER_CONFIG).is_file() and not has_weights(path)
 
 

@@ -1,4 +1,4 @@
-"""A fault in how a model's answers end, with its fix."""
+"""`Finding`: a fault in how a model's answers end, with its fix, as `stopline doctor` reports it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ Sources = Mapping[int, tuple[str, ...]]
 
 @dataclass(frozen=True)
 class Finding:
-    # A lasting name for this sort of fault.
+    # A stable, public name for this sort of fault.
     kind: str
     problem: str
     fix: str

@@ -1,4 +1,4 @@
-"""Where a checkpoint's configs, tokenizer and chat template disagree about how an answer ends.
+"""Finds where a checkpoint's configs, tokenizer and chat template disagree about the end tokens.
 
 This server ends at any token that any of them names, so most disagreements do no harm here. They do elsewhere:
 transformers reads generation_config.json alone, and converters to other formats often read config.json alone.
@@ -58,7 +58,7 @@ def static_findings(checkpoint: Checkpoint, vocabulary: Vocabulary) -> list[Find
 
 
 def static_notes(checkpoint: Checkpoint, vocabulary: Vocabulary) -> list[str]:
-    """Differences that many sound checkpoints have."""
+    """Inconsistencies that many good checkpoints have too, and so are not faults."""
     sources, notes = end_token_sources(checkpoint, vocabulary), []
     if checkpoint.gguf:
         return list(gguf.notes(checkpoint, checkpoint.gguf, vocabulary, sources))
@@ -92,7 +92,8 @@ def turn_marks(checkpoint: Checkpoint, vocabulary: Vocabulary) -> TurnMarks:
     seams = find_seams(checkpoint.template.render_history)
     between, last = seams.before_next.strip(), seams.after_last.strip()
     found = vocabulary.special_spelling.match(between) or _MARKER.match(between)
-    # What also comes before the first question only opens a turn, unless it follows the last answer too.
+    # Text that also precedes the first question is a turn's opener, not its closer, unless it follows the last answer
+    # too.
     if not found or (seams.before_question.rstrip().endswith(between) and not last.startswith(found[0])):
         return TurnMarks("", between)
     return TurnMarks(found[0], between[found.end() :].strip())

@@ -1,4 +1,4 @@
-"""A folder's tokenizer, with the tokens that its other files add or call special."""
+"""Loads a model folder's tokenizer, and applies the added and special tokens that its other files list."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def read_tokenizer(folder: Path, trust_remote_code: bool) -> Tokenizer:
+    """Read tokenizer.json, or have transformers convert an older format. Raises `CannotStart`."""
     path = folder / "tokenizer.json"
     if path.is_file():
         data = path.read_bytes()
@@ -60,7 +61,7 @@ def spelling_of(token: object) -> str | None:
 
 
 def mark_special(tokenizer: Tokenizer, about: dict[str, Any]) -> dict[str, str]:
-    """The tokenizer's config may call tokens special that tokenizer.json does not. Returns those that it names."""
+    """Mark as special the tokens that the tokenizer's config (`about`) calls so. Returns `bos_token` and the like."""
     named = {name: spelling for name in NAMED_TOKENS if (spelling := spelling_of(about.get(name)))}
     listed = [entry for entry in (about.get("added_tokens_decoder") or {}).values() if entry.get("special")]
     for key in ("additional_special_tokens", "extra_special_tokens"):
@@ -73,7 +74,7 @@ def mark_special(tokenizer: Tokenizer, about: dict[str, Any]) -> dict[str, str]:
 
 
 def add_tokens(tokenizer: Tokenizer, folder: Path, listed: dict[str, int], about: dict[str, Any]) -> None:
-    """An adapter may list its new tokens, and leave the rest of the tokenizer to its base."""
+    """Add an adapter's new tokens to its base's tokenizer. Raises `CannotStart` if their ids do not line up."""
     entries: dict[int, dict[str, Any]] = {token: {"content": spelling} for spelling, token in listed.items()}
     entries |= {int(token): entry for token, entry in (about.get("added_tokens_decoder") or {}).items()}
     for token, entry in sorted(entries.items()):

@@ -13,7 +13,7 @@ from stopping.tools.syntaxes import SYNTAXES
 class ToolSupport(NamedTuple):
     # Empty if tools are refused.
     syntax: str
-    # Why they are, or else that a prompt of ours shows them.
+    # Why tools are refused, or else a note if the server's own prompt describes them.
     note: str
 
 

@@ -1,4 +1,4 @@
-"""A long text's tokens, found a window at a time, since a tokenizer needs up to 300 times its text in memory.
+"""Tokenizes a long text one window at a time, since a tokenizer needs up to 300 times its text in memory.
 
     this window   |.............................|=======|........|
     the next                            |.......|=======|.............................|
@@ -9,8 +9,8 @@ where they agree on a margin's worth of tokens, on their places and on where wor
 is made wider.
 
 A joint is at the start of a word, as the pre-tokenizer has them, because each word is split on its own. Only BPE may
-be joined inside a word: a row of tokens is its result whenever each pair of neighbours is. Unigram and WordPiece
-weigh a word as a whole.
+be joined inside a word, since a sequence of tokens is a valid BPE result whenever each adjacent pair is. Unigram and
+WordPiece look at a word as a whole.
 """
 
 from __future__ import annotations
@@ -30,6 +30,8 @@ WIDEST_TOKENS, WIDEST_BYTES_A_TOKEN = 1 << 17, 8
 
 
 class TooManyTokens(Exception):
+    """Tokenizing was given up, as the text has at least `least` tokens."""
+
     def __init__(self, least: int) -> None:
         self.least = least
 
@@ -42,7 +44,7 @@ class NoJoint(Exception):
 
 
 class Window:
-    """The tokens of the text from `start` to `end`, which was read between a `head` and an ending."""
+    """The tokens of the text from `start` to `end`, tokenized between a `head` and an `ending` that give context."""
 
     def __init__(self, tokenizer: Tokenizer, head: str, start: int, body: str, ending: str) -> None:
         stop_if_abandoned()
@@ -78,7 +80,7 @@ class Window:
         return self._text[start - self._shift : end - self._shift][-most:]
 
     def has_true_places(self, word: range) -> bool:
-        """BPE drops a character that it has no token for, and then places the rest of the word too early."""
+        """Whether a word's offsets can be trusted. They shift if BPE drops a character that it has no token for."""
         following = self.start_of(word.stop) - self._shift if word.stop < len(self.ids) else None
         return not self._text[self.end_of(word[-1]) - self._shift : following].strip(" ")
 
@@ -142,7 +144,7 @@ class WindowedTokenizer:
                 yield Stretch(window, indices, since)
                 window, size, count = following, self._window, count + len(indices)
                 continue
-            # The last of them may be fewer in the whole text.
+            # Leave a margin, since the window's last tokens may merge into fewer in the whole text.
             found = max(0, window.first_from(window.end - self._margin) - first - self._margin)
             if found >= self._widest_tokens or size >= (widest := WIDEST_BYTES_A_TOKEN * self._widest_tokens):
                 raise NoJoint(window.end - since, count + found)
@@ -184,7 +186,7 @@ class WindowedTokenizer:
         return None
 
     def _find_joint(self, window: Window, since: int) -> int | None:
-        """It is in the second half of what is left, so that no text is read more than a few times."""
+        """A candidate joint in the second half of the window's new text, so that no text is read many times."""
         if (last := window.first_from(window.end - self._margin) - 1) < 0:
             return None
         word, earliest = window.word_of(last), (since + window.end) // 2
@@ -195,7 +197,7 @@ class WindowedTokenizer:
         return None
 
     def _openings(self, window: Window, agreed: int) -> Iterator[tuple[str, int]]:
-        """Each is a head and a start with which the next window may split the text as this one does."""
+        """Candidates (head, start) for the next window, with which it may split the overlap as this window does."""
         first = max(0, min(window.first_from(window.start_of(agreed) - self._margin), agreed - 2))
         word, start = window.word_of(first), max(window.boundary(first), window.start)
         if (opening := window.boundary(word.start)) >= max(start - self._margin, window.start):
@@ -209,7 +211,10 @@ class WindowedTokenizer:
 
 
 def check_count(found: int, most: int | None, part_read: float) -> None:
-    """Callers trim a text by its count, so one of up to about twice the `most` tokens is read to its end."""
+    """Raise `TooManyTokens` if a partly read text is far over `most` tokens.
+
+    A text of up to about twice `most` is read to its end, since callers use the exact count to trim it.
+    """
     if most is not None and part_read < 1 and found > (most if part_read < 0.5 else 2 * most):
         raise TooManyTokens(found)
 

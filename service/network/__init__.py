@@ -1,1 +1,1 @@
-"""Ports, TLS, and who is calling."""
+"""Listening sockets, TLS and authentication."""

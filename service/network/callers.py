@@ -1,4 +1,4 @@
-"""Who is calling: bearer tokens from a file, or a client certificate's name, or the caller's own word."""
+"""Identifies a caller: by an API token from `--token-file`, a client certificate, or the `stopline-caller` header."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _TOKEN = re.compile(r"[!-~]{8,512}")
 @dataclass(frozen=True, slots=True)
 class Caller:
     name: str = ANONYMOUS
-    # False for a name that the caller merely claims. Only a proven one keeps its cached prefixes to itself.
+    # False for a name that came from the header. Only an authenticated caller gets its own prefix cache.
     proven: bool = False
     traceparent: str | None = None
 
@@ -38,7 +38,7 @@ class Callers:
         self._checked = time.monotonic()
 
     def identify(self, headers: Mapping[str, str], certificate_name: str | None, api_key: str | None = None) -> Caller:
-        """Raises `CallError` if a token is needed and none that is known was sent. It may also come as `api_key`."""
+        """Raises `CallError` if a token is required and no known one came, in `authorization` or as `api_key`."""
         traceparent = headers.get("traceparent")
         if self._file:
             self._reload(self._file)
@@ -57,7 +57,7 @@ class Callers:
         return Caller(claimed if _NAME.fullmatch(claimed) else ANONYMOUS, False, traceparent)
 
     def _reload(self, file: Path) -> None:
-        """So that a token can be added or withdrawn without a restart."""
+        """Reread the file, at most once a second, so that tokens can be added or withdrawn without a restart."""
         if time.monotonic() < self._checked + RELOAD_SECONDS:
             return
         self._checked = time.monotonic()
@@ -91,7 +91,7 @@ def _parse(data: bytes, file: Path) -> dict[bytes, str]:
             raise CannotStart(
                 f"{where} is not `name token`: a name of letters, digits and ._@-, a space, and no quotes"
             )
-        # Or a name whose token was left out, or begins with #, would itself be a token.
+        # Otherwise a name whose token is missing, or begins with #, would itself become a token.
         if len(words) == 1 and len(text.split()) > 1:
             raise CannotStart(f"{where} has one word: write `name token`, with a token that does not begin with #")
         if not _TOKEN.fullmatch(token):
@@ -104,5 +104,5 @@ def _parse(data: bytes, file: Path) -> dict[bytes, str]:
 
 
 def _digest(token: str) -> bytes:
-    """Looked up by hash, so that the time taken says nothing about a token."""
+    """Tokens are looked up by their hash, so that timing reveals nothing about them."""
     return hashlib.sha256(token.encode(errors="replace")).digest()

@@ -12,6 +12,7 @@ def address(host: str, port: int) -> str:
 
 
 def listen(flag: str, host: str, port: int) -> socket.socket:
+    """Open a listening socket, or raise a `CannotStart` that names `flag`."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family, backlog=2048, dualstack_ipv6=host == "::")

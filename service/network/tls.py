@@ -20,6 +20,7 @@ class Tls:
 
 
 def read_tls(settings: Settings) -> Tls | None:
+    """None if TLS is off. Raises `CannotStart`."""
     if not (settings.tls_cert or settings.tls_key or settings.tls_client_ca):
         return None
     if not (settings.tls_cert and settings.tls_key):

@@ -1,1 +1,1 @@
-"""What runs beside the front end's Trio tasks: the batcher's process, the compiler's workers and the asyncio loop."""
+"""The front end's child processes (the batcher, ranks and compiler workers), and its bridge from Trio to asyncio."""

@@ -40,6 +40,7 @@ class BatcherProcess:
         self._process, self.wire = process, wire
 
     async def wait_until_ready(self) -> Ready:
+        """Log the batcher's progress until the model is loaded. Raises `CannotStart`."""
         async for frame in self.wire:
             for message in frame:
                 match message:
@@ -57,7 +58,7 @@ class BatcherProcess:
 
 @asynccontextmanager
 async def open_batcher(path: Path, settings: Settings, adapter: Path | None = None) -> AsyncIterator[BatcherProcess]:
-    """However the block ends, the process is gone after it."""
+    """Start the batcher, or all of this server's ranks. However the block ends, they are gone after it."""
     options = engine_options(path, settings, adapter)
     ours, theirs = socket.socketpair()
     with ours, theirs:
@@ -73,6 +74,6 @@ async def open_batcher(path: Path, settings: Settings, adapter: Path | None = No
 
 
 def engine_options(path: Path, settings: Settings, adapter: Path | None = None) -> dict[str, object]:
-    # A limit on the wait for a first token says that it matters more than the gaps after it.
+    # Short steps smooth the streams but slow prefill. With --max-wait, time to first token is what matters more.
     derived = {"path": str(path), "short_steps": settings.max_wait is None, "adapter": adapter and str(adapter)}
     return derived | {name: getattr(settings, name) for name in _ENGINE_SETTINGS}

@@ -1,7 +1,7 @@
-"""Trio as a guest of grpc.aio's asyncio loop. The whole bridge is here.
+"""Runs Trio in guest mode on the asyncio loop that grpc.aio needs.
 
 Both run on one thread, so either may call the other's synchronous functions, and a token costs no thread switch.
-Awaiting is what does not cross, and with it cancellation: that takes the two functions below.
+Neither can await the other's coroutines directly: use `in_asyncio` and `in_trio`, which also pass on cancellation.
 """
 
 from __future__ import annotations
@@ -17,16 +17,16 @@ import uvloop
 
 Result = TypeVar("Result")
 
-# In seconds. A turn of Trio's that is shorter holds nothing up.
+# In seconds. While Trio's turns are shorter than this, they are never delayed.
 LONG_TURN = 0.004
 
 
 class _Guest:
-    """Runs Trio's turns on the asyncio loop.
+    """Runs Trio's turns on the asyncio loop, and gives way to incoming gRPC calls.
 
-    grpc.aio picks up calls one at a time, over several turns of the loop each. With a long turn of Trio's between any
-    two, one caller's burst would keep the next caller unheard for seconds. So Trio waits while calls keep coming, but
-    for no longer than its recent turns took.
+    grpc.aio accepts calls one at a time, each over several turns of the loop. With a long Trio turn between any two,
+    one caller's burst would keep the next caller waiting for seconds. So Trio waits while calls keep coming, but for no
+    longer than its recent turns took.
     """
 
     def __init__(self) -> None:
@@ -39,7 +39,7 @@ class _Guest:
             return
         turn()
         self._last_turn = time.monotonic()
-        # A step's long turn has short ones around it.
+        # A decaying maximum, since each step has one long turn among several short ones.
         self._turn_seconds = max(self._last_turn - now, 0.9 * long)
 
 
@@ -47,12 +47,12 @@ _guest = _Guest()
 
 
 def note_call() -> None:
-    """grpc.aio has picked up a call, and may have more waiting."""
+    """Record that grpc.aio has just accepted a call, and so may have more waiting."""
     _guest.last_call = time.monotonic()
 
 
 def run(main: Callable[[], Awaitable[Result]]) -> Result:
-    """Run a Trio function with an asyncio loop under it. Signals are Trio's."""
+    """Run a Trio function with an asyncio loop under it. Trio handles the signals."""
 
     async def host() -> Result:
         loop = asyncio.get_running_loop()
@@ -74,7 +74,7 @@ def run(main: Callable[[], Awaitable[Result]]) -> Result:
 
 
 async def in_asyncio(work: Coroutine[Any, Any, Result]) -> Result:
-    """From Trio, await asyncio code. If this is cancelled, so is that."""
+    """From Trio, await asyncio code. Cancelling the wait cancels the work."""
     done = trio.Event()
     task = asyncio.get_running_loop().create_task(work)
     task.add_done_callback(lambda _: done.set())

@@ -1,4 +1,4 @@
-"""What has been compiled lately, and what is being compiled now, so that a burst of one schema compiles it once."""
+"""An LRU cache of compiled rules. It also tracks work in progress, so that a burst of one schema compiles it once."""
 
 from __future__ import annotations
 
@@ -21,9 +21,10 @@ class Cache(Generic[Key, Value]):
 
     @asynccontextmanager
     async def claiming(self, keys: Sequence[Key], caller: str) -> AsyncIterator[dict[Key, Value]]:
-        """Gives the values that are known. The block may `put` the others, and the caller's other requests wait for it.
+        """Give the cached values for `keys`, and claim the missing ones, which the block may `put`.
 
-        Nobody waits for another caller, whose turn at a worker may be far off.
+        The same caller's other requests wait for a claimed key. Other callers do not, since this caller's turn at a
+        worker may be far off.
         """
         while awaited := [self._claims[caller, key] for key in keys if (caller, key) in self._claims]:
             await awaited[-1].wait()

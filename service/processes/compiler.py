@@ -1,4 +1,4 @@
-"""The costly part of a request's rules: its patterns, its format and its tools, from a cache or a worker process."""
+"""Compiles a request's stop patterns, format and tools in a worker process, and caches the results."""
 
 from __future__ import annotations
 
@@ -50,13 +50,13 @@ class Compiler:
                 sources = sum(map(sys.getsizeof, (*patterns, format.source if format else "")))
                 self._cache.put(key, result, ENTRY_BYTES + sources + (held or _UNPICKLED * done.size), caller)
         if isinstance(result, InvalidRequest):
-            # A copy, or the cache would keep every caller's traceback.
+            # Raise a copy, or the cached error would keep every caller's traceback.
             raise copy.copy(result)
         return result
 
 
 def _compile_and_weigh(patterns: tuple[str, ...], format: Format | None) -> Compiled:
-    """In a worker. A caller's own grammar of a few lines can make a matcher of any size, so one is built to see."""
+    """Runs in a worker. A grammar of a few lines can need a matcher of any size, so one is built and measured."""
     compiled = compile_rules(patterns, format)
     if not compiled.format or compiled.format.format.kind != "grammar":
         return compiled

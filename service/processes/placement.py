@@ -1,4 +1,4 @@
-"""Which ranks this server starts: all of them, or the one that torchrun's variables name."""
+"""Decides which tensor-parallel ranks this server starts: all of them, or the one that torchrun's variables name."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ class Placement:
 
 
 def read_placement(settings: Settings, environment: Mapping[str, str]) -> Placement | None:
-    """None if this server is the only one. Without --tensor-parallel the variables are some other program's."""
+    """This server's rank, or None if it starts them all. Raises `CannotStart`.
+
+    Without --tensor-parallel the variables are ignored, since they may be meant for another program.
+    """
     size = settings.tensor_parallel
     given = {name: text.strip() for name, text in environment.items() if text.strip()}
     if size == 1 or not given.keys() & {"RANK", "WORLD_SIZE"} or given.get("WORLD_SIZE") == "1":

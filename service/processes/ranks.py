@@ -1,4 +1,4 @@
-"""Starting, watching and ending the processes of this server's ranks. When one is lost, all are killed."""
+"""Starts, watches and ends this server's tensor-parallel ranks. When one is lost, all are killed."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ class RankProcesses:
         return f"rank {rank} has been silent for {patience:g} s"
 
     def _note(self, news: str, first: bool) -> None:
-        """Ranks mostly say the same things."""
+        """Log the first rank's progress, and each warning once, since all ranks say much the same."""
         if not news.startswith("warning: "):
             if first:
                 log_news(news)
@@ -75,7 +75,7 @@ class RankProcesses:
 
 
 class LeadersWire(Wire):
-    """Where the batcher's wire would only end, this one raises `BatcherLost` with the cause."""
+    """The wire to rank 0. When it closes, `receive` raises `BatcherLost` with the reason why a rank was lost."""
 
     def __init__(self, connection: socket.socket, ranks: RankProcesses) -> None:
         super().__init__(as_stream(connection))

@@ -1,4 +1,4 @@
-"""Starting a process that holds the model, or a part of it."""
+"""Starts a process that holds the model (the batcher or a rank), with its environment and its log output."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from service.settings import Settings
 
 log = logging.getLogger("stopline")
 
-# torch's threads meet after each of a step's thousand operations, and by default spin for milliseconds as they wait.
-# Beside a busy process, one then spins on the very core that the other needs, and a step takes ten times as long.
+# torch's threads synchronize after each of a step's thousand operations, and by default spin for milliseconds as they
+# wait. Beside a busy process, one then spins on the core that another needs, and a step takes ten times as long.
 _BRIEF_SPINNING = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "1000"}
 
 
@@ -26,8 +26,8 @@ _BRIEF_SPINNING = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "1000"}
 async def open_module(
     module: str, arguments: list[str], files: list[int], settings: Settings
 ) -> AsyncIterator[trio.Process]:
-    """However the block ends, the process is gone after it."""
-    # -P: a folder named `engine` or `actors` where the operator stands is not ours.
+    """Run `python -m module`, passing it the descriptors in `files`. However the block ends, the process is killed."""
+    # -P keeps a folder named `engine` or `actors` in the working directory from shadowing ours.
     command = [sys.executable, "-P", "-m", module, *arguments]
     with _into_log() if settings.log_format == "json" else nullcontext() as output:
         process = await trio.lowlevel.open_process(
@@ -55,7 +55,7 @@ def log_news(news: str) -> None:
 
 
 def batcher_environment(own: Mapping[str, str]) -> dict[str, str]:
-    """An operator who says how threads are to wait has the last word."""
+    """The child's environment. If the operator has set either of OpenMP's waiting variables, ours are left out."""
     waiting = {} if own.keys() & _BRIEF_SPINNING.keys() else _BRIEF_SPINNING
     return {**own, **waiting, "HF_HUB_OFFLINE": "1"}
 

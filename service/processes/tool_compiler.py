@@ -1,4 +1,4 @@
-"""Compiling a request's tools. Each is cached alone: an agent sends the same ones at every turn, or one more."""
+"""Compiles a request's tools. Each is cached separately, since an agent sends nearly the same set at every turn."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from stopping import InvalidRequest, Tool, Tools
 from stopping.errors import Field, Phrase, invalid
 from stopping.tools.schemas import CompiledTool, compile_tool, loosely
 
-# For all of one request's tools. Those in the cache count what they once took, so that every turn of a conversation is
-# held to the same schemas, and none goes on with work that an earlier one gave up.
+# The limits for all of one request's tools. A cached tool counts what it once took. So every turn of a conversation
+# enforces the same schemas, and none retries work that an earlier turn gave up.
 CPU_SECONDS_IN_ALL = 30
 MOST_BYTES_IN_ALL = 96 << 20
 MOST_CACHED_BYTES = 112 << 20
@@ -46,8 +46,8 @@ class ToolCompiler:
         return tuple(compiled.get(key) or loosely(tools, index) for key, index in places.items())
 
     async def _compile_in_time(self, places: dict[_Key, int], caller: str) -> dict[_Key, CompiledTool]:
-        """Leaves out those that are too costly, unless they are strict."""
-        # The strict ones come first, since only the others can do with less. Then come the cheap ones.
+        """Compile within the limits. A tool that is too costly is left out, or is refused if it is strict."""
+        # Strict tools first, since only the others can fall back to loose checking. Then those that are cheap.
         keys = sorted(places, key=lambda key: (not key.strict, key.enforced))
         compiled, seconds, held = {}, 0.0, 0
         async with (
@@ -90,7 +90,7 @@ def _too_costly(index: int, limit: str) -> InvalidRequest:
 
 
 def _moved(error: InvalidRequest, index: int) -> InvalidRequest:
-    """An error about a tool that was compiled alone, under its index in this request."""
+    """Renumber an error about a tool that was compiled alone, as index 0, to its index in this request."""
     alone, here = "tools.definitions[0]", f"tools.definitions[{index}]"
     parts = error.phrase.parts if error.phrase else (Field(f"{alone}.parameters"), f": {error}")
     return invalid(Phrase(*(Field(part.replace(alone, here)) if isinstance(part, Field) else part for part in parts)))

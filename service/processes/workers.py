@@ -1,4 +1,4 @@
-"""Worker processes, where a costly compilation holds no GIL of ours and can be killed.
+"""A pool of worker processes, in which a costly compilation can be killed and does not hold the front end's GIL.
 
 `python -m service.processes.workers` is a worker. It takes a list of jobs, and replies to each as soon as it is done.
 Requests and replies are pickles behind an 8-byte length.
@@ -41,7 +41,7 @@ class Done(NamedTuple, Generic[Result]):
     # None if the job ran out of CPU time, memory or stack.
     result: Result | InvalidRequest | None
     seconds: float
-    # Of the result, as a pickle.
+    # The size of the pickled result.
     size: int
 
 
@@ -52,7 +52,10 @@ class Workers:
 
     @asynccontextmanager
     async def batch(self, jobs: Iterable[Callable[[], Result]], caller: str) -> AsyncIterator[Batch[Result]]:
-        """No worker is taken before the first result is asked for. Leaving the block before the last kills it."""
+        """Run `jobs` in order, from the first `Batch.next`.
+
+        Leaving the block before the last result kills the worker.
+        """
         batch = Batch(self, jobs, caller)
         try:
             yield batch
@@ -75,7 +78,7 @@ class Workers:
 
 
 class Batch(Generic[Result]):
-    """Jobs that share one trip to a worker. If one overwhelms it, the rest go to another."""
+    """Jobs that are sent to a worker together. If one exceeds a limit and kills the worker, the rest go to another."""
 
     def __init__(self, workers: Workers, jobs: Iterable[Callable[[], Result]], caller: str) -> None:
         self._workers, self._jobs, self._caller = workers, deque(jobs), caller
@@ -119,7 +122,7 @@ class Batch(Generic[Result]):
 
 
 class _InFrames(io.BytesIO):
-    """Unpickling holds the GIL until it calls Python code, which with this file it does for every 64 KiB."""
+    """Makes the unpickler call Python code for every 64 KiB, so that it can release the GIL."""
 
     def read(self, size: int | None = -1, /) -> bytes:
         return super().read(size)
@@ -152,7 +155,7 @@ def _do(job: Callable[[], object], most_seconds: float) -> bytes:
     try:
         reply = _framed(pickle.dumps((_result(job), time.process_time() - began)))
     except MemoryError:
-        # Python says so. Rust aborts.
+        # Out of memory, Python raises where Rust aborts. Die in both cases, so that the parent sees a limit was hit.
         signal.raise_signal(signal.SIGPROF)
         raise
     signal.setitimer(signal.ITIMER_PROF, 0)
@@ -167,13 +170,16 @@ def _result(job: Callable[[], object]) -> object:
 
 
 def _cap_memory() -> None:
-    """Libraries reserve addresses by the number of cores, so the cap counts from here. Only Linux enforces one."""
+    """Cap the address space at its present size plus `MEMORY_BYTES`. Only Linux enforces this.
+
+    A fixed cap would not do, since libraries reserve address space in proportion to the number of cores.
+    """
     with suppress(FileNotFoundError):
         most = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + MEMORY_BYTES
         given = resource.getrlimit(resource.RLIMIT_AS)[0]
         most = most if given == resource.RLIM_INFINITY else min(most, given)
         resource.setrlimit(resource.RLIMIT_AS, (most, most))
-        # An abort is an answer here, and no fault to look into.
+        # An abort is how a job reports that it is out of memory, so it should leave no core dump.
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 

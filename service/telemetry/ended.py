@@ -1,4 +1,4 @@
-"""A call that has ended, as its records see it."""
+"""The summary of an ended call, from which the metrics, the request log and spans are written."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ class Accepted:
     sampling: Sampling
     max_tokens: int | None
     token_limit: int
-    # How many were declared.
+    # The number of tools that the request declared.
     tools: int
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EndedCall:
-    """With neither a `finish` nor an `error`, its caller went away."""
+    """If both `finish` and `error` are None, the caller went away."""
 
     id: str
     caller: str

@@ -16,6 +16,7 @@ def timestamp(seconds: float) -> str:
 
 
 def first_fault(fault: BaseException) -> BaseException:
+    """The first exception inside any nesting of exception groups."""
     while isinstance(fault, BaseExceptionGroup):
         fault = fault.exceptions[0]
     return fault
@@ -31,22 +32,22 @@ class _Json(logging.Formatter):
 
 class _Text(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
-        # As JSON, a caller's text cannot start a line of its own or drive a terminal.
+        # Quoted as JSON, a caller's text cannot forge a log line or send escape codes to a terminal.
         fields = (f" {name}={json.dumps(value)}" for name, value in getattr(record, "fields", {}).items() if value)
         message = record.message
         if record.name == "stopline":
-            # Nor can the names in a model's files, which a message may quote.
+            # Escape the message too, since it may quote names from a model's files.
             message = _CONTROL.sub(lambda found: repr(found[0])[1:-1], message)
         return f"{self.formatTime(record, '%H:%M:%S')} {record.levelname} {message}{''.join(fields)}"
 
 
 def _is_more_than_a_departure(record: logging.LogRecord) -> bool:
-    """grpcio logs a traceback if a caller leaves just as its status is sent, and keeps the error's class private."""
+    """Drop the traceback that grpcio logs if a caller leaves just as its status is sent. Its class is private."""
     return not (record.exc_info and type(record.exc_info[1]).__name__ == "ExecuteBatchError")
 
 
 def configure_logging(form: str, level: str) -> None:
-    """A record may carry `extra={"fields": {...}}`."""
+    """Set up the log. A record may carry structured fields, as `extra={"fields": {...}}`."""
     handler = logging.StreamHandler()
     handler.setFormatter(_Json() if form == "json" else _Text())
     logging.basicConfig(handlers=[handler])

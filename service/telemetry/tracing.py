@@ -1,4 +1,4 @@
-"""One OpenTelemetry span a call, with the `gen_ai.*` attributes, sent over OTLP/gRPC from a thread."""
+"""One OpenTelemetry span for each call, with the `gen_ai.*` attributes, sent over OTLP/gRPC from a thread."""
 
 from __future__ import annotations
 

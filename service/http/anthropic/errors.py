@@ -1,4 +1,4 @@
-"""An error in Anthropic's shape, which is the same for a reply and for an event."""
+"""Errors in Anthropic's format, which is the same for a reply and for a stream's event."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _TYPES = {
 
 
 def error_json(error: CallError) -> Json:
-    # The protocol has no code for this, so clients look for these words before they shorten a conversation.
+    # The protocol has no code for this error. Clients look for these words to decide to shorten a conversation.
     lead = "prompt is too long: " if error.code == "context_length_exceeded" else ""
     kind = _TYPES.get(error_status(error), "invalid_request_error")
     problem = {"type": kind, "message": f"{lead}{error}", "param": error.field, "code": error.code} | resume_json(error)

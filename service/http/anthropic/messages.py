@@ -1,4 +1,4 @@
-"""From a request's `system` and `messages` to a chat."""
+"""Translates a Messages request's `system` and `messages` into a `Chat`."""
 
 from __future__ import annotations
 
@@ -33,13 +33,13 @@ def read_messages(body: Fields, into: Translation, loaded: LoadedModel) -> None:
         turns.add_field("system", system, "system")
     if not (messages := body.need("messages", list)):
         raise refuse("messages", "is empty: give at least one message")
-    # For each reason why a field does nothing, the first such field.
+    # For the warnings: each reason why a field has no effect, and the first such field.
     idle: dict[str, str] = {}
     for where, message in listed_turns("messages", messages):
         _read_message(where, message, turns, idle)
     into.warnings += [f"{name} {reason}" for reason, name in idle.items()]
     turns.close()
-    # The caller's own word on how the prompt ends takes the place of the protocol's rule.
+    # A final assistant message is a prefill, unless the caller has said how the prompt ends.
     decided = "continue_final_message" in body or "add_generation_prompt" in body
     read_template_options(body, chat, into, loaded)
     if not decided and messages[-1]["role"] == "assistant":
@@ -58,7 +58,7 @@ def _read_message(where: str, message: Fields, turns: Turns, idle: dict[str, str
             turns.add_text(role, text, where)
         return
     if role == "assistant":
-        # So that the turn is named for the message, and not for its first block.
+        # Open the turn first, so that errors name the message and not its first block.
         turns.add_text(role, "", where)
     texts = []
     for at, block in listed(name, content):
@@ -81,7 +81,7 @@ def _read_message(where: str, message: Fields, turns: Turns, idle: dict[str, str
                 block.take("data", str)
                 idle.setdefault("is not shown to the model, since only the server that wrote it can read it", at)
         block.refuse_the_rest(_HARMLESS)
-    # After any results, which must follow their calls.
+    # The text goes last, since tool results must directly follow their calls.
     if texts:
         turns.add_text(role, "\n".join(texts), where)
 
@@ -89,15 +89,15 @@ def _read_message(where: str, message: Fields, turns: Turns, idle: dict[str, str
 def _read_result(block: Fields) -> str:
     if (status := block.take("status", str)) not in (None, "completed", "failed"):
         raise refuse(block.name("status"), f"is {shown(status)}: use completed or failed")
-    # Chat templates have no place for this but the text.
+    # Chat templates have no field for a failed result, so it is said in the text.
     failed = block.take("is_error", bool) or status == "failed"
-    # A client's own search for tools answers with references to them.
+    # A client's tool search returns `tool_reference` blocks, which are shown as the tools' names.
     kinds = _TEXT | {"tool_reference": "tool_name"}
     return ("Error: " if failed else "") + read_text(block.name("content"), block.take_any("content"), kinds, _HARMLESS)
 
 
 def _read_prefill(where: str, into: Translation) -> None:
-    """The output goes on from the text of a last message that is the assistant's."""
+    """Make the output continue the final assistant message, if it has text and no calls."""
     chat = into.rules.chat
     last = chat.messages[-1]
     if last.tool_calls:

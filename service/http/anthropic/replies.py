@@ -1,4 +1,4 @@
-"""What a call gives back, as a message or as its stream of events."""
+"""Writes a call's output as an Anthropic message, or as its stream of events."""
 
 from __future__ import annotations
 
@@ -117,7 +117,7 @@ def _thinking(text: str, signed: str) -> Json:
 
 
 def _number(spelling: str) -> int | float | str:
-    """One that is past the range of a float would be written as Infinity, which is not JSON."""
+    """Parse a JSON number. One too large for a float stays a string, since Infinity is not valid JSON."""
     if math.isinf(float(spelling)):
         return spelling
     number: int | float = json.loads(spelling)
@@ -128,7 +128,7 @@ def _stop(finish: pb.Finish) -> Json:
     if finish.reason == pb.FINISH_REASON_CONTEXT:
         return {"stop_reason": "model_context_window_exceeded"}
     if is_unfinished(finish):
-        # Of the other reasons that clients know, only this one tells them that the output was cut.
+        # This is the only other stop reason that clients recognise as a cut.
         return {"stop_reason": "max_tokens"}
     if ended_in_calls(finish):
         return {"stop_reason": "tool_use"}

@@ -35,7 +35,7 @@ def read_request(body: Fields, loaded: LoadedModel, models: Collection[str]) -> 
     read_stop(body, into, "stop_sequences")
     read_thinking_budget(body, into, thinks=loaded.markers is not None)
     config = body.take_object("output_config")
-    # The second is the older name.
+    # `output_format` is the older name of `output_config.format`.
     format, older = read_typed_format(config, "format"), read_typed_format(body, "output_format")
     if format and older:
         raise refuse(older.name, f"cannot be combined with {format.name}: drop one")

@@ -1,4 +1,4 @@
-"""Whether and how long the model thinks, which earlier traces it sees, and the signatures of `thinking` blocks."""
+"""A Messages request's `thinking` and `context_management`, and the signatures of `thinking` blocks."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _DISPLAYS = ("summarized", "omitted", "updates", "titles")
 
 
 def signature(omitted_trace: str) -> str:
-    """A trace that is not shown comes back with the next request inside its signature."""
+    """A block's signature. An omitted trace is encoded in it, and so comes back with the next request."""
     return _SIGNATURE + base64.b64encode(omitted_trace.encode()).decode()
 
 
@@ -33,7 +33,7 @@ def omitted_trace(name: str, signature: str) -> str:
 
 
 def read_thinking(body: Fields, config: Fields, into: Translation, loaded: LoadedModel) -> bool:
-    """`thinking` and the `effort` in `config`, once the input has been read. Returns whether the trace is shown."""
+    """Read `thinking`, and `effort` from `config`, after the messages. Returns whether the reply shows the trace."""
     effort, kind, display = config.take("effort", str), None, None
     if "thinking" in body:
         given = body.take_object("thinking")
@@ -47,7 +47,7 @@ def read_thinking(body: Fields, config: Fields, into: Translation, loaded: Loade
             _switch_off(into, loaded)
         else:
             _switch_on(given.take_count("budget_tokens", 0, 2**32 - 1), into, loaded)
-        # It says what to do when a signature does not match, and none is checked.
+        # `block_binding` says what to do when a signature does not match, and we check no signature.
         given.refuse_the_rest({"block_binding": ANY})
     if effort and kind == "disabled":
         into.warnings.append(f"{config.name('effort')} does nothing, since thinking is disabled")
@@ -74,7 +74,7 @@ def read_context_edits(given: Fields, chat: pb.Chat) -> None:
 
 
 def _clear_traces(chat: pb.Chat, kept: int) -> None:
-    """A turn runs from one user's message to the next, through any calls."""
+    """Drop all but the last `kept` turns' traces. A turn runs from one user message to the next."""
     thought = False
     for message in reversed(chat.messages):
         if message.role == "user":

@@ -1,4 +1,4 @@
-"""A chat's `messages`, as callers write them and as SDKs send a reply back."""
+"""Translates a chat completion's `messages` into a `Chat`, including replies that an SDK sends back unchanged."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _HARMLESS_IN_A_CALL = dict.fromkeys(("index", "provider_specific_fields", "extra
 
 
 def read_chat(body: Fields, into: Translation, loaded: AnyModel) -> pb.Start:
-    """`into` already has the tools."""
+    """Call this after `read_tools`, since a chat with tools keeps its traces and call ids."""
     chat, items = pb.Chat(), body.need("messages", list)
     if len(items) > MAX_CHAT_MESSAGES:
         raise refuse("messages", f"has {len(items)} messages but the limit is {MAX_CHAT_MESSAGES}")
@@ -69,7 +69,7 @@ def _read_part(part: Fields) -> str:
 
 
 def _read_trace(message: Fields, into: Translation) -> str:
-    """vLLM has had both names, and so some callers send the trace under each."""
+    """A message's reasoning. vLLM has used two names for the field, so callers send either or both."""
     for key in _TRACES:
         if trace := message.take(key, str):
             into.names[f"chat.{message.name('reasoning')}"] = message.name(key)

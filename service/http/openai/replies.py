@@ -1,4 +1,4 @@
-"""What calls give back, as OpenAI's JSON."""
+"""Writes the calls' output as an OpenAI completion or chat completion, or as its stream of chunks."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ class CompletionWriter:
         return self._head | {"choices": choices, "usage": self._usage()}
 
     def chunk(self, index: int, delta: pb.Delta, finish: pb.Finish | None) -> bytes:
-        """Nothing, where all that has come is held text."""
+        """Returns no event if the new tokens gave nothing to show, as when their text is held back."""
         self._written[index] += len(delta.token_ids)
         echoes = index not in self._offsets and self._choices[index].prompt_scores.rows
         news = delta.text or delta.reasoning_text or delta.logprobs or delta.eos_probabilities or echoes
@@ -96,7 +96,7 @@ class CompletionWriter:
         return usage + b"data: [DONE]\n\n"
 
     def keep_alive(self) -> bytes:
-        # Only a call is held for long, and a plain reader of a stream without tools may know no comments.
+        # Only a tool call causes a long silence. Without tools, the reader may be a simple one that fails on comments.
         return KEEP_ALIVE if self._choices[0].request.rules.tools else b""
 
     def error_event(self, error: CallError) -> bytes:
@@ -121,7 +121,7 @@ class CompletionWriter:
         return choice | {key: ({"role": "assistant"} if first else {}) | {"content": content} | trace}
 
     def _call_chunk(self, index: int, call: pb.ToolCall) -> Json:
-        """Clients take a call's index for its place in this reply, so a resumed one counts from 0 again."""
+        """Clients use `index` as a position in this reply's list, so it starts from 0 even after a resume."""
         choice = self._choice(index, pb.Delta())
         choice.get("delta", choice)["tool_calls"] = [{"index": self._calls_sent[index]} | _call(call)]
         self._calls_sent[index] += 1
@@ -147,7 +147,7 @@ class CompletionWriter:
         return {"text": prompt.text + delta.text, "logprobs": logprobs}
 
     def _echo(self, index: int) -> _Echo:
-        """Made once for the choices of a prompt."""
+        """The echoed prompt, made once for all of its choices."""
         accepted, number = self._choices[index], index // self._options.n
         tokens, rows = accepted.request.prompt, accepted.prompt_scores.rows
         if (key := (number, len(rows))) not in self._echoes:

@@ -1,4 +1,4 @@
-"""From OpenAI's JSON to one `Start` a choice. The validator then checks each, as it does for gRPC."""
+"""Translates an OpenAI completion or chat request into a `Start` for each choice. They are validated later."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ _HARMLESS = {
     "modalities": (["text"],),
     "suffix": ("",),
 }
-# Other servers' fields, and ours in the wrong place. Merely leaving one out would change the answer.
+# Other servers' fields, and ours in the wrong place, each with the replacement that its error suggests.
 _INSTEAD = {
     "no_landing": "format.no_landing",
     "prompt_logprobs": "echo with logprobs",
@@ -120,7 +120,7 @@ def _multiply(rules: pb.Start, inputs: list[pb.Start], n: int, most: int) -> tup
 
 
 def _read_reasoning(body: Fields, into: Translation) -> None:
-    """Even an empty object turns on the reading of a trace. One that only asks for a summary does not."""
+    """Even an empty `reasoning` switches on the parsing of a trace. One that only asks for a summary does not."""
     if "reasoning" in body:
         given = body.take_object("reasoning")
         if read_reasoning(given, into) is None:
@@ -129,7 +129,7 @@ def _read_reasoning(body: Fields, into: Translation) -> None:
 
 
 def _read_budget(body: Fields, start: pb.Start) -> str:
-    """Returns the name that the caller used."""
+    """Read `max_tokens` or `max_completion_tokens`, and return the name that the caller used."""
     old, new = (body.take_count(key, 0, 2**32 - 1) for key in ("max_tokens", "max_completion_tokens"))
     if None not in (old, new) and old != new:
         raise refuse("max_tokens", f"is {old} but max_completion_tokens is {new}: give one of them")

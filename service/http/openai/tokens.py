@@ -18,9 +18,10 @@ from service.model.loaded import LoadedModel
 from service.model.windows import added_around
 from stopline.v1 import generation_pb2 as pb
 
-# Or the model's context, if that is longer.
+# The most ids in one request, or the model's context length if that is more.
 MAX_DETOKENIZED = 1 << 20
-# For each id of that limit. Prose has half as many, and some tokens have over a hundred.
+# The limit on the text is this many bytes times the limit on ids. Prose has half as many, but some tokens have over a
+# hundred.
 MOST_BYTES_A_TOKEN = 8
 
 
@@ -39,7 +40,8 @@ def read_tokenize(body: Fields, loaded: LoadedModel, models: Collection[str]) ->
     body.refuse_the_rest({"add_generation_prompt": (True,), "continue_final_message": (False,), "tools": ([],)})
 
     def reply(tokens: Sequence[int], warnings: Sequence[str]) -> Json:
-        # A prompt has the tokenizer's own special tokens, and a chat has only those that its template writes.
+        # A prompt was tokenized with special tokens such as BOS, and a chat without. Adjust if the caller asked for the
+        # opposite.
         if adds is chat:
             before, after = added_around(loaded.tokenizer)
             tokens = [*before, *tokens, *after] if adds else tokens[len(before) : len(tokens) - len(after)]

@@ -1,4 +1,4 @@
-"""The limits on what a response repeats of its request, which is held until the response ends."""
+"""Size limits on the request fields that a response echoes, since they stay in memory until the response ends."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ MAX_ECHOED_TOOL_CHARACTERS = MAX_TOOL_CHARACTERS + (1 << 20)
 
 
 def echoed(name: str, value: Value, most: int = MAX_ECHOED_CHARACTERS) -> Value:
-    """The value, if its JSON is not surely longer than `most`. Raises `Refusal`."""
+    """Return `value`, or raise `Refusal` if its JSON would surely be longer than `most` characters."""
     size, waiting = 0, list[Any]([value])
     while waiting:
         item = waiting.pop()

@@ -1,4 +1,4 @@
-"""From a request's `instructions` and `input` items to a chat."""
+"""Translates a Responses request's `instructions` and `input` items into a `Chat`."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def read_input(given: object, instructions: str, into: Translation, loaded: AnyM
 
 
 def _read_item(where: str, item: Fields, turns: Turns) -> bool:
-    """Returns whether it could be read."""
+    """Add one item to `turns`. Returns False for a reasoning item that has only encrypted content."""
     readable = True
     match item.take("type", str) or ("item_reference" if "id" in item and "role" not in item else "message"):
         case "message":

@@ -8,14 +8,14 @@ from service.http.protocol import Json
 from service.http.translating.blocks import Blocks, Kind, is_unfinished
 from stopline.v1 import generation_pb2 as pb
 
-# Each has its type without "response.", and no sequence number yet.
+# Each event's `type` lacks the prefix "response.", and it has no sequence number yet.
 Events = Iterator[Json]
 _PARTS = {"trace": "reasoning_text", "text": "output_text"}
 
 
 class Output:
     def __init__(self, request_id: str, namespaced: Mapping[str, Json]) -> None:
-        # Those that are done.
+        # The items that are complete.
         self.items: list[Json] = []
         self._request_id, self._namespaced, self._blocks = request_id, namespaced, Blocks()
         self._open: Kind | None = None

@@ -1,4 +1,4 @@
-"""What a call gives back, as a response or as its stream of events."""
+"""Writes a call's output as a Responses object, or as its stream of events."""
 
 from __future__ import annotations
 
@@ -63,7 +63,11 @@ class ResponseWriter:
         return self._snapshot("in_progress")
 
     def error_event(self, error: CallError) -> bytes:
-        """OpenAI's SDK raises on `error`, but has its fields at the top in its types. Codex reads only responses."""
+        """Send the error in each form that a client reads.
+
+        OpenAI's SDK raises on a nested `error`, while its types have the same fields at the top level. Codex reads only
+        `response.*` events.
+        """
         problem = error_json(error)
         fields = {key: problem[key] for key in ("code", "message", "param")} | {"error": problem}
         if self._finish is not None and is_unfinished(self._finish):
@@ -91,7 +95,7 @@ class ResponseWriter:
             return response
         response |= {"usage": _usage(finish.usage), "finish": finish_json(finish)}
         if is_unfinished(finish):
-            # Of the reasons that clients know, only this one tells them that the output was cut.
+            # This is the only reason that clients recognise as a cut.
             return response | {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
         return response | {"status": "completed", "completed_at": int(time.time())}
 

@@ -60,7 +60,7 @@ def read_request(body: Fields, loaded: AnyModel, models: Collection[str]) -> Sin
     echo |= tools.echo | _read_labels(body)
     _read_storage(body, into)
     stream = bool(body.take("stream", bool))
-    # A stored conversation is refused first, since its input would seem to lack its beginning.
+    # Refuse a stored conversation first. Its input lacks the earlier turns, which would give a misleading error.
     stored = {key: body.take_any(key) for key in ("previous_response_id", "conversation", "prompt", "messages")}
     Fields(stored).refuse_the_rest(instead=_INSTEAD)
     if "resume_token" in body:
@@ -78,7 +78,7 @@ def read_request(body: Fields, loaded: AnyModel, models: Collection[str]) -> Sin
 
 
 def _read_reasoning(given: Fields, into: Translation) -> Json:
-    """Only stopline's own fields turn on the reading of a trace."""
+    """Read `reasoning`, and return its echo. Only stopline's own fields switch on the parsing of a trace."""
     summary, effort = read_reasoning(given, into), echoed(given.name("effort"), given.take("effort", str))
     given.refuse_the_rest({"context": ("auto", "all_turns"), "mode": ("standard",)})
     return {"effort": effort, "summary": summary}
@@ -111,7 +111,7 @@ def _read_verbosity(text: Fields, into: Translation, loaded: AnyModel) -> Json:
 
 
 def _read_labels(body: Fields) -> Json:
-    """Fields that only come back in the response, whose metadata has room for strings alone."""
+    """Fields that are only echoed in the response. Its `metadata` may hold only strings."""
     metadata = {key: value for key, value in (body.take("metadata", dict) or {}).items() if isinstance(value, str)}
     labels = {"metadata": metadata} | {key: body.take(key, str) for key in ("safety_identifier", "prompt_cache_key")}
     return {key: echoed(key, value) for key, value in labels.items()}
@@ -120,7 +120,7 @@ def _read_labels(body: Fields) -> Json:
 def _read_storage(body: Fields, into: Translation) -> None:
     if body.take("store", bool):
         into.warnings.append("store does nothing, since this server keeps no response: send the whole conversation")
-    # The others ask for parts of hosted tools' items, or for a trace in cipher, which here is always in the clear.
+    # Other values have no effect: they ask for parts of hosted tools' items, or for an encrypted trace.
     for index, part in enumerate(checked_list("include", body.take("include", list) or [], str)):
         if part == "message.output_text.logprobs":
             cause = f"include[{index}] is {shown(part)}, which is not supported: use /v1/chat/completions"

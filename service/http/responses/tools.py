@@ -13,7 +13,7 @@ from service.http.translating.translation import Translation
 from stopping.tools.definitions import MAX_NAME_LENGTH, MAX_TOOLS
 
 _HARMLESS = {"defer_loading": (False,), "async": (False,), "allowed_callers": (["direct"],), "output_schema": ANY}
-# A choice may name every tool.
+# The most characters in `tool_choice`, which may name every tool.
 _MOST_IN_A_CHOICE = 2 * MAX_NAME_LENGTH * MAX_TOOLS
 
 
@@ -25,7 +25,7 @@ class ReadTools(NamedTuple):
 
 
 def qualified_name(namespace: str | None, name: str) -> str:
-    """Chat templates have no namespaces."""
+    """The name that the model sees, since chat templates have no namespaces."""
     return f"{namespace}.{name}" if namespace else name
 
 
@@ -76,7 +76,7 @@ def _read_namespace(given: Fields, into: Translation) -> dict[str, Json]:
 
 
 def _read_choice(given: object, into: Translation, parallel: bool | None) -> Json | str:
-    """Returns it as a response has it."""
+    """Apply `tool_choice`, and return the form of it that the response echoes."""
     if not isinstance(given, dict):
         mode = _checked_mode("tool_choice", given)
         choose_tools(into, mode, parallel=parallel)

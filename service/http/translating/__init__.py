@@ -1,4 +1,4 @@
-"""The parts of translating that protocols have in common, since no protocol imports another.
+"""Translation code that several protocols use. It is here because no protocol may import another.
 
-A protocol's reader passes one `Translation` to each `read_*` function here, which takes its own fields from the body.
+A protocol passes one `Translation` to each `read_*` function here, which takes its own fields from the body.
 """

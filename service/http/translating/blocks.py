@@ -1,4 +1,4 @@
-"""An output as a run of traces, texts and calls, for the protocols whose replies keep them in order."""
+"""Splits an output into ordered blocks of trace, text and tool calls, for Responses and Messages."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ Kind = Literal["trace", "text"]
 
 
 class Piece(NamedTuple):
-    """It goes on with the block before it if that is of the same kind, and otherwise opens one."""
+    """Text that continues the previous block if that is of the same kind, and otherwise opens a new block."""
 
     kind: Kind
     text: str
 
 
 class Blocks:
-    """White space opens no block until more follows, since clients take any text block for an answer."""
+    """Turns deltas into pieces and calls. White space alone opens no block: clients take any text for an answer."""
 
     def __init__(self) -> None:
         self._open: Kind | None = None
@@ -49,5 +49,5 @@ class Blocks:
 
 
 def is_unfinished(finish: pb.Finish) -> bool:
-    """A model that ends inside its trace has given no answer, though nothing cut it."""
+    """Whether the output was truncated, or the model ended inside its trace and so gave no answer."""
     return finish.truncated or (finish.reasoning_open and not ended_in_calls(finish))

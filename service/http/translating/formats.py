@@ -17,8 +17,8 @@ _ANY_OBJECT = '{"type": "object"}'
 # No more would fit in a grammar.
 _MOST_LABELS = MAX_SOURCE_CHARACTERS // 4
 _FREE_SPACE = "the model chooses the white space in its JSON"
-# Where a schema has further schemas for its own value or its parts: by name, or else alone or in a list. Closing an
-# object under `not` or `if` would change what is tested for, and not what may be written.
+# The keywords that hold subschemas: by name, or else singly or in a list. `not` and `if` are left out, since forbidding
+# extra keys there would change a condition, and not what may be written.
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _OTHER_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 
@@ -32,9 +32,9 @@ class GivenFormat(NamedTuple):
 
 
 def read_format(body: Fields, into: Translation, own: GivenFormat | None, lands: bool) -> None:
-    """Also takes `land`, whose default is `lands`. `into` already has the options and the stops.
+    """Read the format and `land`, whose default is `lands`. Call this after reading the options and the stops.
 
-    `own` is the format in the protocol's own field.
+    `own` is the format from the protocol's own field, such as `response_format`.
     """
     format, structured = into.rules.format, body.take_object("structured_outputs")
     found = [GivenFormat(f"format.{kind}", kind, getattr(format, kind))] if (kind := format.WhichOneof("kind")) else []
@@ -105,6 +105,7 @@ def _read_vllm_formats(given: Fields, prefix: str, into: Translation) -> Iterato
 
 
 def _one_of(name: str, labels: tuple[str, ...]) -> GivenFormat:
+    """A format that allows exactly one of `labels`."""
     if not any(labels):
         raise refuse(name, "has no text to choose from: give at least one string that is not empty")
     if (size := sum(map(len, labels))) > MAX_SOURCE_CHARACTERS:
@@ -117,7 +118,7 @@ def _one_of(name: str, labels: tuple[str, ...]) -> GivenFormat:
 
 
 def _warn_of_idle_options(body: Fields, structured: Fields, into: Translation) -> None:
-    """No document becomes invalid for want of these, so they are no reason to refuse a request."""
+    """Warn of vLLM's options that have no effect here. The output is valid without them, so they are not refused."""
     structured.drop("disable_any_whitespace", False)
     body.drop("guided_decoding_backend", "auto")
     for given, key, kind, cause in (
@@ -131,8 +132,8 @@ def _warn_of_idle_options(body: Fields, structured: Fields, into: Translation) -
 
 
 def _closed(name: str, source: str) -> str:
-    """The schema, where each object that lists its properties and is silent on others allows no others."""
-    # The validator says what is wrong with one that is returned as it came.
+    """The schema with `additionalProperties` false in each object that lists properties and does not set it."""
+    # A schema that is too long or not JSON is returned unchanged, and refused later with a proper message.
     if len(source) > MAX_SOURCE_CHARACTERS:
         return source
     try:

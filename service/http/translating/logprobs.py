@@ -56,7 +56,7 @@ def prompt_logprobs(
 
 
 class TextOffsets:
-    """Spells tokens one after another, to say at which character each begins."""
+    """Decodes tokens one at a time, to find the character offset at which each begins."""
 
     def __init__(self, vocabulary: Vocabulary, before: Sequence[int] = (), offset: int = 0) -> None:
         self._vocabulary, self._detokenizer, self._offset = vocabulary, detokenizer_after(vocabulary, before), offset
@@ -79,7 +79,7 @@ def _name(vocabulary: Vocabulary, token: int) -> str:
 
 
 def _by_name(vocabulary: Vocabulary, scores: Iterable[tuple[int, float]]) -> dict[str, float]:
-    """Of two tokens with one spelling, the likelier."""
+    """Log probabilities by token text. Of two tokens with the same text, the first, and so the likelier, is kept."""
     named, texts = dict[str, float](), vocabulary.texts
     for token, logprob in scores:
         # This runs two million times for a long prompt, so it calls no function that it can do without.

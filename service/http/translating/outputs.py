@@ -1,4 +1,4 @@
-"""What calls give back, in the forms that every protocol's reply has."""
+"""The parts of a reply that several protocols share: `started`, `finish`, errors, and the order of text and calls."""
 
 from __future__ import annotations
 

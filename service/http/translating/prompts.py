@@ -1,4 +1,4 @@
-"""What shapes a prompt, its messages aside: the chat template's options, or a resume token in place of it all."""
+"""Reads the chat template's options, and the resume token that can replace a prompt."""
 
 from __future__ import annotations
 
@@ -17,6 +17,10 @@ _CHAT_OPTIONS = {"add_generation_prompt": bool, "continue_final_message": bool, 
 
 
 def read_resume_token(body: Fields, input_key: str, alone: bool = True) -> pb.Start:
+    """A `Start` with the body's `resume_token`. `input_key` names the prompt's field, which must be empty.
+
+    `alone` is false if the request has `n` or `echo`, which a resume cannot honour.
+    """
     # OpenAI's clients insist on sending the input, if only an empty one.
     if body.take_any(input_key):
         raise refuse(input_key, "must be empty beside resume_token, which carries its own")
@@ -49,7 +53,7 @@ def read_template_options(body: Fields, chat: pb.Chat, into: Translation, loaded
 
 
 def verbosity_variables(name: str, verbosity: object, into: Translation, loaded: AnyModel) -> dict[str, object]:
-    """What the template is given for the caller's field `name`."""
+    """The template variables for a verbosity, which the caller gave in the field `name`."""
     into.names["chat.template_kwargs.verbosity"] = name
     if verbosity not in VERBOSITIES:
         raise refuse(name, f"is {shown(verbosity)}: use one of {', '.join(VERBOSITIES)}")

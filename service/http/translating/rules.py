@@ -1,4 +1,4 @@
-"""Sampling and stopping: stopline's own options, in vLLM's spelling where it has one."""
+"""Reads the sampling and stopping options, under vLLM's names where it has them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ PATHS["include_stop_str_in_output"] = "stopping.include_stop"
 
 
 def read_options(body: Fields, into: Translation, but: Container[str] = ()) -> None:
-    """All but the budget and the stop strings. `but` has the keys of `PATHS` that mean something else to a protocol."""
+    """Read all options but `max_tokens` and the stop strings. `but` lists keys that the protocol reads itself."""
     for key, path in PATHS.items():
         if key not in but:
             body.take_into(key, into.rules, path)

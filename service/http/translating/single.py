@@ -13,7 +13,7 @@ from stopline.v1 import generation_pb2 as pb
 
 @dataclass(frozen=True, slots=True)
 class SingleRequest:
-    # Its `rules` have the input too.
+    # Here `translation.rules` has the input too.
     translation: Translation
     stream: bool
     make_writer: Callable[[AcceptedChoice], ReplyWriter]
@@ -33,7 +33,7 @@ class SingleRequest:
         return self.make_writer(self.translation.warned(choices)[0])
 
     def counting(self, **head: str) -> TokenizeRequest:
-        """The request to count this one's prompt. `head` has the reply's other fields."""
+        """A request to count this request's prompt tokens. `head` has the reply's other fields."""
 
         def reply(tokens: Sequence[int], warnings: Sequence[str]) -> Json:
             warnings = [*self.translation.warnings, *warnings]

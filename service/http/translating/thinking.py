@@ -1,4 +1,4 @@
-"""A protocol's own fields for thinking, which may repeat stopline's extra ones but not contradict them."""
+"""Applies a protocol's own thinking fields. They may repeat stopline's extra fields, but not contradict them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _SUMMARIES = ("auto", "concise", "detailed")
 
 
 def read_reasoning(given: Fields, into: Translation) -> str | None:
-    """OpenAI's `reasoning` object also holds stopline's fields. Returns the kind of summary that it asks for."""
+    """Read stopline's fields from OpenAI's `reasoning` object. Returns the kind of summary that it asks for."""
     for key in pb.Reasoning.DESCRIPTOR.fields_by_name:
         given.take_into(key, into.rules, f"reasoning.{key}")
     wanted = None
@@ -25,7 +25,10 @@ def read_reasoning(given: Fields, into: Translation) -> str | None:
 
 
 def set_thinking_option(into: Translation, path: str, value: bool | int | str, name: str) -> None:
-    """`path` is `chat.enable_thinking`, `chat.reasoning_effort` or `reasoning.max_tokens`. `name` is the caller's."""
+    """Set an option, or raise `Refusal` if it already has another value. `name` is the caller's field.
+
+    `path` is `chat.enable_thinking`, `chat.reasoning_effort` or `reasoning.max_tokens`.
+    """
     parent, _, key = path.partition(".")
     message = getattr(into.rules, parent)
     if any(field.name == key and other != value for field, other in message.ListFields()):
@@ -35,7 +38,7 @@ def set_thinking_option(into: Translation, path: str, value: bool | int | str, n
 
 
 def set_effort(into: Translation, effort: str | None, name: str) -> None:
-    """Once the input has been read."""
+    """Set the reasoning effort. Call this after the input has been read."""
     if effort and into.rules.HasField("chat"):
         set_thinking_option(into, "chat.reasoning_effort", effort, name)
     elif effort:

@@ -43,9 +43,9 @@ def choose_tools(
     parallel: bool | None = None,
     field: str = "tool_choice",
 ) -> None:
-    """Once the tools are declared. `choice` is a key of `CHOICES`, and `field` is where the caller gave it.
+    """Set the tool choice, after the tools are declared. `choice` is a key of `CHOICES`, from the caller's `field`.
 
-    `only` has the tools that may be called, each under the name of the caller's field that names it.
+    `only` has the names of the tools that may be called, each keyed by the field in which the caller gave it.
     """
     if not into.rules.HasField("tools"):
         if choice == "required" or only:

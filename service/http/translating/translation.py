@@ -1,4 +1,4 @@
-"""What the readers of one request's fields build up between them."""
+"""`Translation` collects a `Start`, field names and warnings while one request's JSON is read."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _NAMES = {
 
 @dataclass(slots=True)
 class Translation:
-    # All but the input, which may differ between the choices.
+    # Everything but the input, which may differ between the choices.
     rules: pb.Start = field(default_factory=pb.Start)
     # The caller's names for paths in a Start, where they are not the options' own.
     names: dict[str, str] = field(default_factory=dict)
@@ -29,13 +29,16 @@ class Translation:
     warnings: list[str] = field(default_factory=list)
     # The texts of which the answer must be one, if the format is such a list.
     labels: tuple[str, ...] = ()
-    # What the caller said of landing.
+    # The request's `land`, if it has one.
     land: bool | None = None
 
     def name_of(self, path: str) -> str:
-        """The longest match in `names` wins. The name of a list, or of an item, also serves for all that is in it."""
+        """The caller's name for a path in the `Start`.
+
+        The longest match in `names` wins. The name of a list, or of an item, also applies to everything in it.
+        """
         first_list = path.find("[") % (len(path) + 1)
-        # No path that has a name is longer, and the rest may be a caller's text.
+        # Only 200 characters are searched: no named path is longer, and the rest may be a caller's text.
         inner = [boundary.start() for boundary in re.finditer(r"[.\[]", path[:200]) if boundary.start() >= first_list]
         for end in (len(path), *reversed(inner)):
             if name := self.names.get(path[:end]) or _NAMES.get(path[:end]):

@@ -1,4 +1,4 @@
-"""A chat's messages, built from the items or blocks of a protocol that lists texts, traces, calls and results apart."""
+"""Builds a chat's messages from the separate text, trace, call and result items of Responses and Messages."""
 
 from __future__ import annotations
 
@@ -27,9 +27,9 @@ class _Turn:
 
 
 class Turns:
-    """Neighbours of one role become one message, since many chat templates insist that roles alternate.
+    """Merges consecutive items of one role into one message, since many chat templates require roles to alternate.
 
-    Each `where` is the caller's name for what is added. `into.rules.chat` is whole after `close`.
+    Each `where` is the caller's name for the item, for errors. `into.rules.chat` is complete after `close`.
     """
 
     def __init__(self, into: Translation, loaded: AnyModel, key: str) -> None:
@@ -102,13 +102,13 @@ class Turns:
         return self._turns[-1]
 
     def _name(self, names: Mapping[str, str]) -> None:
-        """For paths within the last message. What came first keeps a name."""
+        """Record the caller's names for paths within the last message. A path keeps the first name that it gets."""
         for path, name in names.items():
             self._into.names.setdefault(f"chat.messages[{len(self._turns) - 1}]{path}", name)
 
     @cached_property
     def _takes_late_instructions(self) -> bool:
-        """Coding agents send them at every turn, and their users cannot move them."""
+        """Whether the template shows system messages after the start. Coding agents send them at every turn."""
         roles = ("system", "user", "system", "assistant", "system", "user", "system")
         probe = pb.Chat(messages=[pb.ChatMessage(role=role, content=f"probe-{at}") for at, role in enumerate(roles)])
         return traits_of(self._loaded).takes_chat(probe)
@@ -131,7 +131,7 @@ def listed(name: str, given: object) -> Iterator[tuple[str, Fields]]:
 
 
 def read_text(name: str, given: object, keys: Mapping[str, str], harmless: Mapping[str, object]) -> str:
-    """A string, or a list of text parts. `keys` has each type of part, with the key of its text."""
+    """Join a string or a list of text parts. `keys` maps each type of part to the key that holds its text."""
     if not isinstance(given, str | list | None):
         raise refuse(name, f"is {shown(given)} but must be a string or a list")
     if isinstance(given, str):

@@ -1,8 +1,12 @@
-"""From a chat to a prompt's tokens.
+"""Turns a chat into prompt tokens. `ChatEncoder` is the way in.
 
-A chat template is somebody else's program. All that is known about one comes from running it: `habits` does so with
-probes when the model loads, and `prompt` does so for each chat, to see that every message and option took effect.
-`tool_habits` and `tool_chats` do the same for tools, calls and results, which `layout` arranges for the template.
+A chat template is an arbitrary Jinja program, so the only way to learn what it does is to run it:
+
+- `program` runs the template in a sandbox.
+- `habits` and `tool_habits` render small probe chats when the model loads, to learn what the template supports.
+- `options`, `layout` and `listing` adapt a request's options, tool calls and tools to that.
+- `prompt` renders each chat, and checks that every message and option took effect.
+- `marks` and `encoder` keep a caller's text from becoming special tokens.
 """
 
 from service.model.chat.encoder import ChatEncoder

@@ -1,6 +1,6 @@
-"""What writing one chat's prompt may cost. Some templates take time or space by the square of the messages.
+"""Limits on the CPU time and text that rendering one chat may take. Some templates are quadratic in the messages.
 
-The allowance is the thread's, since the template's own code is what spends it. The server's probes have none.
+The limits are in a context variable, so that the template's own loops can check them. The server's probes have none.
 """
 
 from __future__ import annotations
@@ -17,12 +17,12 @@ from service.threads import stop_if_abandoned
 
 Item = TypeVar("Item")
 
-# A thread's CPU time takes a system call to read, and the clock does not.
+# Reading a thread's CPU time is a system call, so it is done only this often, going by the cheap monotonic clock.
 _SECONDS_BETWEEN_CHECKS = 0.005
 
 
 class TooCostly(Exception):
-    """The message goes on from the name of the chat's messages."""
+    """The message is the rest of a sentence that begins with the input field's name."""
 
 
 @dataclass(slots=True)
@@ -39,7 +39,7 @@ _current = ContextVar("allowance", default=_NONE)
 
 @contextmanager
 def allowing(seconds: float, characters: int) -> Iterator[None]:
-    """`seconds` of CPU time are for all that is done inside, and `characters` for each text that is made."""
+    """Limit the whole block to `seconds` of CPU time, and each text that it renders to `characters`."""
     before = _current.set(_Allowance(seconds, characters, time.thread_time()))
     try:
         yield
@@ -60,6 +60,7 @@ def check_time() -> None:
 
 
 def timed(items: Iterable[Item]) -> Iterator[Item]:
+    """Iterate over `items`, calling `check_time` now and then."""
     allowance = _current.get()
     for item in items:
         # The inner loops of a template come here millions of times.

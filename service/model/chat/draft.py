@@ -1,4 +1,7 @@
-"""One way to put a chat to its template, and the text that comes of it."""
+"""`Draft`: one rendering of a chat. `prompt` compares several drafts to see what the template really uses.
+
+It is unrelated to the drafts of speculative decoding.
+"""
 
 from __future__ import annotations
 
@@ -34,14 +37,14 @@ class Draft:
     settings: tuple[Setting, ...]
     prompting: bool
     continuing: bool
-    # The same for all drafts of a chat, which are compared.
+    # A frozen clock, so that a template that writes the time gives drafts that can be compared.
     strftime: Callable[[str], str]
     tooling: Tooling | None = None
     # Whether the system messages that open the chat are given as one.
     joined: bool = False
     # Whether the message to continue goes after the generation prompt, unseen by the template.
     appended: bool = False
-    # What gets `Marks.seal`, and tags. All other text of the caller's only gets `Marks.wedge`.
+    # Which of the caller's texts get `Marks.seal` and tags. All the others get only `Marks.wedge`.
     seals_contents: bool = False
     seals_names: bool = False
     sealed_variables: frozenset[str | None] = frozenset()
@@ -58,13 +61,14 @@ class Draft:
         return replace(self, settings=(*self.without(setting).settings, replace(setting, value=value)))
 
     def attempt(self) -> str | None:
+        """Like `write`, but None if the template fails."""
         try:
             return self.write()
         except TemplateFault:
             return None
 
     def write(self) -> str:
-        """The prompt, with marks in it. Empty if the message to continue does not show. Raises `TemplateFault`."""
+        """The prompt, still with its marks. Empty if the message to continue is missing. Raises `TemplateFault`."""
         turns = self._marked_turns()
         if not self.continuing:
             return self._run(turns, self.prompting)
@@ -132,7 +136,7 @@ class Draft:
         return mark(value) if isinstance(value, str) else value
 
     def without_trace(self, prompt: str, content: str) -> str:
-        """A message that opens a trace itself must not follow one of the template's, open or empty."""
+        """Remove an open or empty trace from the end of `prompt`, if the continued `content` opens its own."""
         open, close = (marker.strip() for marker in self.template.markers or ("", ""))
         if not (open and self.marks.remove(content).lstrip().startswith(open)):
             return prompt

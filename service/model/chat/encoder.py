@@ -1,4 +1,4 @@
-"""A chat's prompt as tokens. The template's turn tokens are tokens; the same spelling from a caller stays text."""
+"""Tokenizes a chat's prompt, so that special tokens come only from the template and never from a caller's text."""
 
 from __future__ import annotations
 
@@ -26,18 +26,19 @@ class WrittenChat(NamedTuple):
     warnings: tuple[Phrase, ...]
     # The text, with an alias for each token that the template wrote.
     aliased: str
-    # The tokens that its text may spell, and must not become.
+    # The tokens that a caller's text must not become, with their spellings.
     reserved: Mapping[int, str]
 
 
 class ChatEncoder:
-    """Encodes with a copy of the tokenizer that knows no reserved token by its spelling, only by a secret alias.
+    """Tokenizes with a copy of the tokenizer that finds reserved tokens only under secret aliases.
 
-    The reserved tokens are the special ones, the turn tokens and the end tokens. The whole prompt is still encoded as
-    one text, so white space and merges around them are as in training.
+    Reserved tokens are the special tokens, the end tokens, and those that delimit turns. Where the template wrote one,
+    it is replaced by its alias, so the same spelling from a caller is plain text. The prompt is still tokenized as one
+    text, so white space and merges are as in training.
 
-    In a chat with tools or calls, the tokens that lay those out are reserved too. The copy still knows them, since in
-    any other chat they stay tokens, so where it finds one in a caller's text, that token is spelled out afterwards.
+    In a chat with tools or calls, the tokens that delimit those are reserved too. The copy still finds them by their
+    spelling, which other chats need. So one that comes from a caller's text is split into ordinary tokens afterwards.
     """
 
     def __init__(
@@ -86,7 +87,7 @@ class ChatEncoder:
         return sum(map((self._tool_marks if has_tools else self._marks).sealed_length, texts))
 
     def write(self, turns: Turns, options: ChatOptions) -> WrittenChat:
-        """Raises `InvalidRequest`."""
+        """Render and check a chat. Raises `InvalidRequest`."""
         given = [Turn(*turn) for turn in turns]
         if options.tools or any(turn.calls for turn in given):
             marks, reserved = self._tool_marks, self._reserved_with_tools
@@ -108,7 +109,7 @@ class ChatEncoder:
         reserved, spelled = chat.reserved, dict[int, tuple[int, ...]]()
         for token in self._split(chat, most):
             if token in reserved and token != self._unknown:
-                # Also a Unigram model has its added tokens among its pieces, and finds them without being asked.
+                # This also happens with a Unigram model, whose ordinary pieces include its added tokens.
                 if token not in spelled:
                     spelled[token] = self._vocabulary.spell(reserved[token].encode(), reserved) or ()
                 tokens += spelled[token]
@@ -127,8 +128,8 @@ class ChatEncoder:
         if len(found := set(self._find_aliases(aliased, most, ids))) == aliases:
             return ids
         ids.clear()
-        # Under a normalizer that puts a space in front, some tokens are found only after a space. Elsewhere the
-        # tokenizer takes their spelling for text, so it gets the spelling.
+        # With a normalizer that prepends a space, some tokens are found only after a space. Where an alias was not
+        # found, put the real spelling back: the original tokenizer reads that as text too.
         text = self._alias.sub(lambda at: at[0] if at.start() in found else chat.reserved[int(at[1])], aliased)
         return self.windows.encode(text, most, add_special_tokens=False)
 
@@ -142,7 +143,7 @@ class ChatEncoder:
             yield from (aliased.find("\ue000", start) for start in starts)
             missed += aliased.count(self._alias_opening, read, stretch.end + len(self._alias_opening) - 1) - len(starts)
             read = stretch.end
-            # An alias that is taken for text makes tokens that the prompt will not have.
+            # An alias that was not found adds tokens that the final prompt will not have, so do not count those.
             check_count(len(ids) - max(0, missed) * self._longest_alias, most, read / len(aliased))
 
 

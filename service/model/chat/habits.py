@@ -13,7 +13,7 @@ from service.model.chat.program import Message, Program, TemplateFault, Turn, Va
 from stopping.segments.families import family_of
 from stopping.segments.probes import CALL_ID, TOOL_CALL, probe_markers
 
-# What templates call the effort.
+# The names that templates use for the reasoning effort.
 EFFORT_NAMES = ("reasoning_effort", "thinking_effort", "reasoning_strength")
 # A role, or a value, that no template knows.
 NONSENSE = "xyzzy"
@@ -26,7 +26,7 @@ _PROBE_WORDS = re.compile(r"probe-\d")
 
 
 class Switch(NamedTuple):
-    """How a template is told to think, or not to. With no `variable`, the values are words for the user's message."""
+    """How a template switches thinking on and off. With no `variable`, the values are appended to the user message."""
 
     variable: str | None
     on: Any
@@ -46,6 +46,8 @@ _WORD_SWITCH = Switch(None, "/think", "/no_think")
 
 
 class Habits:
+    """A template's reasoning markers, thinking switch, roles and form of content."""
+
     def __init__(self, program: Program) -> None:
         self._program = program
         # Two probes must not differ by the time that they write.
@@ -64,7 +66,7 @@ class Habits:
         return layout.fill_in(messages, turns) if layout else messages
 
     def seams(self) -> Iterator[list[str]]:
-        """For chats of several shapes, what the template writes before, between and after the messages' words."""
+        """For each of several probe chats, the text that the template writes before, between and after the messages."""
         chats = [[_USER], [_USER, _ASSISTANT], [_USER, _ASSISTANT, _NEXT], [_SYSTEM, _USER], [_DEVELOPER, _USER]]
         chats += [[_USER, _ASSISTANT, _SYSTEM, _NEXT], [_USER, _ASSISTANT, _TOOL, _TOOL, _ASSISTANT, _NEXT]]
         chats += [[_USER, _ASSISTANT, _TOOL], [turn._replace(name="probe") for turn in (_SYSTEM, _USER)]]
@@ -93,6 +95,8 @@ class Habits:
             return None
 
     def render_in_own_form(self, messages: Sequence[Message], /, **variables: Any) -> str | None:
+        """Like `render`, with content as a list of parts for the roles for which the template needs that."""
+
         def in_own_form(message: Message) -> Message:
             wants_parts = message["role"] in self._in_parts and isinstance(message["content"], str)
             return message | {"content": _parts(message["content"])} if wants_parts else message
@@ -107,7 +111,7 @@ class Habits:
         return all(turn.content in written for turn in turns if turn.role == role)
 
     def _find_roles_in_parts(self) -> frozenset[str]:
-        """Templates that were made for images may fail on content that is a string, or write nothing for it."""
+        """The roles whose content must be a list of parts. Multimodal templates may fail on a string, or drop it."""
         roles: set[str] = set()
         chats = [[_USER], [_USER, _ASSISTANT, _NEXT], [_SYSTEM, _USER], [_DEVELOPER, _USER], [_USER, _ASSISTANT, _TOOL]]
         for role, turns in zip(("user", "assistant", "system", "developer", "tool"), chats, strict=True):
@@ -116,7 +120,10 @@ class Habits:
         return frozenset(roles)
 
     def _knows_developer(self) -> bool:
-        """It is not enough that the message shows: many templates write any role's name, which the model never saw."""
+        """Whether `developer` is handled differently from a nonsense role.
+
+        Many templates just write any role's name.
+        """
         if not self._shows("developer", [_DEVELOPER, _USER], self._in_parts):
             return False
         in_parts = self._in_parts | {NONSENSE} if "developer" in self._in_parts else self._in_parts
@@ -148,7 +155,10 @@ class Habits:
         return False
 
     def _turns_thinking_off(self, name: str, effort: str) -> bool:
-        """Whether this effort closes the trace in the prompt. Most efforts are only written down, for the model."""
+        """Whether this effort makes the template close the trace.
+
+        Most templates only mention the effort in the prompt.
+        """
         if not self.markers:
             return False
         end = family_of(*self.markers).end or self.markers[1]

@@ -1,7 +1,7 @@
-"""The calls and results of a chat, checked against each other.
+"""Matches the tool results in a chat to their calls.
 
-Callers' ids come from any provider, and may be missing, or be used again in a later message. Each call gets an id that
-is its own, and that depends on nothing later in the chat, so that a longer chat starts with the same prompt.
+A caller's ids may come from any provider, be missing, or be reused in a later message. So each call gets a unique id.
+It depends on nothing later in the chat, so that the next turn's prompt has the same prefix.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from service.model.chat.program import Call, Turn
 from stopping.errors import Field, Phrase, excerpt, invalid
 
-# What Mistral's templates demand, and all others take.
+# The form of id that Mistral's templates demand. All others accept it.
 _ID = re.compile("[A-Za-z0-9]{9}")
 
 
@@ -40,9 +40,9 @@ def link_results(turns: Sequence[Turn]) -> tuple[list[Turn], list[Phrase]]:
 class _Calls:
     def __init__(self) -> None:
         self._ids: set[str] = set()
-        # By the caller's id. Of several, the latest.
+        # The latest call with each of the caller's ids.
         self._given: dict[str, Call] = {}
-        # The last message's, for results that have no id: all under "", and each under its name.
+        # The last message's calls, for results that have no id: all of them under "", and each under its name.
         self._latest: dict[str, deque[Call]] = {}
         # The field of each call that has no result yet, by our id.
         self.open: dict[str, str] = {}

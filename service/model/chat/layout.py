@@ -1,4 +1,4 @@
-"""A chat's calls, results and traces, laid out as one template takes them."""
+"""Rearranges a chat's tool calls, results and traces into the form that one template can render."""
 
 from __future__ import annotations
 
@@ -11,30 +11,30 @@ from service.model.chat import own_prompt
 from service.model.chat.program import INSTRUCTING, Call, Message, Turn
 from stopping.tools.probes import CallForm, named_id
 
-# In place of a key for the trace: it is a part of the content.
+# The `trace_key` of a template that takes the trace as a part of the content.
 TRACE_PART = "content"
 _NO_RESULT = "(no result)"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """The defaults leave everything to the template, if it writes calls at all."""
+    """What a template needs, as `ToolHabits` found it. The defaults are for a template that supports everything."""
 
     # None if the template writes no calls, and we write them into the assistant's text.
     form: CallForm | None
     trace_key: str = ""
-    # Otherwise we write them into a user's message.
+    # If false, we write tool results into a user message.
     shows_results: bool = True
-    # Otherwise the opening system message goes into the user's first.
+    # If false, we move the opening system message into the first user message.
     keeps_system: bool = True
     one_call_a_turn: bool = False
     # Where the text of a message with calls goes: with them, into its trace, or into a message before them.
     text_beside_calls: Literal["content", "trace", "apart"] = "content"
-    # Whether the numbers in named ids start again in each message.
+    # For ids that are a tool's name and a number: whether the number starts again in each message.
     counts_in_message: bool = False
 
     def arrange(self, turns: Sequence[Turn], syntax: str = "", instructions: str = "") -> list[Turn]:
-        """The turns must have been through `link_results`. `instructions` are ours, for the system message."""
+        """Rearrange turns that have been through `link_results`. `instructions` are added to the system message."""
         results = {turn.call_id: turn for turn in turns if turn.role == "tool"}
         arranged: list[Turn] = []
         numbers, follows_results = itertools.count(), False
@@ -57,9 +57,9 @@ class Layout:
         return self._instruct(arranged, instructions)
 
     def fill_in(self, messages: Sequence[Message], turns: Sequence[Turn]) -> list[Message]:
-        """Adds to each message what its turn has besides a role, a name and a text."""
+        """Add each turn's calls, call id and trace to its message."""
         filled = [message | self._extras(turn) for message, turn in zip(messages, turns, strict=True)]
-        # Mistral Nemo's template lists the tools before every message that equals the user's last.
+        # Make each user message unique: Mistral Nemo's template lists the tools before each one that equals the last.
         return [
             message | {"position": index} if message["role"] == "user" else message
             for index, message in enumerate(filled)

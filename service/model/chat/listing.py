@@ -1,4 +1,4 @@
-"""A request's tools, marked for one template. An agent sends the same tools at every turn, so the result is kept."""
+"""Prepares a request's tool definitions for one template. The result is cached, since agents resend the same tools."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from stopping.errors import invalid
 from stopping.tools.definitions import as_function
 
 _LISTINGS_KEPT, _BYTES_KEPT = 32, 16 << 20
-# The words by which a template finds its way in a schema. A seal would hide them.
+# Schema keywords that templates look for. They are never sealed, or the template would not recognise them.
 _TYPES = ("string", "number", "integer", "boolean", "array", "object")
 _KEYWORDS = frozenset(
     (
@@ -32,7 +32,7 @@ _KEYWORDS = frozenset(
 
 
 class Listing(NamedTuple):
-    """Each tool as JSON, with `Marks.wedge`, and with `Marks.seal` and a tag in its name."""
+    """Each tool's JSON in two versions: `plain` has `Marks.wedge`, and `sealed` has `Marks.seal` and a tag."""
 
     names: list[str]
     plain: list[str]
@@ -42,7 +42,7 @@ class Listing(NamedTuple):
 class Listings:
     def __init__(self, template: ChatTemplate, marks: Marks) -> None:
         self._template, self._marks = template, marks
-        # Each with its bytes. The one that was used last comes last.
+        # An LRU cache, with each entry's size. The most recently used comes last.
         self._kept: dict[tuple[Tool, ...], tuple[Listing, int]] = {}
         self._lock = threading.Lock()
 
@@ -115,7 +115,10 @@ class Listings:
 
 
 def _simplified(name: str, description: str, parameters: Any) -> dict[str, Any]:
-    """What any template takes: a description and at most one type for each parameter. All else is JSON in those."""
+    """A tool in a form that any template accepts. Each parameter keeps a description and at most one type.
+
+    The rest of its schema is appended to the description, as JSON.
+    """
 
     def described(text: object, schema: dict[str, Any], *shown: str) -> str:
         rest = {key: value for key, value in schema.items() if key not in shown}

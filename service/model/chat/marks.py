@@ -1,7 +1,8 @@
-"""Marks that go into a caller's text while the template runs, and come out again before it is tokenized.
+"""Marks that are inserted into a caller's text before the template runs, and removed before tokenizing.
 
-A wedge splits a token's spelling, so that it is not taken for one that the template wrote. A tag shows where a
-message went. Both are random digits, which no filter changes: not `trim`, `lower`, `tojson` or `escape`.
+A *wedge* splits the spelling of a special token, so that it is not mistaken for one that the template wrote. A *tag*
+shows whether a message reached the prompt. Both are random digits, which survive Jinja's `trim`, `lower`, `tojson` and
+`escape`.
 """
 
 from __future__ import annotations
@@ -25,9 +26,9 @@ class Place(IntEnum):
 
 
 def any_of(spellings: Collection[str], after_single: str = "") -> re.Pattern[str]:
-    """Finds the longest that is at a place. `after_single` is a pattern to follow a spelling of one character.
+    """A regex for the longest of `spellings` at a position. `after_single` must follow one of a single character.
 
-    The pattern is a tree, since a list of a thousand spellings would be tried one by one at each `<` of a text.
+    It is built as a trie, since a flat list of a thousand spellings would be tried one by one at each `<` of a text.
     """
 
     def tree(group: list[str], depth: int) -> str:
@@ -44,7 +45,8 @@ def any_of(spellings: Collection[str], after_single: str = "") -> re.Pattern[str
 class Marks:
     """`spellings` are those of the tokens that only the template may write.
 
-    `markers` are left whole if they hold no such spelling, since a template cuts old traces out of the history at them.
+    The reasoning `markers` are left whole unless they contain such a spelling, since templates look for them to drop
+    old traces.
     """
 
     def __init__(self, spellings: Collection[str], markers: Iterable[str] = ()) -> None:
@@ -58,11 +60,11 @@ class Marks:
         self._tags = re.compile(self._tag + r"(\d{6})(\d)")
 
     def sealed_length(self, text: str) -> int:
-        """About how long `seal` would make it, at most."""
+        """About the greatest length that `seal` could give this text."""
         return len(text) + len(self._wedge) * sum(map(text.count, self._wedged))
 
     def wedge(self, text: str) -> str:
-        """Splits the spellings that are in the text. The template sees all else as it was sent."""
+        """Put a wedge in each reserved spelling in `text`, and change nothing else."""
         pieces, at = [], 0
         # One character on each time, since spellings may overlap.
         while found := self.spelling.search(text, at):
@@ -71,7 +73,10 @@ class Marks:
         return self._wedge.join([*pieces, text[at:]]) if pieces else text
 
     def seal(self, text: str, before: str | None = None, after: str | None = None) -> str:
-        """Splits even the spellings that the template could make of the text, by joining it or by cutting into it."""
+        """Put a wedge wherever a reserved spelling could begin, and a tag or a wedge at each end.
+
+        Unlike `wedge`, this also stops the template from forming a spelling by joining or slicing texts.
+        """
         if not (body := text.strip()):
             return text
         start = len(text) - len(text.lstrip())
@@ -79,7 +84,7 @@ class Marks:
         return "".join((text[:start], before or self._wedge, sealed, after or self._wedge, text[start + len(body) :]))
 
     def disguise(self, word: str) -> str:
-        """The same to a reader of the prompt, but another word to the template."""
+        """Make `word` unrecognisable to the template. It is unchanged in the final prompt."""
         return word + self._wedge
 
     def tag(self, index: int, place: Place) -> str:

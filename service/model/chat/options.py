@@ -1,4 +1,4 @@
-"""A chat's options, as the variables of one template."""
+"""Translates a chat's options, such as `enable_thinking`, into the variables that one template reads."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from stopping import Tools
 from stopping.errors import Field, Phrase, excerpt, invalid
 
 THINKING, EFFORT, KWARGS = Field("chat.enable_thinking"), Field("chat.reasoning_effort"), Field("chat.template_kwargs")
-# Any other effort is the caller's own text.
+# Any other effort is treated as untrusted text.
 _USUAL_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _SERVERS_OWN = ("messages", "tools", "add_generation_prompt", "continue_final_message")
 _ZERO_BUDGET = Phrase("set ", Field("reasoning.max_tokens"), " to 0")
@@ -28,7 +28,7 @@ class ChatOptions:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     tools: Tools | None = None
-    # For the calls that we write ourselves. Empty: the template's.
+    # The syntax for calls that the template cannot write itself. If empty, the template's own is used.
     tool_syntax: str = ""
 
 
@@ -40,7 +40,7 @@ class Setting:
     # None for a word that goes at the end of the user's last message.
     variable: str | None
     value: Any
-    # A value with which the prompt must differ, or the option has done nothing. With none, any other will do.
+    # A value that must give a different prompt, or the option has had no effect. If None, any other value is tried.
     opposite: Any = None
     is_callers_text: bool = False
 
@@ -90,7 +90,7 @@ def _read_kwarg(name: str, value: Any, template: ChatTemplate) -> Setting:
 
 
 def _switch(settings: list[Setting], switch: Switch, on: bool, field: Field) -> None:
-    # A budget or an effort that the caller has given says more than "on" does.
+    # If the caller has set the same variable to a budget or an effort, that already means "on", so keep it.
     if on and any(other.variable == switch.variable and other.value != switch.off for other in settings):
         return
     value, opposite = (switch.on, switch.off) if on else (switch.off, switch.on)

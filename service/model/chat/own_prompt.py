@@ -1,7 +1,7 @@
-"""Tools, calls and results in words of our own, for a chat template that does not write them.
+"""The server's own prompt for tools, calls and results, for a chat template that does not render them.
 
-The form is the one that SmolLM2 was trained on. Its markers may be ordinary text, so tools, arguments and results are
-all given as JSON, in which a marker's first character is escaped.
+It follows the format that SmolLM2 was trained on. Its markers may be ordinary text instead of special tokens. So tools,
+arguments and results are all written as JSON, with the first character of any marker escaped.
 """
 
 from __future__ import annotations
@@ -16,8 +16,8 @@ from stopping.tools.syntaxes import write_calls
 
 MARKERS = ("<tools>", "</tools>", "<tool_call>", "</tool_call>")
 _MARKER = re.compile(r"<(?=/?tool(?:s|_call)\b)", re.IGNORECASE)
-# SmolLM2 is swayed by every word here and in `instructions`. Without these examples it calls a tool even to return a
-# greeting, and with a firmer demand for the format, to answer most questions.
+# SmolLM2 is sensitive to every word here and in `instructions`. Without these examples it calls a tool even to return a
+# greeting. With a firmer demand for the format, it calls one for most questions.
 _PLAIN_ANSWERS = """\
 Answer the user in plain words, from what you know. For example:
 
@@ -35,7 +35,7 @@ _STAND_IN = {"\0": 0}
 
 
 def instructions(listed: str, syntax: str, may_call: bool) -> str:
-    """`listed` is the tools, as JSON."""
+    """The text for the system message. `listed` is the tools, as JSON."""
     tools = f"You have access to these tools:\n<tools>{listed}</tools>"
     example = write_calls(syntax, [("tool_name", {"parameter": "value"})])
     rule = f"{_WHEN_TO_CALL}\n{example}" if may_call else "You cannot call them now, so answer in plain words."
@@ -43,7 +43,7 @@ def instructions(listed: str, syntax: str, may_call: bool) -> str:
 
 
 def calls_text(calls: Sequence[Call], syntax: str) -> str:
-    """Where the syntax has the arguments as JSON, they keep the spelling that the model gave them."""
+    """Write earlier calls in `syntax`. Where that has JSON arguments, they keep their original text."""
     first, *rest = write_calls(syntax, [(call.name, _STAND_IN) for call in calls]).split(json.dumps(_STAND_IN))
     if len(rest) != len(calls):
         return write_calls(syntax, [(call.name, call.arguments) for call in calls])
@@ -51,12 +51,12 @@ def calls_text(calls: Sequence[Call], syntax: str) -> str:
 
 
 def results_text(results: Sequence[tuple[str, str]]) -> str:
-    """Each is a tool's name, and what it returned. SmolLM2 would only echo a result that came in markers."""
+    """Write (tool name, result) pairs as prose, since SmolLM2 only echoes a result that comes in markers."""
     return "".join(f"Your call of {name} is done. It returned:\n{value}\n\n" for name, value in results) + _GO_ON
 
 
 def escape_json(text: str) -> str:
-    """The same JSON, spelling none of the markers."""
+    """Equivalent JSON in which none of `MARKERS` appears."""
     return _MARKER.sub(r"\\u003c", text)
 
 
@@ -65,7 +65,7 @@ def escape_call(call: Call) -> Call:
 
 
 def as_json(result: str) -> str:
-    """One JSON value, so that no part of a result can pass for what follows it."""
+    """A result as one JSON value, so that no part of it can pass for the prompt's own text."""
     try:
         parse_json(result)
     except (ValueError, RecursionError):

@@ -1,4 +1,4 @@
-"""A chat template's Jinja, in a sandbox, with the names that transformers gives it."""
+"""Runs a chat template's Jinja in a sandbox, with the globals and filters that transformers provides."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ class Turn(NamedTuple):
 
 
 class TemplateFault(Exception):
-    """`complaint` is the template's own, and is None if it only failed."""
+    """The template failed. `complaint` is its own error message, or None if it crashed with a Python error."""
 
     def __init__(self, complaint: str | None) -> None:
         super().__init__(complaint)
@@ -86,12 +86,12 @@ class Program:
         except jinja2.TemplateSyntaxError as error:
             raise CannotStart(f"the chat template is broken at line {error.lineno}: {error.message}") from None
         self.source = source
-        # The variables that it looks up. No other can have an effect, but only a probe shows that one of these does.
+        # The variables that the template reads. Only rendering can show whether one of them has an effect.
         self.variables = frozenset(named)
         self.builtins = frozenset({*environment.globals, *NAMED_TOKENS, *defaults})
 
     def run(self, messages: Sequence[Message], /, **variables: Any) -> str:
-        """Raises `TemplateFault`, and whatever the `allowance` does."""
+        """Render. Raises `TemplateFault`, or `TooCostly` past the limits of `allowance`."""
         check_time()
         pieces, size = [], 0
         try:
@@ -111,7 +111,7 @@ def _with_timed_loops(tree: jinja2.nodes.Template) -> jinja2.nodes.Template:
 
 
 class _Timed:
-    """What a loop goes through. It has a length, or `loop.length` would take all of the items before their time."""
+    """Wraps a loop's items to check the CPU time. It has a length, or `loop.length` would consume them all first."""
 
     def __init__(self, items: Any) -> None:
         self._items = items
@@ -124,7 +124,7 @@ class _Timed:
 
 
 class _Namespace(jinja2.utils.Namespace):
-    """Some templates gather the whole prompt in one of these before they write any of it."""
+    """A namespace that checks its strings' size, since some templates build the whole prompt in one."""
 
     def __setitem__(self, name: str, value: Any) -> None:
         if isinstance(value, str):
@@ -147,7 +147,7 @@ class _Compiler(jinja2.compiler.CodeGenerator):
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    """A caller's number may be how often the template repeats a text."""
+    """Jinja's sandbox with faster attribute access, and a limit on `*`, whose count may be a caller's number."""
 
     intercepted_binops = frozenset({"*"})
     code_generator_class = _Compiler

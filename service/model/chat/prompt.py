@@ -1,7 +1,7 @@
-"""A chat's prompt as text, with proof that the template took all of it in.
+"""Renders a chat's prompt, and checks that the template used all of the chat.
 
-A template may pass over a message or a variable without a word. So each chat is rendered a second time with tags in
-its messages, tools and calls, and once more for each option, with another value.
+A template may silently skip a message or a variable. So each chat is rendered a second time with tags in its messages,
+tools and calls, and once more for each option, with another value.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ _WORDS_SOUGHT = 8
 
 
 class Prompt(NamedTuple):
-    # With marks in it.
+    # It still has its marks: see `Marks.remove`.
     text: str
     warnings: tuple[Phrase, ...]
 
@@ -63,7 +63,7 @@ def write_prompt(
 
 
 class _Checked:
-    """A draft whose prompt holds every message, and no token made of the caller's text. Raises `InvalidRequest`."""
+    """Renders a draft. Raises `InvalidRequest` if a message is lost, or a caller's text becomes a special token."""
 
     def __init__(self, draft: Draft) -> None:
         self._draft, self._marks = draft, draft.marks
@@ -84,7 +84,8 @@ class _Checked:
         if (bare_sealed := self._marks.remove(sealed)) == bare:
             self.text = sealed
             return
-        # The template looks into the text, so the seals changed its course. Without them it must do no worse.
+        # The template inspects the text, so the seals changed its output. Use the unsealed prompt, provided that it
+        # loses no more messages and has no more special tokens than the sealed one.
         without, within = _Search(bare), _Search(bare_sealed)
         self._refuse_lost(lambda _, turn: turn.role == "assistant" or without.shows(turn) or not within.shows(turn))
         if forged := self._marks.tokens_in(self._plain) - self._marks.tokens_in(sealed):
@@ -135,7 +136,7 @@ class _Checked:
         raise invalid(field, f": {self._marks.remove(explain(given))}")
 
     def _keep_last_message(self) -> None:
-        """A template may cut the trace out of the last message, lay it out anew, or put an empty one before it."""
+        """Make the prompt end with the continued message. A template may drop, reformat or add to its trace."""
         last, bare = self._draft.turns[-1], self._marks.remove(self._plain).rstrip()
         if self._plain and bare.endswith(last.content.strip()):
             before = bare.removesuffix(last.content.strip())
@@ -149,7 +150,7 @@ class _Checked:
             raise invalid("chat.continue_final_message", f": {cause}")
 
     def _seal(self) -> str | None:
-        """The prompt with all contents sealed, and each of the names and variables that the template only writes."""
+        """Render with all contents sealed, and also those names and variables for which sealing changes nothing."""
         draft = replace(self._draft, seals_contents=True)
         if (sealed := draft.attempt()) is None:
             return None
@@ -191,7 +192,7 @@ class _Checked:
 
 
 class _Search:
-    """Messages mostly come in order, so each search of the prompt begins where the last one ended."""
+    """Finds texts in a prompt. Messages mostly come in order, so each search begins at the previous match."""
 
     def __init__(self, prompt: str) -> None:
         self._prompt, self._at = prompt, 0
@@ -208,7 +209,7 @@ class _Search:
 
 
 def _contrasts(draft: Draft, setting: Setting) -> Iterator[Draft]:
-    """Drafts of which one at least has another prompt, if the template uses the setting."""
+    """Variations of `draft`. If the template uses `setting`, at least one of them gives a different prompt."""
     if setting.opposite is not None:
         yield draft.with_value(setting, setting.opposite)
         return

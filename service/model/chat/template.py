@@ -19,7 +19,7 @@ class ChatTemplate:
     """`render` is for the server's own probes. A caller's chat goes through `ChatEncoder`, which checks the result."""
 
     def __init__(self, source: str, named_tokens: Variables, tool_source: str | None = None) -> None:
-        """`tool_source` is the template for chats with tools, if the checkpoint has one apart."""
+        """`tool_source` is the separate template for chats with tools, if the checkpoint has one."""
         self.program = Program(source, named_tokens)
         self.habits = Habits(self.program)
         self.markers = self.habits.markers
@@ -43,6 +43,7 @@ class ChatTemplate:
             raise invalid("chat.messages", f": {fault.explain('them')}") from None
 
     def render_history(self, turns: Turns) -> str | None:
+        """Render without a generation prompt. None if the template fails."""
         try:
             return self.render(turns, prompting=False)
         except InvalidRequest:

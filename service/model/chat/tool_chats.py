@@ -1,4 +1,4 @@
-"""The prompt of a chat that has tools or calls."""
+"""Renders the prompt of a chat that has tools or tool calls."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from stopping.tools.probes import DEFAULT_SYNTAX
 
 OWN_PROMPT = "this model's chat template does not show tools, so the server describes them in the system message"
 _OWN_CALLS = "this model's chat template does not show calls, so the server writes them into the assistant's text"
-# JSON can spell half of a pair, and a model may have.
+# A JSON escape in a model's earlier arguments can give half of a surrogate pair, which cannot be tokenized.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -29,7 +29,7 @@ class ToolChats:
     def __init__(self, template: ChatTemplate, marks: Marks) -> None:
         self._template, self._marks, self._learned = template, marks, template.tool_habits
         self._listings = Listings(template, marks)
-        # A closer that is a token is safe from a result's text, as all tokens are.
+        # A result must not forge the tag that closes it. If that tag is a reserved token, the marks already see to it.
         self._closer = "" if marks.spelling.search(closer := self._learned.result_closer) else closer
 
     def write(self, turns: Sequence[Turn], options: ChatOptions) -> Prompt:

@@ -42,13 +42,13 @@ class ToolHabits:
         self.result_closer = closer[1] if closer else ""
 
     def sample(self) -> str:
-        """Chats with all that the template writes about tools."""
+        """Rendered chats that contain everything that the template writes about tools."""
         return self._write([*_BOTH, _ANSWER, _USER, *_ONE], [_SYSTEM]) + self._write(_ONE[:1], prompting=False)
 
     def _write(
         self, turns: Sequence[Turn], opening: Sequence[Turn] = (), layout: Layout | None = None, prompting: bool = True
     ) -> str:
-        """The turns follow a user's message. Empty if the template refuses them."""
+        """Render `turns` after a user message. Empty if the template refuses them."""
         layout, switch = layout or self.layout, self._habits.switch
         messages = self._habits.messages(layout.arrange([*opening, _USER, *turns], DEFAULT_SYNTAX), layout)
         thinking = {switch.variable: switch.on} if switch and switch.variable else {}
@@ -70,7 +70,7 @@ class ToolHabits:
         return _RESULTS[1].content in written and all(call.name in before for call in _CALLS)
 
     def _place_text_beside_calls(self) -> Layout:
-        """Where no place works, the text is left out, and each chat that has some is warned."""
+        """Find where the template shows text that comes with calls. If nowhere, such a chat gets a warning."""
         call, result = _ONE
         turns = [call._replace(content=_TEXT, reasoning=_TRACE), result]
         for place in ("content", "trace", "apart"):

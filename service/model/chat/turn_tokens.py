@@ -1,7 +1,9 @@
-"""The added tokens with which a template lays out turns, where the tokenizer does not mark them special.
+"""Finds the added tokens that a template uses to delimit turns, even if the tokenizer does not mark them special.
 
-DeepSeek-R1's `<｜User｜>` is one. Other added tokens are part of ordinary text, and must stay tokens in a message:
-runs of white space, words, and the markers around an old trace.
+DeepSeek-R1's `<｜User｜>` is one, and a caller's text must never become it.
+
+Other added tokens are ordinary text, and must still be found in a message: runs of white space, words, and the markers
+around an old trace.
 """
 
 from __future__ import annotations
@@ -50,6 +52,7 @@ def _spelling(added: Mapping[str, int]) -> re.Pattern[str]:
 
 
 def is_ordinary(spelling: str) -> bool:
+    """Whether a token's spelling is just words, or just punctuation, and so can occur in normal text."""
     return bool(_WORDS.fullmatch(spelling)) or not spelling.strip(string.punctuation + string.whitespace)
 
 
@@ -57,7 +60,7 @@ def _between_turns(seams: list[str], spelling: re.Pattern[str]) -> Iterator[str]
     opening, *rest = seams
     tokens, spoken_until = list(spelling.finditer(opening)), -1
     for token in tokens:
-        # A default system prompt may speak of a token, or of a pair.
+        # A default system prompt may merely mention a token, or a pair of them, inside a sentence.
         is_spoken_of = token.start() == spoken_until or _IN_A_SENTENCE.search(opening[: token.start()][-3:])
         if is_spoken_of and token is not tokens[-1]:
             spoken_until = token.end()

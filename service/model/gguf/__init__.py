@@ -1,1 +1,1 @@
-"""A GGUF file as a checkpoint."""
+"""Reads a GGUF file's tokenizer, chat template and end tokens into a `Checkpoint`. The engine reads its weights."""

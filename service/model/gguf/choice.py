@@ -69,7 +69,7 @@ def _matching(models: Models, wanted: str) -> list[str]:
 
 
 def _type_of(stem: str) -> str | None:
-    """The last that it names, since a model's own name may have one too, as in Model-BF16-Q4_K_M."""
+    """The last quantization type in a file name. The model's own name may have one too: Model-BF16-Q4_K_M."""
     return next((found[0].upper() for found in reversed([*_TYPE.finditer(stem)])), None)
 
 
@@ -79,6 +79,6 @@ def _shortest_name(models: Models, stem: str) -> str:
 
 
 def _is_accessory(stem: str) -> bool:
-    """A projector for images, the statistics for a quantizer, or the attributes that macOS keeps beside a file."""
+    """Whether a GGUF file is not a model: an image projector, an importance matrix, or macOS's `._` metadata."""
     name = PurePosixPath(stem).name.lower()
     return "mmproj" in name or name.startswith("._") or ("imatrix" in name and not _type_of(stem))

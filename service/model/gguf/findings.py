@@ -55,7 +55,7 @@ def findings(checkpoint: Checkpoint, facts: GgufFacts, vocabulary: Vocabulary, s
 
 
 def notes(checkpoint: Checkpoint, facts: GgufFacts, vocabulary: Vocabulary, sources: Sources) -> Iterator[str]:
-    """Differences that many sound files have."""
+    """Inconsistencies that many good files have too, and so are not faults."""
     for token, places in sources.items():
         name = token_name(token, vocabulary)
         if places == (TOKENS,):
@@ -86,7 +86,7 @@ def set_eos(facts: GgufFacts, token: int | None) -> str:
 
 
 def _set_key(facts: GgufFacts, key: str, token: int | None) -> str:
-    """The command that makes a key name a token. Only the one that copies the file can add a key."""
+    """The command that sets a key to a token. A missing key needs gguf-new-metadata, which copies the file."""
     value = "ID" if token is None else token
     if key in facts.end_tokens:
         return f"run gguf-set-metadata FILE {key} {value}"

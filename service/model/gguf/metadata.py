@@ -1,7 +1,7 @@
-"""A GGUF file's keys and values, from the engine's reader.
+"""Reads a GGUF file's metadata, by running the engine's reader in a short-lived process.
 
-The reader runs as a short process, since the front end loads no part of the engine. So the format has one reader, and
-a model that the batcher would refuse is refused in the same words by commands that start none.
+The front end imports no part of the engine. This way the format still has only one reader, and commands that start no
+batcher refuse a bad file with the same message.
 """
 
 from __future__ import annotations
@@ -28,6 +28,7 @@ def read_metadata(file: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         raise CannotStart(reply["refusal"])
     metadata = reply["metadata"]
     architecture = metadata["general.architecture"]
-    # The fingerprint covers the config, so it has the file's own keys, and none that names or splits the file.
+    # The fingerprint covers the config, so it gets only the architecture's keys. Renaming or splitting a file then
+    # keeps its fingerprint.
     own = {key: value for key, value in metadata.items() if key.startswith(f"{architecture}.")}
     return metadata, own | {"model_type": architecture, "vocab_size": reply["vocabulary_size"]}

@@ -1,7 +1,7 @@
-"""How a byte-level tokenizer cuts text into words. A GGUF file gives only a name for that, in tokenizer.ggml.pre.
+"""The pre-tokenizer for each name in `tokenizer.ggml.pre`. A GGUF file gives only the name, and not the patterns.
 
-A row follows the model's own tokenizer.json, which is what it was trained with. llama.cpp's differs in places: it
-composes no accents for Qwen, for one.
+Each row follows the model's own tokenizer.json, which it was trained with. llama.cpp differs in places: for example, it
+does not apply NFC for Qwen.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ class PreTokenizer(NamedTuple):
     whole_words: bool = False
     # Unicode's NFC.
     composes: bool = False
-    # Where tokenizer.ggml.add_bos_token is missing.
+    # The default, if tokenizer.ggml.add_bos_token is missing.
     adds_bos: bool = False
 
 
@@ -92,5 +92,5 @@ _LANDMARKS = (
 
 
 def likeliest_name(spellings: Sequence[str]) -> str:
-    """For a file from before the key existed."""
+    """Guess the pre-tokenizer from the vocabulary, for a file that is older than `tokenizer.ggml.pre`."""
     return next((name for at, spelling, name in _LANDMARKS if spelling in spellings[at : at + 1]), "gpt-2")

@@ -1,7 +1,7 @@
-"""A GGUF file's tokens, with the types that they should have had.
+"""Reads a GGUF file's tokens, and corrects their types.
 
-Converters have often typed a token such as `<|im_end|>` as text. It would then be cut to pieces in a prompt, and
-shown in an answer that it does not end.
+Converters have often typed a token such as `<|im_end|>` as ordinary text. It would then be split up in a prompt, and be
+shown in an answer instead of ending it.
 """
 
 from __future__ import annotations
@@ -81,7 +81,7 @@ def _accepted(kind: type) -> set[type]:
 class TokenList:
     spellings: list[str]
     types: list[int]
-    # Those that the file types as text, and that are control tokens here.
+    # Tokens that the file types as text, and that we treat as control tokens.
     retyped: list[int]
     # The special tokens that have one of `END_SPELLINGS`.
     ends: list[int]
@@ -101,7 +101,7 @@ def read_token_list(
 ) -> TokenList:
     """`named` are the tokens that have a key of their own, and `closer` is what the template writes after an answer.
 
-    `is_merged` says whether plain text can come to a token.
+    `is_merged` says whether BPE merges can produce a token from plain text.
     """
     spellings = read_spellings(metadata)
     types = optional_list(metadata, TYPES, int, len(spellings)) or [TokenType.NORMAL] * len(spellings)
@@ -121,7 +121,7 @@ def read_token_list(
 
 
 def _drop_padding(tokens: TokenList, named: Collection[int]) -> None:
-    """The converter makes up a token for each spare row of the embeddings. Those rows say nothing."""
+    """Drop the dummy tokens that the converter adds for spare rows of the embedding matrix."""
     spellings, types = tokens.spellings, tokens.types
     while len(types) > 1 and len(types) - 1 not in named:
         if types[-1] != TokenType.UNUSED and not _PADDING.fullmatch(spellings[-1]):
@@ -145,7 +145,10 @@ def _correct_type(tokens: TokenList, token: int, named: bool, written: bool, is_
 
 
 def _make_distinct(tokens: TokenList, named: Collection[int]) -> None:
-    """A tokenizer has one id for each spelling. A token that is never shown can be spelled in any way."""
+    """Rename duplicate and empty special tokens, since a tokenizer has one id for each spelling.
+
+    Users never see them.
+    """
     spellings, types = tokens.spellings, tokens.types
     if len(distinct := set(spellings)) == len(spellings) and "" not in distinct:
         return

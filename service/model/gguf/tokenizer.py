@@ -60,13 +60,16 @@ def restore_user_defined(tokens: TokenList, scores: Sequence[float]) -> None:
     for token, (spelling, score) in enumerate(zip(tokens.spellings, scores, strict=True)):
         if tokens.types[token] == TokenType.NORMAL and score == 0 and math.copysign(1, score) > 0:
             tokens.types[token] = TokenType.USER_DEFINED
-        # They are looked for in the text as it was given, which has spaces.
+        # Added tokens are matched before normalizing, so they must be spelled with real spaces.
         if tokens.types[token] == TokenType.USER_DEFINED and (spaced := spelling.replace(SPACE, " ")) not in taken:
             tokens.spellings[token] = spaced
 
 
 def put_around_texts(tokenizer: Tokenizer, before: int | None, after: int | None) -> None:
-    """Under names of our own, since the library would read a `$` or a `:` in a spelling as its own syntax."""
+    """Have the tokenizer add `before` (BOS) and `after` (EOS) to every text.
+
+    They get placeholder names, since the library would read a `$` or a `:` in a spelling as its own syntax.
+    """
     around = {name: token for name, token in (("before", before), ("after", after)) if token is not None}
     if around:
         single = [name for name in ("before", "$A", "after") if name in around or name == "$A"]
@@ -101,7 +104,7 @@ def _pairs(merges: Sequence[str], ids: dict[str, int]) -> Iterator[tuple[str, st
 
 
 def _merges_by_score(tokens: TokenList, scores: Sequence[float]) -> list[tuple[str, str]]:
-    """SentencePiece joins the two neighbours that make the best piece, and of equals the first two."""
+    """Derive BPE merges from scores. SentencePiece merges the pair that gives the best piece, leftmost on a tie."""
     if any(map(math.isnan, scores)):
         raise CannotStart(f"{SCORES} has a NaN: convert the model again")
     listed = zip(tokens.spellings, scores, tokens.types, strict=False)

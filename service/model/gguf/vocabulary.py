@@ -35,7 +35,7 @@ from stopping.errors import excerpt
 MODEL, TEMPLATE_KEY = "tokenizer.ggml.model", "tokenizer.chat_template"
 ADD_BOS, ADD_EOS = "tokenizer.ggml.add_bos_token", "tokenizer.ggml.add_eos_token"
 BOS, EOS, EOT, EOM, PAD = (f"tokenizer.ggml.{name}_token_id" for name in ("bos", "eos", "eot", "eom", "padding"))
-# By the name that a template has for each. The format's own spelling of "separator" is this one.
+# Each key, by its template variable. The misspelling "seperator" is GGUF's own.
 _NAMED = {
     "bos_token": BOS,
     "eos_token": EOS,
@@ -87,7 +87,7 @@ def read_vocabulary(metadata: Mapping[str, Any], config: dict[str, Any], chat_te
 
 
 def _read_pre_tokenizer(metadata: Mapping[str, Any], spellings: list[str]) -> tuple[PreTokenizer | None, str | None]:
-    """None for SentencePiece. Then the name that was assumed, if the file has none."""
+    """The pre-tokenizer, or None for SentencePiece, and the name that was guessed if the file gives none."""
     model = optional(metadata, MODEL, str)
     if model == "llama":
         return None, None
@@ -171,7 +171,7 @@ def _splits(spelling: str) -> list[tuple[str, str]]:
 
 
 def _read_sampling(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    """As a generation config would have it."""
+    """The file's sampling defaults, under the names that generation_config.json uses."""
     values = {}
     for short, name in _SAMPLING.items():
         if (value := optional(metadata, key := f"general.sampling.{short}", float)) is not None:
