@@ -1,1 +1,4 @@
-"""Speed and memory. Each module is a command: `python -m bench.NAME`."""
+"""Benchmarks and load tests. Most modules are commands, run as `python -m bench.NAME`.
+
+docs/performance.md has their results.
+"""

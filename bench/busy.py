@@ -1,4 +1,4 @@
-"""How much speed each CPU back end keeps beside other programs that keep cores busy."""
+"""Measure how much of its speed each CPU back end keeps while another process keeps a core busy."""
 
 import argparse
 import statistics
@@ -11,7 +11,7 @@ from bench.options import add_server_options, serving_as_asked
 from bench.timing import fixed_length, fresh_prompt, timed, together
 from engine.machine import usable_cores
 
-# A back end fails if it keeps less than this much of its share of the cores.
+# A back end fails if it keeps less than this fraction of the speed that the remaining cores should give.
 LEAST_OF_SHARE = 0.7
 
 

@@ -1,4 +1,4 @@
-"""What one caller's backlog does to another caller, and what a priority does. Fails if a bound is missed."""
+"""Measure how one caller's backlog delays another caller, and what priorities do. Fails if a bound is missed."""
 
 import argparse
 import random
@@ -19,10 +19,10 @@ from tests.running import eventually
 STEP_TOKENS = 256
 BACKLOG, BACKLOG_PROMPT = 1000, 48
 PROBES, PROBE_PROMPT = 10, 128
-# Each caller's prompt and answer, in tokens, and how many tokens are served to both before they are compared.
+# Each caller's prompt and answer lengths, and how many tokens are served in all before their shares are compared.
 SIZES, COMPARED_AFTER = {"large": (512, 4), "small": (32, 4)}, 24_000
 LEAST_SHARE = 0.45
-# What a level of priority is worth.
+# How many seconds of waiting one level of priority equals.
 LEVEL_SECONDS = 10
 
 
@@ -33,7 +33,7 @@ def send(server, caller, prompt, answer=1, priority=0):
 
 
 def first_token(server, caller, priority=0):
-    """The answer has one token, so its end is its first token."""
+    """The time to first token, measured as the time to a whole answer of one token."""
     began = time.perf_counter()
     send(server, caller, PROBE_PROMPT, priority=priority).result()
     return time.perf_counter() - began
@@ -42,7 +42,7 @@ def first_token(server, caller, priority=0):
 def probes(server, caller):
     waits = []
     for _ in range(PROBES):
-        # Or each would arrive just as a step begins.
+        # Without this pause, every probe would arrive just as a step begins.
         time.sleep(random.uniform(0, 0.3))
         waits.append(first_token(server, caller))
     return waits
@@ -61,7 +61,7 @@ def behind_a_backlog(server):
     for call in backlog:
         call.result()
     step = (time.perf_counter() - began) * STEP_TOKENS / (left * BACKLOG_PROMPT + (PROBES + 1) * PROBE_PROMPT)
-    # The step in flight cannot be stopped. After it, the backlog may add one step's worth.
+    # The bound allows two steps: the one that is already running, and one step's worth of the backlog.
     tail, bound = percentile(waits, 0.9), alone + 2 * step
     print(f"first token of {PROBE_PROMPT} tokens, where a step of {STEP_TOKENS} takes {step:.3f} s:")
     print(f"  alone: {alone:.3f} s")
@@ -72,7 +72,7 @@ def behind_a_backlog(server):
 
 
 def shares(server):
-    # Either backlog alone could fill the comparison, as the first would if calls were served in order of arrival.
+    # Each backlog is large enough to fill the whole comparison, as the first would in a first-come queue.
     calls = [
         (caller, send(server, caller, *sizes))
         for caller, sizes in SIZES.items()

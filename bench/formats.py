@@ -1,4 +1,4 @@
-"""Formats on a real model: validity under tight budgets, accuracy, throughput, and what a costly one does to others."""
+"""Measure structured output on a real model: validity on tight budgets, accuracy, throughput, and costly schemas."""
 
 import argparse
 import itertools
@@ -51,7 +51,7 @@ def asking(prompt, schema, budget, no_landing=False):
 
 
 def validity(stub):
-    """Each schema gets its least budget, and 5 and 15 tokens more."""
+    """Each schema gets the fewest tokens that it allows, and then 5 and 15 more."""
     cases = []
     for prompt, schema in SCHEMAS.items():
         refusal = stub.Complete.future(pb.CompleteRequest(start=asking(prompt, schema, 0))).details()
@@ -95,7 +95,7 @@ def accuracy(stub):
 
 
 def throughput(stub):
-    """Landing is on but too far off to force a token, and the client ends each stream, so every token is sampled."""
+    """The budget is too large for landing to force a token, and the client cancels at 128, so all are sampled."""
     schema = json.dumps({"type": "array", "items": Person.model_json_schema(), "minItems": 12})
 
     def until_128(start):

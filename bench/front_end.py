@@ -1,4 +1,7 @@
-"""What the front end costs, and holds back, before an engine as fast as a large GPU. See `bench.stand_in`."""
+"""Measure the front end's CPU time a token, and its throughput, with a fake engine as fast as a large GPU.
+
+The fake engine is `bench.stand_in`.
+"""
 
 import argparse
 import os
@@ -17,13 +20,13 @@ from tests.running import PATIENCE, serving
 from tests.scripted import tape
 
 WINDOW = 1 << 30
-# Of HTTP/2: a frame's head, whose first four bytes are its length and its type, two types, and a flag.
+# HTTP/2's frame header (its first four bytes are the length and the type), two frame types, and a flag.
 HEAD, DATA, HEADERS, END_STREAM = struct.Struct(">IBI"), 0, 1, 1
 SETTINGS_ACK = HEAD.pack(4, 1, 0)
 
 
 def opening(method, message, streams):
-    """All that a client has to send for so many calls."""
+    """The raw HTTP/2 bytes that a client sends to open `streams` calls."""
     client, body = H2Connection(), message.SerializeToString()
     client.initiate_connection()
     client.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: WINDOW})
@@ -37,7 +40,7 @@ def opening(method, message, streams):
 
 
 def count_messages(port, sent, streams):
-    """It reads only the frames' heads, a few times a step. grpcio's client would cost more than the server."""
+    """Count messages from the frame headers alone, because grpcio's client would use more CPU than the server."""
     messages, data = 0, b""
     with socket.create_connection(("127.0.0.1", port), PATIENCE) as connection:
         connection.sendall(sent + SETTINGS_ACK)
@@ -83,7 +86,7 @@ def main():
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         tape.build(Path(folder), [], "byte-level")
-        # The batcher's interpreter is told not to look in the present folder.
+        # The batcher's Python does not search the current folder, so it needs this path to import `bench.stand_in`.
         path = os.pathsep.join(filter(None, (str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH"))))
         with serving(folder, env={"PYTHONPATH": path}, program=PROGRAM) as server:
             measure(server, True, max(options.streams), 8)

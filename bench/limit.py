@@ -1,4 +1,4 @@
-"""The machine's limit: how fast it reads memory, and how fast it multiplies floats. Prints both as JSON."""
+"""Measure the machine's memory bandwidth and peak float32 arithmetic rate, and print both as JSON."""
 
 import json
 import time
@@ -51,7 +51,7 @@ def _multiply(value):
 
 
 def _best_seconds(function, arguments):
-    """Over some seconds, since new threads may share a core at first."""
+    """The best time over three seconds of tries, since new threads may share a core at first."""
     times = []
     with ThreadPoolExecutor(len(arguments)) as pool:
         while sum(times) < 3:

@@ -1,4 +1,4 @@
-"""A build of llama.cpp: its programs, and the GGUF files that are kept with it."""
+"""Finds a llama.cpp build's programs, and makes the GGUF files that are kept beside it."""
 
 import os
 import signal
@@ -27,7 +27,7 @@ def parse_with_server_flags(parser):
 
 
 def unwind_on_sigterm():
-    """Otherwise `timeout` would leave a server running, to slow whatever is timed next."""
+    """Run clean-up on SIGTERM. Otherwise `timeout` would leave a server running, which slows later timings."""
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 
 

@@ -1,4 +1,4 @@
-"""What `Generation.advance` costs a token: detokenizing, matching, limits and releasing text."""
+"""Measure the time a token of `Generation.advance`: detokenizing, matching stops, and checking limits."""
 
 import inspect
 import random
@@ -30,7 +30,7 @@ def main():
     model = Model(Vocabulary.from_tokenizer(tokenizer), frozenset({2}), context=1_000_000)
     text = (inspect.getsource(random) + "naïve café 終わり 🌍").replace(";", ",")
     tokens = (tokenizer.encode(text).ids * 20)[: max(LENGTHS)]
-    # Every stop begins with a word of the text, so the automaton is always part of the way into one.
+    # Every stop string begins with a word of the text, so the matcher always has a partial match to track.
     words = random.Random(0).choices(text.split(), k=1000)
     stops = [f"{word} §{number}" for number, word in enumerate(words)]
     cases = {f"{count} stop strings": Rules(stop_strings=tuple(stops[:count])) for count in (1, 10, 100, 1000)}

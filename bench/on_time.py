@@ -28,7 +28,7 @@ SUBJECTS = (
     *("how tides work", "the history of printing", "why leaves change colour", "how vaccines work"),
     *("the causes of inflation", "how a compiler works", "the life of a star", "why the Roman Empire fell"),
 )
-# The client's own test, with none of the server's code. A list's number ends no sentence, but a year may.
+# The client's own test, independent of the server's code. "1." in a list does not end a sentence, but a year may.
 SENTENCE_END = re.compile(r"""[^\d\s][.!?]["')]*\s*\Z|\d{2}[.!?]\Z""")
 
 
@@ -45,7 +45,7 @@ class Outcome:
     used: float
     text: str
     schema: dict | None
-    # Whether time was what ended it.
+    # Whether the time limit ended the answer.
     overran: bool
     tokens: int
 
@@ -56,7 +56,7 @@ class Outcome:
 
 
 def documents(count, seconds):
-    """Each asks for a long list of one of the realistic schemas, which no time allowed here is enough for."""
+    """Each case asks for a long list under one of the realistic schemas, too long for the time allowed."""
     rng, cases = random.Random(0), []
     for index in range(count):
         prompt, item = list(SCHEMAS.items())[index % len(SCHEMAS)]
@@ -73,7 +73,7 @@ def prose(count, seconds):
 
 
 def _case(rng, prompt, seconds, schema):
-    """Limits vary, or the streams would keep in step and all their prompts would come at once."""
+    """Time limits vary, or the streams would stay in lockstep and all their prompts would arrive at once."""
     start = pb.Start(
         # The number keeps the prompt out of the prefix cache.
         chat={"messages": [{"role": "user", "content": f"Request {rng.randrange(10**6)}. {prompt}"}]},
@@ -102,7 +102,7 @@ def ask(stub, lands, by_deadline, case):
 
 
 def report(name, outcomes):
-    """Answers that ended by themselves are left out, since they would flatter every share but the last."""
+    """Answers that ended by themselves are left out, since they would inflate the shares of good answers."""
     overran = [outcome for outcome in outcomes if outcome.overran]
     if not overran:
         print(f"{name}: every answer ended in time by itself: lower --seconds")
@@ -134,7 +134,7 @@ def main():
         ("prose, without", prose(few, 2 * flags.seconds), False, False),
     ]
     with serving_as_asked(flags) as server, ThreadPoolExecutor(flags.streams) as pool:
-        # No time limit interrupts compiling, and a deployment's schemas have been seen before.
+        # Compile the schemas first: a time limit cannot interrupt compiling, and in production they would be cached.
         for case in documents(len(SCHEMAS), 0.01):
             ask(server.stub, True, False, case)
         print(

@@ -1,4 +1,4 @@
-"""The options that say which server a benchmark starts."""
+"""The command-line options that choose which model and flags a benchmark's server gets."""
 
 from tests.published import smol_folder
 from tests.running import SMOL, serving

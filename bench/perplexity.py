@@ -1,4 +1,4 @@
-"""Set stopline's perplexity beside llama-perplexity's, on the same tokens. Exits with 1 if they are over 1% apart.
+"""Compare stopline's perplexity with llama-perplexity's on the same tokens. Exits with 1 if they differ by over 1%.
 
 llama-perplexity cuts the text's tokens into chunks, and reads each with an empty cache. If the vocabulary adds a BOS
 token, that replaces each chunk's first. It scores the predictions made from the second half of a chunk.

@@ -1,4 +1,4 @@
-"""What the prefix cache and speculation gain, and what speculation costs where it cannot help."""
+"""Measure the gains from prefix caching and speculation, and what speculation costs where it cannot help."""
 
 import inspect
 import statistics

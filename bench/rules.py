@@ -1,4 +1,4 @@
-"""What rules at their limits cost the front end: to build 128 choices, and to replay a long output.
+"""Measure what the largest allowed stop rules cost the front end, to build 128 choices and to replay a long output.
 
 Run it as `PYTHONMALLOC=malloc python -m bench.rules`, on Linux, so that the C library counts Python's memory too.
 """
@@ -85,9 +85,9 @@ def wander(generation):
 
 
 def build(model, rules):
-    """The seconds that it takes, the bytes that are held after some steps, and the estimate of those."""
+    """The CPU seconds to build the choices, the bytes held after some steps, and the server's estimate of those."""
     pickled = pickle.dumps(compile_rules(rules.stop_patterns, rules.format, rules.tools))
-    # The latest of what generations share is kept, and would be freed in the middle of this measurement.
+    # Flush the caches of what generations share, or the last case's entries would be freed during this measurement.
     for letter in "ab":
         Generation(model, Rules(format=Format("grammar", f'start: "{letter}"')), [1])
     Generation(model, tools(1, 1), [1])

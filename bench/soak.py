@@ -1,4 +1,7 @@
-"""Many requests of every kind on a tiny model, some abandoned and some costly. Fails on a leak or a fault."""
+"""A soak test: many requests of every kind on a tiny model, some abandoned and some costly.
+
+Fails on a leak or a fault.
+"""
 
 import argparse
 import asyncio
@@ -21,7 +24,7 @@ from stopline.v1.generation_pb2_grpc import GenerationServiceStub
 from tests import random_models
 from tests.running import serving
 
-# Each way to behave: how common it is, and what may come of it. A Finish must be the only one, and the last message.
+# Each client behaviour: its weight in the random mix, and the outcomes that it may have.
 WAYS = {
     "plain": (36, {"OK"}),
     "long": (1, {"OK"}),
@@ -58,7 +61,7 @@ class Result(NamedTuple):
 
 
 def costly_requests(fingerprint):
-    """Each with its name, what comes of it when the server has room, and its number of choices."""
+    """(name, expected outcome when the server has room, request, number of choices) for each costly request."""
     short, stops = {"prompt": "hi", "max_tokens": 4}, words(10_000)
     replay = {"fingerprint": fingerprint, "interventions": [{"steer": {"add_stop_strings": [s]}} for s in stops[:1000]]}
     replayed = {"prompt": "hi", "sampling": {"seed": 1}, "stopping": {"max_tokens": 1, "stop_strings": stops[1000:]}}
@@ -196,7 +199,7 @@ def threads_and_files(server):
 
 
 def soak(server, flags):
-    """In rounds, after each of which the server must hold nothing. Returns the results, and its size after each."""
+    """Run rounds, after each of which the server must be idle. Returns the results, and its memory and handles."""
     costly = costly_requests(server.stub.Describe(pb.DescribeRequest()).fingerprint)
     results, sizes, handles = [], [], []
     for index in range(ROUNDS):
@@ -234,7 +237,7 @@ def find_faults(server, results, sizes, handles):
 
 
 def growth(sizes):
-    """Garbage that is not yet collected comes and goes, while a leak raises the least."""
+    """Compare the smallest early and late sizes: uncollected garbage comes and goes, but a leak raises the minimum."""
     return min(sizes[-3:]) / min(sizes[2:5]) - 1
 
 

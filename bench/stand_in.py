@@ -1,6 +1,6 @@
-"""`stopline serve` with a stand-in for the engine: a device whose every step takes `STEP` seconds and no CPU.
+"""`stopline serve` with a fake engine, whose every step takes `STEP` seconds and no CPU.
 
-The front end and the batcher actor are the real ones. Like a GPU, the device runs a launched step behind another.
+The front end and the batcher actor are the real ones. As on a GPU, a second step can be queued behind the running one.
 """
 
 import socket
@@ -22,7 +22,7 @@ CONTEXT, CACHE_TOKENS = 4096, 1 << 20
 
 
 class Device:
-    """What the batcher needs of an `Engine`. Each request says its prompt over and over."""
+    """The part of `Engine` that the batcher uses. Each request's output is its prompt, repeated."""
 
     overlaps = True
 

@@ -1,4 +1,4 @@
-"""Timing streams at the client."""
+"""Times streams at the client, and builds the requests that the benchmarks share."""
 
 import random
 import time

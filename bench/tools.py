@@ -1,4 +1,4 @@
-"""Tools on a real model: what they cost in throughput and in setting up, and what is computed after a final call."""
+"""Measure tool calling on a real model: throughput, set-up time, and tokens computed after a final call."""
 
 import argparse
 import json

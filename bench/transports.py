@@ -1,4 +1,4 @@
-"""The same streams over HTTP and over gRPC, in turn, against one server."""
+"""Compare the throughput of HTTP and gRPC, with the same streams in alternating rounds on one server."""
 
 import argparse
 import http.client

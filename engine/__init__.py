@@ -1,4 +1,5 @@
-"""A batch in, sampled tokens out. Synchronous, and knows no text.
+"""The inference engine: it schedules requests, runs the model and samples tokens.
 
-This package is the server's inside: nothing in it is public.
+It is synchronous, and deals only in token ids: text and stop rules belong to `stopping`. Start reading at `core.py` for
+a step, or at `loading.py` for start-up. Nothing in this package is public.
 """

@@ -1,7 +1,7 @@
-"""The KV cache's blocks: who holds them, and which full ones can be found again by their tokens.
+"""The allocator of KV cache blocks, with reference counts and prefix caching.
 
-A full block's *name* is a hash of its tokens and of the name before it, so it stands for the whole prefix. A named
-block that nobody holds keeps its contents until it is needed for something else, the longest unused first.
+A full block's *name* is a hash of its tokens and of the previous block's name, so it identifies the whole prefix. A
+named block that no sequence holds stays cached until its room is needed. The least recently used goes first.
 """
 
 from __future__ import annotations
@@ -29,6 +29,7 @@ class BlockPool:
         return len(self._blank) + len(self._unheld)
 
     def take(self) -> int:
+        """Allocate a block, evicting a cached one if no blank one is left. The caller must have checked `free`."""
         if self._blank:
             block = self._blank.pop()
         else:
@@ -38,11 +39,12 @@ class BlockPool:
         return block
 
     def share(self, block: int) -> None:
+        """Add a reference to a block that `find` returned."""
         self._unheld.pop(block, None)
         self._holders[block] += 1
 
     def give_back(self, blocks: Sequence[int]) -> None:
-        # Last block first, so that a prefix is worn away from its end.
+        # Last block first, so that a cached prefix is evicted from its end and its start stays usable.
         for block in reversed(blocks):
             self._holders[block] -= 1
             if self._holders[block]:
@@ -53,11 +55,12 @@ class BlockPool:
                 self._blank.append(block)
 
     def name(self, block: int, name: bytes) -> None:
+        """Enter a full block in the prefix cache, unless another block already has that name."""
         if name not in self._by_name and block not in self._names:
             self._by_name[name], self._names[block] = block, name
 
     def unname(self, block: int) -> None:
-        """For a block that is held."""
+        """Remove a block from the prefix cache. A sequence must still hold the block."""
         if block in self._names:
             del self._by_name[self._names.pop(block)]
 

@@ -1,6 +1,6 @@
-"""A model's files, as the config and the tensors that a back end loads.
+"""Opens a model's files, and presents them as the config and the tensors that a back end loads.
 
-`python -m engine.checkpoint CONFIG_JSON` says whether a model would be refused, before its weights are fetched.
+`python -m engine.checkpoint CONFIG_JSON` says whether a model would be refused, before its weights are downloaded.
 """
 
 from __future__ import annotations
@@ -27,9 +27,10 @@ from engine.weights.stored import StoredTensor, Tensors, digest
 class Checkpoint:
     # A folder of safetensors files, or a GGUF file.
     path: Path
-    # As the files hold them.
+    # The tensors exactly as the files store them.
     stored: dict[str, StoredTensor]
-    # What a back end loads: the text model alone, with plain weights. A GGUF file has a spec in place of a config.
+    # What a back end loads: only the text model, with quantized safetensors weights wrapped to read as floats. A GGUF
+    # file has `gguf_spec` in place of a config.
     tensors: Tensors
     config: Config
     gguf_spec: ModelSpec | None = None
@@ -39,7 +40,7 @@ class Checkpoint:
         return sorted({stored.dtype for stored in self.stored.values() if stored.in_blocks})
 
     def spec(self, trust_remote_code: bool) -> ModelSpec:
-        """Raises `Unsupported`."""
+        """The model's description for the CPU and Triton kernels. Raises `Unsupported` if it has none."""
         return self.gguf_spec or read_spec(self.config, self.tensors, trust_remote_code)
 
     def digest(self) -> bytes:
@@ -47,7 +48,7 @@ class Checkpoint:
 
 
 def open_checkpoint(path: Path, report: Report = lambda news: None) -> Checkpoint:
-    """Reads no weights. Raises `CannotServe`."""
+    """Open a safetensors folder or a GGUF file, without loading the weights. Raises `CannotServe`."""
     if path.is_file():
         gguf = read_gguf(path)
         return Checkpoint(path, gguf.tensors, gguf.tensors, {}, gguf.spec)
@@ -67,7 +68,7 @@ def refuse_config(config: Config, trust_remote_code: bool) -> None:
 
 
 def _plain_text_model(config: Config, stored: dict[str, StoredTensor], report: Report) -> tuple[Config, Tensors]:
-    """A checkpoint that is quantized in a way that is not read here stays as it is, for transformers."""
+    """Unwrap a multimodal model and dequantize its weights. Unknown quantizations are left for transformers."""
     text, named = wrappers.unwrap(config, stored)
     refusals.refuse_unheeded(text)
     tensors: Tensors = named

@@ -1,7 +1,7 @@
-"""What a step asks of each request's logits, and the result.
+"""The sampling work that a step does for each request, and the protocols of back ends that do it themselves.
 
-`choose_on_host` defines the meaning. A back end whose logits are too far away to fetch is a `Chooser`, and gives the
-same results itself. One that can work while the host does is also a `Launcher`.
+`choose_on_host` is the reference implementation. A GPU back end implements `Chooser`, which gives the same results
+without copying logits to the host. It may also implement `Launcher`, which runs steps asynchronously.
 """
 
 from __future__ import annotations
@@ -28,17 +28,18 @@ class SamplingTask:
     rows: int
     # The prompt tokens to score, one for each of the first rows.
     following: Sequence[int]
-    # All the request's tokens. The last `drafted` are guesses, and sampling stops at the first that is wrong.
+    # All the request's tokens. The last `drafted` are speculative, and sampling stops at the first that is wrong.
     tokens: Sequence[int]
     drafted: int
-    # One for each of the last drafted + 1 rows, or none if no token is due.
+    # One for each of the last drafted + 1 rows. Empty for a prefill chunk that samples no token.
     constraints: tuple[Constraint | int, ...]
     prompt_length: int
     sampling: Sampling
     scoring: Scoring
     tally: Tally = field(default_factory=Tally)
-    # For a `Launcher`: the last token, here and in the chunk, only holds the place of one that is still being chosen,
-    # for the task of this index in the launch before. Neither task has a draft, and that one's token is not forced.
+    # Set only for a `Launcher`, when the last token (here and in the chunk) is a placeholder for one that the previous
+    # launch is still sampling. It is the index of that launch's task. Neither task has a draft, and the token is not a
+    # forced one.
     fed: int | None = None
 
     def guess(self, index: int) -> int | None:
@@ -51,7 +52,7 @@ class SamplingResult:
     overruled: list[bool] = field(default_factory=list)
     scores: list[Score] = field(default_factory=list)
     prompt_scores: list[Score] = field(default_factory=list)
-    # Why the request cannot go on.
+    # Set if the request has failed, to the reason.
     fault: str | None = None
 
 
@@ -62,12 +63,12 @@ class Chooser(Protocol):
 
 
 class Launched(Protocol):
-    """A step that a device has been given."""
+    """A step that has been queued on the device."""
 
     def is_done(self) -> bool: ...
 
     def results(self) -> list[SamplingResult]:
-        """Waits for the device."""
+        """Wait for the device, and return a result for each task."""
 
 
 @runtime_checkable
@@ -76,10 +77,11 @@ class Launcher(Protocol):
     overlaps: bool
 
     def launch(self, chunks: Sequence[Chunk], tasks: Sequence[SamplingTask]) -> Launched:
-        """Begin `choose` and return at once. Steps run in the order of their launches."""
+        """Queue the work of `choose`, and return at once. Steps run in the order in which they are launched."""
 
 
 def choose_on_host(logits: Floats, tasks: Sequence[SamplingTask]) -> list[SamplingResult]:
+    """Sample and score on the CPU. `logits` holds each task's rows in turn."""
     results, row = [], 0
     for task in tasks:
         results.append(_result(logits[row : row + task.rows], task))

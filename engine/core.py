@@ -1,7 +1,10 @@
-"""The engine: requests, their credit, and a step that reads schedule, run, sample.
+"""The engine's step: schedule, run the model, sample.
 
-With a `Launcher`, a step is launched and later collected, and one more may be launched in between. That one is planned
-as if the first had ended, with a placeholder for each token that the device is to pass from one to the other.
+A request runs only while it has *credit*: permission, given by `grant`, to produce its next output. That lets the front
+end check each token for a stop before the next is computed.
+
+With a `Launcher`, steps overlap: a second step may be launched before the first is collected. The second is planned as
+if the first had ended, with a placeholder for each token that the device passes from one to the other.
 """
 
 from __future__ import annotations
@@ -25,7 +28,7 @@ class _Part(NamedTuple):
     # How many of its tokens were computed before the step, and how many after.
     start: int
     end: int
-    # Whether the step spends its credit.
+    # Whether the step reaches the request's last token, so that it gives an output and spends the credit.
     due: bool
 
 
@@ -33,21 +36,23 @@ _Parts = dict[Request, _Part]
 
 
 class Engine:
+    """Owns the running requests. Not thread-safe. Calls that name a request that has been released do nothing."""
+
     def __init__(self, backend: Backend, scheduler: Scheduler[Any], context: int) -> None:
         self.backend = backend
         self.scheduler: Scheduler[Request] = scheduler
         self.context = context
         self._chooser = backend if isinstance(backend, Chooser) else None
-        # A step that is planned ahead cannot know where a recurrent state will stand.
+        # Hybrids never overlap steps, because a step that is planned ahead cannot know which recurrent state to read.
         self._launcher = (
             backend if isinstance(backend, Launcher) and backend.overlaps and not backend.state_bytes else None
         )
         # Launched and not yet collected, oldest first.
         self._flights: list[tuple[_Parts, Launched]] = []
         self._requests: dict[int, Request] = {}
-        # With one object for each id, a prompt takes a fifth of the memory.
+        # Prompts share one int object for each token id, and so take a fifth of the memory.
         self._token_ids = tuple(range(backend.vocabulary_size))
-        # How many tokens the last step ran, and how far it got with each prompt that it did not finish.
+        # How many tokens the last step ran, and (request, tokens computed) for each prefill that it left unfinished.
         self.last_tokens = 0
         self.last_unfinished: tuple[tuple[int, int], ...] = ()
 
@@ -64,7 +69,7 @@ class Engine:
         salt: bytes = b"",
         standing: Standing = Standing(),  # noqa: B008
     ) -> None:
-        """Take in a request, which does nothing until it has a grant. Tokens past `prompt_length` are its output."""
+        """Add a request, which waits until it has a grant. Any tokens past `prompt_length` are earlier output."""
         self._requests[request] = state = Request(
             [self._token_ids[token] for token in tokens],
             id=request,
@@ -87,14 +92,15 @@ class Engine:
     ) -> None:
         """Give credit for one output: keep the first `position` tokens, append `forced`, and sample what follows.
 
-        There is one constraint for that token and one more for each token of `draft`; a number allows that token
-        alone. Sampling goes on for as long as it agrees with the draft. With no constraints, the prompt is only scored.
-        The output of the request's last credit must have been collected.
+        `constraints` has one entry for the sampled token, and one more for each token of `draft`. An int in it forces
+        that token. Sampling continues for as long as it agrees with the draft. With no constraints, the prompt is only
+        scored. The output of the request's previous credit must have been collected.
         """
         if (state := self._requests.get(request)) is None:
             return
         if position < state.named * BLOCK:
-            # A token from running ahead is replaced in a block that others can find. So it starts again in another.
+            # The token to replace (sampled by running ahead) lies in a block that is already in the prefix cache, and
+            # must not be overwritten. So the request is scheduled afresh, and gets another block.
             self.scheduler.remove(state)
             self.scheduler.add(state)
         del state.names[position // BLOCK :]
@@ -114,20 +120,21 @@ class Engine:
             state.renew()
 
     def pause(self, request: int) -> None:
-        """No grant will come for a while, so others may have this request's blocks."""
+        """Note that no grant will come for a while, so the scheduler may preempt this request first."""
         if (state := self._requests.get(request)) is not None:
             state.paused = True
 
     def release(self, request: int) -> None:
+        """Forget a request and free its blocks. It may still be part of a step in flight."""
         if (state := self._requests.pop(request, None)) is not None:
             for parts, _ in self._flights:
                 if state in parts:
-                    # Nobody may find what has yet to prove finite.
+                    # Blocks that a step in flight is writing must not enter the prefix cache: they may hold NaN.
                     state.computed = min(state.computed, parts[state].start)
             self.scheduler.remove(state)
 
     def step(self) -> list[Sampled | Failed] | None:
-        """Run the model once, with no step in flight. Returns None if nobody could run."""
+        """Run one step to its end. No step may be in flight. Returns None if no request could run."""
         if not (plan := self.scheduler.plan()):
             return None
         parts, chunks, tasks = self._begin(plan)
@@ -149,13 +156,13 @@ class Engine:
         return [state.id for state, part in self._flights[0][0].items() if part.due and state.id in self._requests]
 
     def launch(self) -> None:
-        """Begin a step, if anybody can run. None may be in flight."""
+        """Launch a step, if any request can run. No step may be in flight."""
         self._launch(self.scheduler.plan())
 
     def launch_ahead(self, renewed: set[int]) -> None:
-        """Begin a step behind the one in flight, if that is of use. `collect` must come next.
+        """Launch a second step behind the one in flight, if that helps. `collect` must be called next.
 
-        Those in `renewed` have credit for the token after the one that they are due.
+        `renewed` holds the requests that have credit for one more token after the one that is being sampled.
         """
         ((parts, _),) = self._flights
         if self._computes_a_wanted_prefix(parts):
@@ -166,7 +173,8 @@ class Engine:
                 state.tokens.append(PLACEHOLDER)
                 state.fed = index
                 state.renew()
-            # No block is named for a placeholder, or before its values have proved finite.
+            # Lower `settled` while planning, so that no block enters the prefix cache with a placeholder in it, or
+            # before its step has given finite logits.
             settled.append(state.settled)
             state.settled = min(state.settled, part.start)
         plan = self.scheduler.plan()
@@ -189,7 +197,7 @@ class Engine:
             self._flights.append((parts, self._launcher.launch(chunks, tasks)))
 
     def _computes_a_wanted_prefix(self, parts: _Parts) -> bool:
-        """Whether a request that waits may find in the cache, once this step is collected, what it would compute."""
+        """Whether this step computes a block that a queued request could reuse, if it waited for the step to end."""
 
         def block_of(state: Request, start: int) -> list[int]:
             return state.tokens[start - start % BLOCK : start - start % BLOCK + BLOCK]
@@ -203,7 +211,7 @@ class Engine:
         return False
 
     def _begin(self, plan: list[tuple[Request, int]]) -> tuple[_Parts, list[Chunk], list[SamplingTask]]:
-        """Also does all to the requests that does not depend on the step's results."""
+        """Build a step's inputs, and make every change to the requests that does not depend on its results."""
         parts, chunks, tasks = {}, [], []
         for state, count in plan:
             chunks.append(chunk := state.chunk(count, as_array=self._launcher is not None))
@@ -238,7 +246,7 @@ class Engine:
         return outputs
 
     def rehearse(self, tokens: int) -> int:
-        """Run a step of up to so many tokens, for its time alone, before any request has come. Returns how many."""
+        """Run a dummy prefill so that the caller can time it. Only before any request. Returns the tokens run."""
         tokens = min(tokens, self.context - 1)
         self.backend.forward([Chunk([0] * tokens, 0, list(range(blocks_for(tokens))), 1)])
         return tokens

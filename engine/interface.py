@@ -13,7 +13,8 @@ from typing import Annotated, NamedTuple
 
 from stopping import Constraint as Constraint
 
-# Only this share of the running requests' expected growth is kept free, since some end before others have grown.
+# The share of the running requests' expected growth that is reserved in the KV cache. It is under 1 because some
+# requests end before others have grown.
 SHARE_SET_ASIDE = 0.75
 
 
@@ -42,12 +43,12 @@ class Sampling(NamedTuple):
 
     @property
     def greedy(self) -> bool:
-        """Whether the likeliest token is always the choice. Any top-p above zero would draw among those that tie."""
+        """Whether the likeliest token is always chosen. Any top-p above zero would draw among tied tokens."""
         return not (self.temperature and self.top_p)
 
 
 class Scoring(NamedTuple):
-    """Which scores a request wants with its tokens."""
+    """Which log probabilities a request wants with its tokens."""
 
     output: bool = False
     prompt: bool = False
@@ -58,29 +59,32 @@ class Scoring(NamedTuple):
 
 
 class Standing(NamedTuple):
-    """What decides a request's turn."""
+    """What the scheduler uses to order a request among others: its caller, priority and group."""
 
     # Callers share the queue and the batch equally, by tokens.
     caller: str = ""
     # Among one caller's requests, the lower goes first.
     priority: int = 0
-    # The choices of one HTTP request have the same number, and queue as one. 0 is a request on its own.
+    # The `n` choices of one HTTP request share a group number, and take one place in the queue. 0 is no group.
     group: int = 0
 
     def place(self, arrived: float) -> float:
-        """One caller's requests go in this order. A level is worth ten seconds of waiting, so that none starves."""
+        """The sort key within a caller's queue. A priority level equals 10 s of waiting, so no request starves."""
         return arrived + 10 * self.priority
 
 
 class Score(NamedTuple):
-    """The model's own view of one position, before any penalty, bias, mask or temperature."""
+    """The model's raw log probabilities at one position, before any penalty, bias, mask or temperature."""
 
     logprob: float
     top: tuple[tuple[int, float], ...]
     watched_probability: float
 
     def pack(self) -> bytes:
-        """A tenth of the size, for a prompt's many scores. They watch no tokens, and the API's floats have 32 bits."""
+        """Encode in a tenth of the memory, for a prompt's many scores.
+
+        Nothing is lost: prompt scores have no `watched_probability`, and the API's floats have 32 bits.
+        """
         return struct.pack("<f" + "If" * len(self.top), self.logprob, *chain.from_iterable(self.top))
 
     @classmethod
@@ -89,7 +93,7 @@ class Score(NamedTuple):
 
 
 class Sampled(NamedTuple):
-    """What one grant of credit gave: a token, or several if a draft was accepted."""
+    """The output for one grant of credit: a token, or several if a draft was accepted."""
 
     request: int
     tokens: tuple[int, ...]
@@ -98,7 +102,7 @@ class Sampled(NamedTuple):
     scores: tuple[Score, ...]
     # Packed, for every prompt token but the first. Sent once, with the first tokens.
     prompt_scores: tuple[bytes, ...]
-    # How many of the tokens that the request was admitted with were found in the cache.
+    # How many of the request's initial tokens were found in the prefix cache.
     cached: int
 
 
@@ -111,11 +115,11 @@ class Failed:
 
 
 class Capabilities(NamedTuple):
-    """What a back end says of itself, so that the front end can set its defaults without knowing back ends by name."""
+    """Facts about a back end, from which the front end sets its defaults without knowing back ends by name."""
 
-    # Up to this many rows, a step's time is mostly that of reading the weights, so a draft costs little.
+    # Up to this many tokens, a step is bound by reading the weights, so checking a draft costs little.
     cheap_rows: int
     # A row's logits have the same bits in any batch, so checking a draft cannot change an answer.
     batch_invariant: bool
-    # Steps run on an accelerator, which would idle while the front end judges a token unless credit is given ahead.
+    # Steps run on a GPU, which would idle while the front end checks each token, unless requests run ahead.
     accelerated: bool

@@ -1,4 +1,4 @@
-"""From a checkpoint and the operator's choices to a warm engine."""
+"""Start-up: chooses a back end for the checkpoint and the operator's options, loads it, and warms up the engine."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def load_engine(options: Options, report: Report) -> Engine:
 
 
 def start_engine(backend: Backend, options: Options, report: Report) -> Engine:
-    """Give a loaded back end its cache and its scheduler."""
+    """Allocate a loaded back end's KV cache, run a warm-up step, and build the scheduler."""
     sizes = size_memory(backend, options.max_context, options.kv_cache_tokens, options.max_running, report)
     backend.allocate(sizes.blocks, sizes.slots)
     report("warming up (a first start also compiles the kernels)" if backend.compiles_on_first_step else "warming up")
@@ -48,7 +48,10 @@ def start_engine(backend: Backend, options: Options, report: Report) -> Engine:
 
 
 def load_backend(options: Options, report: Report, ranks: Ranks = ALONE) -> Backend:
-    """With several ranks, this one's part of the model. All of them take the same back end."""
+    """Load the model on the first back end that can run it. Raises `CannotServe`.
+
+    With tensor parallelism this loads one rank's shard, and all ranks choose the same back end.
+    """
     weights = _open(options, report)
     threads = options.threads or max(1, machine.usable_cores() // ranks.sharing_cores)
     if options.backend == "kernels" and options.device.startswith("cuda"):
@@ -70,9 +73,10 @@ def load_backend(options: Options, report: Report, ranks: Ranks = ALONE) -> Back
 
 
 def weights_digest(options: Options, backend: Backend) -> bytes:
-    """Of the weights, and of the options that change what they answer. Resume tokens store it, so it cannot change.
+    """A hash of the weights, and of the options that change the model's answers.
 
-    The device, --dtype and the ranks are not in it: a CPU and a GPU have always taken each other's resume tokens.
+    Resume tokens store it, so its definition must never change. It leaves out the device, --dtype and the number of
+    ranks, so that a CPU and a GPU accept each other's resume tokens.
     """
     weights = open_checkpoint(Path(options.path))
     plain = weights.digest()
@@ -144,7 +148,7 @@ def _load_torch(
         if unread.quantized({name: tensors[name] for name in names if name in tensors}, config):
             way_out = "use a 16-bit checkpoint"
         raise CannotServe(f"the model has no place for {unread.describe(names)}, which would go unread: {way_out}")
-    # Other ranks only follow.
+    # Only rank 0 samples.
     if device != "cpu" and ranks.rank == 0:
         return sampled_on_device(backend, options.max_running, report)
     return backend
@@ -161,7 +165,7 @@ def _load_triton(options: Options, weights: Checkpoint, device: str, report: Rep
             spec, tensors = split_spec(spec, tensors, Share(ranks.rank, ranks.size))
     except Unsupported as error:
         refusal = str(error)
-    # One host may lack Triton.
+    # Triton may be missing on only one host, and then every rank must fall back.
     if reason := next(filter(None, ranks.gather(refusal)), None):
         if options.backend == "triton" or weights.gguf_spec:
             raise CannotServe(f"the Triton kernels cannot run this model ({reason}): {way_out}")
@@ -183,9 +187,9 @@ def _load_triton(options: Options, weights: Checkpoint, device: str, report: Rep
 
 
 def _take_gpu(asked: str, ranks: Ranks) -> str:
-    """Make it the current device, to which Triton's launches, streams and graphs all go. Returns its name.
+    """Make this rank's GPU the current device, which Triton's launches, streams and graphs use. Returns its name.
 
-    A host's ranks take GPUs in a row, from the one asked for.
+    The ranks on one host take consecutive GPUs, starting at `asked`.
     """
     if not _has_cuda():
         raise CannotServe(f"--device is {asked} but torch finds no CUDA device: use --device cpu")
@@ -203,7 +207,7 @@ def _take_gpu(asked: str, ranks: Ranks) -> str:
 
 
 def _has_cuda() -> bool:
-    # Importing torch takes seconds and much memory, which a machine without the driver need not pay.
+    # Look for a driver first, because importing torch takes seconds and much memory.
     if not (any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))) or shutil.which("nvidia-smi")):
         return False
     import torch

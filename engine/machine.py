@@ -1,4 +1,4 @@
-"""How much of the machine this process may use. In a container that is the cgroup's share, not the node's."""
+"""How many cores and how much memory this process may use. In a container these are the cgroup's limits."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def usable_cores(root: Path = ROOT) -> int:
     for folder in _cgroups(root, "cpu"):
         words = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
         if len(words) == 2 and words[0].isdigit():
-            # Rounded down: a thread that is throttled in mid-step stalls all the others.
+            # Rounded down, because a thread that is throttled in the middle of a step stalls all the others.
             limits.append(math.floor(int(words[0]) / int(words[1])))
     return max(1, min(limits))
 
@@ -33,13 +33,14 @@ def free_memory(root: Path = ROOT) -> int:
         if limit and limit[0].isdigit():
             words = _words(folder / "memory.stat")
             stat = dict(zip(words[::2], words[1::2], strict=False))
-            # Page cache, the checkpoint's among it, gives way under pressure and is not counted.
+            # The page cache, which holds the checkpoint's files, counts as free because the kernel can reclaim it.
             held = ("anon", "shmem") if "anon" in stat else ("total_rss", "total_shmem")
             room.append(int(limit[0]) - sum(int(stat.get(kind, 0)) for kind in held))
     return max(0, min(room))
 
 
 def require_memory(what: str, size: int, free: int, way_out: str) -> None:
+    """Raise `CannotServe` if `size` exceeds `free`. `what` is a subject and verb, such as "the weights need"."""
     if size > free:
         raise CannotServe(f"too little memory: {what} {gigabytes(size)} but {gigabytes(free)} is free: {way_out}")
 
@@ -50,7 +51,7 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
         _, controllers, path = (*line.split(":", 2), "", "")[:3]
         if not controllers or controller in controllers.split(","):
             own = Path(path.lstrip("/"))
-            # A shared mount is not always named in the order listed, but each controller has a link to it.
+            # A mount that several controllers share may list them in another order, but each has a link to it.
             for mount in {controllers, controllers and controller}:
                 yield from (root / "sys/fs/cgroup" / mount / folder for folder in (own, *own.parents))
 

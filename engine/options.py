@@ -1,4 +1,4 @@
-"""The operator's choices, and which of them cannot go together."""
+"""The engine's start-up options, and the checks for those that cannot be combined."""
 
 from __future__ import annotations
 
@@ -15,13 +15,14 @@ class Options:
     backend: str = "auto"
     # "auto", "cpu", "cuda" or "cuda:N".
     device: str = "auto"
-    # What the model computes in. With "auto": float32 on a CPU, bfloat16 on Triton, and else the checkpoint's type.
+    # The type that the model computes in. "auto" is float32 on a CPU, bfloat16 on Triton, and the checkpoint's own type
+    # for torch on a GPU.
     dtype: str = "auto"
     threads: int | None = None
     max_context: int | None = None
     kv_cache_tokens: int | None = None
     step_tokens: int | None = None
-    # Whether steps may be shortened for those who are decoding, which puts off others' first tokens.
+    # Whether steps may be shortened while requests decode. That evens out their tokens, but delays prefills.
     short_steps: bool = True
     max_running: int = 256
     prefix_caching: bool = True
@@ -41,7 +42,10 @@ def cpu_cache_dtype(options: Options, weights: Checkpoint) -> str:
 
 
 def kernels_only_flag(options: Options, on_cpu: bool) -> str | None:
-    """A flag that no other back end can honour. Theirs is a cache of the type that they compute in."""
+    """A flag that is set and that only the CPU kernels support, or None.
+
+    The other back ends cannot quantize, and always keep the KV cache in the type that they compute in.
+    """
     if options.quantize:
         return f"--quantize {options.quantize}"
     in_float32 = on_cpu and options.dtype in ("auto", "float32")
@@ -51,13 +55,14 @@ def kernels_only_flag(options: Options, on_cpu: bool) -> str | None:
 
 
 def flag_against_kernels(options: Options) -> str | None:
-    """A flag that the CPU kernels cannot honour. They compute in float32, and in one process."""
+    """A flag that is set and that the CPU kernels do not support, or None. They run in float32, in one process."""
     if options.tensor_parallel > 1:
         return f"--tensor-parallel {options.tensor_parallel}"
     return f"--dtype {options.dtype}" if options.dtype in ("bfloat16", "float16") else None
 
 
 def refuse_clashes(options: Options, weights: Checkpoint, on_cpu: bool) -> None:
+    """Raise `CannotServe` if the options conflict with each other, with the checkpoint or with the device."""
     if weights.gguf_spec and options.backend == "torch":
         raise CannotServe("--backend torch cannot run a GGUF file: drop it, or use the model's safetensors checkpoint")
     if options.quantize and weights.block_types:

@@ -1,4 +1,4 @@
-"""The processes that share one model, as a back end sees them. Each holds a slice of every layer."""
+"""The interface through which a back end talks to the other tensor-parallel processes, called *ranks*."""
 
 from __future__ import annotations
 
@@ -9,25 +9,29 @@ if TYPE_CHECKING:
 
 
 class Ranks:
-    """A process that holds the whole model. A group of several has the same methods, which all call in one order."""
+    """The default: one process that holds the whole model.
+
+    `engine.parallel.group.Group` overrides these methods with collectives, which every rank must call in the same
+    order.
+    """
 
     rank, size, local_rank = 0, 1, 0
-    # How many ranks, this one included, draw on its host's memory, and on its cores.
+    # How many ranks, this one included, share this host's memory, and how many share the same cores.
     sharing_memory = sharing_cores = 1
 
     def use_device(self, device: str) -> None:
-        """Say where the tensors will be. Comes before any `sum`."""
+        """Name the device that tensors will be on. Call this before any `sum`."""
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's value, by rank. A value is plain data."""
+        """All-gather: returns every rank's value, in order of rank. Values must be plain data."""
         return [value]
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """Add up the ranks' tensors in place, and return the result. A CUDA graph can record this."""
+        """All-reduce the tensor in place, and return it. A CUDA graph can capture this."""
         return tensor
 
     def all_agree(self, passed: bool) -> bool:
-        """Whether a check passed on every rank. They take a fast path together or not at all."""
+        """Whether a check passed on every rank, so that all use a fast path or none does."""
         return all(self.gather(passed))
 
 

@@ -1,4 +1,4 @@
-"""A request as the engine sees it: what a step asks of the back end for it, and what the result does to it."""
+"""A request's state in the engine: it builds the request's inputs to a step, and applies the step's result."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ class Request(Sequence):
     constraints: tuple[Constraint | int, ...] = ()
     prompt_scores: list[bytes] = field(default_factory=list)
     tally: Tally = field(default_factory=Tally)
-    # How many of its outputs are in flight, and `SamplingTask.fed` while its last token is a placeholder.
+    # How many of its outputs are in flight, and the value for `SamplingTask.fed` if its last token is a placeholder.
     awaited: int = 0
     fed: int | None = None
     failed: bool = False
-    # A list of blocks, and as much of it as has been copied to an array.
+    # A cache for `_table`: the list of blocks, and the part of it that has been copied into an array.
     table: tuple[list[int], array[int]] | None = None
 
     def renew(self) -> None:
@@ -39,7 +39,7 @@ class Request(Sequence):
         return Chunk(self.tokens[start:end], start, blocks, wanted, self.state, self.saves)
 
     def _table(self) -> array[int]:
-        """The blocks in a form that is copied at once. The scheduler only adds to their list, or replaces it."""
+        """The block table as an array, which is fast to copy. The scheduler only appends to or replaces the list."""
         if self.table is None or self.table[0] is not self.blocks:
             self.table = self.blocks, array("i")
         table = self.table[1]
@@ -57,7 +57,7 @@ class Request(Sequence):
         return SamplingTask(chunk.wanted, following, tokens, self.credit - 1, due, *settings, self.tally, fed)
 
     def accept(self, drafted: int, result: SamplingResult) -> Sampled:
-        """Put the tokens that were due in the place of the draft or the placeholder."""
+        """Replace the draft or the placeholder with the sampled tokens, and return the request's output."""
         if self.fed is None:
             self.tally.take_back(position := len(self.tokens) - drafted)
             self.tokens[position:] = result.tokens

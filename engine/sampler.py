@@ -1,7 +1,7 @@
-"""One row of logits in, one token out.
+"""The reference sampler, in NumPy: one row of logits in, one token out.
 
-The order is: penalties, biases, masks, temperature, top-k, top-p, min-p, the draw. The draw is a function of the seed
-and the position alone, so batching, preemption and resuming cannot change it.
+The order is: penalties, biases, masks, temperature, top-k, top-p, min-p, the draw. The draw's random number depends
+only on the seed and the token's position, so batching, preemption and resuming cannot change it.
 """
 
 from __future__ import annotations
@@ -33,7 +33,8 @@ def sample(
 ) -> tuple[int, bool]:
     """The token to follow `tokens[:length]`, and whether the mask forbade the one that would have been likeliest.
 
-    A number in place of a constraint is a forced token. With the request's `tally`, only new tokens are counted.
+    An int as `constraint` forces that token. Passing the request's `tally` saves recounting old tokens for penalties.
+    Raises `NothingAllowed`.
     """
     if isinstance(constraint, int):
         return constraint, False
@@ -56,6 +57,7 @@ def sample(
 
 
 def score(logits: Floats, token: int, top: int, watched: Sequence[int]) -> Score:
+    """The log probabilities of `token` and of the `top` likeliest tokens, and the total probability of `watched`."""
     shifted = logits - logits.max()
     logprobs = shifted - np.log(np.exp(shifted).sum())
     likeliest = _largest(logprobs, top) if top else ()
@@ -109,9 +111,9 @@ def _largest(values: Floats, count: int) -> NDArray[np.intp]:
 
 
 def _least_weight_within(weights: Floats, share: float) -> float:
-    """The smallest weight among the fewest tokens that make up `share` of the whole."""
+    """The top-p threshold: the smallest weight in the smallest set of tokens that makes up `share` of the total."""
     total = float(weights.sum())
-    # All that this leaves out weighs less than 1 - share together, so only the rest needs sorting.
+    # Weights below this bound add up to less than 1 - share of the total, so only the others need sorting.
     heavy = np.sort(weights[weights >= min(1.0, (1 - share) * total / len(weights))])[::-1]
     last = int(np.searchsorted(heavy.cumsum(dtype=np.float64), share * total))
     return float(heavy[min(last, len(heavy) - 1)])
@@ -123,6 +125,6 @@ def _index_at(weights: Floats, uniform: float) -> int:
 
 
 def random_fraction(seed: int, position: int) -> float:
-    """A number in [0, 1). Stored resume tokens rely on it staying the same for ever."""
+    """A number in [0, 1). Stored resume tokens rely on this function, so it must never change."""
     digest = hashlib.blake2b(struct.pack("<QQ", seed, position), digest_size=8).digest()
     return (int.from_bytes(digest, "little") >> 12) / 2**52

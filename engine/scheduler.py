@@ -1,13 +1,13 @@
-"""Who runs in the next step, on how many tokens, in which blocks. Plain Python, no tensors.
+"""The continuous-batching scheduler: which sequences run in the next step, on how many tokens, in which blocks.
 
-- Sequences that are decoding go first. Prompts fill the rest of the step, in the order that `engine.turns` gives.
-- A sequence starts only when all its tokens so far fit in the cache, beside the room that the running ones are likely
-  to need. While the one whose turn it is cannot start, no other does, so whatever comes free is kept for it.
-- When a running sequence needs a block and none is free, blocks are taken from a paused sequence, or else from the last
-  sequence of the caller who holds most, which is computed again later.
-- A caller who is kept waiting takes a seat or blocks in the same way, from one who has been served a step's worth more
-  and would still hold no less afterwards. So the two never take them back and forth.
-- The oldest running sequence is never the one to give way. The cache holds a full context, so it always gets on.
+- Decoding sequences go first. Prefill chunks fill the rest of the step, in the order that `engine.turns` gives.
+- A sequence starts only if it gets a *seat* (one of `max_running`) and its tokens fit in the KV cache, beside the
+  running sequences' expected growth. While the next in line cannot start, no other may, so it is never starved.
+- If a running sequence needs a block and none is free, a paused sequence is preempted. Failing that, the caller with
+  the most blocks has its last sequence preempted. A preempted sequence is recomputed later.
+- A waiting caller may also preempt a caller who has been served at least a step's tokens more, if the latter still
+  holds as many seats or blocks afterwards. That condition keeps two callers from preempting each other in turn.
+- The oldest running sequence is never preempted. The KV cache holds a full context, so it always makes progress.
 """
 
 from __future__ import annotations
@@ -29,15 +29,15 @@ from engine.sequence import Scheduled
 from engine.states import SLOTS_TO_START, States
 from engine.turns import BY_PLACE, Account, Turns
 
-# An answer's length until some have been seen, and how many of the latest set it from then on.
+# The initial estimate of an answer's length, and roughly how many recent answers its moving average covers.
 USUAL_LENGTH, ANSWERS_REMEMBERED = 128, 16
 
 
 @dataclass(slots=True)
 class _Step(Generic[Scheduled]):
-    """A plan in the making."""
+    """A step while it is being planned."""
 
-    # Every sequence that has credit, blocks and a seat, with how many of its tokens run so far.
+    # Every sequence that has credit, blocks and a seat, and how many of its tokens have been scheduled so far.
     counts: dict[Scheduled, int]
     free_seats: int
 
@@ -57,11 +57,11 @@ class Scheduler(Generic[Scheduled]):
         self.short_step_tokens, self.preemptions = short_step_tokens, 0
         self._pool, self._states, self._prefix_caching = BlockPool(blocks), states, prefix_caching
         self._turns: Turns[Scheduled] = Turns(clock)
-        # Each sequence, with the length that it came with.
+        # Every sequence, and its length when it was added.
         self._sequences: dict[Scheduled, int] = {}
-        # Those that hold blocks, oldest first. A step looks at these and at the head of each queue, and no further.
+        # The sequences that hold blocks, oldest first. Planning looks only at these and at the head of each queue.
         self._running: list[Scheduled] = []
-        # Of all callers' answers. A caller's own starts from it.
+        # The moving average of all callers' answer lengths. A new caller's own average starts from it.
         self._usual_length: float = USUAL_LENGTH
 
     @property
@@ -74,7 +74,7 @@ class Scheduler(Generic[Scheduled]):
 
     @property
     def shared_blocks(self) -> int:
-        """How many more would be used if no prefix were shared."""
+        """How many blocks prefix sharing is saving."""
         return sum(len(sequence.blocks) for sequence in self._running) - self.used_blocks
 
     @property
@@ -100,7 +100,7 @@ class Scheduler(Generic[Scheduled]):
         self._turns.remove(sequence)
 
     def spoil(self, sequence: Scheduled) -> None:
-        """Let nobody find this sequence's blocks: a value that is not finite spreads to all computed with it."""
+        """Remove a failed sequence's blocks from the prefix cache, so that a NaN cannot reach other requests."""
         sequence.computed = 0
         for block in sequence.blocks:
             self._pool.unname(block)
@@ -108,15 +108,15 @@ class Scheduler(Generic[Scheduled]):
             self._states.forget(sequence)
 
     def plan(self) -> list[tuple[Scheduled, int]]:
-        """The sequences to run, and how many tokens of each. They all have the blocks for it."""
+        """The sequences to run in the next step, and how many tokens of each. Their blocks are already allocated."""
         for sequence in self._running:
             self._name_blocks(sequence)
             if self._states:
                 self._states.settle(sequence)
-        # A paused sequence's seat is given away, so more than there are seats for may have both blocks and credit.
+        # A paused sequence gives up its seat, so when it wakes there may be more ready sequences than seats.
         grown = list(islice((s for s in self._running[:] if s.credit and s.blocks and self._grow(s)), self.max_running))
         ready = [s for s in grown if s.blocks]
-        # Whoever is only decoding goes first, so a long prompt slows the others but never stops them.
+        # Decoding sequences go first, so a long prefill slows them but never stops them.
         decoding = {s: left for s in ready if (left := len(s.tokens) - s.computed) <= s.credit}
         prefilling: dict[Account[Scheduled], list[Scheduled]] = {}
         for sequence in sorted((s for s in ready if s not in decoding), key=BY_PLACE):
@@ -163,7 +163,7 @@ class Scheduler(Generic[Scheduled]):
         room = max(self.step_tokens - decoding, self.step_tokens // 4, 1)
         if not (decoding and self.short_step_tokens):
             return room
-        # Whoever is decoding waits for the whole step. So the more of them, the shorter it is, but half is for prompts.
+        # Decoding sequences wait for the whole step, so the more there are, the shorter it is. Prefill keeps half.
         return min(room, max(self.step_tokens // decoding - decoding, self.short_step_tokens - decoding, decoding))
 
     def _seated(self) -> list[Scheduled]:
@@ -181,7 +181,7 @@ class Scheduler(Generic[Scheduled]):
         return found
 
     def _is_being_computed(self, sequence: Scheduled, index: int, step: _Step[Scheduled]) -> bool:
-        """Whether another of its group is about to compute that block, which a step later it can have for nothing."""
+        """Whether another sequence of the same group is about to compute that block, which it could then share."""
         if not sequence.standing.group or index >= self._findable_blocks(sequence):
             return False
         return any(
@@ -191,7 +191,7 @@ class Scheduler(Generic[Scheduled]):
         )
 
     def _spare(self, step: _Step[Scheduled]) -> int:
-        """Blocks for those that run to grow into, so that starting one more does not force another out later."""
+        """Blocks to reserve for the running sequences' growth, so that starting another does not cause a preemption."""
         account_of = self._turns.account_of
         to_come = sum(max(0, account_of(s).usual_length - len(s.tokens) + self._sequences[s]) for s in step.counts)
         return max(len(step.counts), min(int(SHARE_SET_ASIDE * to_come) // BLOCK, self.total_blocks // 2))
@@ -229,7 +229,7 @@ class Scheduler(Generic[Scheduled]):
         return True
 
     def _yields_to(self, newcomer: Scheduled, size: Callable[[Scheduled], int]) -> Scheduled | None:
-        """The running sequence, if any, that must give way to one whose turn it is."""
+        """The running sequence to preempt for `newcomer`, if fairness allows one. `size` counts seats or blocks."""
         account_of = self._turns.account_of
         far_ahead = account_of(newcomer).served + self.step_tokens
         if not (candidates := [s for s in self._seated()[1:] if account_of(s).served >= far_ahead]):
@@ -247,12 +247,12 @@ class Scheduler(Generic[Scheduled]):
         return held
 
     def _last_of_richest(self, candidates: list[Scheduled], held: Counter[str]) -> Scheduled | None:
-        # Places are compared only within a caller, or a priority would be a way to keep blocks from the others.
+        # Priorities are compared only within one caller. Otherwise a caller could use them to keep blocks from others.
         richest = max((s.standing.caller for s in reversed(candidates)), key=held.__getitem__, default=None)
         return max((s for s in candidates if s.standing.caller == richest), key=BY_PLACE, default=None)
 
     def _make_room(self, blocks: int, besides: list[int], slots: int = 0) -> bool:
-        """Free that many blocks, and slots for states, at the cost of paused sequences if need be."""
+        """Preempt paused sequences until that many blocks (not counting `besides`) and slots are free, if it can."""
         pool, states = self._pool, self._states
         while blocks > pool.free - pool.count_unheld(besides) or (states and slots > states.free):
             paused = next((s for s in reversed(self._running) if s.paused and not s.credit), None)
@@ -287,7 +287,7 @@ class Scheduler(Generic[Scheduled]):
 
 
 def _outranks(newcomer: Scheduled, begun: Scheduled) -> bool:
-    """A caller's prompt that has begun is finished before its next begins, unless that one is more urgent."""
+    """Whether a queued prompt has the priority to go ahead of the same caller's prefill that has already begun."""
     return newcomer.standing.priority < begun.standing.priority and newcomer.place < begun.place
 
 

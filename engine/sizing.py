@@ -1,4 +1,4 @@
-"""How the memory that the weights leave is divided between the KV cache and recurrent states."""
+"""Divides the memory that the weights leave free between the KV cache and recurrent states."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from engine.states import SLOTS_TO_START, SNAPSHOTS_EACH
 
 # Left free for activations, logits and the front end.
 HEADROOM = 300_000_000
-# On a CPU a slot takes memory only once it is used, so only this many snapshots outlast their requests.
+# On a CPU a slot takes memory only once it is used, so keeping few snapshots of finished requests saves memory.
 CPU_IDLE_SNAPSHOTS = 48
 
 
@@ -27,6 +27,7 @@ class Sizes(NamedTuple):
 def size_memory(
     backend: Backend, max_context: int | None, cache_tokens: int | None, max_running: int, report: Report
 ) -> Sizes:
+    """Choose the context length and the caches' sizes, and log them. Raises `CannotServe` if they do not fit."""
     context, tokens = max_context or backend.context, cache_tokens
     if context > backend.context:
         raise CannotServe(f"--max-context is {context} but the model's context is {backend.context}: lower it")
@@ -59,14 +60,14 @@ def size_memory(
 
 
 def _roomy_tokens(backend: Backend, free: int) -> int:
-    """A power of two that the cache's share holds, beside the states' half. 0 if not even a block fits."""
+    """A size to suggest in errors: a power of two of tokens that fits beside any states. 0 if not even a block fits."""
     room = int(free * backend.sizing.cache_share) // (2 if backend.state_bytes else 1)
     tokens = room // backend.cache_bytes_per_token
     return 1 << (tokens.bit_length() - 1) if tokens >= BLOCK else 0
 
 
 def _count_slots(backend: Backend, free: int, least_cache: int, max_running: int) -> int:
-    """States get up to half of the cache's share. Beside a larger cache they still leave room for activations."""
+    """How many state slots to allocate: at most half of the cache's share, and fewer if the KV cache needs the room."""
     if not backend.state_bytes:
         return 0
     machine.require_memory("recurrent states need", SLOTS_TO_START * backend.state_bytes, free, "use a smaller model")

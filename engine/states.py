@@ -1,16 +1,16 @@
-"""Recurrent states: which slot a sequence reads and writes in a step, and the snapshots that others can start from.
+"""Allocates the slots that hold a hybrid model's recurrent states, and keeps snapshots for prefix caching.
 
-A hybrid model's recurrent layers hold one state for all of a sequence's tokens so far, and it cannot be cut back as a
-KV cache can. So each running sequence has a slot of its own, and the other slots hold copies:
+A recurrent layer has one state for all of a sequence's tokens so far, which cannot be truncated as a KV cache can. So
+each running sequence has a slot of its own, and the other slots hold copies:
 
-- A *snapshot* is the state at the end of a block, found by that block's name. A cached prefix counts only as far as
-  one. They are taken near the end of a prompt, where a prompt parts from a cached prefix, and at the last two block
-  ends that a sequence has passed.
-- The own slot stops short of a draft. The state after the draft goes to a spare slot, which becomes the sequence's own
-  if all of the draft is accepted.
+- A *snapshot* is the state at the end of a block, looked up by that block's hash. A cached prefix is usable only up to
+  a snapshot. Snapshots are taken near the end of a prompt, where a prompt diverges from a cached prefix, and at the
+  last two block ends that a sequence has passed.
+- A sequence's own slot never includes a draft. The state after the draft goes to a spare slot, which becomes the
+  sequence's own if the whole draft is accepted.
 
-When tokens are taken back, a sequence goes on from the latest state that is still true, and computes the tokens since
-then again. So a shortage of slots costs time, and never changes an answer.
+When tokens are discarded, the sequence restarts from its latest valid state, and recomputes the tokens after it. So a
+shortage of slots costs time, but never changes an answer.
 """
 
 from __future__ import annotations
@@ -23,13 +23,14 @@ from engine.backend import BLOCK, NO_STATE
 from engine.blocks import block_name
 from engine.sequence import Sequence
 
-# Its own, and the snapshot that it starts from.
+# A sequence needs its own slot, and one for the snapshot that it starts from.
 SLOTS_TO_START = 2
 # One for the prompt, and the last two block ends.
 SNAPSHOTS_EACH = 3
-# A chat's next turn rewrites the last tokens of this prompt, such as those that open a trace.
+# The prompt's snapshot is at least this far from its end, because a chat's next turn rewrites the last few tokens, such
+# as those that open a reasoning trace.
 PROMPT_MARGIN = 8
-# So few tokens are computed again as part of a decode step. More than that wait their turn, as a prompt does.
+# Up to this many tokens are recomputed within a decode step. More than that are scheduled as a prefill.
 MOST_REPLAYED = 2 * BLOCK
 
 
@@ -43,11 +44,11 @@ class _Copy(NamedTuple):
 @dataclass(slots=True)
 class _Holding:
     slot: int
-    # Positions whose snapshots are to outlast those that follow.
+    # Positions whose snapshots are kept when newer ones are taken.
     landmarks: set[int]
-    # How many tokens the own slot stands for.
+    # How many tokens the state in the sequence's own slot covers.
     position: int = 0
-    # The snapshot that the next step reads, and what the last step wrote.
+    # The name of the snapshot that the next step reads, and the copies that the last step wrote.
     borrowed: bytes | None = None
     copies: list[_Copy] = field(default_factory=list)
     # The names of the other snapshots that it has taken, oldest first.
@@ -56,10 +57,10 @@ class _Holding:
 
 class States:
     def __init__(self, slots: int, idle_snapshots: int) -> None:
-        """Past `idle_snapshots`, besides those of running sequences, an old one is reused before a fresh slot is."""
+        """Past `idle_snapshots` snapshots of finished sequences, old ones are evicted even if slots are blank."""
         self.slots, self._idle_snapshots = slots, idle_snapshots
         self._blank = list(reversed(range(slots)))
-        # The longest unused first.
+        # Least recently used first.
         self._snapshots: OrderedDict[bytes, int] = OrderedDict()
         self._borrowers: Counter[bytes] = Counter()
         self._holdings: dict[Sequence, _Holding] = {}
@@ -69,25 +70,25 @@ class States:
         return len(self._blank) + len(self._snapshots) - len(self._borrowers)
 
     def usable_blocks(self, sequence: Sequence, blocks: int, beyond: int = 0) -> int:
-        """Of the sequence's first blocks, as many as end in a snapshot. 0 unless that is more than `beyond`."""
+        """The longest prefix, of up to `blocks` blocks, that ends in a snapshot. 0 unless it exceeds `beyond`."""
         return next((n for n in range(blocks, beyond, -1) if sequence.name_of(n - 1) in self._snapshots), 0)
 
     def start(self, sequence: Sequence, prompt_length: int, cached_blocks: int) -> None:
-        """`sequence.computed` is 0 or has a snapshot, and `SLOTS_TO_START` slots are free."""
+        """Give a sequence its slot. `computed` must be 0 or at a snapshot, and `SLOTS_TO_START` slots must be free."""
         landmarks = {(prompt_length - PROMPT_MARGIN) // BLOCK * BLOCK, cached_blocks * BLOCK}
         self._holdings[sequence] = holding = _Holding(NO_STATE, landmarks)
         self._find_source(sequence, holding)
         holding.slot = self._take()
 
     def settle(self, sequence: Sequence) -> None:
-        """Keep what is still true of the last step's writing, and find where the next step begins."""
+        """Keep those of the last step's copies that are still valid, and choose the state that the next step reads."""
         holding = self._holdings[sequence]
         self._keep_copies(sequence, holding)
         if sequence.credit:
             self._find_source(sequence, holding)
 
     def route(self, sequence: Sequence, count: int) -> None:
-        """Say where a step of `count` more tokens writes. Comes once all of the step's sequences have their sources."""
+        """Set `sequence.saves` for a step of `count` tokens. Call it only once every sequence has been settled."""
         holding = self._holdings[sequence]
         start, end = sequence.computed - sequence.replayed, sequence.computed + count
         holding.position = min(end, sequence.settled)
@@ -101,7 +102,7 @@ class States:
         sequence.saves = sorted((position - start, slot) for position, slot in saves)
 
     def forget(self, sequence: Sequence) -> None:
-        """Drop the snapshots of this sequence's tokens, but for any that another is about to read."""
+        """Drop the snapshots of this sequence's tokens, except those that another sequence is about to read."""
         holding = self._holdings[sequence]
         self._keep_copies(sequence, holding)
         for name in (*sequence.names, *holding.recent):
@@ -157,7 +158,7 @@ class States:
 
 
 def _name_at(sequence: Sequence, position: int) -> bytes:
-    """The block that ends there may hold a draft, and then the sequence must not remember its name."""
+    """The hash of the block that ends at `position`. If the block holds a draft, the sequence does not cache it."""
     index = position // BLOCK - 1
     if position <= sequence.settled:
         return sequence.name_of(index)

@@ -1,4 +1,4 @@
-"""Which of a request's tokens its penalties have counted, so that a step counts only what has changed."""
+"""Incremental token counts for the repetition, presence and frequency penalties."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ from numpy.typing import NDArray
 
 
 class Changes(NamedTuple):
-    # If this is given, all earlier counts are void.
+    # If this is not None, discard all earlier counts and start from this prompt.
     prompt: Sequence[int] | None
-    # Tokens of the output.
+    # Output tokens to uncount, and to count.
     removed: Sequence[int]
     added: Sequence[int]
 
 
 class Tally:
-    """One request's. Whoever replaces tokens calls `take_back`, and its one sampler calls `changes` or `count`."""
+    """One request's counts. Call `take_back` after replacing tokens. Only one sampler may call `changes` or `count`."""
 
     __slots__ = ("_counted", "_said", "_seen", "_valid")
 
@@ -36,7 +36,7 @@ class Tally:
             self._valid = position
 
     def changes(self, tokens: Sequence[int], length: int, prompt_length: int) -> Changes:
-        """What turns the tokens of the last call into the first `length` of these."""
+        """The changes from the tokens of the previous call to `tokens[:length]`."""
         kept, prompt = min(self._valid, length) - prompt_length, None
         if kept < 0:
             kept, prompt, self._counted = 0, tokens[: min(length, prompt_length)], []
@@ -45,7 +45,7 @@ class Tally:
         return Changes(prompt, removed, added)
 
     def count(self, tokens: Sequence[int], length: int, prompt_length: int) -> tuple[Counts, Counts]:
-        """Of the first `length` tokens, and of the output among them."""
+        """The counts of all of `tokens[:length]`, and those of only the output among them."""
         prompt, removed, added = self.changes(tokens, length, prompt_length)
         if prompt is not None:
             self._seen, self._said = Counts(prompt), Counts(())
@@ -58,7 +58,7 @@ class Tally:
 
 
 class Counts:
-    """Distinct tokens in no order, and how often each occurs. They are kept as arrays, which NumPy reads at once."""
+    """A counter of tokens, kept in unordered arrays so that NumPy can read it without a Python loop."""
 
     def __init__(self, tokens: Sequence[int]) -> None:
         counter = Counter(tokens)

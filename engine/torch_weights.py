@@ -1,6 +1,7 @@
-"""The torch back end's model: with every weight widened, or with FP8 weights left to the Triton products.
+"""Loads the torch back end's model, either with all weights widened or with FP8 weights kept for Triton kernels.
 
-Every rank asks the others the same things in order: whether the products work, and whether the model runs with them.
+The checks are collectives, so every rank must make them in the same order: first whether the FP8 kernels work, and then
+whether the model runs with them.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ from engine.transformers.loading import empty_model, load_model
 from engine.weights.fp8 import Fp8Tensor
 from engine.weights.stored import Tensors
 
-# The model, and the names of the tensors that it has no place for.
+# The model, and the names of the checkpoint's tensors that it did not use.
 Loaded = tuple[Any, set[str]]
 PROBE_TOKENS = 4
 
@@ -37,18 +38,18 @@ class TorchWeights:
     config: dict[str, Any]
     tensors: Tensors
     device: str
-    # None is the checkpoint's.
+    # None means the checkpoint's own type.
     dtype: torch.dtype | None
     trust_remote_code: bool = False
     ranks: Ranks = ALONE
-    # Entered whenever the model's modules are made.
+    # A context manager that is entered whenever the model's modules are constructed.
     building: Callable[[], AbstractContextManager[object]] = nullcontext
 
     def widened(self) -> Loaded:
         return self._load(self.tensors, self.dtype, _bytes(self.tensors, self.dtype or torch.bfloat16))
 
     def in_8_bits(self, report: Report) -> Loaded | None:
-        """Returns None on every rank, and reports why if there are FP8 weights, if they must all be widened."""
+        """Load with FP8 weights kept in 8 bits. Returns None on every rank if there are none, or if a check fails."""
         if not (stored := _count_fp8(self.tensors)):
             return None
         dtype = self._empty.dtype
@@ -62,7 +63,7 @@ class TorchWeights:
             if not (cause := failure(partial(self._give_products, loaded[0]), self.ranks)):
                 return loaded
             del loaded
-            # A module that has a product refers to itself.
+            # A module with a replaced `forward` is in a reference cycle, so `del` alone does not free its memory.
             gc.collect()
         report(fp8_news(stored, stored, cause, dtype, _bytes(self.tensors, dtype)))
         return None
@@ -78,7 +79,7 @@ class TorchWeights:
 
     def _load(self, tensors: Tensors, dtype: torch.dtype | None, size: int) -> Loaded:
         free = free_on(self.device)
-        # All measure before any loads.
+        # A barrier: every rank must measure free memory before any rank starts loading.
         self.ranks.all_agree(True)
         size *= self.ranks.sharing_memory if self.device == "cpu" else 1
         machine.require_memory("the weights need", size, free, "use a smaller model")
@@ -87,7 +88,7 @@ class TorchWeights:
 
     def _check(self) -> None:
         require_fp8(self.device)
-        # These need Triton, which the torch back end can do without.
+        # Imported late because they need Triton, which the torch back end does not require.
         from engine.gpu.checks import Random
         from engine.gpu.products import check_products
 

@@ -1,10 +1,10 @@
-"""Whose turn it is: a queue for each caller, and a count of the tokens that each has been served.
+"""Fair queueing between callers: a queue for each caller, and a count of the tokens that each has been served.
 
-- The caller who has been served least goes next, as in the Virtual Token Counter (Sheng et al., 2024). One who asks for
-  nothing is kept level with the least served of those who do, so no credit can be saved up.
+- The least-served caller goes next, as in the Virtual Token Counter (Sheng et al., 2024). An idle caller's count is
+  raised to that of the least-served active caller, so idling earns no advantage.
 - A caller's own sequences go in order of `Standing.place`.
-- Of a group, one sequence is in the queue at a time. The next joins the back when that one starts.
-- Nothing is kept of a caller or a group that has no sequence left.
+- A group (the choices of one request) has one sequence in the queue at a time. When it starts, the next joins.
+- A caller or a group is forgotten once it has no sequence left.
 """
 
 from __future__ import annotations
@@ -23,15 +23,15 @@ BY_PLACE = attrgetter("place")
 
 @dataclass(eq=False, slots=True)
 class Account(Generic[Scheduled]):
-    """One caller's."""
+    """One caller's queue and usage."""
 
-    # The length of its recent answers.
+    # The moving average of the caller's answer lengths.
     usual_length: float
-    # Tokens computed for it: by now, and by the start of the last step.
+    # Tokens computed for the caller: so far, and as of the start of the last step.
     served: int = 0
     served_before: int = 0
     sequences: int = 0
-    # Those that hold no blocks, by place.
+    # The sequences that hold no blocks, sorted by `Sequence.place`.
     queue: list[Scheduled] = field(default_factory=list)
     # Each group's sequences that have never started. Only the first is in the queue.
     groups: dict[int, dict[Scheduled, None]] = field(default_factory=dict)
@@ -47,7 +47,7 @@ class Turns(Generic[Scheduled]):
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock, self._numbers = clock, itertools.count()
         self._accounts: dict[str, Account[Scheduled]] = {}
-        # Those who had a prompt to compute in the last step, from the one who has had one for longest.
+        # The callers who had a prompt to prefill in the last step, the longest waiting first.
         self._asking: list[Account[Scheduled]] = []
         self._level = 0
 
@@ -55,7 +55,7 @@ class Turns(Generic[Scheduled]):
         return self._accounts[sequence.standing.caller]
 
     def leads(self) -> tuple[tuple[str, int], ...]:
-        """Each caller who has been served more than a newcomer would count as, and by how much."""
+        """Each caller whose count is above the one that a new caller would start with, and by how much."""
         return tuple((caller, a.served - self._level) for caller, a in self._accounts.items() if a.served > self._level)
 
     def add(self, sequence: Scheduled, usual_length: float) -> None:
@@ -88,19 +88,24 @@ class Turns(Generic[Scheduled]):
                 self._join(next(iter(unstarted)))
 
     def put_back(self, sequence: Scheduled) -> None:
-        """It has lost its blocks, and keeps its place."""
+        """Return a preempted sequence to its old place in the queue."""
         insort(self.account_of(sequence).queue, sequence, key=BY_PLACE)
 
     def begin_step(self, prefilling: Iterable[Account[Scheduled]]) -> list[Account[Scheduled]]:
-        """The callers with a prompt to compute. Of two that have been served alike, the earlier here goes first."""
+        """Update the counts, and return the callers with a prompt to prefill.
+
+        Their order breaks ties between counts.
+        """
         accounts = self._accounts.values()
         asking = dict.fromkeys([*prefilling, *(account for account in accounts if account.next_in_queue())])
         still = dict.fromkeys(account for account in self._asking if account in asking)
         if still:
-            # A newcomer goes just ahead of one who has just been served. One who has not goes first, so never starves.
+            # A new caller starts just ahead of a caller who was served in the last step, but behind one who was not, so
+            # that a stream of new callers cannot starve anyone.
             self._level = min(account.served - (account.served > account.served_before) for account in still)
         else:
-            # What was served while nobody else asked is no debt.
+            # Nobody has been kept waiting, so level all counts: tokens served without competition are not held against
+            # a caller.
             self._level = max((account.served for account in accounts), default=0)
         for account in accounts:
             account.served = account.served_before = max(account.served, self._level)

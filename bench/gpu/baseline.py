@@ -1,4 +1,4 @@
-"""transformers' side of the timings: the checkpoint with its reference logits, and `generate`."""
+"""The transformers baseline: writes the checkpoint and its reference logits, and times `generate`."""
 
 import shutil
 import time
@@ -14,7 +14,7 @@ from tests.scripted import tape
 
 GENERATE_TARGET = 5.0
 TIMED_STEPS = 24
-# Without cuDNN's, which builds a plan for every new length of keys, and so at every step.
+# cuDNN attention is left out because it builds a plan for every new key length, and so at every step.
 ATTENTIONS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
@@ -65,7 +65,7 @@ def time_generate(run, figures):
 
 
 def _seconds(model, batch):
-    """The first steps are timed, and the rest are taken to be as fast. That favours `generate`, whose keys grow."""
+    """Time the first steps, and extrapolate. That favours `generate`, whose later steps have more keys to read."""
     longest, count = max(len(prompt) for prompt, _ in batch), max(count for _, count in batch)
     padded = torch.tensor([[-1] * (longest - len(prompt)) + prompt for prompt, _ in batch], device=model.device)
     clock, settings = _Clock(), {"max_new_tokens": min(count, TIMED_STEPS), "do_sample": False, "pad_token_id": 0}
@@ -75,7 +75,7 @@ def _seconds(model, batch):
 
 
 class _Clock:
-    """A streamer, which is given the prompt and then each step's tokens once they are on the host."""
+    """A `generate` streamer that records when the prompt, and then each step's tokens, reach the host."""
 
     def __init__(self):
         self.times = []

@@ -1,4 +1,4 @@
-"""Timing the engine with no front end."""
+"""Times the engine alone, with no front end."""
 
 import math
 import statistics
@@ -43,7 +43,7 @@ def time_engine(run, figures):
 
 
 def serve(engine, requests, settings):
-    """Every request waits from the start, and always has credit ahead. Returns the seconds of each step."""
+    """Queue all requests at once, and run them with overlapping steps. Returns each step's seconds."""
     times, left = [time.perf_counter()], {}
     for request, (prompt, count) in enumerate(requests):
         engine.admit(request, prompt, len(prompt), Sampling(**settings, seed=request), Scoring())

@@ -1,4 +1,4 @@
-"""The Triton kernels on small models: their start-up checks, and their logits against transformers."""
+"""Checks the Triton kernels on small models: their start-up checks, and their logits against transformers."""
 
 import json
 import shutil
@@ -15,7 +15,7 @@ from engine.transformers.backend import TorchBackend
 from tests import random_models
 from tests.engine.hybrids import HYBRIDS
 
-# In bfloat16 both we and transformers are some way from float32. We may be this many times as far.
+# Our error against float32 may be this many times that of transformers in bfloat16.
 ERROR_ALLOWANCE = 2.0
 DECODED = 4
 FP8_BLOCK = 128
@@ -67,7 +67,7 @@ def check_fp8_on_torch(run, figures):
 
 
 def _dtype(run):
-    """The interpreter has no products in bfloat16."""
+    """The trial uses float32, because Triton's interpreter has no bfloat16 matrix product."""
     return torch.float32 if run.trial else torch.bfloat16
 
 
@@ -84,21 +84,21 @@ def open_triton(run, folder, max_running, report):
 
 
 class _RunsAgain:
-    """In place of CUDA's capture, for the trial."""
+    """Replaces CUDA graph capture in the trial: a replay just runs the function again."""
 
     def record(self, run):
         return run
 
 
 def require_no_fallback(news):
-    """Each of the kernels, FP8, sampling, graphs and overlap warns if it fails its check."""
+    """Fail if any start-up check (kernels, FP8, sampling, graphs or overlap) has logged a fallback."""
     warnings = [line for line in news if "warning:" in line.lower() and ("check" in line or "cannot be used" in line)]
     assert not warnings, warnings
 
 
 @torch.no_grad()
 def their_logits(model, tokens):
-    """In float32 and in bfloat16, which the model is left in."""
+    """transformers' logits in float32 and in bfloat16. Leaves the model in bfloat16."""
     both = []
     for dtype in (torch.float32, torch.bfloat16):
         # `model.to` would round RoPE's frequencies too.
@@ -120,7 +120,7 @@ def require_close_logits(backend, tokens, exact, rounded, figures):
     figures["error of the logits"], figures["error of transformers in bfloat16"] = map(
         float, (errors.max(), theirs.max())
     )
-    # One row in which rounding picks another expert makes the largest error so large that it would hide a fault.
+    # Check the median too: if rounding picks another expert in one row, the largest error would hide a real fault.
     for measure in (np.max, np.median):
         assert measure(errors) <= ERROR_ALLOWANCE * measure(theirs), "the logits are too far from those of float32"
 

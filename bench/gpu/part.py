@@ -9,7 +9,7 @@ from pathlib import Path
 from bench.gpu import baseline, engine_alone, kernels, servers, streams
 from bench.gpu.shapes import Run, Skipped
 
-# Each takes the run and a dict to put its figures in, and may return the targets that it missed.
+# Each part takes the `Run` and a dict to put its figures in, and may return the targets that it missed.
 PARTS = {
     "checkpoint": baseline.write_checkpoint,
     **{name: partial(kernels.check, name) for name in kernels.MODELS},

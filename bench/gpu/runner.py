@@ -30,10 +30,10 @@ CHECKS = (
     "torch-fp8",
     "tensor-parallel",
 )
-# A stage's parts run side by side and share its seconds. A stage also has what earlier ones have left.
+# A stage's parts run in parallel, within its time limit. Time that earlier stages left unused is added to that.
 STAGES = ((CHECKS, 190), (("engine",), 110), (("streams",), 110), (("generate",), 60))
 PARTS = [part for parts, _ in STAGES for part in parts]
-# The interpreter is this much slower than the budgets allow for.
+# The trial multiplies the time limits by this, since Triton's interpreter is slow.
 TRIAL_PATIENCE = 10
 ROOT = Path(__file__).parents[2]
 
@@ -77,7 +77,7 @@ def command_for(part, run):
 
 
 def run_part(part, run, deadline):
-    """In a process of its own, so that a fault which CUDA cannot recover from, or a hang, costs this part alone."""
+    """Run a part in its own process, so that a hang or an unrecoverable CUDA fault fails only that part."""
     began, log = time.monotonic(), run.folder / f"{part}.log"
     env = os.environ | {"HF_HUB_OFFLINE": "1", "TRITON_INTERPRET": str(int(run.trial))}
     with log.open("w") as output:
@@ -86,7 +86,7 @@ def run_part(part, run, deadline):
         cause = f"its process ended with {process.wait(max(0, deadline - began))}"
     except subprocess.TimeoutExpired:
         cause = "it ran out of time"
-        # A server leads a process group of its own.
+        # Kill the children one by one, because a server has its own process group.
         for each in [*psutil.Process(process.pid).children(recursive=True), process]:
             with contextlib.suppress(psutil.NoSuchProcess):
                 each.kill()

@@ -1,4 +1,4 @@
-"""Real servers on small models, called through gRPC."""
+"""Checks real servers on small models, through gRPC."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,7 +16,7 @@ from tests.scripted.cases import all_cases
 
 PENALTY = 1.3
 # How far a chosen token's logit may be below the best in float32, in standard deviations of its row. Rounding flips
-# only a near tie, while a token that is chosen by chance is nearly 3 below.
+# only a near tie, whereas a random token is nearly 3 below.
 NEAR_TIE = 0.5
 GROUPS = ("core", "random", "refusals", "rules", "reasoning", "landing")
 
@@ -56,7 +56,7 @@ def _sizes(run):
 
 
 def _check_answers(run, figures, folder, backend, *flags):
-    """Busy, in chunks, short of cache, from a cached prefix, and beside calls that are cancelled."""
+    """Check greedy answers under load, with chunked prefill, preemption, prefix caching and cancelled calls."""
     reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     chance, count = np.random.default_rng(0), 4 if run.trial else 32
     stem = chance.integers(8, 256, 70).tolist()

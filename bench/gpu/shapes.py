@@ -1,4 +1,4 @@
-"""What a run measures, and what its parts share."""
+"""The model shapes and workloads of `bench.gpu`, and the state that its parts share."""
 
 import json
 import random
@@ -19,7 +19,7 @@ class Shape:
     # The least and the most tokens, drawn evenly.
     prompts: tuple[int, int]
     outputs: tuple[int, int]
-    # The prompt of the check of logits and of the batch-1 run, and the latter's output.
+    # The batch-1 run's prompt and output lengths. The check of logits uses the same prompt.
     single: tuple[int, int]
     probe_bytes: int
 
@@ -84,7 +84,7 @@ TINY = Shape(
 
 @dataclass(frozen=True)
 class Run:
-    """A run on "cpu" is the trial."""
+    """One run of the benchmark. With the device "cpu" it is a `--trial`."""
 
     device: str
     folder: Path
@@ -111,7 +111,7 @@ class Run:
         return self.folder / f"{part}.json"
 
     def figures_of(self, part):
-        """Nothing if that part has not passed."""
+        """That part's figures. Empty if it has not run, or failed before it measured anything."""
         path = self.result_of(part)
         return json.loads(path.read_text()).get("figures", {}) if path.exists() else {}
 

@@ -1,4 +1,4 @@
-"""Timing the whole server on the engine's workload, with a gRPC stream for each request."""
+"""Times the whole server on the same workload as the engine alone, with a gRPC stream for each request."""
 
 import json
 import subprocess
@@ -12,7 +12,7 @@ from bench.gpu.shapes import SAMPLINGS
 from tests.running import serving
 
 SERVER_TARGET = 0.9
-# One Python process cannot read as many messages as a GPU makes.
+# One Python client cannot read messages as fast as a GPU produces them.
 CLIENTS = 4
 
 

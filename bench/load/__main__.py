@@ -20,7 +20,7 @@ PLAIN_RUNS = {
     "json": {"eos", "max_tokens", "format_complete"},
 }
 RUNS = [*PLAIN_RUNS, "overload"]
-# An overload answer with all its 128 tokens. One cut by its deadline is OK too, but ends for the reason `time`.
+# The finish reason of an overload answer with all 128 tokens. One cut by its deadline is also OK, but ends with `time`.
 WHOLE = "max_tokens"
 OVERLOAD_FACTOR = 10
 REFUSAL_TARGET, GOODPUT_TARGET = 0.050, 0.9
@@ -46,7 +46,7 @@ def main():
 
 
 def start_server(options, *overrides):
-    # Drafts make greedy answers to random prompts, which repeat themselves, unfairly fast.
+    # Speculation is off because greedy answers to random prompts loop, which would make it look unfairly fast.
     flags = ["--host", "127.0.0.1", "--speculation", "off", *(["--max-requests", 8] if options.short else [])]
     asked = argparse.Namespace(model=options.model, server_flags=[*options.server_flags, *overrides])
     return serving_as_asked(asked, *flags, "--request-log", options.request_log)
@@ -63,7 +63,7 @@ def read_options():
     add("--strict", action="store_true", help="also fail if the overload run misses a target")
     add("--keep", type=Path, metavar="FOLDER", help="keep ghz's reports here")
     options = parser.parse_args()
-    # Those of the server's flags that the runner goes by too.
+    # The runner also needs to know these two of the server's flags.
     theirs = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     theirs.add_argument("--max-wait", type=float)
     theirs.add_argument("--request-log", type=Path)
@@ -94,7 +94,7 @@ def overload_against_peak(server, peak_server, options):
     for streams, calls in [(4, 4)] if options.short else [(16, 48), (32, 96), (64, 128)]:
         closed_loop = ("--concurrency", streams, "--total", calls)
         run = load(peak_server, f"peak-{streams}", *closed_loop)
-        # In a closed loop, refusals use up the calls at once, and what is left measures nothing.
+        # In a closed loop, instant refusals use up the calls, so the run measures nothing.
         if run.count(REFUSED) and peak:
             print(f"  the server does not admit {streams} streams, so the peak is taken from fewer")
             yield from run.faults({OK, REFUSED}, {WHOLE, "time"})

@@ -1,1 +1,1 @@
-"""stopline against other CPU servers."""
+"""`python -m bench.race` compares stopline with a *peer*, which is llama-server or OpenVINO GenAI, on a CPU."""

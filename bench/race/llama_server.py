@@ -1,4 +1,4 @@
-"""llama-server, on loopback."""
+"""Starts llama-server on loopback, and times requests to it."""
 
 import contextlib
 import json

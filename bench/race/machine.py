@@ -1,4 +1,4 @@
-"""The processor, and what its speed allows a model."""
+"""Describes the processor, and computes the roofline limit that its bandwidth and arithmetic rate set for a model."""
 
 import json
 import platform
@@ -27,7 +27,7 @@ def processor():
 
 
 def measure_rates():
-    """In another process: with numba loaded here, the server would share its pages and seem to need less memory."""
+    """Measure in a subprocess. With numba loaded here, the server would share its pages and show a smaller PSS."""
     return json.loads(subprocess.check_output([sys.executable, "-m", "bench.limit"]))
 
 
@@ -35,9 +35,9 @@ def measure_rates():
 class Limit:
     bytes_a_second: float
     operations_a_second: float
-    # Those that one token is multiplied by.
+    # How many weights one token is multiplied by.
     weights: int
-    # Without the experts'.
+    # The bytes of the weights, without the experts.
     weight_bytes: int
     head: int
     quantized: bool
@@ -50,9 +50,9 @@ class Limit:
         return (self.weight_bytes + self.expert_bytes * (1 - (1 - self.chosen) ** streams)) / self.bytes_a_second
 
     def tokens_a_second(self, streams, prompt, output):
-        """A step reads every weight once and multiplies by it once a row. Attention is taken to be free.
+        """The roofline rate, if a step reads each weight once, multiplies by it once a token, and attention is free.
 
-        None for quantized weights: their products are of integers, whose peak rate is not measured.
+        None for quantized weights, whose integer arithmetic's peak rate is not measured.
         """
         if self.quantized:
             return None

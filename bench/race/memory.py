@@ -1,4 +1,4 @@
-"""What a server's processes hold, in megabytes of PSS."""
+"""Measures the memory of a server's processes, in megabytes of PSS."""
 
 import contextlib
 import re
@@ -26,7 +26,7 @@ def watch_start(server, began):
 
 
 def touched_cache(server):
-    """The resident part of the KV cache: of the one anonymous mapping of its size. None if there is no such one."""
+    """The resident megabytes of the KV cache, found as the only anonymous mapping of its size. None if that fails."""
     # The log rounds to 10 MB.
     size = float(re.search(r"KV cache of \d+ tokens.*?([\d.]+) GB", server.log)[1]) * 1e9
     mappings = server.batcher().memory_maps(grouped=False)

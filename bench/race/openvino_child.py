@@ -1,8 +1,8 @@
-"""OpenVINO GenAI's continuous batching, run by the Python of its own environment, which has nothing of ours.
+"""Runs OpenVINO GenAI's continuous batching, in a separate Python environment that cannot import stopline.
 
     python openvino_child.py FILE.gguf SETTINGS
 
-It writes a line of JSON when it is ready, and then answers each line of requests with one of their times.
+It writes a line of JSON when it is ready. It then reads lines of requests, and answers each with a line of timings.
 """
 
 import json

@@ -12,7 +12,7 @@ from pathlib import Path
 from bench.timing import Timed
 from engine.machine import usable_cores
 
-# What it computes in, and what its KV cache holds. None is its own choice for the processor: bf16 if there is that.
+# (compute type, KV cache type). None is OpenVINO's own choice, which is bf16 if the processor has it.
 SETTINGS = ((None, "u8"), (None, "f16"), ("f32", "u8"))
 QUESTION = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
 

@@ -21,7 +21,7 @@ PARTS = ("table", "memory", "sampling", "long", "interference", "openvino")
 @dataclass
 class Row:
     title: str
-    # What stopline serves, and what the peers do.
+    # The model that stopline serves, and the file that the peers serve.
     model: Path
     gguf: Path
 
@@ -71,7 +71,7 @@ class Parts:
             self._ours.run(requests)
         # No peer is running, so none shares the file's pages or a library's.
         held = {"after_mb": megabytes(self._server.processes()), "cache_mb": touched_cache(self._server)}
-        # It fills its cache with zeros at the start, so a short answer shows what it holds.
+        # llama-server zeroes its whole KV cache at start-up, so one short answer shows all the memory that it holds.
         with self._llama_server(streams, prompt, self._options.attention[0]) as peer:
             peer.run(fresh_requests(1, prompt, 2))
             held["peer_mb"] = megabytes([peer.process])
@@ -85,7 +85,7 @@ class Parts:
             start = partial(openvino, options.openvino, self._row.gguf, cache_tokens)
             peers = [stack.enter_context(start(*setting)) for setting in SETTINGS]
             for streams in options.streams:
-                # It compiles kernels for each new shape, which is not to be timed.
+                # Warm up, because OpenVINO compiles kernels for each new shape.
                 for peer in peers:
                     peer.run(fresh_requests(streams, options.prompt_tokens, 4))
                 yield self._race(peers, streams, options.prompt_tokens, options.rounds)
@@ -95,7 +95,7 @@ class Parts:
         return llama_server(self._options.llama_server, self._row.gguf, slots, slot_tokens, attention)
 
     def _against_llama_server(self, streams, prompt, rounds, **sampling):
-        """It gets as many slots as streams, since it splits a batch whose slots are not neighbours."""
+        """llama-server gets exactly one slot for each stream, since it splits a batch whose slots are not adjacent."""
         with contextlib.ExitStack() as stack:
             peers = [stack.enter_context(self._llama_server(streams, prompt, each)) for each in self._options.attention]
             return self._race(peers, streams, prompt, rounds, **sampling)

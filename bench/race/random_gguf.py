@@ -1,8 +1,8 @@
-"""A GGUF file in a published model's shape, with random weights.
+"""Writes a GGUF file in a published model's shape, with random weights.
 
-Each matrix is a stretch of one ring of random blocks, so a file costs little more than writing it. The sizes of the
-weights keep a token's own embedding a large part of its hidden state. Otherwise all tokens come to look alike, and
-then a router sends them all to the same experts, which is far cheaper than what a trained model asks for.
+Each matrix is a slice of one ring of random blocks, so making a file costs little more than writing it. The weights are
+scaled so that a token's own embedding stays a large part of its hidden state. Otherwise all tokens come to look alike,
+and a router sends them all to the same experts, which is far cheaper than a trained model's routing.
 """
 
 import functools
@@ -18,12 +18,13 @@ from engine.models.gguf.joined import joined_in
 from engine.models.spec import DeltaSpec, ExpertsSpec
 
 KINDS = ("BF16", "F16", "Q4_K_M")
-# In blocks. It is a prime above any vocabulary's size, so no two rows of a head are the same.
+# The ring's length in blocks. It is a prime above any vocabulary's size, so no two rows of a head are the same.
 RING = 270_001
 LOGIT_SPREAD = 2.5
-# The gguf package cannot quantize to these. Where a block has its float16 scales, and their ratio for a mean of 0.
+# The gguf package cannot quantize to these types, so their blocks are random bytes. This gives the offsets of a block's
+# float16 scales, and the ratio between them that gives the weights a mean of 0.
 _SCALES = {"Q4_K": {0: 1, 2: 7.5}, "Q6_K": {208: 1}}
-# For rows that are no multiple of 256 weights.
+# The types that llama-quantize uses instead for rows that are not a multiple of 256 weights.
 _IN_SMALL_BLOCKS = {"Q4_K": "Q5_0", "Q6_K": "Q8_0"}
 
 

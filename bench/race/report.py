@@ -1,4 +1,4 @@
-"""Print saved results as Markdown, and draw their chart. Of two results for the same thing, the later counts."""
+"""Print saved results as Markdown, and draw their chart. If a measurement was repeated, the later one is used."""
 
 import argparse
 import json
@@ -130,7 +130,7 @@ def draw(path, results):
 
 
 def _draw_row(axes, results):
-    """The second peer is left out: it is timed in other rounds, and the machine's speed drifts."""
+    """OpenVINO is left out, because it is timed in other rounds and the machine's speed drifts."""
     table = {result["streams"]: result for result in results if result["part"] == "table"}
     streams = sorted(table)
     bars = [("stopline", "#0b6bcb", "ours"), ("llama-server", "#e08a1e", "theirs")]

@@ -1,4 +1,7 @@
-"""Taking turns. A racer has a name, and `run(requests)`, which gives its rate and each stream's times."""
+"""Times stopline and a peer in alternating rounds.
+
+A *racer* has a `name`, and `run(requests)`, which returns its tokens a second and each stream's times.
+"""
 
 import statistics
 import sys

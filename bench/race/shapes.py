@@ -1,4 +1,4 @@
-"""Published models' sizes, as the keys that llama.cpp's converter writes for them, and a vocabulary that is made up."""
+"""Published models' sizes, as the GGUF keys that llama.cpp's converter writes, with a synthetic vocabulary."""
 
 import itertools
 import string

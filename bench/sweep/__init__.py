@@ -1,1 +1,1 @@
-"""What each field of each route can cost the front end. `python -m bench.sweep --help` says how to run it."""
+"""Measures what each field of each route can cost the front end. See `python -m bench.sweep --help`."""

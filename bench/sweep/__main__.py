@@ -1,6 +1,7 @@
-"""Send every field of every route at a tenth of its limit, at the limit, multiplied and just past it, and then floods.
+"""Send every field of every route at a tenth of its limit, at the limit, with a large `n`, and just past the limit.
 
-Each line has the most that a case cost the front end: growth in memory, CPU time, and the longest stall. Needs Linux.
+Then send floods of concurrent requests. Each line gives a case's worst cost to the front end: growth in memory, CPU
+time, and the longest stall of a /live probe. Needs Linux.
 """
 
 import argparse
@@ -39,7 +40,7 @@ def report(name, costs, faults, notes):
 def sweep(subject, cases, flags):
     failed, runs = 0, []
     for case in sorted(cases, key=lambda case: case.limit.model):
-        # Another process's turn on the core can pass for a stall, but not twice running.
+        # Retry a failure, because being preempted by another process can look like a stall.
         for _ in range(flags.tries):
             latest = judging.run_case(subject, case)
             if not (faults := list(judging.faults_of(case, latest))):

@@ -1,4 +1,7 @@
-"""From fields and limits to requests. Every field is made to fill its message, whatever limit it has of its own."""
+"""Builds the sweep's requests.
+
+Each field is tried at its own limit, and also at the size that fills a whole message.
+"""
 
 import json
 import re
@@ -27,7 +30,7 @@ class Case(NamedTuple):
 
     @property
     def fills(self):
-        """Whether its limit is the message's. What is past that is tried once for each route, not for each field."""
+        """Whether the limit is the message's size. Exceeding that is tried once for each route, not for each field."""
         return not self.limit.where
 
     @property

@@ -1,6 +1,6 @@
-"""Every field of every route whose size a caller chooses, found from the proto and from what the HTTP readers take.
+"""Finds every field whose size a caller chooses, from the proto and by watching the HTTP request readers.
 
-No list of them is kept by hand, so a new field is swept as soon as a specimen reaches it.
+No list is kept by hand, so a new field is swept as soon as a request in `specimens.py` reaches it.
 """
 
 import ast
@@ -99,7 +99,7 @@ def _in_proto(route, bodies):
     for name, kind in found:
         paths = [name.replace("[]", f"[{index}]", 1).replace("[]", "[0]") for index in range(3)]
         places = [(path, body) for body in bodies for path in paths]
-        # Where a specimen has it, or else has what it is in. An option can go into any.
+        # Use a specimen that has the field, or else its parent. A top-level option can go into any specimen.
         has = [(path, body) for path, body in places if value_at(body, path) is not None]
         has += [(path, body) for path, body in places if "." in path and value_at(body, path.rpartition(".")[0])]
         is_option = "[]" not in name and pb.Start.DESCRIPTOR.fields_by_name.get(keys_of(name)[0]) not in _INPUTS
@@ -108,7 +108,7 @@ def _in_proto(route, bodies):
 
 
 def _read_by(route, bodies, loaded):
-    """Runs the route's reader with `Fields` watched."""
+    """The fields that the route's reader takes from these bodies, found by patching `Fields`."""
     found = []
 
     def watch(method, kinds):
@@ -131,7 +131,7 @@ def _read_by(route, bodies, loaded):
         patches.enter_context(watch("refuse_the_rest", ignored))
         for body in bodies:
             (route.answer if isinstance(route, AnswerRoute) else route.read)(Fields(body), loaded)
-    # A field that a specimen has is swept there, where its neighbours suit it.
+    # Prefer a specimen that has the field, since the rest of that request is known to be valid with it.
     return sorted(found, key=lambda field: value_at(field.specimen, field.path) is None)
 
 
@@ -149,7 +149,7 @@ def _kinds_into(key, message, path):
 
 
 def _keys_in_source():
-    """Those that a reader names outright, in a branch that a specimen may have missed."""
+    """The keys that the readers' source names literally, to catch a branch that no specimen reaches."""
     files = Path(service.http.__file__).parent.rglob("*.py")
     calls = [node for file in files for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, ast.Call)]
     reads = [call.args[0] for call in calls if getattr(call.func, "attr", "") in _READS and call.args]

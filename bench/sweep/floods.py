@@ -1,4 +1,7 @@
-"""Many requests at once. Costly ones must keep to the formula for memory, and ordinary ones must all be served."""
+"""Many requests at once.
+
+Costly ones must stay within docs/operating.md's memory formula, and ordinary ones be served.
+"""
 
 import asyncio
 import json
@@ -13,7 +16,7 @@ from service.grpc.listening import MOST_UNCOUNTED
 from service.grpc.parsing import MAX_NUMBERS
 from service.json_text import MAX_PARTS
 
-# The formula's terms beside --request-memory: the fixed one, and that for each open request.
+# The formula's terms other than --request-memory: the fixed one, and the one for each open request.
 FIXED_MB, MB_A_REQUEST = MOST_UNCOUNTED >> 20, 0.1
 # For an ordinary load, how far the growth may exceed the server's own count, beside the term for open requests.
 UNCOUNTED_MB = 64
@@ -25,9 +28,9 @@ class Flood(NamedTuple):
     name: str
     route: str
     count: int
-    # Is given the request's number.
+    # Takes the request's number, and returns its body.
     body: Callable
-    # How many names they come under. With 0 they are an ordinary load.
+    # How many caller names the requests are spread over. 0 marks an ordinary load, which must all be served.
     callers: int = 0
     model: str = "text"
 
@@ -107,7 +110,7 @@ def run_flood(subject, flood):
     ]
 
     async def patiently(send, request):
-        """An ordinary caller waits for the queue, but should never be short of memory."""
+        """Retry while the queue is full, as an ordinary caller would. A refusal for memory is a fault."""
         while True:
             if QUEUE_IS_FULL not in (outcome := await send(request)).words:
                 return outcome
@@ -130,7 +133,7 @@ def faults_of(flood, cost):
     yield from cost.faults
     outcomes, beside = cost.result or ((), ())
     if flood.callers > 1:
-        # Enough names fill the queue itself, which only a token file can prevent.
+        # Many caller names can fill the queue itself, which only authentication can prevent.
         beside = [outcome for outcome in beside if QUEUE_IS_FULL not in outcome.words]
     allowed = ("served", "refused", "turned away") if flood.callers else ("served",)
     for whose, wrong in (

@@ -1,4 +1,4 @@
-"""One case at each of its sizes, and what is wrong with what they cost."""
+"""Runs one case at each of its sizes, and judges the costs against the bounds."""
 
 from typing import NamedTuple
 
@@ -7,11 +7,11 @@ from bench.sweep.sending import encode
 from bench.sweep.watching import Cost
 
 MOST_MEGABYTES, MOST_SECONDS, MOST_STALL = 300, 3.0, 0.25
-# Output is the work that was asked for, and has an allowance of its own.
+# The CPU allowance for each output token, on top of MOST_SECONDS.
 SECONDS_A_TOKEN = 0.001
 # Ten times the size may cost this many times as much, since caches and the collector do worse with more.
 MOST_RATIO = 25
-# A tenth's cost counts as at least this: the clock ticks every 10 ms, and free memory hides small growth.
+# The least cost that a tenth-size run counts as: the CPU clock ticks every 10 ms, and free memory hides small growth.
 NOISE_SECONDS, NOISE_MEGABYTES = 0.06, 8
 
 

@@ -1,4 +1,7 @@
-"""The limits that fields have of their own, each with a costly value of any size. The first column picks the fields."""
+"""Each field's own limit, with a function that makes a costly value of a given size.
+
+A new field that can be long needs an entry here. A `Limit`'s first argument is a regex that picks its fields.
+"""
 
 import json
 import random
@@ -34,7 +37,7 @@ COUNTING = "(/tokenize|.*_tokens|Tokenize) "
 HTTP, GRPC, EVERY = r"/\S+ ", r"[A-Z]\w+ ", _TAKEN + r"\S+ "
 # Room for a specimen, and for what a template writes around it.
 BYTES, TOKENS = MAX_MESSAGE_BYTES - 2048, CONTEXT - 1000
-# The tokenizer's seconds for a token, and those of writing a number in JSON.
+# The CPU allowances for tokenizing one token, and for writing one log probability as JSON.
 TOKENIZING, A_SCORE = 4e-6, 1e-6
 _SHOWN = r"(prompt|input|instructions|system|(chat\.)?messages\[\]\.content)"
 _DESCRIPTION = r"tools(\[\](\.function)?|\.definitions\[\])\.description"
@@ -50,18 +53,18 @@ class Limit:
     where: str
     shape: str
     most: int
-    # Is given a size, and the field's value in its specimen.
+    # Takes a size and the field's value in its specimen, and returns the value to send.
     make: Callable
-    # By how much to exceed `most`, where that is rounded down.
+    # The factor by which to exceed `most`, for a `most` that is below the true limit.
     past: float = 1
     # Other fields to set. A value may be a function of the size.
     also: dict = field(default_factory=dict)
     # Whether another limit may refuse it first.
     may_be_refused: bool = False
-    # What its refusal names, if not the field.
+    # The text that the refusal must contain, if that is not the field's name.
     blames: str = ""
     model: str = "text"
-    # More seconds of CPU for each unit of size, where a library's linear work is what was asked for.
+    # Extra CPU seconds allowed for each unit of size, where the request asks for linear work such as tokenizing.
     allowance: float = 0
 
 
@@ -271,7 +274,7 @@ def _rules():
 def _tools():
     lax, unread = partial(Limit, may_be_refused=True), {"BUDGET": 0}
     characters, grpc_tools = tools.MAX_TOOL_CHARACTERS - 2048, r"(Generate|Complete) tools\."
-    # Beside a prompt the tools are not shown, and so the context does not limit them.
+    # With a raw prompt, tools are not rendered into it, so the context does not limit them.
     unshown = {"chat": None, "prompt": "hi"}
 
     def strict(size, _):

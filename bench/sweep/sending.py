@@ -1,4 +1,4 @@
-"""Requests as bytes, made before anything is measured, and sent over HTTP or gRPC."""
+"""Encodes requests as bytes before anything is measured, and sends them over HTTP or gRPC."""
 
 import asyncio
 import json
@@ -13,7 +13,7 @@ from service.grpc.methods import SERVICE
 from stopline.v1 import generation_pb2 as pb
 
 PATIENCE = 600
-# Of each end of a reply.
+# How much of the start of a reply is kept, and of its end.
 KEPT_BYTES = 1 << 16
 _REFUSALS = ("400", "404", "413", "431", "INVALID_ARGUMENT")
 _FULL = ("429", "RESOURCE_EXHAUSTED")
@@ -42,7 +42,7 @@ class Outcome(NamedTuple):
 
     @property
     def kind(self):
-        """Served, refused for what it is, turned away for now, or failed."""
+        """One of: served, refused (the request is invalid), turned away (the server is full), or failed."""
         if self.status in ("200", "OK"):
             return "served"
         if self.status in _FULL:

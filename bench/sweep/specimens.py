@@ -1,4 +1,4 @@
-"""Small valid requests. Between them, a route's specimens take every branch of its readers.
+"""Specimens: small valid requests that the sweep enlarges. A route's specimens cover every branch of its readers.
 
 Over gRPC a specimen is a `Start`. The key `headers`, and `steers` for Generate, are not part of any message.
 """

@@ -1,4 +1,4 @@
-"""A server under a cap on memory, and what a load costs its front end."""
+"""Runs a server under a memory cap, and measures what a load costs its front end."""
 
 import asyncio
 import http.client
@@ -19,7 +19,7 @@ from tests.running import serving
 
 # The default of --request-memory, with a KV cache of one context.
 REQUEST_MB = (USUAL_BYTES + BYTES_A_CACHED_TOKEN * CONTEXT) // MB
-# Memory that an earlier load has left free inside the process would hide this much of the next one's growth.
+# Restart a server that has kept this much memory from earlier loads, since reusing it would hide new growth.
 MOST_KEPT_MB = 48
 SETTLING_SECONDS = 20
 _FLAGS = ("--threads", 1, "--tool-syntax", "hermes", "--step-tokens", 4096, "--kv-cache-tokens", CONTEXT)
@@ -64,10 +64,10 @@ class Subject:
         return self._server
 
     def measure(self, model, load, counted=False):
-        """`load` is an async function that is given one to send a request. The cost runs until the server is idle."""
+        """Measure `load(send)`, an async function, until the server is idle again."""
         server, cost, done = self.server(model), Cost(), threading.Event()
         tokens, size = self._metrics()["completion_tokens_total"], self._megabytes()
-        # Linux then starts the process's peak afresh.
+        # This resets the process's peak RSS.
         Path(f"/proc/{self._front.pid}/clear_refs").write_text("5")
         began = self._seconds()
         with ThreadPoolExecutor() as pool:

@@ -1,4 +1,4 @@
-"""A PEFT LoRA adapter, merged into a checkpoint's tensors as they are read."""
+"""Merges a PEFT LoRA adapter into a checkpoint's tensors, lazily, as they are read."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from engine.weights.stored import digest
 
 
 def with_adapter(checkpoint: Checkpoint, folder: Path, report: Report) -> Checkpoint:
-    """Raises `CannotServe`."""
+    """The checkpoint with the adapter in `folder` merged in. Raises `CannotServe`."""
     merge = merge_adapter(checkpoint, folder, report)
     adapted = merge.checkpoint()
     changed = [adapted.tensors[name] for name in merge.changed() if name in adapted.tensors]
@@ -26,7 +26,7 @@ def with_adapter(checkpoint: Checkpoint, folder: Path, report: Report) -> Checkp
 
 
 def merge_adapter(checkpoint: Checkpoint, folder: Path, report: Report) -> Merge:
-    """Raises `CannotServe`."""
+    """Match the adapter's tensors to the checkpoint's, and report any left unmatched. Raises `CannotServe`."""
     config = read_config(folder)
     if checkpoint.gguf_spec:
         raise CannotServe("an adapter cannot be merged into a GGUF file: give the model's safetensors checkpoint")
@@ -46,7 +46,7 @@ def merge_adapter(checkpoint: Checkpoint, folder: Path, report: Report) -> Merge
 
 
 def adapter_digest(folder: Path) -> str:
-    """Of the tensors, and of the settings that say what they mean. Resume tokens store it, so it cannot change."""
+    """A hash of the adapter's tensors and settings. Resume tokens store it, so its definition must never change."""
     config, tensors = read_config(folder), list_adapter(folder)
     settings = [
         int(config.r),

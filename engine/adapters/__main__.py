@@ -1,8 +1,8 @@
-"""What the front end asks about an adapter: `python -m engine.adapters ADAPTER [MODEL [TOKEN...]]`.
+"""`python -m engine.adapters ADAPTER [MODEL [TOKEN...]]` checks an adapter for the front end, in a subprocess.
 
 A refusal is one line on stdout, with exit status 1. Without a model, only the adapter's config and header are read.
-With one, stdout is JSON: the merged model's number of tokens, the loader's warnings, and what training did for each
-of the given tokens.
+With one, stdout is JSON: the merged model's vocabulary size, the loader's warnings, and for each given token whether
+the adapter trains its row of the output head and how many other rows are nearly the same.
 """
 
 from __future__ import annotations
@@ -21,13 +21,16 @@ from engine.backend import CannotServe
 from engine.checkpoint import open_checkpoint
 from engine.weights.stored import TensorSource
 
-# Two rows are alike if they are apart by less than this share of the length of one. In SmolLM2-135M the token that ends
-# a turn is 0.014 from its nearest in the base model, and 0.14 in the one that was trained to chat.
+# Two rows are alike if their distance is less than this share of a row's norm. For scale: SmolLM2-135M's end-of-turn
+# token is 0.014 from its nearest neighbour in the base model, and 0.14 in the instruct model.
 ALIKE = 0.05
 
 
 def count_alike(head: TensorSource, token: int) -> int:
-    """Tokens that were never a label get the same gradients, so their rows end up alike, and so do their logits."""
+    """How many other tokens have nearly the same row in the output head.
+
+    This detects an untrained token: tokens that were never a label get the same gradients, and so similar rows.
+    """
     row = head.floats(token, token + 1)
     near = ALIKE * np.linalg.norm(row)
     return sum(int((np.linalg.norm(rows - row, axis=1) <= near).sum()) for rows in slices(head)) - 1

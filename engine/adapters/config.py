@@ -1,4 +1,4 @@
-"""An adapter's adapter_config.json. Each key is applied, is known to matter only in training, or is refused."""
+"""Reads adapter_config.json. Each key is either applied, known to matter only in training, or refused."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ _NO_BEARING = re.compile(
     r"peft_type|peft_version|task_type|base_model_name_or_path|revision|auto_mapping|inference_mode|init_lora_weights"
     r"|lora_dropout|megatron_core|qalora_group_size|merge_weights|loraplus_\w+|unsloth_\w+|layers_pattern"
     r"|(runtime|eva|corda|astra|loftq|lora_ga)_config"
-    # peft overrules this by the type of each layer, and so does the merge.
+    # peft ignores this key and goes by each layer's type, and so does the merge.
     r"|fan_in_fan_out"
-    # The biases that were trained are among the tensors.
+    # Trained biases are saved as tensors, so this key adds nothing.
     r"|bias"
 )
 _PLAIN_INITS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
@@ -71,7 +71,7 @@ _names, _indices = _list_of(_is_text), _list_of(_is_index)
 
 @dataclass(frozen=True, slots=True)
 class LoraConfig:
-    """Under peft's names, with its defaults. A module is named as the adapter names it."""
+    """The settings that affect the merge, with peft's names and defaults. Methods take the adapter's module names."""
 
     r: int = _key(8, "a positive whole number", _is_rank)
     lora_alpha: float = _key(8, "a number", _is_number)
@@ -98,7 +98,7 @@ class LoraConfig:
         return _by_pattern(self.alpha_pattern, module, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
 
     def lists(self, module: str) -> bool | None:
-        """Whether the module is among the targets. None if they are a pattern, whose match depends on a wrapper."""
+        """Whether the config targets the module. None for a regex, whose match depends on how the model was wrapped."""
         targets, excluded, layers = self.target_modules, self.exclude_modules, self.layers_to_transform
         if not isinstance(targets, list) or isinstance(excluded, str):
             return None
@@ -111,11 +111,11 @@ class LoraConfig:
         return _ends_in(name, self.target_parameters)
 
     def copies(self, module: str) -> bool:
-        """Whether the module was trained as a copy, which a tied module does not share."""
+        """Whether the module is in `modules_to_save`. peft then trains a copy, which a tied module does not share."""
         return module.endswith(tuple(self.modules_to_save or ()))
 
     def tokens(self, module: str) -> list[int]:
-        """The rows that the module's trained tokens replace. A tied head has the embedding's."""
+        """The token ids whose rows were trained in this module. A tied head uses the embedding's."""
         given = self.trainable_token_indices or []
         if isinstance(given, dict):
             given = next((each for name, each in given.items() if module.endswith(name)), next(iter(given.values())))
@@ -135,7 +135,7 @@ def _by_pattern(values: dict[str, Any] | None, module: str, default: float) -> f
 
 
 def read_config(folder: Path) -> LoraConfig:
-    """Raises `CannotServe`."""
+    """Read and validate the adapter_config.json in `folder`. Raises `CannotServe`."""
     path = folder / "adapter_config.json"
     try:
         given = json.loads(path.read_bytes())
@@ -165,7 +165,7 @@ def _refusals(given: dict[str, Any]) -> list[str]:
             is_unset = value is None and key not in ("r", "lora_alpha")
             if not (is_unset or any(check(value) for check in applied[key]["checks"])):
                 causes.append(f"{key} is {value!r:.60}: give {applied[key]['wanted']}")
-        # peft writes every option, and one that is off is empty.
+        # peft writes out every option, so only one with a non-empty value is in use.
         elif value and not _NO_BEARING.fullmatch(key):
             why = _NO_MERGE.get(key, f"the merge does not know it: remove it if it changes no answer, or {MERGE_IT}")
             causes.append(f"{key} is set, and {why}")

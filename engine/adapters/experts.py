@@ -1,4 +1,4 @@
-"""Updates to the parameters that hold all of a layer's experts, which peft calls target_parameters."""
+"""Merges LoRA updates to fused expert parameters, which peft configures as `target_parameters`."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class _Parameter:
     name: str
     # Experts, rows, columns.
     shape: tuple[int, ...]
-    # One tensor, or else each expert's.
+    # The checkpoint's name for the fused tensor, or else the names of each expert's separate matrices.
     fused: str | None
     apart: list[list[str]]
 
@@ -30,14 +30,15 @@ def is_of_experts(update: Update, tensors: Tensors, names: Names) -> bool:
 
 def merge_experts(updates: list[Update], config: LoraConfig, tensors: Tensors, names: Names) -> dict[str, LowRank]:
     placed = [(update, _place(update, config, tensors, names)) for update in updates]
-    # Whether B has the rows or the columns depends on the model and on peft's version, and only a shape shows it.
+    # Whether B spans the weight's rows or its columns depends on the model and on peft's version. Only the shape of a
+    # matrix that is not square tells which.
     ways = {len(update.b) == each.shape[1] for update, each in placed if each.shape[1] != each.shape[2]}
     if placed and len(ways) != 1:
         raise CannotServe(f"the adapter does not show which way round its {placed[0][1].name} is: {MERGE_IT}")
     merged = {}
     for update, parameter in placed:
         count = parameter.shape[0]
-        # A's rows go expert by expert, and B's columns rank by rank.
+        # A's rows are ordered by expert and then rank, and B's columns by rank and then expert.
         a = update.a.reshape(count, -1, update.a.shape[1])
         b = update.b.reshape(len(update.b), -1, count).transpose(2, 0, 1) * config.scale(parameter.name)
         left, right = (b, a) if True in ways else (a.swapaxes(1, 2), b.swapaxes(1, 2))
@@ -51,7 +52,7 @@ def merge_experts(updates: list[Update], config: LoraConfig, tensors: Tensors, n
 
 
 def _place(update: Update, config: LoraConfig, tensors: Tensors, names: Names) -> _Parameter:
-    """The tensors' names do not say which parameter they are for, but the two differ in shape."""
+    """Find which fused parameter an update is for. Its name does not say, but the candidates differ in shape."""
     for parameter in _parameters(update.module, tensors, names):
         count, *sides = parameter.shape
         if (

@@ -1,6 +1,6 @@
-"""Tensors with an adapter's changes, worked out as their rows are read.
+"""Tensors that apply an adapter's changes lazily, as their rows are read.
 
-They are float32, since a LoRA's update is often smaller than the gap between two neighbours in a 16-bit type.
+They are float32, because a LoRA's update is often smaller than a 16-bit weight's rounding step.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ class _Changed(TensorSource):
 
 
 class LowRank(_Changed):
-    """base + left @ right. With three dimensions, each has a matrix for each expert."""
+    """base + left @ right. In three dimensions, the first axis is the expert."""
 
     def __init__(self, base: TensorSource, left: Floats, right: Floats) -> None:
         super().__init__(base)
@@ -58,7 +58,7 @@ class Shifted(_Changed):
 
 
 class Rescaled(_Changed):
-    """DoRA: each output's weights keep their direction, and take a trained length."""
+    """DoRA: each output's weight vector is rescaled to its trained magnitude."""
 
     def __init__(self, base: TensorSource, lengths: Floats, by_column: bool) -> None:
         super().__init__(base)
@@ -82,7 +82,7 @@ def _ratio(lengths: Floats, norms: Floats) -> Floats:
 
 
 class WithRows(_Changed):
-    """A table in which some tokens' rows are replaced. They may be all the rows of a stretch after its end."""
+    """An embedding or head with some tokens' rows replaced. Tokens past the end of `base` extend it."""
 
     def __init__(self, base: TensorSource, tokens: Sequence[int], rows: Floats) -> None:
         super().__init__(base)

@@ -1,4 +1,4 @@
-"""Put each of an adapter's tensors in its place in a checkpoint, so that the result computes what peft does."""
+"""Matches each of an adapter's tensors to a checkpoint's, so that the merged model computes what peft does."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _SAVE_TABLES = "save the adapter with save_embedding_layers=True"
 
 
 class Merge:
-    """Raises `CannotServe`."""
+    """A checkpoint with an adapter applied. The constructor raises `CannotServe` if the adapter does not fit."""
 
     def __init__(self, base: Checkpoint, config: LoraConfig, saved: Saved) -> None:
         self._base, self._config, self._names = base, config, Names(base.tensors)
@@ -31,7 +31,7 @@ class Merge:
         self._tied = len(held) == 1 or bool(base.config.get("tie_word_embeddings"))
         self._tensors |= {embedding: held[0], head: held[-1]}
         self._before = dict(self._tensors)
-        # The adapter's tensors for parts that text does not pass through.
+        # The adapter's tensors for parts that text generation does not use, such as an image encoder.
         self.unused: list[str] = []
         # Which rows of the head training could change: all of them, or those of these tokens.
         self._head_trained, self._head_tokens = False, set[int]()
@@ -72,7 +72,7 @@ class Merge:
         return [name for name, tensor in self._tensors.items() if tensor is not self._before[name]]
 
     def passed_over(self) -> list[str]:
-        """The model's matrices that the adapter's config targets, and that it has nothing for."""
+        """The model's matrices that the adapter's config targets, but for which the adapter has no tensors."""
         same = (name for name, tensor in self._base.tensors.items() if self._tensors[name] is tensor)
         matrices = (name for name in same if name.endswith(".weight") and len(self._tensors[name].shape) == 2)
         listed = (name for name in matrices if self._config.lists(name.removesuffix(".weight")))
@@ -101,7 +101,7 @@ class Merge:
     def _replace(self, whole: dict[str, StoredTensor]) -> set[str]:
         found = {name: tensor for given, tensor in whole.items() if (name := self._find(given))}
         for name, tensor in found.items():
-            # Tokens may have been added.
+            # An embedding or head may have more rows than the base's, if tokens were added.
             fixed = slice(1 if name in (*self._pair, self.tables.head_bias) else 0, None)
             if tensor.shape[fixed] != (shape := self._tensors[name].shape)[fixed]:
                 raise CannotServe(f"{name} is {tensor.shape} in the adapter but {shape} in the model: {_OTHER_BASE}")

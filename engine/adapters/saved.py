@@ -1,4 +1,4 @@
-"""An adapter's tensors, sorted by what peft does with each."""
+"""Reads adapter_model.safetensors, and sorts its tensors by what peft does with each."""
 
 from __future__ import annotations
 
@@ -39,17 +39,17 @@ class Update:
     b: Floats
     of_embedding: bool
     bias: Floats | None
-    # DoRA's.
+    # DoRA's magnitude vector.
     lengths: Floats | None
 
 
 @dataclass(slots=True)
 class Saved:
-    # By tensor name. The base's own, as they were after training: trained biases, and tables that were resized.
+    # Replacements for the base's own tensors, by tensor name: trained biases, and resized embeddings and heads.
     originals: dict[str, StoredTensor] = field(default_factory=dict)
-    # By tensor name. Of modules_to_save.
+    # The tensors of `modules_to_save`, by tensor name.
     copies: dict[str, StoredTensor] = field(default_factory=dict)
-    # By module. The rows of trainable_token_indices.
+    # The rows of `trainable_token_indices`, by module.
     token_rows: dict[str, Floats] = field(default_factory=dict)
     updates: list[Update] = field(default_factory=list)
 
@@ -67,7 +67,7 @@ def list_adapter(folder: Path) -> dict[str, StoredTensor]:
 
 
 def read_saved(folder: Path, config: LoraConfig) -> Saved:
-    """Reads the small tensors, and only the headers of whole ones. Raises `CannotServe`."""
+    """Load the LoRA factors, and only the headers of full-size tensors. Raises `CannotServe`."""
     saved = Saved()
     # A module that has several adapted parameters is wrapped once for each.
     factors: dict[tuple[str, str], dict[str, Floats]] = defaultdict(dict)

@@ -4,12 +4,12 @@
     qkv     [row][query heads, key heads, value heads][head size]
     cache   [keys, values][block][KV head][BLOCK][head size]
 
-A program takes one tile and one KV head. Its *lanes* are the tile's rows times the query heads that share that KV
-head, so a key is read once for all of them. It walks the keys KEYS at a time, keeping a running softmax, while the
-next keys and values are copied to shared memory.
+A program takes one tile of rows and one KV head. Its *lanes* are the tile's rows times the query heads that share that
+KV head, so each key is read once for all of them. It loops over the keys, KEYS at a time, with an online softmax, while
+the next keys and values are copied to shared memory.
 
-Decoding has too few tiles to fill a GPU, so there each sequence's keys are also *split* among several programs, and
-a second kernel merges their results. The grid depends on the number of tiles alone, as a CUDA graph needs.
+Decoding has too few tiles to fill a GPU, so each sequence's keys are also *split* among several programs, as in flash
+decoding, and a second kernel merges the results. The grid depends only on the number of tiles, as a CUDA graph needs.
 """
 
 from __future__ import annotations
@@ -26,9 +26,9 @@ from engine.gpu.batch import StepTensors
 from engine.gpu.fused import OPTIONS, PRECISION
 from engine.models.spec import AttentionSpec
 
-# A pass of the loop takes as many keys as fit in so many bytes, within these bounds.
+# Each pass of the loop takes as many keys as fit in KEY_BYTES, within the first two bounds.
 FEWEST_KEYS, MOST_KEYS, KEY_BYTES = 16, 64, 16 * 1024
-# The keys and values of two passes are on their way while one is computed.
+# Pipeline stages. On sm_90 this gives the keys and values 2 buffers when decoding, and 3 in prefill.
 STAGES = 3
 # The smallest side of a matrix product in Triton, and the height of Hopper's warp-group product.
 DECODE_LANES, PREFILL_LANES = 16, 64
@@ -105,17 +105,17 @@ def _attend(
     begin = oldest + split * span
     end = tl.minimum(begin + span, start + count)
 
-    # The peak starts finite, so that a lane which has seen no key yet subtracts no infinity from another.
+    # The running maximum starts finite, so that a lane with no visible key yet does not compute inf - inf.
     peak = tl.full([LANES], -1e30, tl.float32)
     total = tl.full([LANES], 0.0, tl.float32)
     mixed = tl.full([LANES, WIDTH], 0.0, tl.float32)
-    # Blocks are looked up a pass ahead. Triton shares its stages among loads that depend on each other within a pass,
-    # which would leave the keys and values with one buffer, and so with nothing to overlap.
+    # The block table is read one pass ahead. Triton divides its pipeline stages among dependent loads within a pass,
+    # which would leave the keys and values a single buffer, and so no prefetching.
     key = begin + tl.arange(0, KEYS)
     block = tl.load(table + key // BLOCK, mask=key < end, other=0)
     for first_key in range(begin, end, KEYS):
         key = first_key + tl.arange(0, KEYS)
-        # Slots past the end hold what another sequence left, perhaps NaN, which a weight of zero would not hide.
+        # Slots past the end are masked on load, because another sequence may have left NaN there, and 0 * NaN is NaN.
         held = key < end
         place = ((block.to(tl.int64) * KV_HEADS + kv_head) * BLOCK + key % BLOCK)[:, None] * SIZE + column
         block = tl.load(table + (key + KEYS) // BLOCK, mask=key + KEYS < end, other=0)

@@ -1,4 +1,4 @@
-"""The Triton kernels behind the back-end interface. A step is one transfer up, the model, sampling, and one down."""
+"""`Backend`, implemented with the Triton kernels. A step is one upload, the model, sampling, and one download."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from engine.gpu.staging import Staging
 from engine.interface import Constraint, Sampling, Scoring
 from engine.models.spec import ExpertsSpec, MlpSpec
 
-# For the graphs, cuBLAS's workspaces, and what the allocator loses to fragments.
+# Reserved for CUDA graphs, cuBLAS's workspaces and the allocator's fragmentation.
 SPARE_BYTES = 1 << 30
 
 
@@ -54,7 +54,7 @@ class TritonBackend:
         # Enough for a full block table on every row.
         self._staging = Staging((1 << 20) + self._decode_rows * 4 * blocks_for(spec.context), model.device)
         self._graphs: Graphs | None = None
-        # Other ranks only follow. None also where the host samples.
+        # None on ranks other than 0, which never sample, and when the device's sampler fails its check.
         self._sampler = self._checked_sampler(max_running) if model.ranks.rank == 0 else None
         self.overlaps = False
 
@@ -67,18 +67,18 @@ class TritonBackend:
         return max(0, free_on(self.device) - step - SPARE_BYTES)
 
     def allocate(self, blocks: int, states: int = 0) -> None:
-        """Also records the graphs, which hold the cache's address."""
+        """Allocate the KV cache, and then capture the CUDA graphs, which hold its address."""
         self._graphs = None
         self._model.allocate(blocks)
         try:
             self._graphs = self._record_graphs(min(LONG, self.context, blocks * BLOCK))
         except _NoGraphs as error:
             self._report(f"warning: CUDA graphs failed their check ({error}), so decoding will be slower")
-        # A token that is fed on the device would not reach the other ranks.
+        # Overlap needs a single rank, because a token that is passed on within the device would not reach the others.
         self.overlaps = self._sampler is not None and self._model.ranks.size == 1 and self._can_overlap()
 
     def follow(self, chunks: Sequence[Chunk]) -> None:
-        """Another rank's part in the leader's `forward` or `choose`: run the model, and fetch nothing."""
+        """Run a follower rank's part of the leader's `forward` or `choose`, without downloading anything."""
         self._run(chunks)
 
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
@@ -95,7 +95,10 @@ class TritonBackend:
         return self._sampler.launch(self._run(chunks, tasks), tasks)
 
     def _run(self, chunks: Sequence[Chunk], tasks: Sequence[SamplingTask] = ()) -> Tensor:
-        """The wanted logits. Whether a graph is replayed depends on the chunks alone, so all ranks do alike."""
+        """Run the model, and return the wanted logits.
+
+        Only the chunks decide whether a graph is used, so ranks agree.
+        """
         size = self._graphs.size_for(chunks) if self._graphs else 0
         batch = self._stage(chunks, size, tasks)
         if self._graphs and size and self._staging.holds(batch.tokens):
@@ -122,7 +125,7 @@ class TritonBackend:
         return sampler
 
     def _can_overlap(self) -> bool:
-        """Launch a step behind another, and compare it with the same step given its token by the host."""
+        """Check that an overlapped step gives the same result as the same step given its token by the host."""
         sampling, scoring = Sampling(presence_penalty=-3, seed=1), Scoring(output=True)
 
         def step(tokens: list[int], fed: int | None = None) -> Launched:
@@ -140,7 +143,7 @@ class TritonBackend:
         return True
 
     def _record_graphs(self, length: int) -> Graphs:
-        """Record each size on one batch, then compare its replay with an eager run on another."""
+        """Capture a graph of each size, and check it against an eager run on a different batch. Raises `_NoGraphs`."""
         with self._on_every_rank():
             graphs = Graphs(self._model, self._decode_rows)
         tokens, blocks = [(7 * index + 3) % self.vocabulary_size for index in range(length)], range(blocks_for(length))
@@ -154,7 +157,7 @@ class TritonBackend:
             want = self._model.run(batch)
             with self._on_every_rank():
                 got = graphs.replay(size)
-                # Logits that are not finite in both are a matter for each request, not for start-up.
+                # Non-finite logits that both runs give will fail the requests that meet them, and need not fail here.
                 require_close(f"a replay of {size} rows", got.nan_to_num(0, 0, 0), want.nan_to_num(0, 0, 0))
         return graphs
 
@@ -171,7 +174,7 @@ class TritonBackend:
 
 
 def _mlp_numbers(mlp: MlpSpec | ExpertsSpec, hidden: int) -> int:
-    """The most that an MLP holds at once for a row. Each chosen expert has a result, and room in every list."""
+    """The most activations that an MLP holds for one row. A chosen expert adds its result, and room in every list."""
     if isinstance(mlp, ExpertsSpec):
         return mlp.chosen * (5 * mlp.inner + hidden + 2 * len(mlp.experts))
     return 5 * mlp.inner

@@ -1,8 +1,8 @@
-"""A step's chunks as the arrays that the kernels read.
+"""Converts a step's chunks to the arrays that the Triton kernels read.
 
-Each token is a *row*. Attention takes rows in *tiles* of four numbers: the first row, how many rows, where the
-sequence's blocks start in `blocks`, and the first row's position. A short chunk, which is a decoded token and its
-draft, has a tile for each row. A longer one is cut into tiles that fill the matrix units.
+Each token is a *row*. Attention takes rows in *tiles*, each described by four numbers: its first row, its number of
+rows, where the sequence's block table starts in `blocks`, and the first row's position. A short chunk (a decoded token
+and its draft) has one tile for each row. A prefill chunk is cut into tiles large enough to fill the tensor cores.
 """
 
 from __future__ import annotations
@@ -34,7 +34,11 @@ class StepTensors:
 
 
 def lay_out(chunks: Sequence[Chunk], tile_rows: int, padded_to: int = 0) -> Arrays:
-    """The fields of a `StepTensors`. With short chunks and `padded_to` rows, only the last field's length can vary."""
+    """The fields of a `StepTensors`, padded to `padded_to` rows.
+
+    If all chunks are short, only the last field's length then varies, so the others keep the addresses that a graph
+    needs.
+    """
     tokens, positions, slots, wanted, decode, prefill, blocks = (array("i") for _ in range(7))
     for chunk in chunks:
         row, count, start = len(tokens), len(chunk.tokens), chunk.start
@@ -52,7 +56,7 @@ def lay_out(chunks: Sequence[Chunk], tile_rows: int, padded_to: int = 0) -> Arra
         slots.extend([chunk.blocks[p // BLOCK] * BLOCK + p % BLOCK for p in range(start, start + count)])
         wanted.extend(range(row + count - chunk.wanted, row + count))
         tiles, each = (decode, 1) if count <= SHORT_CHUNK else (prefill, tile_rows)
-        # Later rows have more keys to read, so they start first.
+        # Later rows have more keys to read, so their tiles are launched first.
         for first in reversed(range(0, count, each)):
             tiles.extend((row + first, min(each, count - first), len(blocks), start + first))
         blocks += _as_array(chunk.blocks)

@@ -1,4 +1,4 @@
-"""Start-up checks of the fast paths against the plain ones, on this device and in this model's shape."""
+"""Start-up checks that compare each fast path with a plain reference, on this device and in this model's shape."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ from engine.gpu.sampling import settings_to_check
 from engine.interface import Constraint, Scoring
 from engine.models.spec import AttentionSpec, ExpertsSpec, ModelSpec
 
-# Rounding to bfloat16 leaves a row wrong by under 0.01 of its length. A wrong index leaves it wrong by about 1.
+# A relative error for each row. Rounding to bfloat16 gives under 0.01, and an indexing bug about 1.
 TOLERANCE = 0.03
-# Long enough to be split, and a window that cuts it short.
+# A sequence length at which decoding splits the keys, and a sliding window that is shorter than that.
 LONG, NARROW_WINDOW = 300, 40
-# Fills no whole number of any kernel's programs.
+# Not a multiple of any kernel's tile, so that every check includes a partial tile.
 ROWS = 59
 
 
@@ -34,14 +34,14 @@ class Mismatch(Exception):
 
 
 def require_close(what: str, got: Tensor, want: Tensor) -> None:
-    """Row by row, so that one wrong row cannot hide among many. NaN never passes."""
+    """Raise `Mismatch` unless every row is close, so that one wrong row cannot hide among many. NaN never passes."""
     got, want = got.float(), want.float()
     if not ((got - want).norm(dim=-1) <= TOLERANCE * want.norm(dim=-1)).all():
         raise Mismatch(f"{what} differs from the plain path")
 
 
 def check_kernels(model: ModelSpec, device: str, dtype: torch.dtype) -> None:
-    """Needs no weights, so it can come before they are loaded. It also compiles every kernel that they need."""
+    """Check, and so compile, the kernels that the model needs. It uses random inputs, so it can run before loading."""
     random = Random(device, dtype)
     for output_norms in {False, *(bool(layer.output_norms) for layer in model.layers)}:
         _check_adding(model, output_norms, random)
@@ -65,14 +65,14 @@ class Random:
         return torch.randn(shape, generator=self._generator, device=self.device, dtype=self.dtype)
 
     def routings(self, spec: ExpertsSpec, hidden: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """Rows, with their experts and shares: enough of them for each tile that the experts' product has."""
+        """Random (rows, chosen experts, weights), in one batch size for each tile size of the experts' kernel."""
         for tile in experts.ROW_TILES:
             rows = max(1, tile * len(spec.experts) // (2 * spec.chosen))
             yield self(rows, hidden), *experts.route(spec, self(rows, len(spec.experts)))
 
 
 def _check_adding(model: ModelSpec, output_norms: bool, random: Random) -> None:
-    # An update of length 1 would look the same with its norm and without.
+    # The update is scaled by 3 because at unit size its norm would change nothing, and so go untested.
     residual, update, weight = random(ROWS, model.hidden), 3 * random(ROWS, model.hidden), random(model.hidden).float()
     update_weight = random(model.hidden).float() if output_norms else None
     total = residual.float() + (update if update_weight is None else plain.norm(update, update_weight, model.epsilon))
@@ -82,7 +82,7 @@ def _check_adding(model: ModelSpec, output_norms: bool, random: Random) -> None:
 
 
 def _check_experts(spec: ExpertsSpec, hidden: int, random: Random) -> None:
-    # No kernel is specialised on the number of experts, so a few stand for all.
+    # No kernel is specialised on the number of experts, so checking a few is enough.
     spec = replace(spec, experts=spec.experts[: 2 * spec.chosen])
     gate_and_up = random(len(spec.experts) * 2 * spec.inner, hidden) * hidden**-0.5
     down = random(len(spec.experts) * hidden, spec.inner) * spec.inner**-0.5
@@ -139,6 +139,7 @@ def check_sampling(
     device: str,
     dtype: torch.dtype,
 ) -> None:
+    """Raise `Mismatch` unless `choose` gives the host sampler's tokens and scores, over a mix of all settings."""
     random = np.random.default_rng(0)
     tokens = random.integers(vocabulary, size=12).tolist()
     mask = b"\xff" + random.bytes(vocabulary // 8)

@@ -1,10 +1,10 @@
 # mypy: allow-untyped-decorators
-"""The two kernels that turn logits into tokens. `picks.py` describes their arrays.
+"""The two sampling kernels: one applies penalties, and one draws tokens. `picks.py` describes their arrays.
 
-Nothing is sorted. Top-k and top-p each keep the tokens whose key is at least some threshold, and a threshold is found
-by bisection, at one pass over the pick's row a step.
+Nothing is sorted. Top-k and top-p each keep the tokens above a threshold, which is found by bisection, with one pass
+over the row for each halving.
 
-No logits may lead to an index out of range or to an endless loop, since on a GPU that would end every request.
+No logits, even NaN, may cause an index out of range or an endless loop, since on a GPU that would fail every request.
 """
 
 from __future__ import annotations
@@ -21,17 +21,17 @@ from engine.gpu.staging import Tensors
 # The most tokens that a program holds at once.
 TILE = 8192
 _SAID, _PICK_WIDTH = tl.constexpr(picks.SAID), tl.constexpr(picks.PICK_WIDTH)
-# The numbers for each pick in `whole`, and as many in `real`.
+# How many numbers each pick has in `whole`, and also in `real`.
 _FIELDS = tl.constexpr(7)
-# The draw sums weights as whole numbers of this many parts. A parallel sum of floats need not even be in order, and
-# could land on a forbidden token.
+# The draw sums weights in fixed point, with this scale. A parallel prefix sum of floats need not be monotonic, so it
+# could select a forbidden token.
 _PARTS = tl.constexpr(2.0**40)
-# Floats without a sign are in the order of their bits.
+# Non-negative floats sort in the same order as their bits, so thresholds are searched as integers.
 _BITS_OF_ONE, _BITS_OF_INFINITY = tl.constexpr(0x3F800000), tl.constexpr(0x7F800000)
 
 
 def penalize(logits: Tensor, count: int, arrays: Tensors, counts: Tensor, earlier: Tensor) -> Tensor:
-    """Each of `count` picks' logits in float32, after its penalties. `earlier` is the last step's results."""
+    """The logits of each of `count` picks, in float32 and after penalties. `earlier` is the last step's results."""
     vocabulary = logits.shape[1]
     values = torch.empty(count, vocabulary, dtype=torch.float32, device=logits.device)
     tile = _tile(vocabulary)
@@ -43,7 +43,10 @@ def penalize(logits: Tensor, count: int, arrays: Tensors, counts: Tensor, earlie
 
 
 def draw(values: Tensor, arrays: Tensors, out: Tensor) -> None:
-    """Write each pick's token, or -1 if none is allowed, and whether its mask overruled it. Spoils `values`."""
+    """Write each pick's token (-1 if none is allowed) and whether its mask forbade the likeliest.
+
+    Overwrites `values`.
+    """
     count, vocabulary = values.shape
     tile = _tile(vocabulary)
     inputs = values, arrays["whole"], arrays["real"], arrays["masks"]
@@ -130,7 +133,7 @@ def _draw(
 
 @triton.jit
 def _best(row: tl.tensor, VOCABULARY: tl.constexpr, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The largest value and the first token that has it. NaN, which a ban makes of an overflow, never wins."""
+    """The largest value, and the first token that has it. NaN (a banned token whose logit overflowed) never wins."""
     peaks, firsts = tl.full((TILE,), float("-inf"), tl.float32), tl.zeros((TILE,), tl.int32)
     for start in range(0, VOCABULARY, TILE):
         tokens = start + tl.arange(0, TILE)
@@ -143,7 +146,7 @@ def _best(row: tl.tensor, VOCABULARY: tl.constexpr, TILE: tl.constexpr) -> tuple
 
 @triton.jit
 def _distances(row: tl.tensor, tokens: tl.tensor, peak: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
-    """How far below the peak. A penalty can overflow a logit, and what is then infinite has all the weight."""
+    """How far each logit is below the peak. If a penalty overflowed a logit to infinity, it gets all the weight."""
     value = tl.load(row + tokens, tokens < VOCABULARY, float("-inf"))
     return tl.where(value < peak, peak - value, tl.where(value == peak, 0.0, float("inf")))
 
@@ -188,10 +191,10 @@ def _threshold(
     VOCABULARY: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The greatest key such that the tokens from it up amount to `need`, and what those above it amount to.
+    """The largest key whose tokens, with all above it, add up to `need`. Also returns the sum strictly above that key.
 
-    By count, the row has logits, and a key is minus the bits of a distance. Otherwise it is the bits of a weight.
-    Both ends move on to keys that some token has, so the steps depend on how many distinct values there are.
+    With BY_COUNT (top-k), the row holds logits, and a key is minus the bits of a distance from the peak. Otherwise
+    (top-p), a key is the bits of a weight. Both bounds jump to keys that occur, so ties do not lengthen the search.
     """
     if BY_COUNT:
         low, high = tl.full((), -_BITS_OF_INFINITY, tl.int32), tl.full((), 0, tl.int32)

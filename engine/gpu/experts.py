@@ -1,9 +1,9 @@
 # mypy: allow-untyped-decorators
-"""A mixture of experts. No shape depends on which experts are chosen, so a graph can record it.
+"""The mixture-of-experts layer. No shape depends on which experts are chosen, so a CUDA graph can capture it.
 
 A *pair* is a row and one of its chosen experts, numbered row * chosen + choice. One kernel lists each expert's pairs.
-A program of the product then takes some outputs of one expert through its whole list, so an expert that no row chose
-is never read.
+Each program of the matrix product then computes some of one expert's outputs for that expert's whole list, so an expert
+that no row chose is never read.
 
     lists    [expert][pair], of which the first `counts[expert]` are filled
     weights  [expert][output][input]
@@ -25,12 +25,12 @@ from engine.models.spec import ExpertsSpec
 
 # How many pairs a product takes at once, when experts have few of them and when they have many.
 ROW_TILES = (16, 64)
-# How many pairs are looked through at once.
+# How many pairs the listing kernel scans at once.
 SHARE = 1024
 
 
 def route(spec: ExpertsSpec, logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's chosen experts, and the share that each has in its result."""
+    """Each row's chosen experts, and their routing weights."""
     if spec.normalized:
         best, chosen = logits.topk(spec.chosen, sorted=False)
         return chosen, best.softmax(1, dtype=torch.float32)
@@ -57,7 +57,7 @@ def mix_gated(
     pairs = chosen.numel()
     lists, counts = x.new_empty(experts, pairs, dtype=torch.int32), x.new_empty(experts, dtype=torch.int32)
     _list_pairs[(experts,)](chosen, lists, counts, pairs, SHARE, **OPTIONS)
-    # Some experts get far more than the mean.
+    # Use the small tile only if the mean fills at most half of it, since some experts get far more than the mean.
     tile = ROW_TILES[0] if 2 * pairs <= ROW_TILES[0] * experts else ROW_TILES[1]
 
     def multiply(given: Tensor, matrix: Matrix, factors: Tensor | None) -> Tensor:

@@ -1,4 +1,4 @@
-"""How ranks give up a fast path together, and what they say about FP8. None of this needs Triton."""
+"""Lets all ranks fall back from a fast path together, and words the log line about FP8. None of this needs Triton."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ FP8_CAPABILITY = (8, 9)
 
 
 def failure(check: Callable[[], None], ranks: Ranks) -> str | None:
-    """Why the check failed, on this rank or on another."""
+    """Run `check` on every rank. Returns why it failed, here or on another rank, or None if it passed on all."""
     cause = None
     try:
         check()
@@ -34,7 +34,7 @@ def require_fp8(device: str) -> None:
 
 
 def fp8_news(stored: int, widened: int, cause: str | None, dtype: torch.dtype, size: int) -> str:
-    """The line at start-up, for so many FP8 matrices and so many bytes of weights in all."""
+    """The log line that says how many FP8 matrices were widened, why, and how much memory all the weights take."""
     bits, take = f"{8 * dtype.itemsize} bits", f"take {gigabytes(size)}"
     if cause:
         return f"warning: FP8 products cannot be used ({cause}), so the weights are widened to {bits} and {take}"
@@ -44,5 +44,5 @@ def fp8_news(stored: int, widened: int, cause: str | None, dtype: torch.dtype, s
 
 
 def _capability(device: str) -> tuple[int, int]:
-    """Triton's interpreter, which runs the kernels on a CPU, has every type."""
+    """A CPU counts as capable, because Triton's interpreter supports every type."""
     return FP8_CAPABILITY if device == "cpu" else torch.cuda.get_device_capability(device)

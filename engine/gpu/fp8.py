@@ -1,12 +1,12 @@
 # mypy: allow-untyped-decorators
-"""Products by weights that stay in 8 bits on the device.
+"""Weight-only FP8: matrix products whose weights stay in 8 bits on the device.
 
-Each weight is scaled and rounded to the model's type on its way to the matrix units, so the product is the one that
-widening at load would give. Activations are never rounded to 8 bits, as `torch._scaled_mm` would need them to be.
+Each weight is scaled and rounded to the model's type just before it is multiplied, so the result equals that of
+dequantizing at load. `torch._scaled_mm` is not used, because it would need the activations in 8 bits too.
 
-With few rows, reading the weights is the whole cost, and one kernel widens them in registers. A matrix with too few
-outputs to fill a GPU is also *split* along its inputs. With many rows, that kernel would widen each weight again for
-every tile of rows, so the matrix is widened once into a scratch buffer, and cuBLAS multiplies.
+With few rows, a product is bound by reading the weights, and one kernel dequantizes them in registers. A matrix with
+too few outputs to fill the GPU is also *split* along its inputs (split-K). With many rows, that kernel would dequantize
+each weight again for every tile of rows, so the matrix is dequantized once into a scratch buffer for cuBLAS.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ def held_bytes(parts: Sequence[Fp8Tensor]) -> int:
 
 
 def stack(parts: Sequence[Fp8Tensor], device: str) -> Matrix:
-    """The parts have the same inputs, and may differ in their tiles."""
+    """Upload FP8 matrices as one, stacked by output. They have the same inputs, but their scale tiles may differ."""
     heights, inputs = [part.shape[0] for part in parts], parts[0].shape[1]
     height, width = common_tile(parts)
     codes, grids = torch.empty(sum(heights), inputs, dtype=torch.uint8, device=device), []
@@ -84,11 +84,11 @@ def multiply(x: Tensor, matrix: Matrix, bias: Tensor | None, out: Tensor | None)
     out = x.new_empty(rows, outputs) if out is None else out
     options = matrix.launch_options(rows, x.element_size())
     tiles = triton.cdiv(outputs, options["OUTPUTS"])
-    # Only the tile depends on the rows, so a check of each tile meets every kernel that serving will.
+    # The number of splits does not depend on the rows, so checking each tile size compiles all that serving needs.
     splits = max(1, min(MOST_SPLITS, ENOUGH_PROGRAMS // tiles, inputs // SHORTEST_SPLIT))
     parts = out if splits == 1 else x.new_empty(splits, rows, outputs, dtype=torch.float32)
     span = triton.cdiv(inputs, splits * MOST_DEPTH) * MOST_DEPTH
-    # Programs that read the same weights come next to each other, so that all but one find them in the cache.
+    # Programs that read the same weights are adjacent in the grid, so that all but the first find them in the cache.
     grid = triton.cdiv(rows, options["ROWS"]), tiles, splits
     _multiply[grid](x, matrix.values, matrix.scales, bias, parts, rows, outputs, SPAN=span, **options)
     if splits > 1:

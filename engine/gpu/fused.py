@@ -1,5 +1,5 @@
 # mypy: allow-untyped-decorators
-"""The small operations between a layer's matrix products, one launch each.
+"""Fused kernels for the small operations between a layer's matrix products: norms, RoPE and the activation.
 
 Only the number of rows varies between steps, and no kernel is specialised on it, so none is compiled while serving.
 """
@@ -19,14 +19,17 @@ from engine.models.spec import AttentionSpec
 SHARE = 2048
 # Triton's default for fusing a multiply with an add depends on its version, and it warns unless told.
 OPTIONS = {"enable_fp_fusion": True}
-# By default the matrix units would round float32 to 10 bits. This has no effect on 16-bit types.
+# By default, tensor cores would round float32 inputs to TF32. This setting has no effect on 16-bit types.
 PRECISION = tl.constexpr("ieee")
 
 
 def add_and_norm(
     residual: Tensor, update: Tensor, update_weight: Tensor | None, weight: Tensor, epsilon: float
 ) -> Tensor:
-    """Add `update`, or its RMS norm if that has a weight, to `residual` in place. Returns the sum's RMS norm."""
+    """Add `update` to `residual` in place, after an RMS norm if `update_weight` is given.
+
+    Returns the sum's RMS norm.
+    """
     rows, size = residual.shape
     out, width = residual.new_empty(rows, size), triton.next_power_of_2(size)
     each = max(1, SHARE // width)

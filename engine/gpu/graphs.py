@@ -1,7 +1,7 @@
-"""Decode steps as CUDA graphs: one launch in place of ten a layer.
+"""Decode steps as CUDA graphs, which replace about ten launches a layer with one a step.
 
-A graph replays fixed addresses and shapes. So a step is padded to the next recorded size, its arrays come first in
-the staging buffer, and its logits go to one buffer that all sizes share. Only `Recorder` needs a GPU.
+A graph replays fixed addresses and shapes. So a step is padded to the next captured size, its arrays come first in the
+staging buffer, and its logits go to one buffer that all sizes share. Only `Recorder` needs a GPU.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ Run = Callable[[], object]
 
 
 class Recorder:
-    """Graphs never run at once and keep no result in their own memory, so they share one pool."""
+    """Captures graphs. They share one memory pool, since they never run at once and leave no result in it."""
 
     def __init__(self) -> None:
         self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
@@ -56,7 +56,7 @@ class Graphs:
     def record(self, batch: StepTensors) -> None:
         size = len(batch.tokens)
         self._replays[size] = self._recorder.record(partial(self._model.run, batch, self._logits[:size]))
-        # What recording left here must not pass for the result of a replay.
+        # Erase the logits of the capture's runs, so that a replay that does nothing fails its check.
         self._logits.fill_(torch.nan)
 
     def replay(self, size: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""The product of every row with a matrix of weights, however that is held."""
+"""The Triton back end's linear layer, for weights in 16 bits or in FP8."""
 
 from __future__ import annotations
 

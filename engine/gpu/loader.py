@@ -1,6 +1,7 @@
-"""The form in which the device holds each weight, and how much memory that takes.
+"""Loads weights onto the device, in 16 bits or in FP8, and predicts how much memory they will take.
 
-A *stack* is projections with inputs of one size, held as one matrix. It stays in 8 bits only if all of them are FP8.
+A *stack* is several projections with the same input size, fused into one matrix. It stays in 8 bits only if all of them
+are FP8.
 """
 
 from __future__ import annotations
@@ -34,7 +35,7 @@ def mlp_stacks(spec: MlpSpec | ExpertsSpec) -> tuple[Stack, Stack]:
 
 
 def dense_stacks(layer: LayerSpec) -> tuple[Stack, ...]:
-    """Those that every row goes through, other than a router."""
+    """The layer's stacks, apart from the router and the experts."""
     assert isinstance(layer.attention, AttentionSpec)
     return attention_stacks(layer.attention) + (mlp_stacks(layer.mlp) if isinstance(layer.mlp, MlpSpec) else ())
 
@@ -49,9 +50,9 @@ class Fp8Weights:
     """The weights that stay in 8 bits."""
 
     tensors: Mapping[Weight, Fp8Tensor] = field(default_factory=dict)
-    # In numbers: the largest of their dense stacks, which is widened for a step with many rows.
+    # The elements in the largest dense FP8 stack. A step with many rows dequantizes each into a buffer of that size.
     scratch: int = 0
-    # With their scales.
+    # The bytes of these weights and their scales.
     nbytes: int = 0
 
 
@@ -75,7 +76,7 @@ def find_fp8(spec: ModelSpec, tensors: Tensors) -> Fp8Weights:
 
 
 def device_bytes(spec: ModelSpec, dtype: torch.dtype, narrow: Fp8Weights) -> int:
-    """All that a `DeviceModel` holds before it has a cache."""
+    """The bytes that a `DeviceModel` takes, without its KV cache."""
     projections = [spec.head, *(projection for layer in spec.layers for projection in layer.projections)]
     wide = {spec.embedding, *(projection.weight for projection in projections)} - narrow.tensors.keys()
     biases = {projection.bias for projection in projections if projection.bias}
@@ -87,7 +88,7 @@ def device_bytes(spec: ModelSpec, dtype: torch.dtype, narrow: Fp8Weights) -> int
 
 
 class Loader:
-    """Puts weights on the device. What it gives does not keep it, or `read`, alive."""
+    """Puts weights on the device. The tensors that it returns hold no reference to the loader or to `read`."""
 
     def __init__(self, read: Read, device: str, dtype: torch.dtype, narrow: Fp8Weights = ALL_WIDENED) -> None:
         self.device, self.dtype, self._read, self._narrow = device, dtype, read, narrow
@@ -103,7 +104,7 @@ class Loader:
         return tuple(part.shape for part in parts), fp8.common_tile(parts), any(each.bias for each in stack)
 
     def norm(self, weight: Weight, offset: float) -> Tensor:
-        """In float32, since 16 bits would round away most of a small difference from the offset."""
+        """A norm's weight plus `offset`, in float32, because a 16-bit addition would round away a small weight."""
         return self._read(weight).to(self.device, torch.float32) + offset
 
     def matrix(self, stack: Stack) -> Matrix:

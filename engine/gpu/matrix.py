@@ -4,7 +4,7 @@
     values  [output][input]
     scales  [output // tile height][input // tile width]
 
-The weights are a product's left operand, which is the only one that Hopper's matrix units take from registers.
+The weights are a product's left operand, because Hopper's tensor cores take only that one from registers.
 """
 
 from __future__ import annotations
@@ -18,9 +18,9 @@ from torch import Tensor
 
 from engine.gpu.fused import OPTIONS
 
-# The rows that one program may take, and the outputs that it then takes.
+# Tile sizes: how many rows one program takes, and how many outputs go with that.
 TILES = {16: 64, 64: 128, 128: 128}
-# A pass of a product's loop takes this many inputs, or as many as fit in so many bytes of shared memory.
+# Each pass of a product's loop takes MOST_DEPTH inputs, or as many as fit in PASS_BYTES of shared memory.
 MOST_DEPTH, PASS_BYTES = 128, 24 * 1024
 STAGES = 4
 
@@ -33,7 +33,7 @@ class Matrix:
     tile: tuple[int, int] = (1, 1)
 
     def launch_options(self, rows: int, itemsize: int) -> dict[str, int]:
-        """For a product with so many rows, of numbers of that size."""
+        """The kernel's tile sizes and launch options, for `rows` rows of activations with `itemsize` bytes each."""
         inputs, (height, width) = self.values.shape[1], self.tile
         each = min((tile for tile in TILES if rows <= tile), default=max(TILES))
         fits = PASS_BYTES // (each * itemsize + TILES[each] * self.values.element_size())

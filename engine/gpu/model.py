@@ -1,4 +1,4 @@
-"""The weights on the device, and a pass through them. Nothing here waits for the device, so a graph can record it."""
+"""The Triton back end's model and forward pass. Nothing here waits for the device, so a CUDA graph can capture it."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class DeviceModel:
         ranks: Ranks = ALONE,
         narrow: Fp8Weights = ALL_WIDENED,
     ) -> None:
-        """`spec` has passed `check_spec`. `read` gives each weight that is not in `narrow`, and is not kept."""
+        """Load the weights. `spec` must have passed `check_spec`. `read` gives each weight that is not in `narrow`."""
         self.spec, self.device, self.dtype, self.ranks = spec, device, dtype, ranks
         loader = Loader(read, device, dtype, narrow)
         self._head, self._final_norm = Linear(loader, spec.head), loader.norm(spec.final_norm, spec.norm_offset)

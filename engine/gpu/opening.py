@@ -1,7 +1,7 @@
-"""From a spec and its tensors to a Triton back end whose kernels have passed their check.
+"""Checks the Triton kernels on this device, and then loads a model on them.
 
-Every rank asks the others the same three things in order, until one of them ends the start for all: whether the
-kernels work, whether FP8 does, and whether the weights fit.
+The checks are collectives, so every rank makes them in the same order: whether the kernels work, whether FP8 works, and
+whether the weights fit.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ def open_backend(
     dtype: torch.dtype = torch.bfloat16,
     ranks: Ranks = ALONE,
 ) -> TritonBackend:
-    """`device` is torch's current one. Raises `FailedCheck` on every rank if the kernels do not work on one."""
+    """`device` must be torch's current device. Raises `FailedCheck` on every rank if the kernels fail on any."""
     if dtype == torch.float16 and any(layer.output_norms for layer in spec.layers):
         raise CannotServe("--dtype is float16, which Gemma 3's activations overflow: use bfloat16 or float32")
     report("checking the Triton kernels (a first start also compiles them)")

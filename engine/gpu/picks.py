@@ -1,9 +1,9 @@
-"""A step's sampling tasks as the arrays that the device reads.
+"""Packs a step's sampling tasks into the arrays that the device's sampler reads.
 
-Each token to sample is a *pick*. A draft's picks are all made at once, each as if the guesses before it were right.
-A *place* is pick * vocabulary + token, or in the table of counts, slot * vocabulary + token.
+Each token to sample is a *pick*. A draft's picks are all sampled at once, each as if the draft before it were right. A
+*place* is a flat index: pick * vocabulary + token, or in the table of counts, slot * vocabulary + token.
 
-The host's work for a request does not grow with its length, since the device keeps the counts that penalties need.
+The device keeps the token counts that penalties need, so the host's work for a request does not grow with its length.
 """
 
 from __future__ import annotations
@@ -21,18 +21,18 @@ from engine.interface import Constraint
 from engine.sampler import has_penalties, random_fraction
 from engine.tally import Tally
 
-# A temperature that float32 would round to zero still divides.
+# The least temperature, so that float32 never rounds a positive one to zero.
 COLDEST = 1e-30
-# A count is 1 for a token of the prompt, plus this for each time that the token is in the output.
+# An entry in the table of counts is 1 if the token is in the prompt, plus SAID for each time it is in the output.
 SAID = 2
-# Where a result's vector has a pick's token: two numbers a pick.
+# Each pick has two numbers in the results: its token, and whether the mask forbade the likeliest one.
 PICK_WIDTH = 2
 SHIFTS = ("request_bias", "constraint_bias", "banned")
 
 
 @dataclass(frozen=True, slots=True)
 class SamplingBatch:
-    """What no task asks for is left out, and so costs nothing on the device. -1 stands for none.
+    """One step's arrays. Those that no task needs are left out, and so cost nothing on the device. -1 means none.
 
     whole                        for each pick: its row of logits, its slot, the start and end of its `guesses`,
                                  where the last step's results have its fed token, its mask, and top-k
@@ -53,7 +53,10 @@ class SamplingBatch:
 
 
 class Slots:
-    """Which row of the table of counts is whose. The one unused for longest is given away, and later counted afresh."""
+    """Assigns rows of the table of counts to requests.
+
+    The least recently used is reassigned, and its owner recounts.
+    """
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -68,7 +71,7 @@ class Slots:
         return slot
 
     def keep(self, tasks: Sequence[SamplingTask]) -> None:
-        """So that a newcomer does not take the slot of one who comes later in the same step."""
+        """Mark this step's slots as used, so that a new request does not evict one that is later in the step."""
         for task in tasks:
             if task.tally in self._owners:
                 self._owners.move_to_end(task.tally)

@@ -1,4 +1,4 @@
-"""What each kernel computes, in plain torch and float32. The kernels are checked against these."""
+"""A reference for each Triton kernel, in plain torch and float32. The checks compare the kernels with these."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The FP8 products as functions of torch tensors, for a model that does not come from a spec."""
+"""The FP8 kernels as functions of torch tensors, which replace a transformers model's linear and expert layers."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def held_bytes(linears: Collection[Fp8Tensor], mixtures: Collection[Mixture], dt
 
 class Products:
     def __init__(self, linears: Collection[Fp8Tensor], device: str, dtype: torch.dtype) -> None:
-        """`linears` are all that `linear` will be given. They share one scratch buffer."""
+        """`linears` lists every weight that will be passed to `linear`, to size the scratch buffer that they share."""
         self._device, self._scratch = device, torch.empty(_largest(linears), dtype=dtype, device=device)
 
     def linear(self, weight: Fp8Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
@@ -38,7 +38,7 @@ class Products:
         return forward
 
     def experts(self, mixture: Mixture, gate: Callable[[Tensor], Tensor]) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
-        """The result takes rows, their chosen experts and those experts' shares, by transformers' names for them."""
+        """A `forward` for transformers' experts module. Its argument names are the ones that transformers uses."""
         count, matrices = len(mixture[1]), [fp8.stack(parts, self._device) for parts in mixture]
 
         def forward(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -51,18 +51,18 @@ class Products:
 def check_products(
     linears: Collection[tuple[Fp8Tensor, bool]], mixtures: Collection[Mixture], chosen: int, random: Random
 ) -> None:
-    """Compare each kind of product with torch's on the widened weights. Each linear says whether it has a bias."""
+    """Compare each kind of FP8 product with torch's on widened weights. `linears` holds (weight, has a bias)."""
     products = Products([weight for weight, _ in linears], random.device, random.dtype)
     for weight, biased in {(_kind([each[0]]), each[1]): each for each in linears}.values():
         wide = _widened([weight], random)
-        # No larger than a product, which it would hide.
+        # The bias is scaled to the product's size, since a larger one would hide an error in the product.
         bias = random(len(wide)) * wide.norm(dim=1) if biased else None
         ours = products.linear(weight, bias)
         for rows in (*(tile - 3 for tile in TILES), fp8.MOST_ROWS + 1):
             x = random(rows, weight.shape[1])
             require_close(f"a product of shape {weight.shape}", ours(x), torch.nn.functional.linear(x, wide, bias))
     for first, second in {tuple(map(_kind, mixture)): mixture for mixture in mixtures}.values():
-        # No kernel is specialised on the number of experts, so a few stand for all.
+        # No kernel is specialised on the number of experts, so checking a few is enough.
         count = min(len(second), 2 * chosen)
         _check_experts(products, (first[: count * len(first) // len(second)], second[:count]), chosen, random)
 

@@ -1,4 +1,4 @@
-"""From a checkpoint's tensors to the device. The host holds one slab of rows at a time, however large a tensor is."""
+"""Copies a checkpoint's tensors to the device. The host holds one slab of rows at a time, however large a tensor is."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from torch import Tensor
 from engine.models.spec import Rope, Weight
 from engine.weights.stored import Tensors, TensorSource
 
-# In numbers.
+# The elements in one slab.
 SLAB = 1 << 22
 
 
 def read_stored(tensors: Tensors, weight: Weight, device: str = "cpu", dtype: torch.dtype = torch.float32) -> Tensor:
-    """A matrix comes in `dtype`. A vector comes in float32, since it may be a norm's, which is never rounded."""
+    """Read a matrix in `dtype`, or a vector in float32, because a norm's weights must not be rounded."""
     source = tensors[weight.name]
     out = torch.empty(source.shape, dtype=dtype if len(source.shape) > 1 else torch.float32, device=device)
     copy_rows(source, out)

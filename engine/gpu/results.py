@@ -1,6 +1,6 @@
-"""What the device's sampler sent back, as a result for each task.
+"""Unpacks the device sampler's output into a result for each task.
 
-The device makes all of a draft's picks. Those after a wrong guess are dropped here.
+The device samples every position of a draft. The tokens after the first mismatch are dropped here.
 """
 
 from __future__ import annotations

@@ -17,14 +17,14 @@ class KeepsLogits(Backend, Protocol):
     logits_dtype: torch.dtype
 
     def logits(self, chunks: Sequence[Chunk]) -> Tensor:
-        """As `forward`, but they stay on the device."""
+        """As `forward`, but the logits stay on the device."""
 
 
 class SampledOnDevice:
-    """Another back end, made a `Chooser`. Raises if the sampler cannot be built, or fails its check."""
+    """Wraps a back end to make it a `Chooser`. Raises if the sampler cannot be built, or fails its check."""
 
     def __init__(self, own: KeepsLogits, max_running: int) -> None:
-        # These need Triton, which the torch back end can do without.
+        # Imported late because they need Triton, which the torch back end does not require.
         from engine.gpu.checks import check_sampling
         from engine.gpu.sampling import DeviceSampler
 
@@ -51,7 +51,7 @@ class SampledOnDevice:
 
 
 def sampled_on_device(own: KeepsLogits, max_running: int, report: Report) -> Backend:
-    """Returns `own`, and reports why, if the host must sample."""
+    """Wrap `own` so that it samples on the device. If that fails, log why and return `own` unchanged."""
     try:
         return SampledOnDevice(own, max_running)
     except Exception as error:

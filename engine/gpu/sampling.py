@@ -1,8 +1,8 @@
-"""`engine.sampler` on the device, for many rows at once.
+"""The sampler on the device. It gives the results of `engine.sampler`, for many rows at once.
 
-`picks.py` packs a step's tasks into arrays, the kernels of `drawing.py` and the scores here turn those and the logits
-into one vector, and `results.py` reads it. No shape or launch depends on a value on the device, so the host queues all
-of this while the model is still running.
+`picks.py` packs a step's tasks into arrays. The kernels in `drawing.py` and the scoring here write all results into one
+vector, which `results.py` unpacks. No shape or launch depends on a value on the device, so the host can queue all of
+this while the model is still running.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from engine.gpu.staging import Arrays, Download, Staging, Tensors
 from engine.interface import Sampling
 from engine.sampler import has_penalties
 
-# Rows are scored this many at a time, and that takes at most so many bytes for each logit.
+# How many rows are scored at a time, and the most temporary bytes that this takes for each logit.
 SCORED_AT_ONCE, SCORING_BYTES = 128, 40
 
 
@@ -46,17 +46,17 @@ class DeviceSampler:
         self._staging = Staging((1 << 20) + max_running * vocabulary // 4, device)
         self._slots = Slots(max_running)
         self._counts = torch.empty(max_running, vocabulary, dtype=torch.int32, device=device)
-        # The last launch's results, which the next may be fed from, and each of its tasks' first pick.
+        # The last launch's results and each of its tasks' first pick, from which an overlapped step takes its tokens.
         self._earlier = torch.zeros(1, dtype=torch.float64, device=device)
         self._earlier_picks: list[int] = []
 
     @staticmethod
     def step_bytes(rows: int, vocabulary: int) -> int:
-        """The most that a step of so many rows takes for a while."""
+        """The most temporary memory that sampling and scoring `rows` rows can take."""
         return vocabulary * (4 * rows + SCORED_AT_ONCE * SCORING_BYTES)
 
     def feeding(self, chunks: Sequence[Chunk], tasks: Sequence[SamplingTask]) -> Arrays:
-        """What `feed` needs on the device, or nothing if no task is fed."""
+        """The arrays that `feed` needs. Empty if no task's last token is a placeholder."""
         ends = accumulate(len(chunk.tokens) for chunk in chunks)
         pairs = [(end, self._earlier_picks[t.fed]) for end, t in zip(ends, tasks, strict=False) if t.fed is not None]
         if not pairs:
@@ -65,14 +65,18 @@ class DeviceSampler:
         return {"rows": after - 1, "sources": PICK_WIDTH * picks}
 
     def feed(self, tokens: Tensor, fed: Tensors) -> None:
-        """Put the last launch's tokens in place of the placeholders. A request that had none has failed, and runs 0."""
+        """Replace placeholders with the last launch's tokens. A request that failed there gets token 0."""
         tokens.index_copy_(0, fed["rows"], self._earlier.index_select(0, fed["sources"]).clamp_(min=0).int())
 
     def choose(self, logits: Tensor, tasks: Sequence[SamplingTask]) -> list[SamplingResult]:
         return self.launch(logits, tasks).results()
 
     def launch(self, logits: Tensor, tasks: Sequence[SamplingTask]) -> PendingResults:
-        """The vector has each pick's token and flag, then each row's largest magnitude, then the scores."""
+        """Queue sampling and scoring, and return at once.
+
+        The result vector holds each pick's token and flag, then each row's largest magnitude (to detect NaN), then the
+        scores.
+        """
         if len(tasks) > self._slots.size < (needed := sum(has_penalties(task.sampling) for task in tasks)):
             self._slots, self._counts = Slots(needed), self._counts.new_empty(needed, self._vocabulary)
         batch = make_batch(tasks, self._vocabulary, self._slots, self._earlier_picks)
@@ -80,7 +84,7 @@ class DeviceSampler:
         self._count(arrays)
         scored, width = len(arrays.get("scored", ())), 2 + 2 * batch.top
         sizes = [PICK_WIDTH * batch.picks, len(logits), scored * width]
-        # One to spare, so that the next step's kernel always has an address.
+        # One extra element, so that the vector has an address for the next step's kernel even when it is empty.
         vector = self._earlier.new_empty(sum(sizes) + 1)
         chosen, magnitudes, scores, _ = vector.split([*sizes, 1])
         if batch.picks:
@@ -120,7 +124,7 @@ def _score_all(logits: Tensor, batch: SamplingBatch, arrays: Tensors, chosen: Te
 
 def _likeliest(values: Tensor, count: int) -> Tensor:
     """The indices of each row's `count` largest values, none of which is above zero. The lower index wins a tie."""
-    # topk breaks ties as it likes, so it is given none. The bits of floats without a sign are in their order.
+    # topk breaks ties arbitrarily, so the index is packed below the value's bits to make every key distinct.
     keys = values.abs().view(torch.int32).long() << 32 | torch.arange(values.shape[1], device=values.device)
     return keys.topk(count, dim=1, largest=False).indices
 

@@ -1,4 +1,4 @@
-"""Transfers to the device and back, neither of which makes the host wait."""
+"""Asynchronous copies to the device and back, through pinned memory."""
 
 from __future__ import annotations
 
@@ -26,14 +26,17 @@ class Staging:
         self._device = torch.empty(capacity, dtype=torch.uint8, device=device)
 
     def holds(self, tensor: Tensor) -> bool:
-        """False for a step too large for the buffer, which gets one of its own."""
+        """Whether the tensor is in the fixed buffer. A step that is too large for that buffer gets a temporary one."""
         return tensor.untyped_storage().data_ptr() == self._device.data_ptr()
 
     def send(self, parcels: Sequence[Arrays]) -> list[Tensors]:
-        """The same arrays on the device. The next call overwrites them, after all work that is queued by then."""
+        """Upload the arrays in one copy.
+
+        The next call overwrites them, but only after the work queued so far has run.
+        """
         size = sum(_room(array) for parcel in parcels for array in parcel.values())
         device = self._device[:size] if size <= len(self._device) else self._device.new_empty(size)
-        # torch keeps pinned memory for reuse, and lends none of it again until the copies that read it have ended.
+        # torch caches pinned memory, and does not reuse a buffer until the copies that read it have ended.
         host = torch.empty(size, dtype=torch.uint8, pin_memory=device.is_cuda)
         packed, start = host.numpy(), 0
         sent: list[Tensors] = [{} for _ in parcels]
@@ -48,7 +51,7 @@ class Staging:
 
 
 class Download:
-    """A vector on its way to the host, behind the work that makes it."""
+    """An asynchronous copy of a vector to the host, queued behind the work that computes it."""
 
     def __init__(self, values: Tensor) -> None:
         self._host = torch.empty(values.shape, dtype=values.dtype, pin_memory=values.is_cuda)

@@ -1,4 +1,4 @@
-"""Which models the Triton kernels can run. This is asked before Triton is imported, since it may be missing."""
+"""Which models the Triton kernels can run. This module does not import Triton, which may not be installed."""
 
 import importlib.util
 
@@ -8,7 +8,7 @@ SILU, GELU = "silu", "gelu_pytorch_tanh"
 
 
 class FailedCheck(Exception):
-    """The kernels do not work on this device, though torch may. The message is a clause."""
+    """The kernels do not work on this device, though torch may. The message is a clause, to fit into a longer one."""
 
 
 def check_spec(spec: ModelSpec) -> None:

@@ -1,6 +1,6 @@
-"""From the names in an adapter to a checkpoint's tensors.
+"""Maps the module names in a LoRA adapter to a checkpoint's tensor names.
 
-An adapter has the names of the model as it was in memory, which depend on its wrapper and on transformers' version.
+An adapter uses the names that the model had in memory, which depend on its wrapper and on transformers' version.
 """
 
 from __future__ import annotations
@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 from engine.weights.stored import Tensors
 
-# transformers keeps a layer's experts in two parameters. A file may have each expert's own matrices, by these names,
-# which the parameter has one above the other.
+# In memory, transformers fuses a layer's experts into these two parameters. A checkpoint may instead store each
+# expert's matrices separately, under one of the listed sets of names, in the order in which they are stacked.
 FUSED_EXPERTS = {"gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3")), "down_proj": (("down_proj",), ("w2",))}
-# Their projections are stored as [input][output].
+# The model types whose projections are stored as [input][output].
 INPUT_FIRST = ("gpt2", "gpt-sw3", "openai-gpt")
 
 _WRAPPERS = re.compile(r"^((model|language_model|text_model|llm|transformer)\.)+")
@@ -35,7 +35,7 @@ def layer_of(name: str) -> int | None:
 
 @dataclass(frozen=True, slots=True)
 class Tables:
-    """The two matrices with a row for each token. Where they are tied, the files may lack one."""
+    """The names of the embedding and the output head. If they are tied, the checkpoint may store only one."""
 
     embedding: str
     head: str
@@ -46,6 +46,8 @@ class Tables:
 
 
 class Names:
+    """Finds a checkpoint's tensors by an adapter's names for them, whatever prefixes either has."""
+
     def __init__(self, tensors: Tensors) -> None:
         self._own = {_plain(name): name for name in tensors}
         embeddings = (own for plain, own in self._own.items() if _EMBEDDING.fullmatch(plain))
@@ -57,7 +59,10 @@ class Names:
         return self._own.get(_plain(name))
 
     def experts(self, module: str, parameter: str) -> list[list[str]]:
-        """For each expert, the matrices that make up its part of a fused parameter. Empty if they are not apart."""
+        """For each expert, the names of its matrices within a fused parameter.
+
+        Empty if they are not stored separately.
+        """
         for parts in FUSED_EXPERTS[parameter]:
             found: list[list[str]] = []
             while all(names := [self.find(f"{module}.{len(found)}.{part}.weight") or "" for part in parts]):

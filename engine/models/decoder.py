@@ -22,7 +22,7 @@ class TensorNames:
     embedding: str
     head: str
     final_norm: str
-    # Comes before a layer's index, and `in_layer` after it, by role.
+    # A layer's module is named "{layers}.{index}.{in_layer[role]}".
     layers: str
     in_layer: dict[str, str]
 
@@ -144,7 +144,7 @@ def head_size_of(config: Config) -> int:
 
 
 def require_sizes(*sizes: object) -> None:
-    """The kernels check no bounds, so what they index by is checked here."""
+    """Raise `ValueError` unless all are positive integers. The kernels index by them, and check no bounds."""
     if not all(isinstance(size, int) and size > 0 for size in sizes):
         raise ValueError("sizes must be positive whole numbers")
 

@@ -1,4 +1,4 @@
-"""Some checkpoints stack a layer's experts in one tensor, and some keep a matrix for each."""
+"""Converts experts between one stacked tensor and a matrix for each, whichever the model's family expects."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from engine.weights.stored import DTYPES, Tensors
 
 
 def as_the_family_stores_them(config: Config, tensors: Tensors) -> Tensors:
-    """Tensors that do not fit together stay as they are, and the back end names them."""
+    """Restack or split the experts. Tensors whose shapes do not fit are left alone, for the back end to refuse."""
     match config.get("model_type"):
         case "qwen3_moe":
             return _split(tensors, config.get("hidden_size"))
@@ -18,7 +18,7 @@ def as_the_family_stores_them(config: Config, tensors: Tensors) -> Tensors:
 
 
 def _split(tensors: Tensors, hidden: int | None) -> Tensors:
-    """Qwen3-VL stacks them, as [expert][input][output] when published and as the transpose when saved again."""
+    """Split Qwen3-VL's stacked experts. They are [expert][input][output] as published, and transposed if resaved."""
     result = dict(tensors)
     for stem in [name.removesuffix("gate_up_proj") for name in tensors if name.endswith(".experts.gate_up_proj")]:
         both, down = tensors[f"{stem}gate_up_proj"], tensors.get(f"{stem}down_proj")
@@ -38,7 +38,10 @@ def _split(tensors: Tensors, hidden: int | None) -> Tensors:
 
 
 def _stacked(tensors: Tensors) -> Tensors:
-    """Llama 4's are split to be quantized, and transformers takes them only stacked."""
+    """Stack Llama 4's experts.
+
+    Quantized checkpoints store them separately, but transformers takes them only stacked.
+    """
     result, first = dict(tensors), "0.down_proj.weight"
     for stem in [name.removesuffix(first) for name in tensors if name.endswith(f".experts.{first}")]:
         count = sum(name.startswith(stem) and name.endswith(".down_proj.weight") for name in tensors)

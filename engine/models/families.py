@@ -1,4 +1,4 @@
-"""From a checkpoint to its family's spec."""
+"""The registry of model families, and the checks that a checkpoint matches its family's spec."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ from engine.models.decoder import Config
 from engine.models.spec import ModelSpec, Unsupported
 from engine.weights.stored import DTYPES, Tensors
 
-# By the `model_type` of config.json. Each function takes that file and the names of the checkpoint's tensors. It raises
-# `Unsupported` for a variant that no spec describes, and may trust the config: `read_spec` words any other error.
+# Keyed by config.json's `model_type`. Each function takes the config and the names of the checkpoint's tensors, and
+# raises `Unsupported` for a variant that no spec describes. It need not validate the config, because `read_spec` turns
+# other errors into `Unsupported`.
 FAMILIES: dict[str, Callable[[Config, Container[str]], ModelSpec]] = {
     "gemma3_text": gemma3.read_spec,
     "llama": llama.read_spec,
@@ -30,9 +31,10 @@ def read_config(folder: Path) -> Config:
 
 
 def read_spec(config: Config, tensors: Tensors, trust_remote_code: bool) -> ModelSpec:
-    """Every weight of the result is in `tensors`, in the right shape and a readable type. Raises `Unsupported`.
+    """The checkpoint's spec. Raises `Unsupported`.
 
-    No other tensor bears on the logits.
+    Every weight of the spec is in `tensors`, in the right shape and a readable type, and no other tensor affects
+    logits.
     """
     family = config.get("model_type")
     if family not in FAMILIES:

@@ -63,7 +63,7 @@ def read_spec(config: Config, stored: Container[str], names: TensorNames = NAMES
 
 
 def _ropes(config: Config) -> dict[str, Rope]:
-    """Older configs have a key for each base, and their `rope_scaling` is for the full layers alone."""
+    """The RoPE of each layer type. Older configs have a key for each base, and scale only full-attention layers."""
     given = config.get("rope_parameters") or {}
     full = {"rope_theta": config.get("rope_theta", 1e6)} | (given.get(FULL) or {}) | (config.get("rope_scaling") or {})
     sliding = {"rope_theta": config.get("rope_local_base_freq", 1e4)} | (given.get(SLIDING) or {})

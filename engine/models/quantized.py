@@ -1,4 +1,4 @@
-"""What a checkpoint's config says of its quantization, and whether `widening` reads it."""
+"""Reads a checkpoint's `quantization_config`, and decides whether `widening.py` can dequantize it."""
 
 from __future__ import annotations
 
@@ -20,9 +20,11 @@ _MODELOPT_ALGORITHMS = {"FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP
 
 @dataclass(frozen=True, slots=True)
 class Method:
+    """A quantization that `widening.py` can read, with what it needs to know from the config."""
+
     name: str
     rounds_activations: bool = False
-    # The groups and blocks that the config states, and the widths of its integers.
+    # The group and block sizes that the config states, and the bit widths of its integers.
     tiles: tuple[packed.Tile, ...] = ()
     bits: tuple[int, ...] = ()
     needs_zeros: bool = False
@@ -30,6 +32,7 @@ class Method:
 
 
 def stated(config: Config) -> Config:
+    """The `quantization_config`, from the top level or from `text_config`. Empty if there is none."""
     text = config.get("text_config")
     found = config.get(KEY) or (text.get(KEY) if isinstance(text, dict) else None)
     return found if isinstance(found, dict) else {}
@@ -41,7 +44,7 @@ def without_method(config: Config) -> Config:
 
 
 def with_method(config: Config, folder: Path) -> Config:
-    """Older versions of compressed-tensors state their method under another key, and of ModelOpt in another file."""
+    """Fill in `quantization_config` for older checkpoints, which keep it under another key or in another file."""
     old = config.get("compression_config")
     if not stated(config) and isinstance(old, dict) and old.get("format") in tuple(_FORMATS):
         return {key: value for key, value in config.items() if key != "compression_config"} | {KEY: old}
@@ -57,8 +60,8 @@ def with_method(config: Config, folder: Path) -> Config:
 
 
 def read_method(config: Config) -> Method | None:
-    """None if the weights are plain, or are left to transformers. Raises `CannotServe`."""
-    # GPT-2's matrices are transposed, which only each method's own layers undo.
+    """The quantization, or None if there is none or only transformers can load it. Raises `CannotServe`."""
+    # GPT-2's matrices are stored transposed, which only each quantization library's own layers handle.
     if config.get("model_type") == "gpt2":
         return None
     try:
@@ -101,7 +104,7 @@ def _gptq_method(given: Config, first_format: bool) -> Method | None:
     lowered: packed.Lowered = "each" if first_format else "no"
     if first_format and (writer := re.search(r"gptqmodel:(\d+)\.(\d+)\.(\d+)", str(given.get("meta")))):
         version = tuple(map(int, writer.groups()))
-        # Until then it lowered 3-bit zeros in a way of its own.
+        # Before 6.1, GPTQModel stored 3-bit zero points in a layout that is not read here.
         if version < (6, 1) and any(each.get("bits") == 3 for each in (given, *(given.get("dynamic") or {}).values())):
             return None
         lowered = "by word" if version < (7, 3, 4) else "each"
@@ -112,7 +115,7 @@ def _gptq_method(given: Config, first_format: bool) -> Method | None:
 def _compressed_tensors(given: Config) -> Method | None:
     if (sparsity := (given.get("sparsity_config") or {}).get("format", "dense")) != "dense":
         raise CannotServe(f"the checkpoint's weights are stored as {sparsity}, which no back end reads: {WAY_OUT}")
-    # A rotation of the weights alone is already in them. Any other must be applied at every step.
+    # A rotation of the weights alone is already applied to them. Any other would have to be applied at every step.
     transforms = ((given.get("transform_config") or {}).get("config_groups") or {}).values()
     if any(not use["location"].startswith("weight_") for each in transforms for use in each.get("apply", ())):
         raise CannotServe(f"the checkpoint's transform_config rotates activations, which no back end does: {WAY_OUT}")

@@ -28,7 +28,7 @@ NAMES = TRANSFORMERS_NAMES.with_roles(
     delta_output="linear_attn.out_proj",
     delta_convolution="linear_attn.conv1d",
     delta_norm="linear_attn.norm",
-    # These two are whole names.
+    # These two are full tensor names, with no ".weight" to add.
     delta_rate="linear_attn.A_log",
     delta_decay_bias="linear_attn.dt_bias",
 )

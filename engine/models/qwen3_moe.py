@@ -16,7 +16,7 @@ DEFAULTS = {
     "num_experts_per_tok": 8,
     "num_experts": 128,
 }
-# Far more than any model has. A spec takes memory for each, before any shape is compared.
+# A bound far above any real model's. A spec takes memory for each expert, before any shape is checked.
 MOST_EXPERTS = 4096
 
 

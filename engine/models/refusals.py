@@ -1,4 +1,4 @@
-"""What can be told of a model from its config alone. Whatever is in doubt is left for loading to decide."""
+"""Refuses models from config.json alone, before their weights are downloaded. Doubtful cases are left to loading."""
 
 from __future__ import annotations
 
@@ -10,20 +10,23 @@ from engine.models import quantized
 from engine.models.decoder import Config
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
-# transformers passes over a method that it does not know, and would then find these weights unreadable.
+# transformers ignores a quantization method that it does not know, and would then fail on these methods' weights.
 _FOREIGN_METHODS = ("exl2", "exl3", "modelopt")
 _GATED_DELTA = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
 
 
 def refuse_unheeded(text: Config) -> None:
-    """Raises `CannotServe` for a key that changes what the model computes, and that transformers passes over too."""
+    """Raise `CannotServe` for a key that changes what the model computes, but that every back end would ignore."""
     gate = text.get("output_gate_type") or "silu"
     if text.get("model_type") in _GATED_DELTA and gate not in ("silu", "swish"):
         raise CannotServe(f"the model's output_gate_type is {gate}, but the back ends compute silu: use another model")
 
 
 def ask_transformers(config: Config, trust_remote_code: bool) -> None:
-    """Raises `CannotServe`. No code of the model's own is run."""
+    """Raise `CannotServe` if transformers cannot load this config as a usable causal LM.
+
+    Runs none of the model's code.
+    """
     import transformers
 
     transformers.logging.set_verbosity_error()
@@ -33,7 +36,7 @@ def ask_transformers(config: Config, trust_remote_code: bool) -> None:
     has_own_code = isinstance(own, dict) and "AutoModelForCausalLM" in own
     if has_own_code and trust_remote_code:
         return
-    # `load_model` finds this one's causal model, which transformers does not list as such.
+    # transformers does not list Mistral 4 as a causal LM, but `load_model` finds its class.
     if kind == "mistral4" and kind in transformers.CONFIG_MAPPING:
         return
     known = isinstance(kind, str) and kind in transformers.CONFIG_MAPPING
@@ -54,7 +57,7 @@ def ask_transformers(config: Config, trust_remote_code: bool) -> None:
 
 
 def _refuse_layers(model: Any, kinds: set[str]) -> None:
-    """As the torch back end will."""
+    """Raise `CannotServe` for the layers that the torch back end would refuse after loading."""
     names = vars(sys.modules[model.__module__])
     has_delta = any(name.endswith(("_delta_rule", "_delta_attention")) for name in names)
     if unknown := kinds - _ATTENTION_LAYERS - ({"linear_attention"} if has_delta else set()):

@@ -1,4 +1,4 @@
-"""RoPE's frequencies, under each scaling scheme and each of its spellings in config.json."""
+"""Computes RoPE's frequencies from config.json, for each scaling scheme and each spelling of its keys."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from engine.models.spec import Rope, Unsupported
 
 
 def read_rope(config: dict[str, Any], head_size: int, partial: bool = False) -> Rope:
-    """`partial` says that the family heeds `partial_rotary_factor`."""
+    """Raises `Unsupported`. Set `partial` for a family that applies `partial_rotary_factor`."""
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if any(isinstance(value, dict) for value in rope.values()):
         raise Unsupported("its RoPE differs from layer to layer")
@@ -22,7 +22,7 @@ def read_rope(config: dict[str, Any], head_size: int, partial: bool = False) -> 
         head_size, share = int(head_size * share), 1
     if share != 1 or head_size % 2:
         raise Unsupported("it rotates only part of each head")
-    # Rounded to float32 at the same steps as in transformers, since a position multiplies any difference.
+    # Rounded to float32 at the same steps as in transformers, because the position multiplies any difference.
     pairs = np.arange(head_size // 2, dtype=np.float32)
     plain = np.float32(1) / (theta ** (2 * pairs / head_size).astype(np.float64)).astype(np.float32)
     # Dynamic scaling changes nothing until the context is exceeded, which it never is.
@@ -31,7 +31,7 @@ def read_rope(config: dict[str, Any], head_size: int, partial: bool = False) -> 
     trained = config.get("original_max_position_embeddings") or rope.get("original_max_position_embeddings")
     trained = trained or config["max_position_embeddings"]
     factor, scale = rope.get("factor") or config["max_position_embeddings"] / trained, 1.0
-    # Each scheme slows every pair by `factor` to some degree: `kept` is the share of it that is not slowed.
+    # Every scheme blends each frequency with that frequency divided by `factor`. `kept` is the undivided share.
     if kind == "linear":
         kept = np.zeros_like(pairs)
     elif kind == "llama3":

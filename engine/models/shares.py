@@ -1,7 +1,7 @@
-"""Which heads and which columns of an MLP are one rank's.
+"""Which attention heads and MLP columns each tensor-parallel rank holds.
 
-A projection into a layer is cut by its outputs, and the projection out of it by its inputs. Each rank's result is then
-a part of a sum. Embeddings, norms, routers and the head are whole on every rank.
+As in Megatron, the projections into attention or an MLP are split by outputs, and the projection out of it by inputs.
+The ranks' results are then summed. Embeddings, norms, routers and the output head are replicated.
 """
 
 from __future__ import annotations
@@ -17,6 +17,10 @@ class Share:
     size: int
 
     def of(self, count: int, what: str) -> range:
+        """This rank's range of `count` heads or columns.
+
+        Raises `CannotServe`, naming `what`, unless they divide evenly.
+        """
         if count % self.size:
             sizes = ", ".join(str(size) for size in range(1, 17) if not count % size)
             raise CannotServe(
@@ -27,7 +31,7 @@ class Share:
         return range(self.rank * each, (self.rank + 1) * each)
 
     def of_kv_heads(self, count: int) -> range:
-        """With fewer KV heads than ranks, neighbours each keep a copy of the one that their query heads read."""
+        """This rank's KV heads. With fewer KV heads than ranks, neighbouring ranks each keep a copy of the same one."""
         if self.size % count:
             return self.of(count, "KV heads")
         head = self.rank * count // self.size

@@ -1,7 +1,7 @@
-"""What a model computes, layer by layer, and which tensor plays each role in it.
+"""The description of a model that the CPU and Triton kernels run: what each layer computes, and with which tensors.
 
-A family writes a `ModelSpec`, and a back end reads it. Each back end's `check_spec` refuses what its kernels would not
-compute, so whoever adds a field or a kind of layer here must handle it or refuse it there.
+A family builds a `ModelSpec`, and a back end reads it. If you add a field or a kind of layer here, each back end must
+either compute it or refuse it in its `check_spec`.
 """
 
 from __future__ import annotations
@@ -36,8 +36,8 @@ class Projection:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Rope:
-    # The angle that each pair of a head turns by per position, and a factor on its length. Element i is paired with
-    # element i + len(frequencies), and those past the last pair are left as they are.
+    # The angle per position for each pair of a head's elements, and a factor on the result. Element i is paired with
+    # element i + len(frequencies). Elements past the last pair are not rotated.
     frequencies: Floats
     scale: float
 
@@ -100,7 +100,7 @@ class DeltaSpec:
     # For each value head: log(rate), or -rate if not `log_rate`.
     rate: Weight
     decay_bias: Weight
-    # Of one head. `ModelSpec.norm_offset` does not apply to it.
+    # The norm of one head's output. `ModelSpec.norm_offset` does not apply to it.
     norm: Weight
     log_rate: bool = True
     # Whether value head h reads key head h % key_heads. Otherwise neighbouring value heads share a key head.
@@ -176,7 +176,7 @@ class ModelSpec:
     vocabulary: int
     hidden: int
     context: int
-    # Of every norm.
+    # The epsilon of every norm.
     epsilon: float
     embedding: Weight
     layers: tuple[LayerSpec, ...]
@@ -210,5 +210,6 @@ class ModelSpec:
 
 
 def require_alike(aspect: str, of_each_layer: Iterable[Hashable]) -> None:
+    """Raise `Unsupported` unless all layers have the same value. `aspect` names it in the message."""
     if len(set(of_each_layer)) > 1:
         raise Unsupported(f"its {aspect} differs from layer to layer")

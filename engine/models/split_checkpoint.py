@@ -1,7 +1,7 @@
-"""One rank's share of a checkpoint for transformers: a config with fewer heads and narrower MLPs, and its tensors.
+"""Shards a checkpoint for the torch back end: a config with fewer heads and narrower MLPs, and the tensors to match.
 
-Shapes cannot show that a layer's result is a sum over its heads: OLMo 2, for one, norms all heads together. So only
-the types listed here are split, and a test compares each with the whole model.
+Shapes alone cannot show that a layer's output is a sum over its heads: OLMo 2, for one, norms all heads together. So
+only the model types listed here are split, and a test compares each with the unsplit model.
 """
 
 from __future__ import annotations
@@ -24,11 +24,12 @@ SUMMED = re.compile(r".*\.(layers|h)\.\d+\.(self_attn|linear_attn|attn|mlp)")
 
 _IN_LAYER = re.compile(r"(?:^|\.)(?:layers|h)\.\d+\.(.*)")
 _MLP = r"(mlp|block_sparse_moe)\.(experts\.\d+\.|shared_experts?\.)?"
-# The sum must have each of these once.
+# Output biases are kept only on rank 0, so that the all-reduce adds them once.
 _ADDED_ONCE = re.compile(r".*\.(o_proj|down_proj|c_proj)[._]bias")
 _WIDTHS = ("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size")
 
-# An axis, and its parts in order: how long each is, in any one unit, and which stretch of it is this rank's.
+# How to shard a tensor: the axis, and for each fused part along it, the part's length and this rank's range of it.
+# Lengths may be in any unit, such as heads.
 _Cut = tuple[int, list[tuple[int, range]]]
 
 
@@ -78,7 +79,10 @@ def _plan(full: Config, share: Share) -> tuple[Config, dict[str, _Cut]]:
 
 
 def _gpt2_plan(full: Config, share: Share) -> tuple[Config, dict[str, _Cut]]:
-    """Its matrices are [input][output]. Its config cannot say that heads are fewer but of the same size."""
+    """GPT-2's matrices are [input][output].
+
+    Its config has no head size, so `ModelPart` narrows its attention instead.
+    """
     heads, even = (full["n_head"], share.of(full["n_head"], "attention heads")), _even(share)
     return {"n_inner": len(share.of(full["n_inner"] or 4 * full["n_embd"], "MLP columns"))}, {
         r"attn\.c_attn\.weight": (1, [heads] * 3),
@@ -92,7 +96,7 @@ def _apply(wanted: _Cut, source: TensorSource) -> TensorSource:
     axis, parts = wanted
     total = sum(length for length, _ in parts)
     if axis >= len(source.shape) or source.shape[axis] % total:
-        # If the model has a place for it, loading refuses its shape.
+        # Leave it whole. If the model uses this tensor, loading will refuse its shape.
         return source
     unit, start, spans = source.shape[axis] // total, 0, []
     for length, own in parts:
@@ -123,7 +127,7 @@ def _mlp_cuts(kind: str, share: Share) -> dict[str, _Cut]:
         _MLP + r"(down_proj|w2)\.weight": (1, [even]),
     }
     if kind == "gpt_oss":
-        # [expert][input][output], and gate and up take turns.
+        # gpt-oss stores [expert][input][output], with gate and up interleaved.
         return cuts | {
             r"mlp\.experts\.gate_up_proj": (2, [even]),
             r"mlp\.experts\.(gate_up_proj_bias|down_proj)": (1, [even]),

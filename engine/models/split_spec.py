@@ -1,4 +1,4 @@
-"""One rank's share of a `ModelSpec`, and of its tensors."""
+"""Shards a `ModelSpec` and its tensors for the Triton back end."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from engine.weights.stored import Tensors
 
 
 def split_spec(spec: ModelSpec, tensors: Tensors, share: Share) -> tuple[ModelSpec, Tensors]:
-    """Raises `CannotServe` if the ranks do not divide the model."""
+    """This rank's spec and tensors. Raises `CannotServe` if the number of ranks does not divide the model."""
     cutter = _Cutter(tensors, share)
     return replace(spec, layers=tuple(map(cutter.layer, spec.layers))), cutter.tensors
 
@@ -58,7 +58,7 @@ class _Cutter:
         return Projection(self._cut(whole.weight, 0, span), whole.bias and self._cut(whole.bias, 0, span))
 
     def _by_inputs(self, whole: Projection, span: range) -> Projection:
-        # The sum must have the bias once.
+        # Only rank 0 keeps the bias, so that the all-reduce adds it once.
         return Projection(self._cut(whole.weight, 1, span), None if self._share.rank else whole.bias)
 
     def _cut(self, weight: Weight, axis: int, span: range) -> Weight:

@@ -1,4 +1,4 @@
-"""Which of a checkpoint's tensors may go unread. Any other that does is a part of the model that was left out."""
+"""Which of a checkpoint's tensors are safe to ignore. Ignoring any other would silently change the logits."""
 
 from __future__ import annotations
 
@@ -9,29 +9,29 @@ from engine.backend import CannotServe
 from engine.models.decoder import Config
 from engine.weights.stored import DTYPES, Tensors, TensorSource, widen
 
-# Computed from the config, but saved by older libraries.
+# Buffers that are computed from the config, but that older libraries saved.
 _BUFFER = re.compile(
     r"(^|\.)((original_)?inv_freq|(cos|sin)_cached|freqs_cis|rope\.freqs|position_ids|embed_positions\.weights"
     r"|_float_tensor|_extra_state|decoder\.version|masked_bias|causal_mask|(attn|self_attn|attention)\.bias)$"
 )
-# For a KV cache of 8 bits. The caches here are wider.
+# Scales for an 8-bit KV cache, which no back end has.
 _CACHE_SCALE = re.compile(r"\.(k|v|kv)_(scale|zero_point)$")
 _OTHER_PART = re.compile(
-    # What turns images and sound into embeddings.
+    # Image and audio encoders.
     r"(^|\.)((vision|visual|image|audio|speech|video|mm|multi_modal)(_\w+)?|embed_(vision|audio)|embed_tokens_extend"
     r"|(perceiver_)?resampler|connector|talker|token2wav"
-    # Heads that draft tokens, or that score a text.
+    # Draft heads, and reward or classification heads.
     r"|mtp(_\w+)?|nextn|medusa_head|(v|value|reward|multiple_choice)_head)(\.|$)"
     r"|^(score|classifier|qa_outputs)\."
 )
 _LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
 _QUANTIZERS_OWN = re.compile(r"(\.(weight_scale\w*|scale_weight|input_scale|qweight|qzeros|SCB)|_scale_inv)$")
-# A scale beside a weight, unless it is for what goes into the layer or comes out of it.
+# Matches a weight's scale, but not a scale for the layer's inputs, outputs or KV cache.
 _WEIGHT_SCALE = re.compile(r"(.*)\.(?!(?:input|output|activation|q|k|v|kv)_scale$)[^.]*scale[^.]*")
 
 
 def needed(names: Iterable[str], tensors: Tensors, config: Config) -> list[str]:
-    """Those of `names` that may bear on the logits for a text, in order."""
+    """Those of `names` that may affect the logits of a text prompt, sorted."""
     text = _text_config(config)
     # DeepSeek's and GLM's draft heads are numbered as further layers.
     depth, drafts = text.get("num_hidden_layers"), text.get("num_nextn_predict_layers")
@@ -53,7 +53,7 @@ def describe(names: list[str]) -> str:
 
 
 def quantized(tensors: Tensors, config: Config) -> list[str]:
-    """The tensors that mean nothing without a quantization method: scales first, and then weights of few bits."""
+    """The tensors that show a checkpoint to be quantized: first its scales, and then its low-bit weights."""
     scales = (name for name in tensors if _QUANTIZERS_OWN.search(name))
     narrow = (
         name
@@ -64,7 +64,7 @@ def quantized(tensors: Tensors, config: Config) -> list[str]:
 
 
 def refuse_unscaled(tensors: Tensors, config: Config, knows: Callable[[str], bool]) -> None:
-    """Raises `CannotServe` for quantized weights that lack their scales, or a method that the back end `knows`."""
+    """Raise `CannotServe` if quantized weights lack their scales, or have no method that the back end `knows`."""
     way_out = "use a 16-bit checkpoint"
     scaled = {found[1] for name in tensors if (found := _WEIGHT_SCALE.fullmatch(name))}
     bare = (n for n, stored in tensors.items() if _is_small_float(stored) and n.rpartition(".")[0] not in scaled)

@@ -1,7 +1,7 @@
-"""From a quantized checkpoint's tensors to plain ones: what each method calls the parts of a weight.
+"""Presents a quantized checkpoint's tensors as 16-bit ones, by finding each method's codes, scales and zero points.
 
-A layer's own tensors say whether and how it is quantized. So a config's lists of targets and exceptions, whose names
-change with the version of transformers that wrote them, are never matched.
+Whether and how a layer is quantized is decided from its own tensors. The config's lists of target and ignored modules
+are not used, because their names depend on the version of transformers that wrote them.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from engine.weights.derived import Derived
 from engine.weights.fp8 import Fp8Tensor
 from engine.weights.stored import StoredTensor, Tensors, TensorSource
 
-# What a method keeps for rounding activations.
+# The scales for quantizing activations, which are dropped.
 _FOR_ACTIVATIONS = (
     *(f".{side}_{part}" for side in ("input", "output") for part in ("scale", "zero_point", "global_scale")),
     *(".input_scale_ub", "activation_scale", ".q_scale", ".q_zero_point"),
@@ -26,7 +26,7 @@ _FOR_ACTIVATIONS = (
 
 
 def widen(method: Method, stored: Mapping[str, StoredTensor], config: Config, report: Report) -> Tensors | None:
-    """The tensors under a plain checkpoint's names. None if some are in a form that is not read here."""
+    """Lazily dequantized tensors, under an unquantized checkpoint's names. None if any is in an unknown format."""
     left = {name: each for name, each in stored.items() if not name.endswith(_FOR_ACTIVATIONS)}
     half = "F16" if (config.get("dtype") or config.get("torch_dtype")) == "float16" else "BF16"
     widened: dict[str, TensorSource] = {}
@@ -41,7 +41,7 @@ def widen(method: Method, stored: Mapping[str, StoredTensor], config: Config, re
                 raise CannotServe(f"the checkpoint has {name} but lacks {part.args[0]}: download it again") from None
             except (ValueError, ArithmeticError) as error:
                 raise CannotServe(f"{name} cannot be read as {method.name}, since {error}: {WAY_OUT}") from None
-    # AWQ scales the activations of some families.
+    # `.act.scales` means that AWQ scales this family's activations, which only its own layers do.
     if not widened or unread.quantized(left, config) or any(name.endswith(".act.scales") for name in left):
         return None
     rest = sum(each.size for each in left.values())
@@ -73,12 +73,12 @@ class _Layer:
         return self.left.pop(self.stem + part, None)
 
     def dtype(self, scales: TensorSource) -> str:
-        """The libraries multiply in the type of the scales."""
+        """The type to dequantize to: that of the scales if they are 16-bit, as in the methods' own libraries."""
         return scales.dtype if scales.dtype in ("F16", "BF16") else self.half
 
 
 def _reader(method: Method, name: str, left: Tensors) -> tuple[str, str, Callable[[_Layer], TensorSource]] | None:
-    """If `name` holds codes: the plain weight's name, how the names of its parts start, and what reads them."""
+    """If `name` holds quantized codes: the weight's plain name, the prefix of its parts' names, and their reader."""
     dtype = left[name].dtype
     if name.endswith(".qweight") and method.name in ("awq", "gptq"):
         stem = name.removesuffix("qweight")
@@ -159,7 +159,7 @@ def _integers(layer: _Layer) -> TensorSource:
         is_packed = given.dtype == "I32"
         zeros = packed.signed_fields_by_column(given, bits, scales.shape) if is_packed else packed.as_grid(given)
         packed.require(zeros, ["F32"], *scales.shape)
-    # An order of -1 was never set.
+    # A `g_idx` of all -1 means that no activation order was set.
     if (group_of := layer.take_if_there("_g_idx")) and (group_of.read() != -1).any():
         packed.require(group_of, ["I32", "I64"], columns)
         scales, zeros, tile = packed.regrouped(scales, group_of), zeros and packed.regrouped(zeros, group_of), (1, 1)

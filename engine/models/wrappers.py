@@ -1,4 +1,4 @@
-"""The text model inside a multimodal checkpoint, as the config and tensors that it would have on its own."""
+"""Extracts the text model from a multimodal checkpoint (a *wrapper*), as the config and tensors of a text-only one."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from engine.models.decoder import Config
 from engine.weights.derived import lengthened
 from engine.weights.stored import StoredTensor, Tensors
 
-# The wrappers that give text to their text model unchanged, by the type that it has if config.json names none.
-# PaliGemma is not one: its prompt attends both ways.
+# The wrappers that pass text to their text model unchanged, keyed by that model's default type. PaliGemma is left out
+# because its prompt has bidirectional attention.
 _BY_TEXT_TYPE = {
     "aria_text": "aria",
     "cohere2": "aya_vision cohere2_vision",
@@ -34,12 +34,12 @@ _BY_TEXT_TYPE = {
     "qwen3_vl_text": "qwen3_vl",
 }
 WRAPPERS = {wrapper: text for text, wrappers in _BY_TEXT_TYPE.items() for wrapper in wrappers.split()}
-# Those whose head is the embedding unless config.json says otherwise.
+# The wrappers whose head is tied to the embedding unless config.json says otherwise.
 _TIED = """aya_vision cohere2_vision deepseek_vl deepseek_vl_hybrid gemma3 gemma3n gemma4 gemma4_unified glmasr
     granite_speech granite_speech_plus hyperclovax_vision_v2 internvl janus kimi_k25 lighton_ocr minicpm_ocr mistral3
     got_ocr2 ovis2 pp_chart2table qwen3_asr"""
-# These differ from a plain family only by M-RoPE, which gives an image's tokens three positions and text one. Each has
-# that family, its base for RoPE, and what else transformers assumes where config.json is silent.
+# These types differ from a text-only family only by M-RoPE, which for text equals plain RoPE. Each maps to that family,
+# its default RoPE base, and transformers' other defaults for it.
 _MROPE: dict[str, tuple[str, float, Config]] = {
     "qwen2_vl_text": ("qwen2", 1e6, {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "max_window_layers": 80}),
     "qwen3_vl_text": ("qwen3", 5e5, {"max_position_embeddings": 128_000}),
@@ -54,15 +54,15 @@ _MROPE: dict[str, tuple[str, float, Config]] = {
         },
     ),
 }
-# What the text model would do alone, and does not do inside these.
+# Overrides for settings that the text model applies on its own, but not inside these wrappers.
 _UNHEEDED: dict[str, Config] = {"cohere2_vision": {"logit_scale": 1.0}, "gemma3": {"final_logit_softcapping": None}}
-# Where each version of transformers has put the text model and its head. A name comes before any that it starts with.
+# The prefixes under which versions of transformers store the text model and its head. Longer prefixes come first.
 _BODIES = (
     *("model.language_model.model.", "language_model.model.", "model.language_model.", "model.text_model."),
     *("language_model.", "llm.model.", "model."),
 )
 _HEADS = ("lm_head.", "language_model.lm_head.", "model.language_model.lm_head.", "llm.lm_head.")
-# What transformers assumes of a Llama, and LLaVA's configs leave out.
+# transformers' default sizes for a Llama, which LLaVA's configs omit.
 _LLAMA = {
     "vocab_size": 32_000,
     "hidden_size": 4096,
@@ -75,7 +75,7 @@ _SIZES["qwen2"] = _SIZES["qwen3"] = _LLAMA | {"vocab_size": 151_936, "intermedia
 
 
 def text_config(config: Config) -> Config:
-    """`config` itself, unless it is a known wrapper's."""
+    """The config of a known wrapper's text model. For any other type, returns `config` itself."""
     wrapper, given, own_code = str(config.get("model_type")), config.get("text_config"), config.get("auto_map")
     if wrapper not in WRAPPERS or (isinstance(own_code, dict) and "AutoModelForCausalLM" in own_code):
         return config
@@ -90,7 +90,7 @@ def text_config(config: Config) -> Config:
     text = _without_mrope(kind, text) if kind in _MROPE else text | {"model_type": kind}
     text = _SIZES.get(text["model_type"], {}) | text | _UNHEEDED.get(wrapper, {})
     if kind == "mistral":
-        # transformers heeds this only in a Mistral that stands alone.
+        # transformers applies `layer_types` only to a Mistral that is not inside a wrapper.
         text.pop("layer_types", None)
     if dtype := config.get("dtype") or config.get("torch_dtype"):
         text = {key: value for key, value in text.items() if key != "torch_dtype"} | {"dtype": dtype}
@@ -100,7 +100,7 @@ def text_config(config: Config) -> Config:
 
 
 def unwrap(config: Config, stored: dict[str, StoredTensor]) -> tuple[Config, dict[str, StoredTensor]]:
-    """The encoders for images and sound are left out."""
+    """The text model's config and tensors, without the image and audio encoders."""
     text = text_config(config)
     if text is config:
         return config, stored
@@ -111,9 +111,9 @@ def unwrap(config: Config, stored: dict[str, StoredTensor]) -> tuple[Config, dic
 
 
 def with_rows_for_every_token(config: Config, tensors: Tensors) -> tuple[Config, Tensors]:
-    """Gemma 3n's second embedding has no rows for the tokens of images and sound, which take its first.
+    """Extend Gemma 3n's per-layer embedding to the image and audio tokens, with copies of its first row.
 
-    Not every version of transformers sees to that outside the wrapper.
+    The wrapper maps those tokens to that row, but not every version of transformers does so for the text model alone.
     """
     name = "model.embed_tokens_per_layer.weight"
     table, embedding = tensors.get(name), tensors.get("model.embed_tokens.weight")

@@ -1,4 +1,4 @@
-"""Ranks that differ in their model, options or software would add up parts that do not belong together."""
+"""Checks that all ranks have the same model, options and versions. Otherwise their sums would be silently wrong."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from engine.checkpoint import Checkpoint
 from engine.options import Options
 from engine.ranks import Ranks
 
-# These are each rank's own affair, or only the leader's.
+# Options that may differ between ranks, or that only the leader uses.
 _MAY_DIFFER = ("path", "adapter", "device", "threads", "short_steps")
 
 
 def require_same_release(release: str, ranks: Ranks) -> None:
-    """Comes first, since another release may ask other questions after it."""
+    """Call this before any other collective, because another release may make different ones."""
     libraries = {name: version(name).partition("+")[0] for name in ("torch", "transformers")}
     _require_same({f"version of {name}": each for name, each in ({"stopline": release} | libraries).items()}, ranks)
 

@@ -1,4 +1,7 @@
-"""Several ranks: sums go through torch.distributed, and all else through the leader's connections."""
+"""`Ranks` for several processes.
+
+All-reduces use torch.distributed, and everything else the connections in `peers.py`.
+"""
 
 from __future__ import annotations
 
@@ -19,13 +22,13 @@ from engine.parallel.meeting import Place, is_loopback, meet
 from engine.parallel.peers import Peers
 from engine.ranks import Ranks
 
-# Only a last resort. Beats find a lost rank, and --step-timeout a step that hangs.
+# Only a last resort: heartbeats detect a lost rank, and --step-timeout detects a step that hangs.
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 
 
 class Group(Ranks):
     def __init__(self, place: Place, peers: Peers) -> None:
-        """Returns when all ranks have come."""
+        """Blocks until all ranks have joined."""
         self.rank, self.size, self.local_rank, self.peers = place.rank, place.size, place.local_rank, peers
         self._store, self._address = meet(place, peers)
         self._on_one_host = is_loopback(place.address)
@@ -36,7 +39,7 @@ class Group(Ranks):
 
     def use_device(self, device: str) -> None:
         if interface := _interface_of(self._address):
-            # Gloo would take the address of the host's name, which may be public, or out of the others' reach.
+            # By default Gloo uses the hostname's address, which may be public, or unreachable for the other ranks.
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             if self._on_one_host:
                 os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = interface
@@ -58,7 +61,7 @@ class Group(Ranks):
         try:
             dist.all_reduce(tensor)
         except RuntimeError:
-            # If a rank is lost, its connection says which and why, and ends this process meanwhile.
+            # If a rank was lost, wait for `Peers` to notice, which ends this process with a better message.
             time.sleep(1)
             raise
         return tensor
@@ -73,7 +76,7 @@ class Group(Ranks):
 
 
 def _host() -> str:
-    """Containers on one machine have names and limits of their own."""
+    """An id for this machine or container. Containers count separately, since each has its own memory limit."""
     boot = Path("/proc/sys/kernel/random/boot_id")
     return socket.gethostname() + (boot.read_text() if boot.exists() else "")
 

@@ -1,4 +1,4 @@
-"""The leader alone schedules and samples. It tells the other ranks of each call on its back end, which they repeat."""
+"""Keeps the ranks in step. Only the leader (rank 0) schedules and samples, and the others repeat its back-end calls."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _MEASURE, _ALLOCATE, _STEP, _SERVE = range(4)
 
 
 class Leader:
-    """The back end that the engine sees: rank 0's own, with the other ranks kept in step."""
+    """The `Backend` that the engine sees. It wraps rank 0's own, and broadcasts each call to the other ranks."""
 
     def __init__(self, own: Backend, group: Group) -> None:
         self._own, self._group = own, group
@@ -54,8 +54,8 @@ class Leader:
 
 
 def follow(own: Backend, group: Group, on_serving: Callable[[], None]) -> NoReturn:
-    """Do as the leader says. This ends only with the process."""
-    # Waits for all to load, so that the leader measures what memory is left.
+    """The main loop of every rank but the leader: repeat the leader's calls until the process ends."""
+    # A barrier, so that free memory is measured only after every rank has loaded its weights.
     group.all_agree(True)
     while True:
         kind, *rest = group.peers.receive()[0]

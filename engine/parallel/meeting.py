@@ -1,4 +1,4 @@
-"""How ranks find each other: in torch's store, at MASTER_ADDR and MASTER_PORT, the leader says where it listens."""
+"""Rendezvous: the leader publishes its port in torch's store at MASTER_ADDR and MASTER_PORT, and the others connect."""
 
 from __future__ import annotations
 
@@ -16,21 +16,23 @@ from torch.distributed import DistError, PrefixStore, Store, TCPStore  # type: i
 from engine.backend import CannotServe
 from engine.parallel.peers import Peers
 
-# Another host may still be fetching the model.
+# Long, because another host may still be downloading the model.
 JOIN_SECONDS = 900
-# The word from the store, which tells a rank from a port scan, and then the rank and the size.
+# A rank's first message: a random word from the store, which tells it from a port scan, then its rank and the size.
 _GREETING = struct.Struct("!16sII")
 
 
 @dataclass(frozen=True, slots=True)
 class Place:
+    """This rank's position in the group, and where the group meets."""
+
     rank: int
     size: int
     # Which of its host's GPUs it takes.
     local_rank: int
     address: str
     port: int
-    # torchrun keeps a store at that port. Otherwise the leader does, on this listening socket if it is given one.
+    # Whether torchrun already runs a store at that port. If not, the leader does, on the socket `listener` if given.
     has_store: bool = False
     listener: int | None = None
 
@@ -61,13 +63,13 @@ def is_loopback(address: str) -> bool:
 
 def _open_store(place: Place) -> Store:
     hosts = place.rank == 0 and not place.has_store
-    # Left to itself, the store would listen on every interface even for ranks on one host.
+    # Make the socket here, because the store would listen on every interface even when all ranks are on one host.
     listener = (place.listener or _listen(place.address, place.port).detach()) if hosts else None
     # The leader's name may be slow to appear in DNS.
     address = "localhost" if hosts and not is_loopback(place.address) else place.address
     patience = timedelta(seconds=2 * JOIN_SECONDS)
     store = TCPStore(address, place.port, None, hosts, patience, False, master_listen_fd=listener)
-    # torchrun's store outlives the ranks that it restarts.
+    # torchrun's store outlives a restart of the ranks, so each attempt has its own prefix.
     return PrefixStore(f"stopline/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
 

@@ -1,7 +1,8 @@
-"""The leader's connection to each other rank, which carries all but tensors. A message is plain data, in msgpack.
+"""The TCP connections between the leader and each other rank. They carry everything but tensors, as msgpack.
 
-Collectives cannot tell a dead rank from a slow one, and would time out while the server is idle. So each end of a
-connection sends a beat from a thread, and gives up on the other when it closes, says why it stops, or falls silent.
+They also detect a lost rank, which collectives cannot: a collective does not tell a dead rank from a slow one, and
+would time out while the server is idle. So each end sends a heartbeat from a thread, and ends its process when the
+other end closes, reports a failure, or goes silent.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ BEAT_SECONDS = 1
 MOST_MESSAGE_BYTES = 1 << 28
 _BEAT, _MESSAGE, _FAREWELL = range(3)
 
-# Ends the process, from any thread, and takes the cause. The main thread may be stuck in a collective.
+# Takes the cause, and ends the process. It must work from any thread, since the main one may be stuck in a collective.
 Stop = Callable[[str], NoReturn]
 
 
@@ -49,15 +50,15 @@ class Peers:
             peer.send(packed)
 
     def receive(self) -> list[Any]:
-        """One message from each peer, by rank. Waits for as long as they all live."""
+        """One message from each peer, in order of rank. There is no timeout while they are all alive."""
         return [self._peers[rank].inbox.get() for rank in sorted(self._peers)]
 
     def fail(self, cause: str) -> NoReturn:
-        """This rank cannot go on, and so none can."""
+        """Tell the other ranks why this one cannot go on, and end the process."""
         self._end(cause, f"rank {self._rank}: {cause}")
 
     def _end(self, cause: str, for_others: str) -> NoReturn:
-        # Never released: the first cause is the true one.
+        # The lock is never released, so only the first cause is reported. Later ones are its consequences.
         self._stopping.acquire()
         for peer in list(self._peers.values()):
             peer.send_if_free(msgpack.packb((_FAREWELL, for_others)))
@@ -68,7 +69,7 @@ class Peers:
         self._end(cause, cause)
 
     def _read(self, rank: int, peer: _Peer) -> str:
-        """Returns why the peer is lost."""
+        """Queue the peer's messages until it is lost, and return why."""
         unpacker, selector = msgpack.Unpacker(max_buffer_size=MOST_MESSAGE_BYTES), selectors.DefaultSelector()
         selector.register(peer.connection, selectors.EVENT_READ)
         try:
@@ -88,7 +89,7 @@ class Peers:
         return f"rank {rank} has been silent for {self.patience:g} s"
 
     def _hears(self, selector: selectors.BaseSelector) -> bool:
-        """Waits a beat at a time, since `patience` may be lowered meanwhile."""
+        """Whether data arrives in time. It waits one heartbeat at a time, since `patience` may be lowered meanwhile."""
         since = time.monotonic()
         while not selector.select(BEAT_SECONDS):
             if time.monotonic() - since >= self.patience:
@@ -97,7 +98,7 @@ class Peers:
 
 
 class _Peer:
-    """A failure to send is left for the reading thread to find and to name."""
+    """One connection. Errors in sending are ignored, because the reading thread will report the broken connection."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.connection, self._sending = connection, threading.Lock()

@@ -1,4 +1,4 @@
-"""A model of transformers as one rank holds it."""
+"""Tensor parallelism for the torch back end: turns a transformers model into one rank's shard of it."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ ROPE_KEYS = ("rope_parameters", "rope_scaling")
 
 
 class ModelPart:
-    """Give `config` and `tensors` to `load_model` within `building`, and the model to `join`."""
+    """One rank's shard.
+
+    Call `load_model` with `config` and `tensors` inside `building()`, and then `join` the model.
+    """
 
     def __init__(self, config: Config, tensors: Tensors, trust_remote_code: bool, ranks: Ranks) -> None:
         """Reads no weights."""
@@ -35,7 +38,8 @@ class ModelPart:
         self._ranks, full = ranks, self._whole.to_dict()
         self.config, self.tensors = split_checkpoint(config, full, tensors, Share(ranks.rank, ranks.size))
         rope = full.get("rope_parameters") or {}
-        # Phi-3's config checks LongRoPE's factors against hidden_size / heads, so `join` brings the whole model's RoPE.
+        # Phi-3's config checks LongRoPE's factors against hidden_size / heads, which a shard would fail. So the shard
+        # is built without RoPE, and `join` restores the whole model's.
         self._lacks_rope = full["model_type"] == "phi3" and rope.get("rope_type") == "longrope"
         if self._lacks_rope:
             self.config = {key: each for key, each in self.config.items() if key not in ROPE_KEYS}
@@ -44,7 +48,7 @@ class ModelPart:
         return register_module_module_registration_hook(self._narrow)
 
     def join(self, model: Any) -> None:
-        """Make the ranks add up what each layer's attention and MLP give."""
+        """Add an all-reduce after each layer's attention and MLP, and check that all ranks give the same logits."""
         if self._lacks_rope:
             model.model.rotary_emb = type(model.model.rotary_emb)(self._whole).to(model.device)
             model.config.rope_parameters = self._whole.rope_parameters
@@ -54,7 +58,7 @@ class ModelPart:
         _require_same_logits(model, self._ranks)
 
     def _narrow(self, parent: torch.nn.Module, name: str, module: Any) -> None:
-        """GPT-2's attention takes its width from the model's, so it is rebuilt before it has weights."""
+        """Rebuild GPT-2's attention narrower, before it has weights, because its config cannot set the width."""
         if type(module).__name__ == "GPT2Attention":
             hidden, matrix = module.embed_dim, type(module.c_attn)
             module.num_heads //= self._ranks.size
@@ -69,8 +73,8 @@ class ModelPart:
 
 @torch.inference_mode()
 def _require_same_logits(model: Any, ranks: Ranks) -> None:
-    """A part that is left out of the sums gives each rank logits of its own."""
-    # Ranks finish loading at different times, and a collective would not wait for ever.
+    """Raise `CannotServe` if the ranks' logits differ, which means that an all-reduce is missing."""
+    # A barrier first, since ranks finish loading at different times and a collective could time out.
     ranks.all_agree(True)
     logits = model(input_ids=torch.arange(PROBE_TOKENS, device=model.device)[None], use_cache=False).logits
     rows = torch.tensor(ranks.gather(logits[0, -1, :PROBE_LOGITS].float().nan_to_num(0, 0, 0).tolist()))

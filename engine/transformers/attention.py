@@ -1,7 +1,7 @@
 """Paged attention for transformers' own model classes.
 
-All chunks of a step go through the model as one long row. Attention needs to know where they part, and it is told
-through the `paged` argument, which transformers hands down to it.
+All chunks of a step go through the model as one packed sequence. The `paged` argument, which transformers passes down
+to the attention function, says where each chunk starts and which blocks it has.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from engine.backend import BLOCK, CannotServe, Chunk, blocks_for
 from engine.transformers.indices import on_device
 
-# Chunks of up to each of these many tokens attend together, padded to the longest. They are decoding, with any drafts.
+# Decode chunks (a token and any draft) are grouped by these lengths, and each group attends as one padded batch.
 PADDED_QUERIES = (1, 8, 40)
 # This bounds the keys gathered at once.
 MOST_GATHERED_TOKENS = 32_768
@@ -80,7 +80,7 @@ class Paged:
         self.groups = [_group(*sent[first : first + 3]) for first in range(0, len(sent), 3)]
 
     def mask(self, index: int, window: int | None, copies: int, dtype: torch.dtype) -> Tensor:
-        """[sequence][1][copy and query][key], to add to scores. From booleans, torch would make it in each layer."""
+        """The additive mask, as [sequence][1][copy and query][key]. torch would convert booleans in every layer."""
         if (index, window, copies) not in self._masks:
             group = self.groups[index]
             positions = group.positions.repeat(1, copies)[:, None, :, None]
@@ -112,10 +112,10 @@ def _tables(spans: list[_Span]) -> list[ArrayLike]:
 
 
 def _group(rows: Tensor, positions: Tensor, blocks: Tensor) -> _Group:
-    # Whole blocks, because a GPU's kernel needs the rows of a mask aligned, and would otherwise copy it.
+    # Gather whole blocks, because the GPU kernel needs a mask's rows aligned, and would otherwise copy the mask.
     keys = torch.arange(blocks.shape[1] * BLOCK, device=blocks.device)
     slots = blocks[:, keys // BLOCK] * BLOCK + keys % BLOCK
-    # Padding repeats a slot of the sequence's own, because another's might hold NaN, which no mask hides.
+    # Padding repeats one of the sequence's own slots, because another sequence's might hold NaN, which no mask hides.
     return _Group(rows, positions, torch.where(keys <= positions[:, -1:], slots, slots[:, :1]))
 
 
@@ -145,8 +145,9 @@ def paged_attention(
     output = query.new_empty(*query.shape[:2], value.shape[-1])
     for index, group in enumerate(paged.groups):
         q, k, v = (t.transpose(1, 2) for t in (query[group.rows], keys[group.slots], values[group.slots]))
-        # Of a GPU's fused kernels, the one that takes a mask wants as many key heads as query heads. So the heads that
-        # share keys become one head with more queries, unless the mask for that would outweigh copies of the keys.
+        # The only fused GPU kernel that takes a mask needs as many key heads as query heads. So the query heads that
+        # share a KV head are folded into one head with more queries. For a long chunk that mask would be too large, so
+        # the keys are repeated instead.
         sharing, shape = q.shape[1] // k.shape[1], q.shape[:3]
         copies = sharing if q.shape[2] <= PADDED_QUERIES[-1] else 1
         if copies < sharing:
@@ -164,7 +165,7 @@ def paged_attention(
 def _plain_attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float, softcap: float | None, sinks: Tensor | None
 ) -> Tensor:
-    """For what the fused operation lacks: capped scores, and sinks, which take weight but have no value."""
+    """Attention with the features that SDPA lacks: soft-capped scores, and attention sinks."""
     scores = (q @ k.transpose(2, 3)).float() * scale
     if softcap is not None:
         scores = torch.tanh(scores / softcap) * softcap

@@ -1,4 +1,4 @@
-"""Any causal LM of transformers that takes a custom attention function, or is a gated-delta hybrid, on any device."""
+"""`Backend` for any transformers causal LM that takes a custom attention function or is a gated-delta hybrid."""
 
 from __future__ import annotations
 
@@ -37,9 +37,10 @@ class TorchBackend:
     compiles_on_first_step = False
 
     def __init__(self, model: Any, device: str) -> None:
-        """`model` comes from `load_model`."""
+        """`model` comes from `load_model`. Raises `CannotServe` unless it gives its own logits with paged attention."""
         self._model, self.device = model, device
-        # transformers marks no hybrid as compatible, for the sake of its delta layers. The comparison below decides.
+        # transformers marks every hybrid as incompatible because of its delta layers, so hybrids skip this test and
+        # rely on the comparison of logits below.
         self._hybrid = wrap_delta_layers(model)
         if not (self._hybrid or model.is_backend_compatible()):
             raise CannotServe(f"{type(model).__name__} cannot be served: it does not take a custom attention function")
@@ -67,7 +68,7 @@ class TorchBackend:
         return result
 
     def logits(self, chunks: Sequence[Chunk]) -> torch.Tensor:
-        """As `forward`, but they stay on the device and in the model's type, and nothing waits for them."""
+        """As `forward`, but asynchronous: the logits stay on the device, in the model's type."""
         tokens: list[int] = []
         positions: list[int] = []
         wanted: list[int] = []
@@ -95,7 +96,10 @@ class TorchBackend:
             yield
 
     def _check_against_own_logits(self) -> None:
-        """A model with state or positions that are not paged gives other logits when it is chunked and batched."""
+        """Check that chunked, batched and paged runs match the model's own logits, and measure the cache's sizes.
+
+        A model fails if it keeps state, or numbers positions, in a way that the paged cache does not cover.
+        """
         count = min(PROBE_TOKENS, self.context)
         tokens = [(7 * index + 3) % self._model.get_input_embeddings().num_embeddings for index in range(count)]
         with self._running():
@@ -111,12 +115,13 @@ class TorchBackend:
             end = chunks[-1].start + len(chunks[-1].tokens)
             positions += range(end - chunks[-1].wanted, end)
         tolerance = 1e-3 if self._model.dtype == torch.float32 else 0.1
-        # A model whose own logits are not finite is a matter for each request, not for start-up.
+        # Non-finite logits that the model gives by itself will fail the requests that meet them, and need not fail
+        # here.
         error = (torch.cat(got) - want[positions]).nan_to_num(0, 0, 0).norm()
         spoiled = want.isfinite().all() and not torch.cat(got).isfinite().all()
         if not self._cache.layers or spoiled or error > tolerance * want[positions].nan_to_num(0, 0, 0).norm():
             raise CannotServe("with a paged cache its logits differ from its own")
-        # In 16 bits, the tolerance could hide one layer that runs on from one chunk into the next.
+        # Count the wrapped layers too, since in 16 bits the tolerance could hide one that leaks state between chunks.
         kinds = getattr(self._model.config.get_text_config(), "layer_types", None) or []
         if not len(self._slots.inputs) == len(self._slots.states) == kinds.count("linear_attention"):
             raise CannotServe("its delta layers cannot be given a state for each request")
@@ -125,7 +130,7 @@ class TorchBackend:
 
 
 def _probe_steps(tokens: list[int], hybrid: bool) -> Iterator[list[Chunk]]:
-    """Steps whose last chunk is a part of `tokens`. The second half runs behind another sequence."""
+    """The steps of that check. In each, the last chunk is part of `tokens`, and any other is an unrelated sequence."""
     count, each = len(tokens), blocks_for(len(tokens))
     own, other, half, early = range(each), range(each, 2 * each), count // 2, max(1, count // 4)
     yield [Chunk(tokens[:half], 0, own, 0, saves=[(early, 1), (half, 0)])]
@@ -139,7 +144,7 @@ def _probe_steps(tokens: list[int], hybrid: bool) -> Iterator[list[Chunk]]:
 def free_on(device: str) -> int:
     if device == "cpu":
         return machine.free_memory()
-    # What the checks at start-up took counts as free again.
+    # Release what the start-up checks allocated, so that it counts as free.
     torch.cuda.empty_cache()
     # A tenth is kept back for activations.
     return int(torch.cuda.mem_get_info(device)[0] * 0.9)
@@ -157,13 +162,13 @@ def _context(config: Any) -> int:
     if getattr(config, "attn_temperature_tuning", False):
         limits.append(config.floor_scale - 1)
     if config.model_type == "moshi":
-        # Its own cache keeps to the window but its mask does not, so past that it has no one right answer.
+        # Moshi's own cache applies the window but its mask does not, so past the window it has no single right answer.
         limits.append(config.sliding_window)
     return int(min(filter(None, limits)))
 
 
 def _windows(config: Any, hybrid: bool) -> list[int | None]:
-    """Some models give their sliding window only to the mask, which paged attention does without."""
+    """Each layer's sliding window. Some models apply it only through the mask, which paged attention does not get."""
     window = getattr(config, "sliding_window", None)
     kinds = getattr(config, "layer_types", None)
     if kinds is None:

@@ -2,9 +2,9 @@
 
     S = exp(decay) S        S += outer(key, beta (value - key S))        output = query S
 
-A tile of tokens takes them at once. Each token's correction, `beta (value - key S)`, depends on those before it in the
-tile, which is a triangular system that does not involve S. So it is solved for all tiles together, and only a few
-products with S are left to do in order.
+This is the chunked form, which processes a tile of tokens at once. Each token's correction, `beta (value - key S)`,
+depends on the earlier ones in its tile, through a triangular system that does not involve S. So those systems are
+solved for all tiles together, and only a few products with S remain to be done tile by tile.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from engine.transformers.tiles import Group
 
-# Tokens a tile. With a decay for each key channel, as in Kimi Linear, a tile's work grows faster with its length.
+# Tokens in a tile. It is smaller with a decay for each key channel, as in Kimi Linear, where long tiles cost more.
 TILE, TILE_BY_CHANNEL = 64, 16
 # This bounds the numbers held at once for the decays between pairs of tokens.
 MOST_PAIRED = 1 << 24
@@ -28,7 +28,7 @@ class _Solved(NamedTuple):
 
     # [2 * token][key size]: the queries and then the keys, decayed from the tile's start, with which S is read.
     readers: Tensor
-    # [token][token]: from what S gets wrong to the corrections, and from those to the outputs.
+    # [token][token]: maps S's prediction errors to the corrections, and the corrections to the outputs.
     correcting: Tensor
     mixing: Tensor
     # [key size][token] and [key size, or 1][1]: the keys decayed to the tile's end, and how much of S is left there.

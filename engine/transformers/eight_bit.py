@@ -1,7 +1,7 @@
-"""Which modules of a model of transformers can do without widened weights, and how they get other products.
+"""Finds the modules of a transformers model whose weights can stay in FP8, and replaces their `forward`.
 
-transformers' own rules say where each tensor goes. One that it would change on the way, other than by stacking
-experts, is left to be widened.
+transformers' own conversion rules say which parameter each tensor fills. A tensor that those rules would transform,
+other than by stacking experts, is widened as usual.
 """
 
 from __future__ import annotations
@@ -20,12 +20,12 @@ from engine.transformers.lazy import Hollow
 from engine.weights.fp8 import Fp8Tensor
 from engine.weights.stored import Tensors
 
-# Matrices that are held as one, each below the last.
+# Matrices that are stacked into one, in order.
 Parts = list[Fp8Tensor]
 # For each pattern of a conversion, the names of the tensors that it takes.
 Sources = dict[int, list[str]]
 
-# What transformers says of experts that are two plain products with a gate between them.
+# The attributes with which transformers marks standard experts: two matrix products with a gate between them.
 USUAL_EXPERTS = {"has_gate": True, "has_bias": False, "is_transposed": False, "has_post_expert_norm": False}
 STACKING = [(conversions.MergeModulelist, 0), (conversions.Concatenate, 1)]
 
@@ -35,12 +35,12 @@ class Fp8Modules:
     # By the name of the module.
     linears: dict[str, Fp8Tensor]
     experts: dict[str, tuple[Parts, Parts]]
-    # For `load_model`: the checkpoint's, with those modules' weights hollow.
+    # The checkpoint's tensors for `load_model`, with `Hollow` in place of those modules' weights.
     tensors: Tensors
 
 
 def find_fp8_modules(empty: Any, tensors: Tensors) -> Fp8Modules:
-    """`empty` comes from `empty_model`."""
+    """Find the linear and expert modules that can use FP8 kernels. `empty` comes from `empty_model`."""
     modules, shapes = dict(empty.named_modules()), {name: each.shape for name, each in empty.named_parameters()}
     narrow = {name: each for name, each in tensors.items() if isinstance(each, Fp8Tensor)}
     unchanged, stacked = _destinations(empty, tensors)
@@ -56,7 +56,7 @@ def find_fp8_modules(empty: Any, tensors: Tensors) -> Fp8Modules:
         return names if fit else []
 
     for name, module in modules.items():
-        # The head may be tied, and the scratch buffer would have to hold it.
+        # The head is always widened: it may be tied to the embedding, and would need a very large scratch buffer.
         if type(module) is torch.nn.Linear and module is not empty.get_output_embeddings():
             if (source := unchanged.get(f"{name}.weight", "")) in narrow:
                 linears[name], rest[source] = narrow[source], Hollow(narrow[source].shape)
@@ -74,7 +74,7 @@ def find_fp8_modules(empty: Any, tensors: Tensors) -> Fp8Modules:
 
 
 def replace_forward(module: Any, forward: Callable[..., Tensor], dtype: torch.dtype) -> None:
-    """The hollow weights go, so code that would read them raises, where it would otherwise compute with zeros."""
+    """Also delete the module's hollow weights, so that code which reads them raises and does not compute with zeros."""
     for name, weight in _matrices(module).items():
         if weight.dtype != dtype:
             raise ValueError(f"the model keeps its {type(module).__name__} in a type of its own")

@@ -1,4 +1,4 @@
-"""A step's indices, taken to the device together, since each copy to a GPU has a fixed cost."""
+"""Uploads a step's index arrays in one copy, since each copy to a GPU has a fixed cost."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Tensors for transformers that go to their device a slice at a time, so that the host never holds the model."""
+"""Lazy tensors that transformers loads onto the device a slice at a time, so that the host never holds the model."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _VIEWS = {"BF16": torch.bfloat16, "F8_E4M3": torch.float8_e4m3fn}
 
 @dataclass(frozen=True, slots=True)
 class Hollow(TensorSource):
-    """Stands for a weight that will be held in another form. It gives the model a shape, and takes no memory."""
+    """A placeholder for a weight that is kept in FP8 elsewhere. It has a shape, but takes no memory."""
 
     shape: tuple[int, ...]
     dtype: str = "F32"
@@ -29,9 +29,9 @@ class Hollow(TensorSource):
 
 
 class LazyTensor:
-    """transformers takes a tensor's values with `tensor[...].to(device, dtype)`.
+    """Imitates a safetensors slice, which transformers reads with `tensor[...].to(device, dtype)`.
 
-    Without the accelerate package that device is always the CPU, so `device` takes its place.
+    Without the accelerate package, transformers always asks for the CPU, so the constructor's `device` is used instead.
     """
 
     def __init__(self, source: TensorSource, device: str, readers: Executor) -> None:

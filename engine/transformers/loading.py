@@ -1,4 +1,4 @@
-"""From a checkpoint to a model of transformers."""
+"""Loads a checkpoint into a transformers model, and turns transformers' errors into one-line refusals."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ MOST_READERS = 4
 
 
 def knows_quantization(method: str) -> bool:
-    """transformers passes over any other method, and takes the weights without their scales."""
+    """Whether transformers supports the method. It ignores any other, and loads the weights without their scales."""
     return method in AUTO_QUANTIZATION_CONFIG_MAPPING
 
 
@@ -38,9 +38,10 @@ def load_model(
     dtype: torch.dtype | None,
     trust_remote_code: bool,
 ) -> tuple[Any, set[str]]:
-    """The model, and the names of the tensors that it has no place for. A `dtype` of None is the checkpoint's.
+    """Returns the model, and the names of the tensors that it did not use. Raises `CannotServe`.
 
-    `config` and `tensors` stand in for the folder's own. Each tensor is read only as the model takes it.
+    `config` and `tensors` override the folder's own, and each tensor is read only as the model takes it. A `dtype` of
+    None means the checkpoint's.
     """
     settings = {
         "dtype": dtype or "auto",
@@ -49,7 +50,7 @@ def load_model(
         "output_loading_info": True,
     }
     with _refusing():
-        # A quantization method or a model's own code may have its own way with the files.
+        # A quantization method or a model's own code may read the files itself, and so needs the real folder.
         has_own_way = _is_quantized(config) or (trust_remote_code and config.get("auto_map"))
         if (device == "cpu" or has_own_way) and _is_the_folders_own(folder, config, tensors):
             with _in_plain_utf8(folder) as readable:
@@ -69,16 +70,17 @@ def load_model(
                 lazy = {name: LazyTensor(each, device, readers) for name, each in tensors.items()}
                 model, found = model_class.from_pretrained(None, config=parsed, state_dict=lazy, **settings)
         model = model.to(device).eval()
-        # What stacking the experts took counts as free again.
+        # Release the temporary memory from stacking the experts, so that it counts as free.
         torch.cuda.empty_cache()
     if missing := sorted(found["missing_keys"]):
         raise CannotServe(f"the checkpoint lacks {len(missing)} of the model's tensors, among them {missing[0]}")
-    # Left to transformers, this error would only point to a report that is not shown.
+    # transformers' own error for this only points to a report that is not shown.
     if mismatched := sorted(found["mismatched_keys"]):
         name, stored, wanted = mismatched[0]
         raise CannotServe(f"{name} has the shape {tuple(stored)} but config.json calls for {tuple(wanted)}")
     for module in model.modules():
-        # Llama 4 scales a query by its row in the step, not by its position. Within the context served, the scale is 1.
+        # Llama 4 would scale a query by its row in the step, not its position. Within the served context the right
+        # scale is always 1.
         if hasattr(module, "attn_temperature_tuning"):
             module.attn_temperature_tuning = False
     return model, set(found["unexpected_keys"])
@@ -97,7 +99,7 @@ def empty_model(
 
 @contextmanager
 def _refusing() -> Iterator[None]:
-    """transformers logs nothing, and its errors become one line."""
+    """Silence transformers' logging, and turn its errors into one-line `CannotServe`s."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
@@ -112,7 +114,7 @@ def _refusing() -> Iterator[None]:
 
 @contextmanager
 def _in_plain_utf8(folder: Path) -> Iterator[Path]:
-    """transformers cannot read JSON with a byte order mark or in UTF-16, so such a folder gets a stand-in of links."""
+    """The folder, or a symlinked copy with its JSON re-encoded, since transformers cannot read a BOM or UTF-16."""
     configs = [folder / name for name in ("config.json", "generation_config.json", INDEX)]
     odd = [path for path in configs if path.is_file() and json.detect_encoding(path.read_bytes()) != "utf-8"]
     if not odd:

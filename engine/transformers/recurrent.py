@@ -1,8 +1,8 @@
-"""Recurrent states for the gated-delta layers of transformers' own model classes.
+"""Per-sequence recurrent states for the gated-delta layers of transformers' own model classes.
 
-Such a layer mixes rows in two places, a short convolution and the delta rule, and calls a function of its model's file
-for each. Those functions are wrapped: given the `recurrent` argument, which transformers hands down to them, they keep
-the step's chunks apart. Without it they do as before. The projections, gates and norms remain the model's own.
+Such a layer mixes tokens in two places, a short convolution and the delta rule, and calls a module-level function for
+each. Those two functions are wrapped. Given the `recurrent` argument, which transformers passes down, the wrappers keep
+the step's chunks apart. Without it they call the originals. The projections, gates and norms are unchanged.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ MOST_GATHERED_ON_CPU, MOST_GATHERED_ON_GPU = 16 << 20, 256 << 20
 
 
 class Slots:
-    """Each layer's last inputs and its state, as [slot][...] in float32, made when the layer is first seen."""
+    """Each layer's convolution inputs and state, as [slot][...] in float32, allocated when the layer first runs."""
 
     def __init__(self, count: int) -> None:
         # A chunk with no state reads the first slot, and discards it.
@@ -62,7 +62,7 @@ class _Taps(NamedTuple):
 
 
 class Recurrent:
-    """Where one step's chunks part, and which slots they read and write."""
+    """One step's chunk boundaries, and the slots that each chunk reads and writes."""
 
     def __init__(self, chunks: Sequence[Chunk], slots: Slots) -> None:
         self._chunks, self._slots = chunks, slots
@@ -73,7 +73,7 @@ class Recurrent:
         self, conv1d: torch.nn.Conv1d, hidden_states: Tensor, *_: Any, activation: str | None, **__: Any
     ) -> Tensor:
         """Takes and returns [1][channel][row]."""
-        # The delta rule comes next, and is not told which layer calls it.
+        # Remember the layer for `apply_rule`, which is called next and is not told which layer it is in.
         self._layer = conv1d
         rows, weights = hidden_states[0].T, conv1d.weight[:, 0].T.contiguous().float()
         if (reach := len(weights) - 1) not in self._taps:
@@ -96,7 +96,7 @@ class Recurrent:
     def apply_rule(
         self, query: Tensor, key: Tensor, value: Tensor, *, g: Tensor, beta: Tensor, **_: Any
     ) -> tuple[Tensor, None]:
-        """Takes and returns [1][row][head][size]. `beta` has no size, and `g` may have none."""
+        """Takes and returns [1][row][head][size]. `beta` lacks the last axis, and `g` may lack it."""
         slots = self._slots.of(self._slots.states, self._layer, value, value.shape[2], key.shape[3], value.shape[3])
         decay, tile = (g[0], TILE_BY_CHANNEL) if g.ndim == 4 else (g[0, :, :, None], TILE)
         at_once = max(1, (MOST_GATHERED_ON_CPU if slots.is_cpu else MOST_GATHERED_ON_GPU) // slots[0].nbytes)

@@ -29,7 +29,7 @@ SHORT_TILE = 8
 
 class Round(NamedTuple):
     tiles: slice
-    # The chunks whose states are saved after it, or None for each of the round's in turn, and their slots.
+    # The chunks whose states are saved after this round (None means all of them), and the slots to save them in.
     savers: Tensor | None
     slots: Tensor
 
@@ -38,9 +38,9 @@ class Group(NamedTuple):
     # For each chunk, the slot that it reads. The chunks in `fresh` start from zeros instead.
     sources: Tensor
     fresh: Tensor
-    # [tile][token]: rows of the step. Padding repeats a row of the tile's own, because another's might hold NaN.
+    # [tile][token]: rows of the step. Padding repeats one of the tile's own rows, because another's might hold NaN.
     rows: Tensor
-    # The places in `rows`, flattened, that are padding and that are not, and the rows at the latter.
+    # The flat indices into `rows` of the padding and of the real tokens, and the step's rows for the real tokens.
     padding: Tensor
     real: Tensor
     real_rows: Tensor

@@ -1,4 +1,4 @@
-"""Tensors that are worked out from others as they are read."""
+"""Lazy tensors that are computed from others as they are read."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from engine.weights.stored import TensorSource
 
-# From a first row and an end, both within the tensor, to those rows.
+# Takes (first, end), both within the tensor, and returns those rows.
 Rows = Callable[[int, int], NDArray[Any]]
 
 
@@ -37,7 +37,7 @@ def one_of(stack: TensorSource, index: int, rows: range, transposed: bool) -> De
 
 
 def stack_transposed(groups: Sequence[Sequence[TensorSource]]) -> Derived:
-    """A matrix for each group, which is the transposes of its members side by side. All have one shape and type."""
+    """Stack one matrix for each group: its members, transposed and side by side. All have one shape and type."""
     sample = groups[0][0]
 
     def read(first: int, end: int) -> NDArray[Any]:
@@ -47,7 +47,7 @@ def stack_transposed(groups: Sequence[Sequence[TensorSource]]) -> Derived:
 
 
 def lengthened(table: TensorSource, count: int) -> Derived:
-    """With copies of its first row, up to `count` rows."""
+    """The table, extended to `count` rows with copies of its first row."""
 
     def read(first: int, end: int) -> NDArray[Any]:
         own = table.read(min(first, table.shape[0]), end)

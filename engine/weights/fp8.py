@@ -1,4 +1,4 @@
-"""Weights of 8-bit floats, with their scales."""
+"""FP8 (E4M3) weights and their scales."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ VALUES = _e4m3()
 
 @dataclass(frozen=True, slots=True)
 class Fp8Tensor(TensorSource):
-    """A matrix that reads as `dtype`. A back end that has FP8 products takes `codes` and `scales` in place of that."""
+    """An FP8 matrix, which `read` dequantizes to `dtype`. A back end with FP8 kernels uses `codes` and `scales`."""
 
     shape: tuple[int, ...]
     # Reads as one uint8 for each weight.

@@ -2,8 +2,8 @@
 
     "GGUF" | version | counts | key, type, value ... | name, shape, type, offset ... | padding | the tensors, aligned
 
-The types and their sizes are the gguf package's, but the bytes are walked here. Its reader makes two NumPy views of
-each string, which for a large vocabulary costs many seconds and hundreds of megabytes, and it believes every count.
+The types and their sizes come from the gguf package, but its reader is not used. That reader makes two NumPy views of
+each string, which for a large vocabulary costs many seconds and hundreds of megabytes, and it trusts every count.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from gguf import GGUFValueType
 from engine.backend import CannotServe
 from engine.weights.stored import StoredTensor
 
-# Several times what the largest vocabularies take. They bound what a wrong count or length can cost.
+# Several times what the largest vocabularies need. These bound the memory that a damaged count or length can cost.
 MOST_HEADER_BYTES, MOST_VALUES, MOST_ENTRIES = 100_000_000, 4_000_000, 65_536
 MOST_DIMENSIONS = 4
 _CUT_SHORT = "it is cut short"
@@ -85,7 +85,7 @@ class _Reader:
         if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
             raise ValueError("its alignment is not a power of two")
         start, expected, tensors = self._position + -self._position % alignment, 0, {}
-        # With no gap allowed, a wrong type or shape shows as the next tensor's wrong place.
+        # Tensors must be contiguous, so that a damaged type or shape shows up as a wrong offset for the next tensor.
         for offset, name, dtype, shape, size in sorted(entries):
             if offset != expected or name in tensors:
                 raise ValueError(f"{name} is out of place")
@@ -119,7 +119,7 @@ class _Reader:
         if self._values_left < 0:
             raise ValueError(f"{key} claims {count} values")
         if kind == GGUFValueType.STRING:
-            # Files are named and described by hand, and no answer depends on that text.
+            # `general.*` holds names and descriptions, which affect no answer, so invalid UTF-8 there is tolerated.
             errors = "replace" if key.startswith("general.") else "strict"
             strings = (self._string() for _ in range(count))
             values: list[Any] = [string.decode(errors=errors) for string in strings if keep]
@@ -132,7 +132,7 @@ class _Reader:
         return None if not keep else values if is_list else values[0]
 
     def _name(self) -> str:
-        """Errors quote a name, so it must be fit for one line."""
+        """Read a key or tensor name. Errors quote it, so it must be short and printable."""
         if len(name := self._string().decode()) > 256 or not name.isprintable():
             raise ValueError("a name in its header is garbled")
         return name

@@ -1,4 +1,4 @@
-"""A GGUF model's files, one or several, as one header. The first shard has the metadata, and may have no tensor."""
+"""Reads a GGUF model's shards, one or several, as one header. The first has the metadata, and may have no tensor."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def read_shards(file: Path, with_tokenizer: bool = False) -> Header:
     count, total = given.metadata.get("split.count", 0), given.metadata.get("split.tensors.count")
     if count in (0, 1):
         return given
-    # The name is the link's own: in the hub's cache, what it points to is named by a hash.
+    # Do not resolve symlinks: in Hugging Face's cache, the target's name is a hash.
     if not (name := _SHARD.fullmatch(file.name)) or type(count) is not int:
         raise CannotServe(f"{file} is one of several shards: name them all like MODEL-00001-of-00003.gguf")
     way_out = "download all the shards again"
@@ -64,7 +64,10 @@ def _can_dequantize(dtype: str) -> bool:
 
 
 def digest_shards(tensors: dict[str, StoredTensor]) -> bytes:
-    """A type counts by its number, which the format fixes. Its name is only the gguf package's."""
+    """`digest` for a GGUF model.
+
+    It hashes each type's number, which is stable, and not the gguf package's name for it.
+    """
     numbered = {
         name: replace(stored, dtype=str(gguf.GGMLQuantizationType[stored.dtype].value))
         for name, stored in tensors.items()

@@ -1,6 +1,7 @@
-"""Weights of a few bits, widened some rows at a time. Each is (code - zero) * scale, rounded once to 16 bits.
+"""Dequantizes AWQ, GPTQ, FP4, FP8 and packed-integer weights, some rows at a time.
 
-The functions raise `ValueError` for tensors that do not fit together.
+Each weight is (code - zero) * scale, rounded once to 16 bits. The functions raise `ValueError` for tensors whose shapes
+or types do not fit together.
 """
 
 from __future__ import annotations
@@ -18,7 +19,8 @@ from engine.weights.stored import DTYPES, StoredTensor, TensorSource, narrow, wi
 
 # The rows and columns of weights that share a scale.
 Tile = tuple[int, int]
-# GPTQ's first format stores each zero less one. If a whole word was lowered at once, a 0 borrowed from its neighbour.
+# GPTQ's first format stores each zero point minus one. Some writers subtract from each field, and some from the whole
+# packed word, so that a field of 0 borrows from its neighbour.
 Lowered = Literal["no", "each", "by word"]
 
 # A sign, two bits of exponent and one of fraction.
@@ -66,7 +68,7 @@ def as_grid(source: TensorSource) -> Derived:
 
 
 def find_tile(shape: tuple[int, ...], grid: tuple[int, ...], stated: Iterable[Tile]) -> Tile:
-    """The tile that gives `grid`: the whole matrix, a row, or one that the config states."""
+    """The scale tile that gives a `grid` of scales: the whole matrix, one row, or a size that the config states."""
     for tile in ((shape[0], shape[1]), (1, shape[1]), *stated):
         if grid == tuple(-(-size // side) for size, side in zip(shape, tile, strict=True)):
             return tile
@@ -93,7 +95,7 @@ def scaled(
 
 
 def signed_fields(packed: TensorSource, bits: int, count: int) -> Rows:
-    """As compressed-tensors packs them: along each row, and raised by half their range."""
+    """Unpack signed integers as compressed-tensors packs them: along each row, offset by half their range."""
     return lambda first, end: unpack(packed.read(first, end), bits, count) - (1 << bits - 1)
 
 
@@ -215,7 +217,7 @@ def gptq(
 
 
 def _read_groups(group_of: TensorSource, groups: int) -> NDArray[Any]:
-    """The group of each input, where inputs were quantized in the order of their activations."""
+    """Read and validate `g_idx`, which gives each input's group when a model was quantized in activation order."""
     order = group_of.read()
     if order.min() < 0 or order.max() >= groups:
         raise ValueError(f"it puts an input outside its {groups} groups")
@@ -223,7 +225,7 @@ def _read_groups(group_of: TensorSource, groups: int) -> NDArray[Any]:
 
 
 def regrouped(grid: TensorSource, group_of: TensorSource) -> Derived:
-    """A value for each input, from one for each group."""
+    """Expand a grid with a value for each group into one with a value for each input."""
     _read_groups(group_of, grid.shape[1])
     shape = (grid.shape[0], group_of.count)
     return Derived("F32", shape, lambda first, end: grid.floats(first, end).take(group_of.read(), axis=1))

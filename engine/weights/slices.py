@@ -1,4 +1,4 @@
-"""A part of a tensor, which is read without the rest."""
+"""Lazy slices of a tensor, for tensor parallelism. Reading a slice avoids reading the rest where it can."""
 
 from __future__ import annotations
 
@@ -15,16 +15,16 @@ from numpy.typing import NDArray
 from engine.weights.fp8 import Fp8Tensor
 from engine.weights.stored import DTYPES, RAW_DTYPES, StoredTensor, TensorSource
 
-# In numbers: how much of a tensor is held at once while its columns are cut.
+# How many elements of a tensor are in memory at once while its columns are sliced.
 SLAB = 1 << 22
-# A shorter piece of a row costs more to ask for than the whole row costs to read.
+# Below this size, one read for each piece of a row is slower than reading whole rows.
 LEAST_READ_BYTES = 1024
 
 Spans = Sequence[range]
 
 
 def cut(source: TensorSource, axis: int, spans: Spans) -> TensorSource:
-    """Those stretches of one axis, joined in order."""
+    """A lazy tensor of those ranges of one axis, concatenated in order."""
     shape = (*source.shape[:axis], sum(map(len, spans)), *source.shape[axis + 1 :])
     if isinstance(source, Fp8Tensor):
         return _cut_fp8(source, axis, spans, shape)
@@ -41,7 +41,7 @@ def zeros_like(source: TensorSource) -> TensorSource:
 
 
 def _cut_fp8(source: Fp8Tensor, axis: int, spans: Spans, shape: tuple[int, ...]) -> Fp8Tensor:
-    """A cut within a tile leaves smaller tiles, which repeat its scale."""
+    """Slice an FP8 matrix. If a cut falls inside a scale tile, the tiles are made smaller and repeat its scale."""
     old = source.tile[axis]
     edges = [edge for span in spans for edge in (span.start, span.stop)]
     side = shape[axis] if old >= source.shape[axis] else math.gcd(old, *edges)

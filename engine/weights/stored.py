@@ -1,4 +1,7 @@
-"""A tensor in a file, read in its stored type. NumPy has no bfloat16, so that arrives as uint16."""
+"""`TensorSource`, the lazy tensor that all loaders read, and its implementation for a tensor in a file.
+
+Tensors are read in their stored type. NumPy has no bfloat16, so that type is held as uint16.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ from numpy.typing import NDArray
 from engine.backend import Floats
 
 DTYPES: dict[str, type[np.generic]] = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32}
-# What else `read` can give, which means something only with a quantization method.
+# The other types that `read` can return. They are not weights until a quantization method decodes them.
 RAW_DTYPES: dict[str, type[np.generic]] = {
     "F8_E4M3": np.uint8,
     "F8_E8M0": np.uint8,
@@ -53,7 +56,7 @@ class TensorSource(ABC):
 
     @property
     def nbytes(self) -> int:
-        """Of all that `read` gives."""
+        """The size of the whole tensor, as `read` returns it."""
         if not self.in_blocks:
             return self.count * np.dtype((DTYPES | RAW_DTYPES)[self.dtype]).itemsize
         weights, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[self.dtype]]
@@ -99,13 +102,13 @@ class StoredTensor(TensorSource):
         )
 
     def columns(self, first: int, end: int) -> NDArray[Any]:
-        """Of a plain matrix, as rows."""
+        """Those columns of an unquantized matrix, transposed into rows."""
         mapped = np.memmap(self.file, (DTYPES | RAW_DTYPES)[self.dtype], "r", self.offset, self.shape)
         return np.array(np.array(mapped[:, first:end]).T, order="C")
 
 
 def narrow(values: Floats, dtype: str) -> NDArray[Any]:
-    """Rounded to the nearest value of one of `DTYPES`, with ties to even."""
+    """Convert float32 to one of `DTYPES`, rounding to nearest with ties to even."""
     if dtype != "BF16":
         return values.astype(DTYPES[dtype], copy=False)
     bits = values.view(np.uint32)
@@ -116,15 +119,17 @@ def narrow(values: Floats, dtype: str) -> NDArray[Any]:
 
 
 def widen(values: NDArray[Any]) -> Floats:
+    """Convert to float32. uint16 is taken to hold bfloat16."""
     if values.dtype == np.uint16:
         return (values.astype(np.uint32) << 16).view(np.float32)
     return values.astype(np.float32, copy=False)
 
 
 def digest(tensors: dict[str, StoredTensor]) -> bytes:
-    """Tells one set of weights from another, however they are split into files. Resume tokens store it.
+    """A hash of the weights, however they are split into files. Resume tokens store it, so it must never change.
 
-    A small model is read whole. Of a large one it takes 16 stretches of each tensor, since training changes them all.
+    A small model is hashed whole. For a large one, 16 samples of each tensor are enough, since training changes them
+    all.
     """
     small = sum(stored.size for stored in tensors.values()) <= 1 << 27
     hashed = hashlib.sha256()

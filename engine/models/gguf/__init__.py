@@ -1,4 +1,4 @@
-"""From a GGUF file to its spec. llama.cpp has its own names for a config's keys and for the tensors."""
+"""Reads a GGUF file into a spec, translating llama.cpp's names for config keys and tensors."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class GgufModel:
 
 
 def read_gguf(file: Path, with_tokenizer: bool = False) -> GgufModel:
-    """Raises `CannotServe`, also for a model that no spec describes, since torch cannot take over a GGUF file."""
+    """Read and validate a GGUF model. Raises `CannotServe`, never `Unsupported`, since torch cannot take over."""
     header = read_shards(file, with_tokenizer)
     metadata, tensors = header.metadata, header.tensors
     name = str(metadata.get("general.architecture"))
@@ -61,7 +61,7 @@ def _read_model(
         raise Unsupported(f"it has no tensor {NAMES.embedding}.weight")
     if drafts and NAMES.weight(0, "attention_norm").name not in tensors:
         raise Unsupported("it holds only the layers that draft tokens for a model")
-    # A spec takes memory by these two, before any shape is compared.
+    # Bound these two first: building a spec takes memory in proportion to them, before any shape is checked.
     if depth + drafts > len(tensors) or config["head_dim"] > embedding.count:
         raise Unsupported("its sizes do not fit its tensors")
     for_drafts = tuple(f"{NAMES.layers}.{layer}." for layer in range(depth, depth + drafts))
@@ -95,7 +95,7 @@ def _scale_rope(spec: ModelSpec, stored: StoredTensor | None, length_factor: flo
     if stored and not (is_readable(stored) and (stored.floats() > 0).all()):
         raise Unsupported(f"{ROPE_DIVISORS} does not hold positive numbers")
     divisors = stored.floats() if stored else 1
-    # Layers that shared a RoPE still do.
+    # Scale each distinct RoPE once, so that layers which shared one still do.
     plain = {attention.rope for attention in spec.attentions}
     ropes = {rope: Rope(rope.frequencies / divisors, rope.scale * length_factor) for rope in plain}
 

@@ -1,4 +1,4 @@
-"""`python -m engine.models.gguf FILE` checks a GGUF model for the front end, which loads no part of the engine.
+"""`python -m engine.models.gguf FILE` checks a GGUF model in a subprocess, so the front end need not import the engine.
 
 It writes one msgpack map: `metadata` and `vocabulary_size`, or else `refusal`, which is a line for the operator.
 """

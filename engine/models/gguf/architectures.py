@@ -1,4 +1,4 @@
-"""Each architecture's spec, from its own keys, what llama.cpp assumes without a key, and what the converter changed."""
+"""Builds the spec for each GGUF architecture, allowing for llama.cpp's defaults and for what its converter changes."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from engine.models.gguf.keys import Keys
 from engine.models.gguf.names import GEMMA3_NAMES, NAMES, QWEN3_5_NAMES
 from engine.models.spec import DeltaSpec, ModelSpec, Unsupported
 
-# In all layers together, and several times what any model has. A spec takes memory for each.
+# A bound on the experts in all layers together, far above any real model's. A spec takes memory for each.
 MOST_EXPERTS = 100_000
 
 
@@ -42,7 +42,7 @@ def _gemma3(keys: Keys, config: Config, stored: Collection[str]) -> ModelSpec:
     depth, hidden, head_size = config["num_hidden_layers"], config["hidden_size"], config["head_dim"]
     slides = keys.layer_pattern("attention.sliding_window_pattern", depth, 6)
     local = {"rope_theta": keys.number("rope.freq_base_swa", 10_000)}
-    # No key holds the query scale. It is the usual one but for the 27B, which llama.cpp knows by its depth.
+    # No key holds the query scale. It is the head size, except in the 27B, which llama.cpp recognises by its depth.
     is_27b = hidden == 5376 or (depth == 62 and head_size != 256)
     own = {
         "layer_types": [gemma3.SLIDING if s and config["sliding_window"] else gemma3.FULL for s in slides],
@@ -90,7 +90,7 @@ def _qwen3_5(keys: Keys, config: Config, stored: Collection[str]) -> ModelSpec:
         raise ValueError(f"it rotates {rotated} elements of a head of {head_size}")
     own = {
         "layer_types": [qwen3_5.LINEAR if each else qwen3_5.FULL for each in recurrent],
-        # The half keeps rounding from losing an element.
+        # Adding 0.5 keeps `int(head_size * factor)` from rounding down by one.
         "partial_rotary_factor": min((rotated + 0.5) / head_size, 1),
         "linear_conv_kernel_dim": keys.count("ssm.conv_kernel"),
         "linear_num_key_heads": keys.count("ssm.group_count"),

@@ -1,4 +1,4 @@
-"""The converter joins some of a spec's weights into one tensor. Each is a run of its rows, so it is found by offset."""
+"""Splits the tensors that llama.cpp's converter fuses. Each part is a run of rows, so only its offset is needed."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def cut_up(spec: ModelSpec, tensors: dict[str, StoredTensor]) -> dict[str, Store
 
 
 def joined_in(spec: ModelSpec, stored: Container[str]) -> Iterator[Joined]:
-    """The names in `stored` tell where the converter had a choice."""
+    """Each fused tensor and its parts. Where fusing is optional, the names in `stored` show whether it was done."""
     for index, layer in enumerate(spec.layers):
         if isinstance(layer.attention, DeltaSpec):
             # The converter drops the convolution's middle dimension, which is 1.
@@ -49,7 +49,7 @@ def joined_in(spec: ModelSpec, stored: Container[str]) -> Iterator[Joined]:
 
 
 def _attention(index: int, attention: AttentionSpec) -> Iterator[Joined]:
-    """On request, the converter puts a layer's queries, keys and values one below the other."""
+    """The converter can optionally fuse a layer's query, key and value matrices."""
     three, module = (attention.query, attention.key, attention.value), NAMES.module(index, "query_key_value")
     weights = [projection.weight for projection in three]
     rows = sum(weight.shape[0] for weight in weights)

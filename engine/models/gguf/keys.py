@@ -1,4 +1,4 @@
-"""A GGUF file's keys for its architecture, as a config in transformers' terms. A key that goes unread is refused."""
+"""Translates a GGUF file's architecture keys into a transformers config. An unknown key is refused, not ignored."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ from typing import Any
 from engine.models.decoder import Config
 from engine.models.spec import Unsupported
 
-# The embedding table gives the vocabulary's size, no norm is a layer norm, and the others are only notes.
+# Keys that are safe to ignore: the embedding gives the vocabulary's size, no supported model has a layer norm, and the
+# other two are only informative.
 _HARMLESS = ("vocab_size", "attention.layer_norm_epsilon", "rope.scaling.finetuned", "tensor_data_layout")
-# Each with the value at which it changes nothing.
+# Keys that are safe to ignore only when they have these values.
 _NEUTRAL = {
     "attention.causal": True,
     "attention.clamp_kqv": 0,
@@ -28,7 +29,7 @@ _NEUTRAL = {
 
 
 class Keys:
-    """The keys under an architecture's name. Each is taken once, so that what is left is known."""
+    """The keys under an architecture's prefix. Reading a key removes it, so that unread ones can be refused."""
 
     def __init__(self, metadata: dict[str, Any], architecture: str) -> None:
         self._prefix = f"{architecture}."
@@ -50,10 +51,10 @@ class Keys:
         return list(map(bool, flags))
 
     def layer_pattern(self, key: str, depth: int, period: int) -> list[bool]:
-        """A flag for each layer. In their place the key may give a period, whose last layer alone is False."""
+        """A flag for each layer. The key may instead give a period, in which only the last layer is False."""
         if type(self._left.get(key)) is int:
             period = self.take(key, period)
-        # As in llama.cpp, a period of 0 has no last layer.
+        # As in llama.cpp, a period of 0 makes every flag True.
         return self.layer_flags(key, depth, [not period or (layer + 1) % period > 0 for layer in range(depth)])
 
     def allow(self, values: dict[str, Any]) -> None:
@@ -81,7 +82,7 @@ class Keys:
 
 
 def read_config(keys: Keys, may_draft: bool) -> Config:
-    """What all architectures have. The window is 0 if there is none. Raises `Unsupported`."""
+    """The config keys that all architectures have. `sliding_window` is 0 if there is none. Raises `Unsupported`."""
     hidden, heads, context = map(keys.count, ("embedding_length", "attention.head_count", "context_length"))
     head_size = keys.count("attention.key_length", hidden // heads)
     if keys.count("attention.value_length", head_size) != head_size:

@@ -20,13 +20,13 @@ NAMES = TensorNames(
         "up": "ffn_up",
         "down": "ffn_down",
         "router": "ffn_gate_inp",
-        # Several roles in one tensor, which `joined.py` cuts up.
+        # Fused tensors, which `joined.py` splits.
         "query_key_value": "attn_qkv",
         "gates": "ffn_gate_exps",
         "ups": "ffn_up_exps",
         "downs": "ffn_down_exps",
         "gates_and_ups": "ffn_gate_up_exps",
-        # No file has these names. They are for the parts.
+        # No file has these names: they are given to the parts of a split tensor.
         "expert_gate": "ffn_gate_exps.{}",
         "expert_up": "ffn_up_exps.{}",
         "expert_down": "ffn_down_exps.{}",
@@ -42,7 +42,7 @@ QWEN3_5_NAMES = NAMES.with_roles(
     delta_output="ssm_out",
     delta_convolution="ssm_conv1d",
     delta_norm="ssm_norm",
-    # These two are whole names.
+    # These two are full tensor names, with no ".weight" to add.
     delta_rate="ssm_a",
     delta_decay_bias="ssm_dt.bias",
 )
