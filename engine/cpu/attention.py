@@ -1,7 +1,7 @@
 """Paged attention with grouped queries and a sliding window.
 
-Sums run over whole blocks at their places in the sequence, and a masked token weighs exactly zero. So a row's result
-has the same bits whichever rows it is grouped with.
+It is batch invariant because sums always run over whole blocks, aligned to their positions in the sequence, and a
+masked token has a weight of exactly zero.
 """
 
 from __future__ import annotations
@@ -26,12 +26,12 @@ from engine.cpu.vectors import LANES, Pointer, at
 Cache = NDArray[Any]
 # How many blocks' keys make a strip.
 STRIP_BLOCKS = STRIP // BLOCK
-# How many blocks ahead the cache is fetched.
+# How many blocks ahead the KV cache is prefetched.
 LOOK_AHEAD = 4
 
 
 class Group(NamedTuple):
-    """Consecutive rows of one sequence, and one KV head."""
+    """One item of attention: consecutive rows of one sequence, and one KV head."""
 
     first_row: int
     rows: int
@@ -48,7 +48,7 @@ class Group(NamedTuple):
 
 @inline_kernel
 def _group(item: int, sizes: Sizes, layer: int, window: int, batch: StepArrays, cache: Cache) -> Group:
-    """Items go through a sequence head by head, so those in a row read the same memory, or the next."""
+    """Items are ordered by sequence and then by head, so that consecutive items read the same or adjacent memory."""
     first, count = batch.groups[item // sizes.kv_heads, 2], batch.groups[item // sizes.kv_heads, 3]
     kv_head, index = divmod(item - first * sizes.kv_heads, count)
     first_row, rows = batch.groups[first + index, 0], batch.groups[first + index, 1]
@@ -62,13 +62,13 @@ def _group(item: int, sizes: Sizes, layer: int, window: int, batch: StepArrays, 
 
 @inline_kernel
 def _keys(group: Group, block: int) -> Pointer:
-    """Where a block's keys start. Its values follow them. A block past the group's last stands for the last."""
+    """Where a block's keys start. Its values follow them. `block` is clamped to the group's last block."""
     return at(group.keys, group.table[min(block, group.last_block)] * group.block_stride)
 
 
 @inline_kernel
 def _ahead(group: Group, following: Group, block: int, wide: int) -> Pointer:
-    """What is read some blocks later. The count runs on from the keys to the values, and to the next group's keys."""
+    """The address to prefetch. Past the last key it moves on to the values, and then to the next group's keys."""
     blocks, count = group.last_block + 1 - group.first_block, block + LOOK_AHEAD - group.first_block
     if count < blocks:
         return _keys(group, group.first_block + count)
@@ -108,13 +108,13 @@ def _rotate(head: Pointer, sizes: Sizes, norm: Pointer, rotation: Pointer) -> No
 def remember(
     turn: Turn, sizes: Sizes, layer: Layer, norms: Pointer, batch: StepArrays, qkv: Floats, cache: Cache
 ) -> Turn:
-    """Rotate each row's keys, and put them in the cache with its values."""
+    """Apply RoPE to each row's keys, and write its keys and values to the KV cache."""
     size, wide, items = sizes.head_size, sizes.padded_head, len(batch.groups) * sizes.kv_heads
     item = claim(turn, items)
     while item >= 0:
         if begin_commit(turn, item):
             group = _group(item, sizes, layer.number, 1, batch, cache)
-            # A token's keys are a column, and so touch every line of the block's keys.
+            # Prefetch the next item's whole block: a token's keys are a column, so they touch every cache line.
             following = _group(min(item + 1, items - 1), sizes, layer.number, 1, batch, cache)
             for i in range(0, BLOCK * wide, 64 // element_bytes(group.keys)):
                 v.prefetch(at(_keys(following, following.last_block), i))
@@ -149,8 +149,8 @@ def _attend_item(
     size, wide, sharing = sizes.head_size, sizes.padded_head, sizes.heads // sizes.kv_heads
     count, first_block, last_block = group.rows * sharing, group.first_block, group.last_block
     origin, span = first_block * BLOCK, (last_block + 1 - first_block) * BLOCK
-    # A strip may overhang the last block, or a head. And a row of scores is an odd number of vectors, or those of a
-    # long sequence would all fall in the same cache sets.
+    # Buffers are padded because a strip may overhang the last block, or a head. A row of scores is also an odd number
+    # of vectors long, or the rows of a long sequence would all map to the same CPU cache sets.
     stride, room = (span + STRIP - LANES) | LANES, wide + STRIP - LANES
     queries, mixed, scores = own, at(own, count * wide), at(own, count * (wide + room))
     sums = at(scores, count * stride)
@@ -179,7 +179,7 @@ def _attend_item(
     for block in range(first_block, last_block + 1):
         values, weights = at(_keys(group, block), BLOCK * wide), at(scores, block * BLOCK - origin)
         upcoming = _ahead(group, following, block + span // BLOCK, wide)
-        # Slots past the end hold whatever an earlier sequence left, and zero times NaN is not zero.
+        # Stop at the last token: later slots may hold NaN from an earlier sequence, and zero times NaN is NaN.
         depth = min(BLOCK, group.position + group.rows - block * BLOCK)
         for i in range(0, wide, STRIP):
             second = min(i + LANES, wide - LANES)

@@ -1,4 +1,4 @@
-"""The CPU kernels behind the back-end interface."""
+"""`Backend`, implemented with the CPU kernels."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class KernelBackend:
         quantize: str | None = None,
         cache_dtype: str = "float32",
     ) -> None:
-        """`spec` has passed `check_spec`. Raises `CannotServe` if the weights do not fit in memory or in their form."""
+        """Load the weights. `spec` must have passed `check_spec`. Raises `CannotServe` if they do not fit."""
         forms = choose_forms(spec, tensors, quantize, report)
         self._model = pack_model(spec, tensors, forms, threads, report)
         self._routines = [routines(form) for form in set(forms.values())]
@@ -50,7 +50,7 @@ class KernelBackend:
         self.cache_bytes_per_token = cached_numbers * self._cache_type.itemsize
         self.state_bytes = 4 * delta.layers * delta.key_heads * delta.head_state
         if sizes.experts:
-            # Each further row reads further experts. So a draft is not cheap, and neither is a short step.
+            # With experts, each extra token reads more weights, so drafts and short steps are not cheap.
             self.capabilities, self.sizing = self.capabilities._replace(cheap_rows=2), CPU_SIZING
         self._crew = Crew(threads)
         self._make_room(1, 1)
@@ -64,7 +64,7 @@ class KernelBackend:
         self._states = aligned_zeros((states + 1, self.state_bytes // 4))
 
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
-        """The logits are a view that the next call overwrites."""
+        """As `Backend.forward`. The logits are a view that the next call overwrites."""
         model, batch = self._model, lay_out(chunks, self._model, self._ropes)
         # The kernels check no bounds.
         if not 0 <= batch.tokens.min() <= batch.tokens.max() < self.vocabulary_size:

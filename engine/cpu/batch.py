@@ -1,4 +1,4 @@
-"""A step's chunks as the arrays that the kernels read, and the room that they work in."""
+"""Converts a step's chunks to the arrays that the kernels read, and allocates the kernels' work buffers."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ def begin_mixture(work: ExpertWork, model: PackedModel, rows: int) -> Mixture:
 def make_work(spec: ModelSpec, model: PackedModel, threads: int, rows: int, wanted: int) -> Work:
     sizes, delta, hidden = model.sizes, model.delta.sizes, padded(spec.hidden)
     queries = _group_rows(sizes) * (sizes.heads // sizes.kv_heads)
-    # As `attention.py` divides it: for each query, itself, its result, its scores and their sum, with overhangs.
+    # The scratch that `attention.py` needs for each query: the query, its result, its scores and their sum, padded.
     for_attention = queries * (2 * sizes.padded_head + padded(spec.context) + 4 * LANES)
     for_delta = delta.head_state + delta.channels + delta.padded_value
     # The last head is read in whole vectors.
@@ -114,7 +114,7 @@ def make_expert_work(spec: ModelSpec, sizes: Sizes, rows: int) -> ExpertWork:
 
 
 def most_items(work: Work, expert_work: ExpertWork, model: PackedModel, rows: int) -> int:
-    """Of any one phase."""
+    """The most items that any one phase can have."""
     sizes = model.sizes
     panels = max(
         each.shape[1] for each in (work.qkv, work.residual, work.inner.floats, work.logits, expert_work.scores)
@@ -130,7 +130,7 @@ def _group_rows(sizes: Sizes) -> int:
 
 def _inner_width(spec: ModelSpec, of_experts: bool) -> int:
     widths = (layer.mlp.inner for layer in spec.layers if isinstance(layer.mlp, ExpertsSpec) == of_experts)
-    # A vector wider than needed, so that rows do not fall in the same cache sets.
+    # An odd number of vectors, so that rows do not all map to the same CPU cache sets.
     return padded(max(widths, default=0)) | LANES
 
 

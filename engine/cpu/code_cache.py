@@ -1,7 +1,8 @@
-"""Machine code kept between starts, in place of numba's own cache, which trusts its files and its disk.
+"""A disk cache for compiled kernels that survives damaged files and unwritable folders.
 
-A damaged file there stops every start, and a flipped bit in one would be run. Here each compiled function is one file
-with no index: a SHA-256 of its name and its contents, then the contents. No fault costs more than the compiling.
+It replaces numba's own cache, in which a damaged file stops every start and a flipped bit would be executed. Here each
+compiled function is one file, with no index: a SHA-256 of its name and contents, and then the contents. The worst that
+a fault can cause is a recompile.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ DIGEST_BYTES = 32
 
 
 class CodeCache:
-    """One function's. The methods are those that numba's dispatcher calls."""
+    """The cache of one function. The methods are those that numba's dispatcher calls."""
 
     def __init__(self, folder: Path, function: Any) -> None:
         self.cache_path: Path = folder / function.__name__
@@ -56,7 +57,7 @@ class CodeCache:
         return None
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
-        # Such code holds addresses in this process.
+        # Code with dynamic globals holds addresses that are valid only in this process.
         if compiled.library.has_dynamic_globals:
             return
         path, contents = self._path(signature, compiled.codegen), dumps(compiled._reduce())
@@ -81,7 +82,7 @@ class CodeCache:
 
     def _path(self, signature: Any, codegen: Any) -> Path:
         versions = (sys.implementation.cache_tag, sys.abiflags, numba.__version__, llvmlite.__version__)
-        # The routines of two forms have the same bytecode and signature, and differ only in name.
+        # The key includes the name, because two forms' routines have the same bytecode and signature.
         key = (versions, codegen.magic_tuple(), self.cache_path.name, self._bytecode, str(signature))
         return self.cache_path / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.nbc"
 

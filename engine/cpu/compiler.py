@@ -1,7 +1,7 @@
-"""How kernels are compiled, and where the machine code is kept between starts.
+"""The decorators that compile kernels, and the location of the kernel cache.
 
-numba does not promise the options below, nor `get_host_cpu_features`, `CFunc` or a `_cache`, so pyproject.toml
-bounds its version. There is no public option in place of `_nrt`, without which each panel's product counts references.
+This package uses parts of numba that are not public (the options below, `get_host_cpu_features`, `CFunc` and `_cache`),
+so pyproject.toml bounds numba's version. `_nrt=False` turns off reference counting, and has no public equivalent.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def _cache_folder() -> Path | None:
-    """A function's machine code includes all that it calls, so the folder is named after all the kernels' source."""
+    """The folder is named by a hash of this whole package, since a kernel's machine code includes all that it calls."""
     source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     folder = Path(os.environ.get("NUMBA_CACHE_DIR") or home, "stopline", hashlib.sha256(source).hexdigest()[:16])
@@ -32,15 +32,15 @@ def _cache_folder() -> Path | None:
 def kernel(function: Function, inline: bool = False) -> Function:
     """Compile a function that only other kernels call.
 
-    There is no fast-math, so sums keep the order in which they are written; and no reference counting, whose atomic
-    operations the threads would fight over.
+    Fast-math is off, so that sums keep the order in which they are written. Reference counting is off, because the
+    threads would contend on its atomic operations.
     """
     options = {"_nrt": False, "error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return cast(Function, numba.njit(forceinline=inline, **options)(function))
 
 
 def inline_kernel(function: Function) -> Function:
-    """A kernel that is compiled into its callers. numba passes each array as seven words, which a hot call repeats."""
+    """A kernel that is inlined into its callers. Calls are costly, because numba passes each array as seven words."""
     return kernel(function, inline=True)
 
 
@@ -53,7 +53,7 @@ def entry_point(function: Function) -> Function:
 
 
 def routine(name: str, function: Callable[..., None], *arguments: Any) -> CFunc:
-    """Compile and cache a kernel that others call by its address, and so need not be compiled with."""
+    """Compile and cache a kernel that is called through its address, and so is compiled apart from its callers."""
     function.__name__ = function.__qualname__ = name
     compiled = CFunc(function, (arguments, numba.void), {}, {"_nrt": False, "error_model": "numpy"})
     if folder := _cache_folder():
@@ -63,5 +63,5 @@ def routine(name: str, function: Callable[..., None], *arguments: Any) -> CFunc:
 
 
 def cache_fault(entry: Any) -> str | None:
-    """Once an entry point has been called or a routine made, what was wrong with its cache."""
+    """What went wrong with a compiled entry point's or routine's cache, as a line for the log, or None."""
     return entry._cache.fault if isinstance(entry._cache, CodeCache) else None

@@ -1,13 +1,13 @@
-"""How threads share one step.
+"""The thread pool of the CPU kernels, with work stealing.
 
-Every thread runs the whole step, which is a fixed series of *phases*, each a number of independent items. A thread
-takes items from its own stretch of the phase, so its reads stay in sequence, and then from the others' stretches.
+Every thread runs the whole step, which is a fixed series of *phases*, each made of independent items. A thread first
+takes items from its own range of the phase, which keeps its reads sequential, and then steals from the others' ranges.
 
-The front end and its callers take a core from us several times a step. So that this stalls nobody, an item is worked
-out in the thread's own scratch and only then *committed*, and a thread that has waited too long for an item does it
-again. The first to commit wins. The other may have read anything meanwhile, but it writes nothing.
+The front end and its callers preempt these threads several times a step. To keep that from stalling the others, a
+thread computes an item in its own scratch and only then *commits* it, and a thread that has waited too long for an item
+computes it again. The first to commit wins. The loser may have read stale data, but it writes nothing.
 
-    cursors  [phase][thread]  a cache line each: how many items have been taken from that thread's stretch
+    cursors  [phase][thread]  a cache line each: how many items have been taken from that thread's range
     marks    [item]           2 * phase while the item is being committed, and one more once it is
 """
 
@@ -27,13 +27,14 @@ from engine.cpu.compiler import kernel
 from engine.cpu.host import X86
 from engine.cpu.vectors import I32, Pointer, at, call, instruction
 
+# How many int32 fit in one cache line.
 LINE = 16
-# A spin is some tens of nanoseconds. These allow for an item's usual time, which grows with the rows.
+# How long to wait for another thread's item, which takes longer with more rows. A spin is some tens of nanoseconds.
 SPINS, SPINS_A_ROW = 1000, 50
 
 
 class Turn(NamedTuple):
-    """One thread's place in one phase."""
+    """One thread's handle on the current phase. Each kernel takes one, and returns the next phase's."""
 
     cursors: Pointer
     marks: Pointer
@@ -41,7 +42,7 @@ class Turn(NamedTuple):
     phase: int
     thread: int
     threads: int
-    # How many spins an item may take before it is done again.
+    # How many spins to wait for another thread's item before computing it again.
     patience: int
 
 
@@ -133,10 +134,14 @@ class Crew:
             threading.Thread(target=_work, args=(thread, jobs), name=f"kernel-{thread}", daemon=True).start()
 
     def board(self, phases: int, most_items: int) -> NDArray[np.int32]:
-        """Cursors, then marks. Each step has its own, so a thread that comes late finds its step finished."""
+        """Allocate a step's cursors and marks. Each step has its own, so a late thread sees its step as finished."""
         return np.zeros(phases * self.threads * LINE + most_items, np.int32)
 
     def run(self, step: Callable[[int], None]) -> None:
+        """Call `step(thread)` on every thread.
+
+        Returns when this thread's call does: the others may still be in theirs.
+        """
         for jobs in self._jobs:
             jobs.put(step)
         step(0)

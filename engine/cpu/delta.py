@@ -1,7 +1,7 @@
-"""The gated delta rule, a token at a time, so a state has the same bits however its tokens were chunked.
+"""The gated delta rule of hybrid models. It runs token by token, so a state does not depend on the chunking.
 
-An item is one chunk and one key head, with the value heads that read it. Its *channels* are that head's query and key
-and those values, each padded with zeros. A slot is [layer][key head], and each of those holds:
+An item is one chunk and one key head, with the value heads that share that key head. The item's *channels* are the
+head's query, key and values, each padded with zeros. A state slot is [layer][key head], and each of those holds:
 
     history   [taps - 1][channels]                      the convolution's last inputs, oldest first
     memory    [value head][strip][key size][32 values]  a strip stays in the first cache between its two passes
@@ -23,12 +23,12 @@ from engine.cpu.layout import DeltaModel, DeltaSizes, Integers
 from engine.cpu.vectors import LANES, Pointer, at
 
 STRIP = 2 * LANES
-# Under the root of each query's and key's length.
+# Added under the square root when queries and keys are normalized.
 LENGTH_EPSILON = 1e-6
 
 
 class States(NamedTuple):
-    # One more slot follows the scheduler's, and stays all zeros.
+    # The scheduler's slots, and then one extra slot that stays all zeros.
     slots: Floats
     # [chunk][first row, rows, the slot that it reads, its first save, the end of its saves]
     chunks: Integers
@@ -53,7 +53,7 @@ def _take_channels(sizes: DeltaSizes, key_head: int, row: Pointer, channels: Poi
 
 @kernel
 def _convolve(sizes: DeltaSizes, weights: Pointer, channels: Pointer, before: Pointer, after: Pointer) -> None:
-    """Replace the channels by the convolution's results, and move the history on."""
+    """Replace the channels by the convolution's results, and shift the history by one token."""
     width, last = sizes.channels, sizes.taps - 1
     for i in range(0, width, LANES):
         newer = v.load(at(channels, i))
@@ -76,7 +76,7 @@ def _set_length(head: Pointer, width: int, length: float) -> None:
 def _update(
     sizes: DeltaSizes, query: Pointer, values: Pointer, decay: float, strength: float, before: Pointer, after: Pointer
 ) -> None:
-    """Move one head's memory on by a token, and replace its values by what the query recalls. The key follows it."""
+    """Advance one head's state by a token, and overwrite `values` with the output. The key is stored after `query`."""
     key, size = at(query, sizes.padded_key), sizes.key_size
     kept, taken, overlap = v.splat(decay), v.splat(strength), v.splat(dot(query, key, sizes.padded_key))
     for strip in range(0, sizes.padded_value, STRIP):
@@ -90,7 +90,7 @@ def _update(
             query_left, query_right = v.fma(by_query, left, query_left), v.fma(by_query, right, query_right)
         left = v.multiply(taken, v.subtract(v.load(at(values, strip)), v.multiply(kept, key_left)))
         right = v.multiply(taken, v.subtract(v.load(at(values, strip + LANES)), v.multiply(kept, key_right)))
-        # What the query would read from the new memory, without a third pass.
+        # The query's product with the updated state, computed without a third pass over the state.
         v.store(at(values, strip), v.fma(overlap, left, v.multiply(kept, query_left)))
         v.store(at(values, strip + LANES), v.fma(overlap, right, v.multiply(kept, query_right)))
         for i in range(size):
@@ -136,7 +136,7 @@ def _token(
 
 @kernel
 def recall(turn: Turn, model: DeltaModel, layer: int, states: States, x: Floats, out: Floats, own: Pointer) -> Turn:
-    """States change in place, so all of an item's work is done as it commits."""
+    """Run one delta layer. States change in place, so an item is committed before its work and is never redone."""
     sizes, saves, stride = model.sizes, states.saves, states.slots.shape[1]
     items = len(states.chunks) * sizes.key_heads
     item = claim(turn, items)
@@ -147,7 +147,7 @@ def recall(turn: Turn, model: DeltaModel, layer: int, states: States, x: Floats,
             slots = at(states.slots, (layer * sizes.key_heads + key_head) * sizes.head_state)
             before, save, end = at(slots, chunk[2] * stride), chunk[3], chunk[4]
             for count in range(1, chunk[1] + 1):
-                # The state grows in the slot where it is next to be saved, or else in the thread's scratch.
+                # Update the state in the slot where it will next be saved, or else in the thread's scratch.
                 after, row = at(slots, saves[save, 1] * stride) if save < end else own, chunk[0] + count - 1
                 source, target = at(x, row * x.shape[1]), at(out, row * out.shape[1])
                 _token(model, layer, key_head, source, before, after, target, at(own, sizes.head_state))

@@ -1,7 +1,7 @@
-"""A mixture of experts. A *pick* is one row's use of one expert.
+"""The mixture-of-experts layer. A *pick* is one (row, chosen expert) pair.
 
-The picks are sorted by expert into *runs*, so each expert's weights are read once for all its rows. A row adds up its
-picks in its own order of preference, so its bits do not depend on the other rows.
+The picks are sorted by expert into *runs*, so that each expert's weights are read once for all its rows. A row sums its
+picks in order of router score, which keeps the result batch invariant.
 """
 
 from __future__ import annotations
@@ -27,11 +27,12 @@ PHASES = 7
 class ExpertWork(NamedTuple):
     # [row][expert]
     scores: Floats
-    # [row][preference]: at first the expert and then the pick's run, its place among the sorted picks, and its weight.
+    # All are [row][choice]. `picked` holds the expert, and after sorting the pick's run. `places` holds the pick's
+    # index among the sorted picks.
     picked: Integers
     places: Integers
     weights: Floats
-    # For each expert: how many picks it has, and then its run.
+    # For each expert: how many picks it has, and after sorting, the index of its run.
     tally: Integers
     # A row for each sorted pick.
     inputs: Activations
@@ -41,8 +42,8 @@ class ExpertWork(NamedTuple):
 
 class Mixture(NamedTuple):
     work: ExpertWork
-    # [layer][run], as `products.gate` takes them, and how many runs each layer has. These say how many items a phase
-    # has, so each step has its own: a thread that has fallen behind must not meet those of a later layer or step.
+    # [layer][run], as `products.gate` takes them, and how many runs each layer has. They fix a phase's number of items,
+    # so each layer of each step has its own: a thread that has fallen behind must not read a later one's.
     runs: Integers
     counts: Integers
 
@@ -55,7 +56,8 @@ def _choose(turn: Turn, sizes: Sizes, rows: int, work: ExpertWork) -> Turn:
             scores = at(work.scores, row * work.scores.shape[1])
             everyone, chosen = soften(scores, work.scores.shape[1], 0, sizes.experts - 1), np.float32(0)
             for pick in range(sizes.chosen):
-                # A taken expert is marked by a score below zero. NaN is not, so such a row still gets valid experts.
+                # A chosen expert's score is set below zero. NaN fails this test, so a row of NaN still gets valid
+                # experts.
                 best = -1
                 for expert in range(sizes.experts):
                     if not scores[expert] < 0 and (best < 0 or scores[expert] > scores[best]):
@@ -145,7 +147,7 @@ def add_experts(
     residual: Floats,
     own: Pointer,
 ) -> Turn:
-    """The experts' `Linear`s follow the router's."""
+    """Add the experts' output to `residual`. In `linears`, the experts' matrices follow the router's."""
     work = mixture.work
     turn = project(turn, linears, router, router, x, rows, work.scores, np.bool_(0), own)
     turn = _choose(turn, sizes, rows, work)

@@ -1,6 +1,6 @@
-"""The forms in which weights are kept: how a panel is filled, and the two routines that read it.
+"""The *forms* (types) in which weights are kept: how to pack a panel in each, and the two routines that read it.
 
-Each form's routines are compiled and cached on their own, so a model pays only for the types that it has.
+Each form's routines are compiled and cached separately, so a model compiles only the types that it uses.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from engine.cpu.unpacking import emit_look_up
 from engine.cpu.vectors import Pointer, at, instruction
 from engine.weights.stored import DTYPES
 
-# The types by which a tile of floats knows each form.
+# The pointer type that tells the float tiles which form they are reading.
 _AS_SEEN_BY_TILES = {"BF16": types.uint32, "F16": types.uint16, "F32": types.float32}
 _FLOATS, _WORDS, _SIZE = types.CPointer(types.float32), types.CPointer(types.int32), types.int64
 
@@ -48,7 +48,10 @@ def panel_bytes(form: str, depth: int) -> int:
 
 
 def fill(form: str, panels: Bytes, rows: NDArray[Any]) -> None:
-    """`panels` is [panel][bytes]. `rows` are their columns as a file has them, and may end early."""
+    """Pack weights into `panels`, which is [panel][bytes].
+
+    `rows` has one output's weights a row, and is zero-padded.
+    """
     if missing := len(panels) * PANEL - len(rows):
         rows = np.pad(rows, ((0, missing), (0, 0)))
     rows = rows.reshape(len(panels), PANEL // STRIP, STRIP, -1)

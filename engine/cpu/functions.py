@@ -1,4 +1,4 @@
-"""Small functions of a row, which several phases share."""
+"""Small operations on one row, which several kernels share."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def copy_padded(target: Pointer, width: int, source: Pointer, count: int) -> Non
 
 @kernel
 def soften(scores: Pointer, span: int, first: int, last: int) -> np.float32:
-    """Make scores first..last softmax weights, yet to be divided by the sum that is returned, and the rest 0."""
+    """An unnormalized softmax of scores first..last, in place. The other scores become 0. Returns the sum."""
     for i in range(first):
         scores[i] = -np.inf
     for i in range(last + 1, span):

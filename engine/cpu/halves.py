@@ -1,7 +1,7 @@
-"""float16 to float32 and back, as LLVM instructions. A float16 is held as its 16 bits.
+"""Conversions between float16 and float32, as LLVM instructions. A float16 is held as a 16-bit integer.
 
-Where the host has no instruction for this, LLVM would call a function that the process does not have. The arithmetic
-that takes its place gives the same bits.
+On a host with no conversion instruction, LLVM would call a runtime function that this process lacks. So there the
+conversion is done with integer arithmetic, which gives the same bits.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ def emit_from_half(builder: Any, host: Host, bits: Any) -> Any:
 
 
 def emit_to_half(builder: Any, host: Host, floats: Any) -> Any:
-    """To the nearest, and to the even one of two. What is too large becomes infinite."""
+    """Round to nearest, with ties to even. Values that are too large become infinite."""
     if host.converts_float16:
         return builder.bitcast(builder.fptrunc(floats, like(floats, ir.HalfType())), like(floats, I16))
     lanes, words = floats.type.count, builder.bitcast(floats, like(floats, I32))
@@ -44,7 +44,7 @@ def emit_to_half(builder: Any, host: Host, floats: Any) -> Any:
     size = builder.and_(words, number(0x7FFFFFFF))
     odd = builder.and_(builder.lshr(size, number(13)), number(1))
     half = builder.lshr(builder.add(builder.sub(size, number((112 << 23) - 0xFFF)), odd), number(13))
-    # Beside 0.5, a float32's last place is worth what a tiny float16's is.
+    # Subnormals: adding 0.5 makes float32's last place equal to a subnormal float16's, so the addition rounds.
     shifted = builder.fadd(builder.bitcast(size, floats.type), constant(0.5, FLOAT, lanes))
     tiny = builder.sub(builder.bitcast(shifted, words.type), number(0x3F000000))
     half = builder.select(builder.icmp_unsigned("<", size, number(113 << 23)), tiny, half)

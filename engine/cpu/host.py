@@ -1,4 +1,4 @@
-"""What the host's vector unit can do, and the shapes of tile that suit it."""
+"""Detects the host's SIMD features, and chooses the tile shapes that suit them."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numba
 from numba.core.codegen import get_host_cpu_features
 from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
-# The columns that a thread takes at a time. They are stored as one strip, or as two, one after the other.
+# The output columns that a thread takes at a time. They are stored as one strip, or as two in a row.
 PANEL = 32
 
 
@@ -23,13 +23,13 @@ class Host:
     lanes: int
     # The columns of a tile, and so of a strip of a panel: two registers or more.
     strip: int
-    # The most rows of a tile of floats, and of one of integers. All their sums must stay in registers.
+    # The most rows in a float tile, and in an integer tile. All of a tile's sums must fit in registers.
     rows: int
     integer_rows: int
-    # What multiplies four bytes by four and adds them up: `vpdpbusd`, `vpmaddubsw`, `sdot`, or ordinary arithmetic.
+    # The instruction for a four-byte dot product: `vpdpbusd`, `vpmaddubsw`, `sdot`, or ordinary arithmetic.
     dot: Literal["vnni", "pairs", "sdot", "plain"]
     converts_float16: bool
-    # Whether memory that is read once comes sooner if it is fetched as such. On AMD it does, by a twentieth.
+    # Whether to prefetch weights as non-temporal. On AMD that reads them about 5% faster.
     hints_single_use: bool = False
 
 
@@ -45,7 +45,7 @@ def describe(x86: bool, features: Collection[str]) -> Host:
 
 
 def _features() -> list[str]:
-    # On Arm, LLVM lists only a few of the host's features. NumPy asks the kernel.
+    # On Arm, LLVM detects only a few of the host's features, whereas NumPy asks the operating system.
     if numba.config.CPU_FEATURES is None and __cpu_features__.get("ASIMDDP"):
         os.environ["NUMBA_CPU_FEATURES"] = f"{get_host_cpu_features()},+dotprod".lstrip(",")
         numba.config.reload_config()

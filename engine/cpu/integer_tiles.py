@@ -1,8 +1,8 @@
-"""The product of rounded activations and a quantized strip. Everything here writes LLVM instructions.
+"""The matrix product of int8 activations and quantized weights. Everything here emits LLVM instructions.
 
-The strip is taken a stretch at a time, which stays in the first cache while every tile of rows passes over it. Within a
-block the sums are integers, and so exact. Each is then scaled and added to its output, in order of depth. So the
-bits depend neither on the other rows nor on which instruction does the multiplying.
+A strip is processed one *stretch* (eight blocks of depth) at a time, which stays in the L1 cache while every tile of
+rows passes over it. Sums within a block are integers, and so exact. Each is then scaled and added to its output, in
+order of depth. So the result depends neither on the other rows nor on which instruction multiplies.
 """
 
 from __future__ import annotations
@@ -48,10 +48,10 @@ class IntegerProduct:
         ]
         self._words, self._floats = ir.VectorType(I32, host.lanes), ir.VectorType(FLOAT, host.lanes)
         self._block_bytes = kind.span_bytes * host.strip // kind.blocks
-        # Only VNNI can multiply by a whole unsigned byte. Elsewhere the zero is taken off first.
+        # Only VNNI can multiply by a full unsigned byte. Elsewhere, 8-bit weights are made signed first.
         self._signed = kind.bits == 8 and host.dot != "vnni"
         self._scales_a_block = kind.parts + (kind.zero is None)
-        # A K type's scales take long to work out, so that is done once for all tiles.
+        # A K type's scales are slow to unpack, so they are unpacked once for all tiles.
         self._scales = cgutils.alloca_once(builder, self._floats, STRETCH * self._scales_a_block * len(self._registers))
 
     def emit(self, rows: Any, out: Any, rounded: Any, strip: Any, depth: Any) -> None:
@@ -61,7 +61,7 @@ class IntegerProduct:
             builder.udiv(depth, I64(BLOCK_WEIGHTS)),
             builder.udiv(builder.add(rows, I64(most - 1)), I64(most)),
         )
-        # The tiles share the fetching of what comes next, so memory stays busy while later ones work from the cache.
+        # Each tile prefetches a share of the next stretch, so memory stays busy while later tiles read from the cache.
         share = builder.udiv(builder.add(tiles, I64(self._block_bytes - 1)), tiles)
         with cgutils.for_range_slice(builder, I64(0), blocks, I64(STRETCH)) as (first, _):
             count = emit_min(builder, builder.sub(blocks, first), I64(STRETCH))
@@ -141,7 +141,7 @@ class IntegerProduct:
 
 
 def _fence(builder: Any) -> None:
-    """No load moves past this. LLVM would otherwise fetch early what there is no register for."""
+    """A compiler barrier. Without it, LLVM hoists loads for which there are no registers."""
     builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
 
@@ -208,7 +208,7 @@ class _Sum:
         return wide if self._sum is None else self._pinned(builder.add(self._sum, wide))
 
     def _pinned(self, value: Any) -> Any:
-        """Unless it is told not to look, LLVM reorders the additions into a tree, which runs out of registers."""
+        """Hide a value from the optimizer, which would reorder the sum into a tree and run out of registers."""
         return self._builder.asm(
             ir.FunctionType(value.type, [value.type]),
             "",

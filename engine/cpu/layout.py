@@ -21,14 +21,16 @@ Integers = NDArray[np.int64]
 
 # The most queries (rows times heads of a group) that share one pass over a sequence's keys.
 QUERIES = 24
-# Where a `Linear` is among those of attention, of a delta layer and of an MLP, in the order of their `projections`.
+# Indices into a layer's `projections`: the output projection of attention and of a delta layer, and an MLP's three.
 OUTPUT, DELTA_OUTPUT = 3, 4
 GATE, UP, DOWN, MLP_LINEARS = range(4)
 
 
 class Sizes(NamedTuple):
+    """The model's dimensions and switches, which are the same in every layer."""
+
     hidden: int
-    # Those with attention, which all have one shape.
+    # How many layers have attention. They all have the same shape.
     cached_layers: int
     heads: int
     kv_heads: int
@@ -43,7 +45,7 @@ class Sizes(NamedTuple):
     head_norms: bool
     gated: bool
     output_norms: bool
-    # Or else SiLU.
+    # Whether the activation is GELU, and not SiLU.
     gelu: bool
     experts: int
     chosen: int
@@ -57,9 +59,9 @@ class Sizes(NamedTuple):
 
 
 class Layer(NamedTuple):
-    # Its first `Linear`.
+    # The index of the layer's first `Linear`.
     first: int
-    # Whether it is a delta layer, and its number among those or among the others.
+    # Whether it is a delta layer, and its index among the layers of its own kind.
     recurrent: int
     number: int
     window: int
@@ -87,7 +89,7 @@ class DeltaSizes(NamedTuple):
     taps: int = 0
     # How many floats of a slot one key head of one layer takes.
     head_state: int = 0
-    # Where a row of `Work.qkv` has these, after the convolution's inputs.
+    # Offsets in a row of `Work.qkv`. These parts follow the convolution's inputs.
     gates_start: int = 0
     strengths_start: int = 0
     decays_start: int = 0
@@ -106,9 +108,10 @@ class DeltaModel(NamedTuple):
 
 class PackedModel(NamedTuple):
     sizes: Sizes
-    # A `LAYER` for each.
+    # One `LAYER` record for each layer.
     layers: NDArray[Any]
-    # [2 * layer] before attention, [2 * layer + 1] before the MLP, and the final one last. Then those after each.
+    # `norms` has [2 * layer] before attention, [2 * layer + 1] before the MLP, and the final norm last. `output_norms`
+    # has the norms that follow attention and the MLP, if the model has them.
     norms: Floats
     output_norms: Floats
     # [attention layer][queries, keys][head size]
@@ -129,17 +132,17 @@ class StepArrays(NamedTuple):
     groups: Integers
     # [RoPE][row][cosines, sines][pair]
     rotations: Floats
-    # For each layer, the one run in which a plain MLP takes all rows: see `products.gate`.
+    # For each layer, a single run of all rows, so that a dense MLP can use the experts' kernel `products.gate`.
     whole_runs: Integers
     # The rows whose logits are wanted.
     wanted: Integers
 
 
 class Activations(NamedTuple):
-    """What goes into a product, a row for each token."""
+    """The input of a matrix product, with a row for each token."""
 
     floats: Floats
-    # For quantized weights. Each row has room here, but a run of rows fills its room as `rounding.py` says.
+    # The same in int8, for quantized weights. Room is reserved by row, but `rounding.py` gives the order within it.
     rounded: NDArray[np.int32]
 
 
@@ -147,11 +150,12 @@ class Work(NamedTuple):
     """One step's activations, a row for each token."""
 
     residual: Floats
-    # With output norms: what attention or the MLP gave, until the next norm adds it to the residual.
+    # With output norms: the output of attention or the MLP, until the next norm adds it to the residual.
     update: Floats
     normed: Activations
     qkv: Floats
-    # What attention gives, and what a delta layer does. They differ in width, and padding must stay zero.
+    # The outputs of attention and of a delta layer. They are separate because their widths, and so their zero padding,
+    # differ.
     attended: Activations
     recalled: Activations
     inner: Activations
@@ -165,7 +169,10 @@ def padded(size: int, unit: int = PANEL) -> int:
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: Any = np.float32) -> NDArray[Any]:
-    """Starts on a cache line, so no vector straddles two. Pages that are never touched take no memory."""
+    """Zeros that start on a cache line, so that no vector straddles two.
+
+    Pages take memory only once they are written.
+    """
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
     raw = np.zeros(size + 64, np.uint8)
     start = -raw.ctypes.data % 64

@@ -1,7 +1,7 @@
-"""The one matrix product by weights. Each `Linear` has a form of its own, so types may be mixed within a model.
+"""The linear layer of the CPU kernels. Each `Linear` has its own form, so a model may mix weight types.
 
-A kernel cannot loop over objects of different types, so a `Linear` is a row of numbers: where its panels are, and the
-addresses of its form's routines. One *store* holds every panel, in the order in which a step reads them:
+A numba kernel cannot loop over objects of different types, so a `Linear` is a record of integers: where its panels are,
+and the addresses of its form's routines. One array, the *store*, holds all panels in the order that a step reads them:
 
     | query | key | value | output | gate 0, up 0, gate 1, up 1, ... | down | query | ...
 """
@@ -30,7 +30,7 @@ class Linear(NamedTuple):
     # In bytes: where its first panel is in the store, and how far each is from the next.
     start: int
     stride: int
-    # Where its bias starts in `Linears.biases`, which begins with a panel of zeros for those that have none.
+    # Where its bias starts in `Linears.biases`. That array begins with a panel of zeros, for layers with no bias.
     bias: int
     # The addresses of `forms.Routines`.
     product: int
@@ -72,6 +72,6 @@ def apply_panel(
 
 @inline_kernel
 def look_up(linears: Linears, linear: Linear, column: int, out: Pointer) -> None:
-    """out[depth] = one column's weights, which in an embedding table are one token's"""
+    """Copy one column's weights to out[depth]. In an embedding table, a column is one token's embedding."""
     panel = at(linears.store, linear.start + column // PANEL * linear.stride)
     _call_look_up(linear.look_up, out, panel, column % PANEL, linear.depth)

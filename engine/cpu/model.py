@@ -1,4 +1,4 @@
-"""A spec and its tensors, as the arrays that a step reads."""
+"""Builds the `PackedModel` that the kernels read, from a spec and its tensors."""
 
 from __future__ import annotations
 
@@ -80,7 +80,10 @@ def _layers(spec: ModelSpec) -> list[Layer]:
 
 
 def _groups(spec: ModelSpec) -> list[list[Projection]]:
-    """Every projection, in the order that `PackedModel.linears` has them. An MLP's gate and up are read together."""
+    """Every projection, in the order of `PackedModel.linears`.
+
+    Gate and up form one group, as they are read together.
+    """
     groups: list[list[Projection]] = []
     for layer in spec.layers:
         groups += [[projection] for projection in layer.attention.projections]
@@ -144,7 +147,7 @@ def _delta_sizes(layer: DeltaSpec, count: int, epsilon: float) -> DeltaSizes:
 
 
 def _by_key_head(convolution: Floats, sizes: DeltaSizes) -> Floats:
-    """[key head][tap][channel]"""
+    """Reorder a convolution's weights as [key head][tap][channel]."""
     heads, taps = sizes.key_heads, sizes.taps
     queries, keys, values = np.split(
         convolution.reshape(-1, taps), [heads * sizes.key_size, 2 * heads * sizes.key_size]

@@ -1,4 +1,4 @@
-"""Turn a checkpoint's tensors into panels, a slice at a time, so that no second copy of the model is ever held."""
+"""Packs a checkpoint's tensors into panels, a slice at a time, so that the model is never in memory twice."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from engine.cpu.quantized import QUANTIZED
 from engine.models.spec import DeltaSpec, ExpertsSpec, ModelSpec, Projection, Weight
 from engine.weights.stored import Tensors
 
-# Loading more bytes than this takes long enough to report on, a fifth at a time.
+# Progress is logged, at every fifth, for models larger than this.
 REPORTED_BYTES = 2_000_000_000
 # About how many weights one thread packs at a time, and the most threads that do so.
 SLICE_WEIGHTS, MOST_THREADS = 1 << 21, 4
@@ -48,7 +48,7 @@ def choose_forms(spec: ModelSpec, tensors: Tensors, quantize: str | None, report
 
 
 def _delicate(spec: ModelSpec) -> Iterator[Weight]:
-    """Small matrices that stay as they are: an error in one changes a row's experts, or builds up in a state."""
+    """Small matrices that are never quantized, since an error in one changes the routing or builds up in a state."""
     for layer in spec.layers:
         if isinstance(layer.mlp, ExpertsSpec):
             yield layer.mlp.router.weight
@@ -63,7 +63,7 @@ def pack(
     threads: int,
     report: Report,
 ) -> Linears:
-    """A `Linear` for each projection, in order."""
+    """Load and pack the weights, with a `Linear` for each projection in order. Raises `CannotServe`."""
     table, size, bias_count = _place(groups, form_of)
     machine.require_memory("the weights need", size, machine.free_memory(), "use a smaller model")
     store, biases = aligned_zeros((size,), np.uint8), aligned_zeros((bias_count,))
@@ -103,9 +103,9 @@ def _read_as(form: str, name: str, tensors: Tensors, first: int, end: int) -> ND
 
 
 def _place(groups: list[list[Projection]], form_of: dict[Weight, str]) -> tuple[list[Linear], int, int]:
-    """Where each projection goes, the size of the store, and how many biases there are.
+    """Lay out the store. Returns each projection's `Linear`, the store's size in bytes, and the number of biases.
 
-    The projections of a group have one shape, and a step reads them side by side, so they take turns by panel.
+    The projections of a group have the same shape and are read together, so their panels are interleaved.
     """
     table: list[Linear] = []
     end, biases = 0, PANEL

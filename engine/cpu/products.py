@@ -62,7 +62,7 @@ def project(
 
 @inline_kernel
 def rounded_from(x: Activations, row: int) -> Pointer:
-    """Where a run of rows that starts at that row keeps its rounded form."""
+    """The int8 activations of the run of rows that starts at `row`."""
     return at(x.rounded, row * x.rounded.shape[1])
 
 
@@ -70,9 +70,9 @@ def rounded_from(x: Activations, row: int) -> Pointer:
 def gate(
     turn: Turn, linears: Linears, runs: Integers, gelu: bool, x: Activations, inner: Activations, own: Pointer
 ) -> Turn:
-    """inner = activation(gates(x)) * ups(x). A panel is as wide as a block, so it can be rounded at once.
+    """inner = activation(gates(x)) * ups(x). A panel is as wide as a quantized block, so it is rounded to int8 here.
 
-    Each run of rows has an MLP of its own, and all have one width: [run][the MLP's first `Linear`, first row, rows]
+    Each run of rows has its own MLP, all of one width. `runs` is [run][the MLP's first `Linear`, first row, rows].
     """
     panels = linears.table[runs[0, 0] + GATE].panels
     item = claim(turn, len(runs) * panels)

@@ -35,15 +35,15 @@ Field = NDArray[Any]
 class Quantized:
     name: str
     bits: int
-    # In a span.
+    # Blocks in a span.
     blocks: int
-    # None where there is a minimum instead.
+    # The zero point. None for the types that subtract a minimum instead.
     zero: int | None
     # How many scales a block has.
     parts: int
-    # What a span's header takes, for each column.
+    # The size of a span's header, for one column.
     header_bytes: int
-    # From spans as the file has them, [...][bytes], to the header's fields and to every quad.
+    # Splits spans in the file's layout, [...][bytes], into the header's fields and the quads.
     split: Callable[[Bytes], tuple[list[Field], list[Field]]]
 
     @property
@@ -62,7 +62,7 @@ class Quantized:
             start = end
 
     def _join(self, quads: list[Field]) -> list[Field]:
-        """One block's lines. Above the low nibbles come 1 or 2 bits of each quad, the first quad's lowest."""
+        """Pack one block's quads into lines: the low nibbles, and then each quad's 1 or 2 high bits, lowest first."""
         if self.bits == 8:
             return quads
         lines = [quads[first] & NIBBLES | (quads[first + 1] & NIBBLES) << 4 for first in range(0, QUADS, 2)]
@@ -94,7 +94,7 @@ def _split_q4_0(spans: Bytes) -> tuple[list[Field], list[Field]]:
 
 def _split_q5_0(spans: Bytes) -> tuple[list[Field], list[Field]]:
     [fifths], lows = _fields(spans, 2, 1), _nibbles(_fields(spans, 6, 4))
-    # The product has a copy of the four bits at every seventh place, which brings one to the foot of each byte.
+    # The multiplication copies the four bits at every seventh position, which puts one at the bottom of each byte.
     quads = [low | ((fifths >> (4 * index) & 15) * 0x204081 & ONES) << 4 for index, low in enumerate(lows)]
     return _fields(spans, 0, 1, np.uint16), quads
 

@@ -1,6 +1,7 @@
-"""Floats to the blocks of Q8_0 or Q4_0, as a GGUF file would have them.
+"""Quantizes floats to Q8_0 or Q4_0 blocks, for `--quantize`.
 
-The bytes are those of `gguf.quantize`, which takes too long for every start. Fingerprints rely on their never changing.
+The output is byte for byte that of `gguf.quantize`, which is too slow to run at every start. It must never change,
+because resume tokens identify a quantized model only by its source weights and the type.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from engine.cpu.quantized import BLOCK_WEIGHTS, QUANTIZED, Bytes
 def _quantize_blocks(blocks: Floats, sizes: NDArray[np.int32], bits: int, scales: Floats, out: Bytes) -> None:
     one, half = np.float32(1), np.float32(0.5)
     for index in range(len(blocks)):
-        # As integers, sizes have the same order, and a NaN is the largest. So it reaches the scale.
+        # Compare magnitudes as integers: the order is the same, and NaN is largest, so a NaN ends up in the scale.
         most = np.int32(0)
         for i in range(BLOCK_WEIGHTS):
             most = max(most, np.int32(sizes[index, i] & 0x7FFFFFFF))
@@ -40,7 +41,7 @@ def _quantize_blocks(blocks: Floats, sizes: NDArray[np.int32], bits: int, scales
 
 
 def to_float16(values: Floats) -> NDArray[np.float16]:
-    """Raises `OverflowError` unless all stay finite. Such a model would load, and then fail its requests."""
+    """Raises `OverflowError` unless all values stay finite, since the model would otherwise fail every request."""
     with np.errstate(over="ignore"):
         halves = values.astype(np.float16)
     if not np.isfinite(halves).all():

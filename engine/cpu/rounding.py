@@ -1,11 +1,11 @@
-"""Activations as the integer tiles take them: each block of 32 rounded to int8, with a scale of its own.
+"""Quantizes activations for the integer tiles: each block of 32 is rounded to int8, with its own scale.
 
-No row's rounding depends on another's, so no answer depends on its batch. A rounded block is one cache line:
+Each row is rounded separately, which keeps results batch invariant. A rounded block is one cache line:
 
     32 bytes | scale | scale * sum | for each type with a zero, and each of its parts: -zero * sum
 
-Weights are unsigned, and those sums take out what that adds. The lines lie [stretch][row][block], where a *stretch* is
-eight blocks of depth, which is the order in which the tiles read them.
+The sums correct for the weights' zero point or minimum, since weights are stored unsigned. The lines are ordered
+[stretch][row][block], as the tiles read them. A *stretch* is eight blocks of depth.
 """
 
 from __future__ import annotations
@@ -55,7 +55,7 @@ def emit_round(builder: Any, source: Any, line: Any) -> None:
         return builder.select(builder.icmp_signed(">", a, b), a, b)
 
     x = emit_load(builder, source, ir.VectorType(FLOAT, BLOCK_WEIGHTS))
-    # As integers, sizes have the same order, and a NaN is the largest. So it reaches the scale, and then the logits.
+    # Compare magnitudes as integers: the order is the same, and NaN is largest, so a NaN reaches the logits.
     sizes = builder.and_(builder.bitcast(x, like(x, I32)), constant(0x7FFFFFFF, I32, BLOCK_WEIGHTS))
     peak = emit_fold(builder, sizes, larger)
     least = builder.bitcast(FLOAT(1e-30), I32)

@@ -1,4 +1,4 @@
-"""A whole forward pass, as every thread runs it."""
+"""The whole forward pass, as one kernel that every thread runs. `crew.py` explains how the threads share its work."""
 
 from __future__ import annotations
 
@@ -64,7 +64,10 @@ def _norm(sizes: Sizes, source: Pointer, weights: Pointer, width: int, target: P
 
 @kernel
 def _normalize(turn: Turn, model: PackedModel, index: int, rows: Integers, work: Work) -> Turn:
-    """That norm of the given rows of the residual, into the first rows of `normed`. A waiting update is added first."""
+    """Apply norm `index` to those rows of the residual, into the first rows of `normed`.
+
+    Adds any pending update first.
+    """
     sizes, width = model.sizes, work.residual.shape[1]
     item = claim(turn, len(rows))
     while item >= 0:
@@ -93,7 +96,7 @@ def run_step(
     states: States | None,
     mixture: Mixture | None,
 ) -> None:
-    """A model that lacks the last two passes None, and then their kernels are not compiled."""
+    """`states` and `mixture` are None for a model with no delta layers or experts, whose kernels are then left out."""
     sizes, linears, rows, depth = model.sizes, model.linears, len(batch.tokens), len(model.layers)
     turn = first_phase(board, depth * MOST_PHASES_PER_LAYER + OTHER_PHASES, thread, threads, rows)
     own = at(work.scratch, thread * work.scratch.shape[1])

@@ -1,4 +1,4 @@
-"""Which models the CPU kernels can run. This is asked before numba is imported, which a model left to torch spares."""
+"""Which models the CPU kernels can run. This module avoids numba, so a model that torch will run never imports it."""
 
 from engine.models.spec import DeltaSpec, ExpertsSpec, ModelSpec, Unsupported, require_alike
 

@@ -45,7 +45,7 @@ from engine.cpu.vectors import (
 )
 
 BFLOAT16_ORDER = [column for lane in range(STRIP // 2) for column in (lane, lane + STRIP // 2)]
-# How far ahead of a lone tile the weights are fetched.
+# How far ahead the weights are prefetched when there is only one tile.
 PREFETCH_BYTES = 8192
 
 
@@ -75,7 +75,7 @@ def emit_tile(
     ahead_bytes: Any,
     *pieces: Any,
 ) -> None:
-    """`pieces` are where each part of the strip starts, from left to right, and then what to fetch for each."""
+    """`pieces` has the start of each part of the strip, from left to right, and then a prefetch address for each."""
     parts, aheads, columns = pieces[: len(pieces) // 2], pieces[len(pieces) // 2 :], host.strip
     for count in each_count(builder, rows, host.rows):
         sums = [cgutils.alloca_once_value(builder, constant(0.0, lanes=columns)) for _ in range(count)]
@@ -144,9 +144,9 @@ def store_in_cache(builder: Any, target: Any, stride: Any, source: Any) -> None:
 
 @kernel
 def add_weights_product(rows: int, out: Pointer, x: Pointer, x_stride: int, panel: Pointer, depth: int) -> None:
-    """out[rows, PANEL] += x[rows, depth] @ panel[depth, PANEL], while the weights that follow are fetched.
+    """out[rows, PANEL] += x[rows, depth] @ panel[depth, PANEL], while prefetching the weights that follow.
 
-    The tiles share that fetching, so memory stays busy while the later ones work from the cache.
+    Each tile prefetches a share, so memory stays busy while later tiles read from the cache.
     """
     tiles, size, line = (rows + TILE_ROWS - 1) // TILE_ROWS, element_bytes(panel), _line_elements(panel)
     near, share = PREFETCH_BYTES // size, (line * size + tiles - 1) // tiles
@@ -178,7 +178,7 @@ def add_cache_product(
     strip_stride: int,
     ahead: tuple[Pointer, Pointer],
 ) -> None:
-    """The same for a strip of the KV cache, which comes in parts of 16 columns. A narrow one has no second part."""
+    """As `add_weights_product`, for a strip of the KV cache. That comes in two parts of 16 columns, or in one."""
     tiles, size = (rows + TILE_ROWS - 1) // TILE_ROWS, element_bytes(strip[0])
     share, row = (LANES * size + tiles - 1) // tiles, 0
     for tile in range(tiles):

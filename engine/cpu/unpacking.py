@@ -1,4 +1,4 @@
-"""How a kernel reads a quantized strip, whose order `quantized.py` draws. Everything here writes LLVM instructions."""
+"""Reads scales and weights from a quantized strip, laid out as in `quantized.py`. All of it emits LLVM instructions."""
 
 from __future__ import annotations
 
@@ -33,8 +33,8 @@ class Columns:
         if kind.zero is not None:
             factors = (self._field(span, 2 + index, I8) for index in range(kind.blocks * kind.parts))
             return [builder.fmul(scale, builder.sitofp(factor, scale.type)) for factor in factors]
-        # The first four blocks' factors are the low 6 bits of a byte each. The others' have their top 2 bits above
-        # those, and their low nibbles in the third word.
+        # The first four blocks' 6-bit factors are the low bits of one byte each. The last four blocks have their top 2
+        # bits in the rest of those bytes, and their low nibbles in the third word.
         shared, found = self._field(span, 12, I32), []
         for index, base in enumerate((scale, self._half(span, 2))):
             own = self._field(span, 4 + 4 * index, I32)

@@ -1,7 +1,7 @@
-"""Pointers and vectors for the kernels, written as LLVM instructions.
+"""Pointer and SIMD primitives for the kernels, written as LLVM intrinsics.
 
-A vector is 16 float32 on every host. LLVM maps it to one AVX-512 register, two AVX2 ones or four NEON ones, so the
-width of the instructions follows the host while the order of the sums does not.
+A vector is 16 float32 on every host. LLVM maps it to one AVX-512 register, two AVX2 ones or four NEON ones. So each
+host uses its widest instructions, but all hosts sum in the same order.
 """
 
 from __future__ import annotations
@@ -86,12 +86,12 @@ def like(vector: Any, element: Any) -> Any:
 
 
 def step(builder: Any, pointer: Any, count: Any, times: int = 1) -> Any:
-    """`count * times` elements further on. The count may be known now, or only when the code runs."""
+    """The pointer `count * times` elements further on. `count` is a Python int or an LLVM value."""
     return builder.gep(pointer, [I64(count * times) if isinstance(count, int) else builder.mul(count, I64(times))])
 
 
 def each_count(builder: Any, count: Any, most: int) -> Iterator[int]:
-    """A branch for each value of `count` from 1 up, so that every row of a tile can have registers of its own."""
+    """Emit a switch on `count`, yielding in each case from 1 to `most`, so that each tile height gets its own code."""
     done = builder.append_basic_block("done")
     switch = builder.switch(count, done)
     for value in range(1, most + 1):
@@ -104,8 +104,9 @@ def each_count(builder: Any, count: Any, most: int) -> Iterator[int]:
 
 
 def keep_rolled(last_block: Any) -> None:
-    """LLVM would unroll a wide tile for some processors, and run out of registers. A loop's note must name itself."""
+    """Stop LLVM from unrolling a loop, which for a wide tile runs out of registers on some processors."""
     module = last_block.module
+    # LLVM requires a loop's metadata node to refer to itself.
     note = ir.MDValue(module, [], str(len(module.metadata)))
     note.operands = (note, module.add_metadata(["llvm.loop.unroll.disable"]))
     last_block.terminator.set_metadata("llvm.loop", note)
@@ -156,7 +157,7 @@ def _emit_exp(builder: Any, x: Any) -> Any:
     # Adding 1.5 * 2^23 rounds to a whole number and leaves it in the low bits.
     rounded = emit_fma(builder, x, constant(1.4426950408889634), constant(12582912.0))
     n = builder.fsub(rounded, constant(12582912.0))
-    # ln 2 in two parts, the first so short that its product with n is exact.
+    # ln 2 is split in two. The first part has so few bits that its product with n is exact.
     r = emit_fma(builder, n, constant(-1.4286068203094173e-06), emit_fma(builder, n, constant(-0.693145751953125), x))
     series = constant(1 / 5040)
     for factorial in (720, 120, 24, 6, 2, 1, 1):
