@@ -9,18 +9,23 @@ if TYPE_CHECKING:
     from stopline._async_client import AsyncClient, AsyncStream
     from stopline._client import Client, Stream
     from stopline._errors import Error
+    from stopline._reasons import FinishReason
+    from stopline._schemas import json_format, tool
     from stopline.v1.generation_pb2 import Start
 
 __version__ = "0.2.0"
-__all__ = ["AsyncClient", "AsyncStream", "Client", "Error", "Start", "Stream"]
+__all__ = ["AsyncClient", "AsyncStream", "Client", "Error", "FinishReason", "Start", "Stream", "json_format", "tool"]
 
 _HOMES = {
     "AsyncClient": "_async_client",
     "AsyncStream": "_async_client",
     "Client": "_client",
     "Error": "_errors",
+    "FinishReason": "_reasons",
     "Start": "v1.generation_pb2",
     "Stream": "_client",
+    "json_format": "_schemas",
+    "tool": "_schemas",
 }
 
 if not TYPE_CHECKING:

@@ -40,6 +40,7 @@ def flags_on(page):
 def test_no_recipe_goes_untried():
     assert list(RECIPES) == [
         "Structured extraction",
+        "A typed tool call",
         "A reasoning model",
         "A chat turn",
         "A latency target",
@@ -49,7 +50,20 @@ def test_no_recipe_goes_untried():
 
 def test_structured_extraction(smol, capsys):
     run_python(RECIPES["Structured extraction"], smol)
-    assert capsys.readouterr().out == "Maria Lisbon\n"
+    assert capsys.readouterr().out == "Maria Lisbon FORMAT_COMPLETE\n"
+
+
+@pytest.mark.slow
+def test_extraction_that_allows_extra_keys_runs_out_of_tokens(smol):
+    reply = run_python(RECIPES["Structured extraction"].replace('extra="forbid"', ""), smol)["reply"]
+    assert reply.finish.truncated
+    assert {"age", "address"} <= json.loads(reply.output.text).keys()
+
+
+def test_a_typed_tool_call(smol, capsys):
+    run_python(RECIPES["A typed tool call"], smol)
+    run_python(RECIPES["A typed tool call"].replace('"max_tokens": 60', '"max_tokens": 3'), smol)
+    assert capsys.readouterr().out == "city='Oslo'\nno call: MAX_TOKENS\n"
 
 
 def test_a_reasoning_model(tmp_path, capsys):

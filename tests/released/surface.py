@@ -96,6 +96,9 @@ def python_facts():
 
 def _class_facts(name, kind):
     yield name
+    if inspect.isfunction(kind):
+        yield from _signature_facts(name, kind)
+        return
     yield from (f"{name} is a {base.__name__}" for base in kind.__mro__ if base.__module__ == "builtins")
     if issubclass(kind, enum.Enum):
         yield from (f"{name}.{member.name} = {member.value}" for member in kind)
