@@ -128,11 +128,16 @@ $(CLIENTS): tests/ecosystem/outside_clients.txt
 	touch $@
 
 deployment-tools: $(TOOLS)/kubernetes/bin/kube-apiserver $(TOOLS)/bin/promtool $(TOOLS)/crds $(TOOLS)/leaderworkersets.yaml
+deployment-tools: $(TOOLS)/prometheus/bin/prometheus
 
 $(TOOLS)/kubernetes/bin/kube-apiserver:
 	$(call need,micromamba,a Kubernetes API server)
 	micromamba create --yes --quiet --prefix "$(abspath $(TOOLS)/kubernetes)" --channel conda-forge \
 	  kubernetes-server=1.34 kubernetes-client=1.34 etcd
+
+$(TOOLS)/prometheus/bin/prometheus:
+	$(call need,micromamba,Prometheus)
+	micromamba create --yes --quiet --prefix "$(abspath $(TOOLS)/prometheus)" --channel conda-forge prometheus
 
 # conda-forge's Prometheus has no promtool. Take the one on PATH, or else unpack Debian's.
 $(TOOLS)/bin/promtool:

@@ -1,5 +1,6 @@
 """The manifests against a real kube-apiserver. There is no kubelet or controller, so nothing is ever run."""
 
+import json
 import secrets
 import subprocess
 from contextlib import ExitStack
@@ -10,6 +11,7 @@ import yaml
 
 from service.processes.placement import Placement, read_placement
 from service.settings import Settings
+from tests.deployment.dashboard import DASHBOARD
 from tests.deployment.manifests import (
     COMPONENTS,
     GROUP_COMPONENT,
@@ -91,6 +93,10 @@ def dry_run(kubectl, objects):
     return kubectl("apply", *flags, "-f", "-", objects=objects)
 
 
+def settings_of(objects):
+    return the("ConfigMap", [item for item in objects if item["metadata"]["name"] != "stopline-dashboard"])
+
+
 def pod_from(deployment):
     template = deployment["spec"]["template"]
     metadata = template["metadata"] | {"name": "stopline-0", "namespace": deployment["metadata"]["namespace"]}
@@ -101,7 +107,7 @@ def pod_from(deployment):
 @pytest.mark.parametrize("overlay", OVERLAYS)
 def test_the_api_server_takes_the_manifests_and_their_pod(kubectl, tmp_path, overlay, components):
     objects = render(tmp_path, overlay, components)
-    deployment, settings = the("Deployment", objects), the("ConfigMap", objects)
+    deployment, settings = the("Deployment", objects), settings_of(objects)
     accepted(dry_run(kubectl, [*objects, pod_from(deployment)]))
 
     container = container_of(deployment)
@@ -156,6 +162,13 @@ def test_every_selector_and_port_name_finds_its_target(tmp_path):
     assert scraped["metadata"]["labels"][monitor["spec"]["jobLabel"]] == "stopline"
 
 
+def test_the_dashboard_is_in_a_config_map_that_grafanas_sidecar_reads(tmp_path):
+    objects = render(tmp_path, "cpu", ["dashboard"])
+    [found] = (item for item in objects if item["metadata"].get("labels", {}).get("grafana_dashboard") == "1")
+    assert (found["kind"], found["metadata"]["namespace"]) == ("ConfigMap", "stopline")
+    assert {name: json.loads(text) for name, text in found["data"].items()} == {"stopline.json": DASHBOARD}
+
+
 def as_deployment(group):
     return group | {"spec": {"template": group["spec"]["leaderWorkerTemplate"]["workerTemplate"]}}
 
@@ -169,7 +182,7 @@ def test_the_api_server_takes_a_group_and_its_pods(kubectl, tmp_path, overlay, c
     accepted(dry_run(kubectl, [*objects, pod_from(as_deployment(group))]))
 
     name, container = group["metadata"]["name"], container_of(as_deployment(group))
-    assert container["envFrom"] == [{"configMapRef": {"name": the("ConfigMap", objects)["metadata"]["name"]}}]
+    assert container["envFrom"] == [{"configMapRef": {"name": settings_of(objects)["metadata"]["name"]}}]
     assert ("STOPLINE_TLS_CERT" in plain_values(container)) == ("tls" in components)
     for item in objects:
         assert item["kind"] != "Deployment"

@@ -16,6 +16,7 @@ from service.server import FLUSH_SECONDS
 from service.settings import Settings, variable_of
 from stopline.v1.generation_pb2 import CompleteRequest
 from stopline.v1.generation_pb2_grpc import GenerationServiceStub
+from tests.deployment.dashboard import FILTERS, PANELS
 from tests.deployment.manifests import COMPONENTS, OVERLAYS, ROOT, container_of, environment, pod_of, read
 from tests.deployment.pod import CONTAINER, running_pod
 from tests.running import PATIENCE, eventually
@@ -24,7 +25,7 @@ REQUEST = CompleteRequest(start={"prompt": "Hello", "stopping": {"max_tokens": 4
 POD = pod_of(read("base/deployment.yaml"))
 RULES = read("components/alerts/rules.yaml")["spec"]["groups"][0]["rules"]
 # Prometheus itself adds these.
-TARGET_METRICS, TARGET_LABELS = {"up"}, {"job", "namespace", "pod"}
+TARGET_METRICS, TARGET_LABELS = {"up"}, {"job", "instance", "namespace", "pod"}
 
 
 def complete(pod):
@@ -116,22 +117,38 @@ def test_the_memory_limit_holds_the_front_end_at_its_worst_beside_the_model(over
     assert front_end + WORKERS * 350 + for_the_batcher <= limit
 
 
-@pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule["alert"])
-def test_every_metric_and_label_that_an_alert_names_exists(rule, samples):
-    selectors = re.findall(r"\b(up|(?:stopline|process)_\w+)(\{[^}]*\})?", rule["expr"])
+def check_names(query, samples):
+    selectors = re.findall(r"\b(up|(?:stopline|process)_\w+)(\{[^}]*\})?", query)
     assert selectors
-    grouped = set(re.findall(r"\w+", " ".join(re.findall(r"by \(([^)]*)\)", rule["expr"])))) - TARGET_LABELS
+    grouped = set(re.findall(r"\w+", " ".join(re.findall(r"by \(([^)]*)\)", query)))) - TARGET_LABELS
+    labels = set(TARGET_LABELS)
     for metric, matchers in selectors:
         if metric in TARGET_METRICS:
             continue
         found = [sample for sample in samples if sample.name == metric]
         assert found, f"there is no metric {metric}"
-        assert grouped <= found[0].labels.keys()
+        labels |= found[0].labels.keys()
         for label, values in re.findall(r'(\w+)=~?"([^"]*)"', matchers):
             if label not in TARGET_LABELS:
                 assert label in found[0].labels
                 # A caller's series appear only as they are counted, but other metrics list every value from the start.
                 assert set(values.split("|")) <= {sample.labels.get(label) for sample in samples}
+    assert grouped <= labels
+
+
+@pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule["alert"])
+def test_every_metric_and_label_that_an_alert_names_exists(rule, samples):
+    check_names(rule["expr"], samples)
+
+
+def test_every_metric_and_label_that_the_dashboard_names_exists(samples):
+    for name, variable in FILTERS.items():
+        assert name in TARGET_LABELS
+        check_names(variable["query"], samples)
+    for target in (target for panel in PANELS for target in panel["targets"]):
+        check_names(target["expr"], samples)
+        for label in set(re.findall(r"\{\{(\w+)\}\}", target["legendFormat"])) - TARGET_LABELS:
+            assert f"by ({label})" in target["expr"]
 
 
 def test_every_metric_that_the_autoscaler_reads_exists(samples):
