@@ -78,12 +78,12 @@ func main() {
 			start.Input = &pb.Start_ResumeToken{ResumeToken: finish.ResumeToken}
 			continue
 		}
-		// Text was held for a next call, and there will be none. After a landing it lies past the clean end.
+		// The server held this text back for a resume, and there will be none. A landed answer ends before it.
 		if !finish.Landed {
 			fmt.Print(finish.HeldText)
 		}
 		fmt.Println()
-		// Closed by anyone but the model, it would be another action. So it is reported, and never run.
+		// Completing a cut call could change what it does, so it is reported and never run.
 		if cut := finish.CutCall; cut != nil {
 			log.Printf("a tool call was cut: %q", cut.Text)
 		}

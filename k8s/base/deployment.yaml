@@ -23,7 +23,7 @@ spec:
     spec:
       # The drain's delay and grace, and 10 s to send the last replies and exit.
       terminationGracePeriodSeconds: 60
-      # Links to a Service named stopline would be variables named STOPLINE_*, as the settings are.
+      # Links to the Service stopline would set STOPLINE_PORT and others, which the server reads as settings.
       enableServiceLinks: false
       automountServiceAccountToken: false
       securityContext:
@@ -74,13 +74,13 @@ spec:
             periodSeconds: 5
             timeoutSeconds: 3
             failureThreshold: 2
-          # This finds a stuck front end. The server itself exits if its batcher dies or hangs.
+          # This detects a stuck API process. The server exits by itself if the engine's process dies or hangs.
           livenessProbe:
             httpGet: {path: /live, port: probes}
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 3
-          # A refusal to start is one line of the log, which `kubectl describe pod` then shows.
+          # A server that cannot start logs the cause in one line, which this makes `kubectl describe pod` show.
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:
             allowPrivilegeEscalation: false

@@ -24,7 +24,7 @@ configMapGenerator:
       # A rollout then gives HTTP callers an error that they retry, and never half an answer.
       - STOPLINE_STRICT_HTTP=true
       - STOPLINE_LOG_FORMAT=json
-      # A caller is better refused, and sent to another replica, than queued for minutes.
+      # Refuse a request that would queue for longer than this, so that its caller tries another replica.
       - STOPLINE_MAX_WAIT=10
       # A Service balances connections, not calls: a new replica gets work only when callers reconnect.
       - STOPLINE_MAX_CONNECTION_AGE=300

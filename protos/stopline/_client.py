@@ -70,12 +70,13 @@ class Client(Replicas):
     """Calls one or more replicas in turn, and moves a generation to another when its own is lost. Thread-safe."""
 
     def generate(self, start: pb.Start, *, timeout: float | None = None, metadata: Metadata = ()) -> Stream:
-        """`timeout` is in seconds, over all attempts. The server finishes ahead of it, with the text so far."""
+        """Streams one answer. `timeout` is in seconds, over all attempts: just before it, the answer ends as `TIME`."""
         return Stream(start, *self._attempts(timeout), (*self._metadata, *metadata))
 
     def complete(
         self, start: pb.Start, *, timeout: float | None = None, metadata: Metadata = ()
     ) -> pb.CompleteResponse:
+        """The whole answer in one reply. It is streamed underneath, so it survives a lost replica. Raises `Error`."""
         with self.generate(start, timeout=timeout, metadata=metadata) as stream:
             for _ in stream:
                 pass
@@ -88,7 +89,7 @@ class Client(Replicas):
     def tokenize(
         self, start: pb.Start, *, timeout: float | None = None, metadata: Metadata = ()
     ) -> pb.TokenizeResponse:
-        """The prompt that `start` would have, tools included, even if it is longer than the context."""
+        """The tokens of `start`'s prompt, with its chat template and tools, even if they exceed the context."""
         answer: pb.TokenizeResponse = self._ask("Tokenize", pb.TokenizeRequest(start=start), timeout, metadata)
         return answer
 

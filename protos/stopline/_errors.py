@@ -11,7 +11,7 @@ _BROKEN = (grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL, grpc.StatusCode.
 
 
 class Error(Exception):
-    """A call ended with a status other than OK. `retry_after` is a full server's hint, in seconds."""
+    """A call ended with a status other than OK. `retry_after` is the seconds that a full server asks you to wait."""
 
     # The path of the field at fault, if the server named one. It is for our own commands, and not public.
     _field = ""

@@ -21,7 +21,7 @@ _OPTIONS = [
     ("grpc.dns_min_time_between_resolutions_ms", 1000),
     ("grpc.initial_reconnect_backoff_ms", 200),
     ("grpc.max_reconnect_backoff_ms", 1000),
-    # A machine that vanishes closes no connection.
+    # Pings detect a machine that has vanished without closing its connections.
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 10_000),
     ("grpc.http2.ping_timeout_ms", 10_000),
@@ -31,6 +31,8 @@ _OPTIONS = [
 
 
 class Replicas:
+    """The channels and settings that the sync and async clients share."""
+
     def __init__(
         self,
         addresses: str | Sequence[str],
@@ -47,7 +49,7 @@ class Replicas:
         targets = [addresses] if isinstance(addresses, str) else list(addresses)
         if not targets:
             raise ValueError("addresses is empty: give at least one host:port")
-        # The server would take such a caller for anonymous, and gRPC would report such a token as a lost connection.
+        # The server would treat a bad name as anonymous, and gRPC would report a bad token as a lost connection.
         if caller and not re.fullmatch(r"[A-Za-z0-9][\w.@-]{0,63}", caller, re.ASCII):
             raise ValueError(f"caller is {caller!r}: use up to 64 ASCII letters, digits and ._@-")
         if token and not re.fullmatch(r"[!-~]+", token.strip()):

@@ -1,8 +1,8 @@
-"""One generation over as many calls as it takes, without I/O. The sync and async streams both drive this.
+"""The state of one generation across retries and replicas. It does no I/O: the sync and async streams both drive it.
 
-It keeps all that it has passed on. When a call is lost or shut down, the next one carries that as a `Replay`, and the
-server sends only what follows. So nothing is doubled or dropped, and no resume token is needed.
-A tool call comes with the token that closed it, so the replayed tokens also say which calls the caller has.
+A `Session` keeps all that it has given the caller. When an RPC is lost or shut down, the next RPC sends that as a
+`Replay`, and the server sends only what follows. So nothing is repeated or lost, and no resume token is needed.
+A tool call arrives with the token that completed it, so the replayed tokens also say which calls the caller has.
 """
 
 from __future__ import annotations
@@ -22,11 +22,11 @@ from stopline._stops import find_split_stops
 from stopline.v1 import generation_pb2 as pb
 
 FIRST_DELAY, LONGEST_DELAY = 0.05, 1.0
-# How many seconds of retrying the Finish of a cancelled call is worth.
+# After cancel(), retry for at most this many seconds to get the Finish.
 PATIENCE_AFTER_CANCEL = 2.0
 _UNKNOWN_FIELD = "has a field that this server does not know"
 
-# Takes a call's next message, or None for its last.
+# Sends the RPC's next message. None half-closes the RPC.
 Send = Callable[[pb.GenerateRequest | None], None]
 
 
@@ -54,7 +54,7 @@ class Patience:
             raise Error(grpc.StatusCode.CANCELLED, "the client was closed")
 
     def delay_after(self, error: Error) -> float | None:
-        """None if the error is final."""
+        """Seconds to wait before the next attempt, or None if the error is final."""
         self.require_open()
         if error.code is not grpc.StatusCode.UNAVAILABLE and error.retry_after is None:
             return None
@@ -106,7 +106,7 @@ class Session:
 
     @property
     def tool_calls(self) -> list[pb.ToolCall]:
-        """The calls so far, each of them whole. One that was cut is in `finish.cut_call` alone."""
+        """The complete tool calls so far. An unfinished call appears only in `finish.cut_call`."""
         return list(pb.Delta(tool_calls=self._received.tool_calls).tool_calls)
 
     def steer(
@@ -162,7 +162,7 @@ class Session:
     def _delay_after(self, error: Error | None) -> float | None:
         """After a call's end: how long to wait before the next, or None if the generation is over. May raise."""
         truncated = error is not None and error.code is grpc.StatusCode.OUT_OF_RANGE
-        # It may be the server's default, which shows only in this status.
+        # fail_on_truncation may be the server's default, which the client learns only from this status.
         self._fails_on_truncation |= truncated
         if self.finish is None:
             if error and self._stops_sending_digest(error):
@@ -173,7 +173,7 @@ class Session:
             if self._shutdown is None:
                 raise error or lost
             self.finish = self._shutdown
-        # The status that follows a Finish may have been lost, with its connection or to a later attempt.
+        # The OUT_OF_RANGE after a Finish may have been lost with its connection, so the client raises it itself.
         asked = self._fails_on_truncation and self.finish.reason != pb.FINISH_REASON_CANCELLED
         if error and truncated:
             raise error
@@ -185,7 +185,7 @@ class Session:
         return None
 
     def _stops_sending_digest(self, error: Error) -> bool:
-        """In a rolling upgrade, a replica of the first release refuses a `Replay` for having a digest."""
+        """In a rolling upgrade, a replica of version 0.1.0 refuses a `Replay` for having a digest."""
         if not (self._sends_digest and self.started and self.started.prompt_digest):
             return False
         self._sends_digest = not (error.code is grpc.StatusCode.INVALID_ARGUMENT and _UNKNOWN_FIELD in error.details)
@@ -240,7 +240,7 @@ class Session:
 
 
 def _require_same_prompt(first: pb.Started, again: pb.Started) -> None:
-    """For a replay that the server did not check. Where either replica gives no digest, only the length can tell."""
+    """Checks a replay's prompt, in case the server did not. Without both digests, only the lengths are compared."""
     digests = {first.prompt_digest, again.prompt_digest} - {""}
     if len(digests) > 1 or first.prompt_tokens != again.prompt_tokens:
         cause = "its chat template, or a date that it writes, differs from the first call's"

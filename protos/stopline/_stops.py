@@ -1,4 +1,4 @@
-"""Protobuf takes a bare string for a list of its characters, so `stop_strings="END"` is three stops."""
+"""Detects a common mistake: protobuf reads a bare string as a list, so `stop_strings="END"` is three stops."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ _USUAL_STOPS = frozenset("\n\r\t.!?,;:…。！？，、；：")
 
 
 def find_split_stops(stopping: pb.Stopping) -> Iterator[tuple[str, str]]:
-    """The path of each field that looks like one stop taken apart, and the rest of a warning about it.
+    """For each field that looks like one stop split into characters: its path, and the warning's text after the path.
 
-    The message keeps no trace of the mistake. But few callers mean a list of single characters other than the usual
-    stops, and none lists the same character twice.
+    This is a guess, since the message does not record the mistake. Few callers mean a list of single characters
+    other than the usual stops, and none lists the same character twice.
     """
     for name in ("stop_strings", "stop_patterns"):
         stops = getattr(stopping, name)

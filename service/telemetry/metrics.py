@@ -1,4 +1,4 @@
-"""Prometheus metrics."""
+"""The Prometheus metrics that /metrics serves. docs/operating.md lists them, and k8s/ has alerts and a dashboard."""
 
 from __future__ import annotations
 
@@ -15,15 +15,15 @@ from actors.link import Link
 from service.errors import CallError, Status
 from stopping import Reason
 
-# A call that went away, by cancel, deadline or lost connection, before its end.
+# The status of a call whose client went away before the end: by a cancel, a deadline or a lost connection.
 DROPPED = "DROPPED"
-# Later callers share the label "other".
+# Bounds the number of series. Callers beyond this many share the label "other".
 MOST_CALLER_LABELS = 100
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 
 
 class _Histogram:
-    """For one thread."""
+    """A histogram of seconds that takes no lock, so only one thread may use it."""
 
     def __init__(self) -> None:
         self._counts, self._sum = [0] * (len(_SECONDS) + 1), 0.0
@@ -38,6 +38,8 @@ class _Histogram:
 
 
 class Metrics(Collector):
+    """One server's metrics. Calls update the counters, and the engine's load is read from `link` at each scrape."""
+
     def __init__(self, link: Link, waiting_tokens: Callable[[], int]) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._link, self._waiting_tokens = link, waiting_tokens
@@ -47,16 +49,20 @@ class Metrics(Collector):
         self.finished = Counter("stopline_finished", "Generations that got a Finish.", ["reason"], registry=registry)
         self._finished_by_caller = Counter(
             "stopline_finished_by_caller",
-            "The same, in more detail.",
+            "Generations that got a Finish, by caller.",
             ["caller", "reason", "landed"],
             registry=registry,
         )
-        self.unanswered = Counter("stopline_unanswered", "Generations that ended in their trace.", registry=registry)
+        self.unanswered = Counter(
+            "stopline_unanswered", "Generations that ended inside their reasoning, with no answer.", registry=registry
+        )
         self.tool_calls = Counter("stopline_tool_calls", "Whole tool calls given to callers.", registry=registry)
         self.cut_calls = Counter("stopline_cut_calls", "Generations that ended inside a tool call.", registry=registry)
         self.failed = Counter("stopline_failed", "Calls that ended without a Finish.", ["status"], registry=registry)
-        self.request_memory = Gauge("stopline_request_memory_bytes", "What open requests hold.", registry=registry)
-        # These change with every token, where the library's locks would be a tenth of the front end's work.
+        self.request_memory = Gauge(
+            "stopline_request_memory_bytes", "Memory that open requests hold.", registry=registry
+        )
+        # These change with every token, where prometheus_client's locks would be a tenth of the front end's work.
         self.prompt_tokens = self.output_tokens = 0
         self.first_token, self.inter_token = _Histogram(), _Histogram()
         for reason in Reason:
@@ -76,7 +82,7 @@ class Metrics(Collector):
 
     @contextmanager
     def counting_refusals(self) -> Iterator[None]:
-        """For a request that is turned away before it has become a call."""
+        """Counts a `CallError` as a failure, for a request that is refused before it has a `Call` to record it."""
         try:
             yield
         except CallError as error:
@@ -87,18 +93,18 @@ class Metrics(Collector):
         yield CounterMetricFamily("stopline_prompt_tokens", "Prompt tokens of accepted requests.", self.prompt_tokens)
         yield CounterMetricFamily("stopline_completion_tokens", "Tokens generated and kept.", self.output_tokens)
         yield self.first_token.family("stopline_time_to_first_token_seconds", "From arrival to the first token.")
-        yield self.inter_token.family("stopline_inter_token_seconds", "Between a request's steps.")
+        yield self.inter_token.family("stopline_inter_token_seconds", "Time between a request's steps.")
         load = self._link.load
         yield GaugeMetricFamily("stopline_requests_running", "Requests that hold KV cache blocks.", load.running)
-        yield GaugeMetricFamily("stopline_requests_waiting", "Accepted requests that hold none.", load.waiting)
+        yield GaugeMetricFamily("stopline_requests_waiting", "Accepted requests with no KV blocks.", load.waiting)
         waiting = self._waiting_tokens()
         yield GaugeMetricFamily(
             "stopline_waiting_tokens", "Prompt tokens of requests with no first token yet.", waiting
         )
         usage = load.used_blocks / self.blocks if self.blocks else 0
-        yield GaugeMetricFamily("stopline_kv_cache_usage_ratio", "The share of blocks held by live requests.", usage)
-        yield CounterMetricFamily("stopline_preemptions", "Times that a request lost its blocks.", load.preemptions)
-        drafts = CounterMetricFamily("stopline_draft_tokens", "Tokens guessed ahead of the model.", labels=["outcome"])
+        yield GaugeMetricFamily("stopline_kv_cache_usage_ratio", "The share of KV cache blocks in use.", usage)
+        yield CounterMetricFamily("stopline_preemptions", "Times that a request lost its KV blocks.", load.preemptions)
+        drafts = CounterMetricFamily("stopline_draft_tokens", "Speculative decoding's drafts.", labels=["outcome"])
         drafts.add_metric(["accepted"], self._link.accepted_drafts)
         drafts.add_metric(["rejected"], self._link.rejected_drafts)
         yield drafts

@@ -9,7 +9,7 @@ spec:
   groups:
     - name: stopline
       rules:
-        # Left out: a landed answer, which ends cleanly; a cancel, which the caller asked for; a shutdown, which resumes.
+        # Not counted: landed answers (they end cleanly), cancels (the caller asked) and shutdowns (they can resume).
         - alert: StoplineTruncatingAnswers
           expr: |
             sum by (namespace, caller) (increase(

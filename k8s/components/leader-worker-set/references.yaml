@@ -3,6 +3,6 @@ nameReference:
   - kind: ConfigMap
     version: v1
     fieldSpecs:
-      # It knows an object by the kind that it first had.
+      # kustomize matches an object by its original kind, from before the patch.
       - kind: Deployment
         path: spec/leaderWorkerTemplate/workerTemplate/spec/containers/envFrom/configMapRef/name

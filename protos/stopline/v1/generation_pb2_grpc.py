@@ -60,29 +60,29 @@ class GenerationServiceServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Generate(self, request_iterator, context):
-        """One generation a call. The first message is Start; a half-close means "no
-        more input", not "cancel". Replies are Started, Deltas, then one Finish.
+        """Streams one generation. Send a Start, then any Steer or Cancel. The replies are one Started,
+        any number of Deltas, and one Finish. A half-close does not cancel the generation.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Complete(self, request, context):
-        """The same generation, joined into one reply.
+        """Runs one generation, and returns all of it in one reply.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Describe(self, request, context):
-        """The model, its end tokens and the server's limits.
+        """Describes the model, its end tokens and the server's limits.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Tokenize(self, request, context):
-        """The tokens of a prompt or a chat, however long, without generating.
+        """Returns the tokens of a prompt or a chat, even one longer than the context, without generating.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
