@@ -28,6 +28,8 @@ REQUEST_LOG_VERSION = 1
 
 
 class Records:
+    """Records each call that has ended. Raises `CannotStart` if the request log cannot be opened."""
+
     def __init__(self, settings: Settings, metrics: Metrics) -> None:
         self.metrics, self._model, self._with_prompts = metrics, settings.model, settings.log_prompts
         self._request_log = _RequestLog(settings.request_log) if settings.request_log else None
@@ -39,7 +41,7 @@ class Records:
             self._tracing = tracing.Tracing(settings.otlp_endpoint, settings.model)
 
     def write(self, call: EndedCall, tokenizer: Tokenizer | None) -> None:
-        """Never raises: a record is not worth the other calls."""
+        """Never raises, because a failure to record one call must not bring down the others."""
         try:
             self._write(call, tokenizer)
         except Exception:
@@ -48,7 +50,7 @@ class Records:
     def _write(self, call: EndedCall, tokenizer: Tokenizer | None) -> None:
         fields = _fields(call)
         if self._with_prompts and tokenizer and call.accepted:
-            # The choices of one prompt tend to end together.
+            # The n choices of one request tend to end together, so their shared prompt is decoded once.
             if call.accepted.prompt is not self._last_prompt[0]:
                 self._last_prompt = (
                     call.accepted.prompt,
@@ -57,8 +59,9 @@ class Records:
             fields["prompt"] = self._last_prompt[1]
         if call.finish is None:
             self.metrics.failed.labels(fields["status"].lower()).inc()
-            # Under overload, a line for each refusal would be more load. The cause may quote the caller's text.
+            # Under overload, a line for each refusal would add to the load, so those are logged only for debugging.
             level = logging.DEBUG if call.error and call.error.retry_after else logging.INFO
+            # The cause may quote the caller's text, so it is logged only along with prompts.
             cause = {"cause": str(call.error)} if self._with_prompts and call.error else {}
             log.log(level, "request failed", extra={"fields": fields | cause})
         else:
@@ -79,12 +82,13 @@ class Records:
 
     def _append(self, fields: dict[str, Any]) -> None:
         if self._request_log:
+            # `stopline report` takes `time` less `seconds` for the arrival, so both must be read as the call ends.
             line = {"version": REQUEST_LOG_VERSION, "time": timestamp(time.time()), "model": self._model} | fields
             self._request_log.append(json.dumps(line).encode() + b"\n")
 
 
 class _RequestLog:
-    """Follows rotation. A line is written whole or not at all."""
+    """The file of --request-log. It is reopened after a log rotation, and a line is written whole or not at all."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._lost = path, 0
@@ -134,7 +138,7 @@ def _fields(call: EndedCall) -> dict[str, Any]:
         **finish_fields(call.finish),
     }
     if call.accepted.tools:
-        # Only numbers: a tool's name is the caller's text, and a call is output.
+        # Only counts are logged, because tools' names and calls' arguments are the caller's data.
         fields["tools"], fields["tool_calls"] = call.accepted.tools, call.finish.tool_calls
         fields["call_cut"] = call.finish.HasField("cut_call")
     return fields

@@ -174,4 +174,5 @@ def test_the_guide_to_cut_answers_gets_its_figures(tmp_path):
     _, *commands = examples("docs/truncation.md", "sh")["1. Measure it"].splitlines()
     with serving(SMOL) as server:
         status, output = run_shell("\n".join(commands), server, tmp_path)
-    assert (status, "66.7%" in output, "0.617" in output) == (3, True, True), output
+    assert (status, examples("docs/truncation.md", "text")["1. Measure it"] in output) == (3, True), output
+    assert re.search(r"MAX_TOKENS +40 .*\(60\) +0.617.*\(20\) +1.000.* 0.333 to 1.000", output, re.DOTALL), output

@@ -7,12 +7,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-from service.commands.report.findings import percent, rate_in_words
-from service.commands.report.tally import Tally, Timeline, TruncatedShare, regroup
+from service.commands.report.shares import TruncatedShare, regroup
+from service.commands.report.tally import Tally
+from service.commands.report.timeline import Timeline
+from service.commands.report.wording import percent, rate_in_words
 
 # Narrow enough that a phone shows the labels at nearly their own size.
 WIDTH, HEIGHT = 400, 190
 LEFT, RIGHT, TOP, BOTTOM = 46, 384, 10, 166
+# The width of one character of a label.
 _CHARACTER = 6.6
 _MOST_GROUPS, _MOST_BARS = 8, 30
 
@@ -31,7 +34,7 @@ class Bar:
 
 @dataclass
 class Chart:
-    # The value at the top.
+    # The value at the top of the y axis.
     most: float
     y_ticks: list[tuple[float, str]] = field(default_factory=list)
     x_ticks: list[tuple[float, str]] = field(default_factory=list)
@@ -78,7 +81,7 @@ def by_budget(tally: Tally) -> Chart:
 
 
 def by_tokens(shares: dict[int, TruncatedShare]) -> Chart:
-    """In even steps, or in doublings where the counts differ by orders of magnitude."""
+    """Rates by a count of tokens: in even steps, or in doublings where the counts differ by orders of magnitude."""
     least, most = min(shares), max(shares)
     if most > 32 * max(least, 4):
         groups = regroup(shares, int.bit_length)
@@ -94,18 +97,18 @@ def over_time(timeline: Timeline) -> Chart | None:
         return None
     # A rate over a handful of rows is noise.
     rows = sum(share.rows for share in timeline.shares.values())
-    timeline.fit(min(_MOST_BARS, max(12, rows // 20)))
-    first, last, period = min(timeline.shares), max(timeline.shares), timeline.period
+    shares = timeline.periods(min(_MOST_BARS, max(12, rows // 20)))
+    first, last, period = min(shares), max(shares), timeline.period
     hours = "%H:%M" if last - first < 86400 else "%d %b %H:%M"
     style = "%H:%M:%S" if period < 60 else hours if period < 86400 else "%Y-%m-%d"
     starts = range(first, last + 1, period)
-    return _rates(
-        [(f"{datetime.fromtimestamp(at, UTC):{style}}", timeline.shares.get(at, TruncatedShare())) for at in starts]
-    )
+    return _rates([(f"{datetime.fromtimestamp(at, UTC):{style}}", shares.get(at, TruncatedShare())) for at in starts])
 
 
 def _rates(groups: Sequence[tuple[str, TruncatedShare]]) -> Chart:
-    chart = _axes(max(share.interval()[1] for _, share in groups if share.rows), percent)
+    # The wide interval of a few stray rows would flatten every other bar, so it may run off the top.
+    few = sum(share.rows for _, share in groups) / 100
+    chart = _axes(max(share.interval()[1] if share.rows > few else share.rate for _, share in groups), percent)
     slot = (RIGHT - LEFT) / len(groups)
     width, every = min(slot * 0.8, 56), math.ceil((max(len(name) for name, _ in groups) + 1) * _CHARACTER / slot)
     for index, (name, share) in enumerate(groups):
@@ -114,7 +117,7 @@ def _rates(groups: Sequence[tuple[str, TruncatedShare]]) -> Chart:
             chart.x_ticks.append((middle, name))
         if share.rows:
             top, (low, high) = min(chart.y(share.rate), BOTTOM - 1), share.interval()
-            title, whisker = f"{name}: {rate_in_words(share)}", (chart.y(high), chart.y(low))
+            title, whisker = f"{name}: {rate_in_words(share)}", (max(TOP, chart.y(high)), chart.y(low))
             chart.bars.append(Bar(middle - width / 2, width, top, BOTTOM - top, share.truncated > 0, title, whisker))
     return chart
 
@@ -136,13 +139,13 @@ def _x(fraction: float) -> float:
 
 
 def _round_up(value: float) -> float:
-    """To 1, 2 or 5 times a power of ten."""
+    """Up to 1, 2 or 5 times a power of ten."""
     power = 10.0 ** math.floor(math.log10(value))
     return next(factor * power for factor in (1, 2, 5, 10) if factor * power >= value * (1 - 1e-9))
 
 
 def _compact(count: float) -> str:
-    return f"{count / 1e6:g}M" if count >= 1e6 else f"{count / 1e3:g}k" if count >= 1e4 else f"{count:,.0f}"
+    return f"{count / 1e6:g}M" if count >= 1e6 else f"{count / 1e3:g}k" if count >= 1e3 else f"{count:,.0f}"
 
 
 def _span(first: int, last: int) -> str:

@@ -6,11 +6,15 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, Literal
 
+from service.commands.report import group_tables
 from service.commands.report import tally as counts
-from service.commands.report.tally import Tally, TruncatedShare
+from service.commands.report.contrasts import Comparison
+from service.commands.report.shares import TruncatedShare
+from service.commands.report.tally import Tally
 from service.commands.report.tool_calls import CallCount, CallTally
+from service.commands.report.wording import counted, percent, rate_in_words, visible
 
-# Each with whether it leaves the caller without a whole answer.
+# Each outcome's label, and whether it leaves the caller without a whole answer.
 PARTS = {
     counts.COMPLETE: ("Complete", False),
     counts.ANSWER_CUT: ("Answer cut", True),
@@ -20,13 +24,14 @@ PARTS = {
     counts.NEVER_CLOSED: ("Ended while thinking, so no answer", True),
 }
 _ADVICE = {
-    "MAX_TOKENS": "ran out of budget. `stopline calibrate` finds one that fits, and `stopline doctor` finds a model "
-    "that does not stop.",
-    "CONTEXT": "filled the context. A larger budget will not help: shorten the prompts, or serve a longer context.",
-    "TIME": "ran out of time. Raise `max_time_ms` or the deadline, or look for a queue at the server.",
-    "REPETITION": "fell into a loop. Try sampling or a repetition penalty, not a larger budget.",
+    "MAX_TOKENS": "reached `max_tokens`. Run `stopline calibrate` to find a value that fits, and `stopline doctor` to "
+    "check that the model can stop.",
+    "CONTEXT": "filled the context window, so a larger `max_tokens` will not help. Shorten the prompts, or raise "
+    "the server's `--max-context`.",
+    "TIME": "ran out of time. Raise `max_time_ms` or the deadline, or check whether requests queue at the server.",
+    "REPETITION": "got stuck in a loop. Try a higher temperature or a repetition penalty, not a larger `max_tokens`.",
     "CANCELLED": "ended because the caller cancelled.",
-    "SHUTDOWN": "ended in a shutdown. The stopline client carries these on at another replica.",
+    "SHUTDOWN": "ended because the server shut down. The stopline client resumes such answers on another replica.",
 }
 
 
@@ -39,30 +44,14 @@ class GateResult:
     text: str
 
 
-def percent(rate: float) -> str:
-    """Never 0% or 100% for what is not."""
-    digits = 1
-    while 0 < rate < 1 and digits < 8 and (rate * 100 < 10 ** (1 - digits) or round(rate * 100, digits) == 100):
-        digits += 1
-    return f"{rate * 100:.{digits}f}".rstrip("0").rstrip(".") + "%"
-
-
-def rate_in_words(share: TruncatedShare) -> str:
-    low, high = share.interval()
-    return (
-        f"{share.truncated:,} of {share.rows:,} truncated: {percent(share.rate)} "
-        f"(95% interval {percent(low)} to {percent(high)})"
-    )
-
-
 def judge(tally: Tally, limit: Fraction) -> GateResult:
-    """A gate passes only if it would whatever the damaged lines had said."""
+    """The gate passes only if it would still pass with every damaged line counted as truncated."""
     rows, cut, allowed = tally.all.rows, tally.all.truncated, f"{float(limit * 100):g}%"
     if cut > limit * rows:
-        return GateResult("failed", float(limit), f"{cut:,} of {rows:,} is above the limit of {allowed}")
+        return GateResult("failed", float(limit), f"{cut:,} of {rows:,} truncated is above the limit of {allowed}")
     if cut + tally.damaged > limit * (rows + tally.damaged):
         return GateResult("undecided", float(limit), f"the damaged lines could take the rate above {allowed}")
-    return GateResult("passed", float(limit), f"{cut:,} of {rows:,} is within the limit of {allowed}")
+    return GateResult("passed", float(limit), f"{cut:,} of {rows:,} truncated is within the limit of {allowed}")
 
 
 def reasons(tally: Tally) -> list[tuple[str, TruncatedShare]]:
@@ -70,20 +59,26 @@ def reasons(tally: Tally) -> list[tuple[str, TruncatedShare]]:
 
 
 def advice(tally: Tally) -> list[str]:
-    """Names of commands and fields are in backticks."""
-    lines = [f"{share.rows:,} {_ADVICE[reason]}" for reason, share in reasons(tally) if reason in _ADVICE]
+    """What to do about each kind of bad ending. Names of commands and fields are in backticks."""
+    lines = [f"{_answers(share.rows)} {_ADVICE[reason]}" for reason, share in reasons(tally) if reason in _ADVICE]
     if cut := tally.parts[counts.THINKING_CUT]:
-        lines.append(f"{cut:,} never got past their thinking. `--answer-reserve` keeps room for the answer.")
+        lines.append(
+            f"{_answers(cut)} ended while the model was still thinking. `--answer-reserve` keeps tokens for the answer."
+        )
     lines += _advice_on_calls(tally.calls)
     if tally.empty:
-        lines.append(f"{tally.empty:,} ended before their first word. Try `--min-tokens`, or a negative `--eos-bias`.")
+        lines.append(f"{_answers(tally.empty)} had no text at all. Try `--min-tokens`, or a negative `--eos-bias`.")
     return lines
+
+
+def _answers(count: int) -> str:
+    return counted(count, "answer")
 
 
 def _advice_on_calls(calls: CallTally) -> list[str]:
     if not calls.all.cut:
         return []
-    lines = [f"{calls.all.cut:,} ended inside a tool call, so that call was not delivered."]
+    lines = [f"{_answers(calls.all.cut)} ended inside a tool call, so that call was not delivered."]
     if worst := calls.most_cut():
         name, count = worst
         lines[0] += f" Most often cut: `{name}`, in {count.cut:,} of its {count.begun:,} calls."
@@ -108,41 +103,47 @@ def warnings(tally: Tally) -> list[str]:
     if scores.out_of_range:
         lines.append(f"some scores are outside {scores.low:g} to {scores.high:g}: pass --score-range to get bounds")
     if len(tally.models) > 1:
-        lines.append("the rows are from more than one model, and are counted together")
-    return lines
+        lines.append("the rows are from more than one model: --by model counts each apart")
+    if tally.groups.too_many_columns:
+        lines.append("the rows have too many columns to compare them all: name the ones that matter with --by")
+    return [visible(line) for line in lines]
 
 
 def score_table(tally: Tally) -> list[tuple[str, str]]:
     scores = tally.scores
-    groups = (("All rows", None), ("Without truncated rows", False), ("Truncated rows", True))
+    groups = (("All rows", None), ("Complete rows", False), ("Truncated rows", True))
     table = [
         (f"{name} ({scores.rows if cut is None else scores.count(cut):,})", f"{mean:.3f}")
         for name, cut in groups
         if (mean := scores.mean(cut)) is not None
     ]
     if bounds := scores.bounds():
-        table.append(("Had none been truncated", f"{bounds[0]:.3f} to {bounds[1]:.3f}"))
+        table.append(("Range if none were truncated", f"{bounds[0]:.3f} to {bounds[1]:.3f}"))
     return table
 
 
-def as_text(tally: Tally, gate: GateResult | None) -> str:
-    def counted(name: str, rows: int) -> tuple[str, str]:
+def as_text(tally: Tally, comparison: Comparison, gate: GateResult | None) -> str:
+    def line_of(name: str, rows: int) -> tuple[str, str]:
         return name, f"{rows:>9,} {percent(rows / tally.all.rows):>7}"
 
-    endings = [counted(reason, share.rows) for reason, share in reasons(tally)]
-    parts = [counted(name, tally.parts[part]) for part, (name, _) in PARTS.items() if tally.parts[part]]
+    endings = [line_of(reason, share.rows) for reason, share in reasons(tally)]
+    parts = [line_of(name, tally.parts[part]) for part, (name, _) in PARTS.items() if tally.parts[part]]
     lengths = (("Median", 0.5), ("95th percentile", 0.95), ("Longest", 1.0))
     tables = {
-        "Endings": endings + ([counted("Landed, of those truncated", tally.landed)] if tally.landed else []),
+        "Endings": endings + ([line_of("Truncated at a clean end (landed)", tally.landed)] if tally.landed else []),
         "Output tokens": [(name, f"{tally.length_at(fraction):>9,}") for name, fraction in lengths],
         "Thinking and answer": parts if tally.thinking else [],
         "Tool calls": [
             (name, f"{count.delivered:>9,} delivered, {count.cut:,} cut") for name, count in call_table(tally)
         ],
-        "Score": [(name, f"{value:>9}") for name, value in score_table(tally)],
+        "Mean score": [(name, f"{value:>9}") for name, value in score_table(tally)],
     }
     width = max(len(name) for table in tables.values() for name, _ in table)
-    blocks = [rate_in_words(tally.all)]
+    lead = rate_in_words(tally.all)
+    if comparison.findings:
+        lead = f"{group_tables.plain(group_tables.headline(comparison.findings[0]))}\nIn all, {lead}"
+    blocks = [lead, *map(group_tables.as_text, comparison.tables())]
+    blocks += [group_tables.no_finding(comparison)]
     blocks += [
         "\n".join([title, *(f"  {name:<{width}}  {value}" for name, value in table)])
         for title, table in tables.items()
@@ -152,11 +153,13 @@ def as_text(tally: Tally, gate: GateResult | None) -> str:
     return "\n\n".join(filter(None, blocks))
 
 
-def as_json(tally: Tally, gate: GateResult | None) -> dict[str, Any]:
+def as_json(tally: Tally, comparison: Comparison, gate: GateResult | None) -> dict[str, Any]:
     scores = tally.scores
     means = {"mean": scores.mean(), "mean_complete": scores.mean(False), "mean_truncated": scores.mean(True)}
     return {
         "version": 1,
+        "groups": [group_tables.as_json(table) for table in comparison.findings],
+        "by": [group_tables.as_json(table) for table in comparison.requested],
         "rows": tally.all.rows,
         "truncated": tally.all.truncated,
         "truncation_rate": tally.all.rate,

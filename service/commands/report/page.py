@@ -10,7 +10,8 @@ from typing import Any
 
 import jinja2
 
-from service.commands.report import charts, findings
+from service.commands.report import charts, findings, group_tables, wording
+from service.commands.report.contrasts import Comparison
 from service.commands.report.rows import UNNAMED, AnswerRecord, tool_name
 from service.commands.report.tally import Tally
 
@@ -50,7 +51,7 @@ class SampleOutput:
     cut_call: str | None
 
 
-def render(tally: Tally, names: Sequence[str], gate: findings.GateResult | None) -> str:
+def render(tally: Tally, comparison: Comparison, names: Sequence[str], gate: findings.GateResult | None) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -59,15 +60,18 @@ def render(tally: Tally, names: Sequence[str], gate: findings.GateResult | None)
         lstrip_blocks=True,
         finalize=lambda value: round(value, 2) if isinstance(value, float) else value,
     )
-    environment.filters |= {"percent": findings.percent, "count": "{:,}".format}
-    starts = tally.timeline.shares
-    days = sorted({f"{datetime.fromtimestamp(pick(starts), UTC):%Y-%m-%d}" for pick in (min, max)}) if starts else []
+    environment.filters |= {"percent": wording.percent, "visible": wording.visible, "count": "{:,}".format}
+    ends = (tally.timeline.first, tally.timeline.last) if tally.timeline.shares else ()
+    days = sorted({f"{datetime.fromtimestamp(time, UTC):%Y-%m-%d}" for time in ends})
     return environment.get_template("page.html").render(
         tally=tally,
+        comparison=comparison,
         names=names,
         days=days,
         gate=gate,
         findings=findings,
+        group_tables=group_tables,
+        wording=wording,
         charts=charts,
         decades=DECADES,
         unnamed=UNNAMED,

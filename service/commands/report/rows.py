@@ -1,4 +1,4 @@
-"""Batch results and request logs, read a line at a time into one checked shape."""
+"""Batch results and request logs, read a line at a time into checked `AnswerRecord`s."""
 
 from __future__ import annotations
 
@@ -14,10 +14,11 @@ from typing import Any
 from service.commands.batch.results import FORMAT, VERSION
 from service.commands.prompts import BadInput, read_lines
 
-# The newest that can be read here. It is raised when this module has learnt the new version, not when the server has.
+# The newest version that this module can read. It is not imported from the server, so that a new version there fails a
+# test until this module can read it too.
 REQUEST_LOG_VERSION = 1
 _REASON = re.compile(r"[A-Z_]{1,32}")
-# With their brackets, these can be no tool's name.
+# A tool's name cannot contain brackets, so these never clash with one.
 UNNAMED, NOT_LOGGED = "(cut before its name)", "(name not logged)"
 _LONGEST_TOOL_NAME = 128
 _LAST_TIME = datetime(9000, 1, 1, tzinfo=UTC).timestamp()
@@ -38,7 +39,9 @@ class AnswerRecord:
     completion_tokens: int
     reasoning_tokens: int
     budget: int
-    time: float | None
+    # When the answer ended, as a Unix time, and how long that was after the request arrived.
+    ended: float | None
+    seconds: float | None
     # How many calls were delivered, by tool, and the tool of the one that was cut.
     calls: dict[str, int]
     cut_call: str | None
@@ -47,7 +50,7 @@ class AnswerRecord:
 
 
 def read_rows(path: Path) -> Iterator[AnswerRecord | BadInput]:
-    """Yields a damaged line. Raises for a file that is unreadable, too new, or nothing but damage."""
+    """Yields a `BadInput` for each damaged line. Raises one if the file is unreadable, too new, or has no good line."""
     first_damage, any_rows = None, False
     for number, line in read_lines(path):
         if line.isspace() or not line:
@@ -100,6 +103,7 @@ def _row(path: Path, number: int, line: str) -> AnswerRecord:
         _count(fields, "reasoning_tokens", 0),
         _count(fields, "token_limit" if fields.get("max_tokens") is None else "max_tokens"),
         _time(fields.get("time")),
+        _seconds(fields.get("seconds")),
         *_calls(fields),
         fields,
     )
@@ -120,7 +124,7 @@ def _count(fields: dict[str, Any], name: str, default: int | None = None) -> int
 
 
 def _calls(fields: dict[str, Any]) -> tuple[dict[str, int], str | None]:
-    """Results hold the calls themselves. A request log holds nothing that a caller wrote, so it only counts them."""
+    """The calls delivered, by tool, and the tool of a cut call. A request log has only counts, and no tool's name."""
     calls, cut = fields.get("tool_calls"), fields.get("cut_call")
     if isinstance(calls, list):
         return Counter(map(tool_name, calls)), None if cut is None else tool_name(cut)
@@ -137,3 +141,7 @@ def _time(value: Any) -> float | None:
         return None
     seconds = (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
     return seconds if 0 <= seconds < _LAST_TIME else None
+
+
+def _seconds(value: Any) -> float | None:
+    return value if type(value) in (int, float) and 0 <= value < _LAST_TIME else None

@@ -1,4 +1,4 @@
-"""How much of a score is owed to truncation."""
+"""Mean scores with and without the truncated rows, and how far truncation could have moved the mean."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class ScoreTally:
     def __init__(self, field: str, match: str | None, low: float, high: float) -> None:
         self.field, self.match, self.low, self.high = field, match, low, high
         self.unreadable, self.first_unreadable, self.out_of_range = 0, "", False
-        # By whether the row is truncated.
+        # Indexed by whether the row is truncated.
         self._rows, self._sums = [0, 0], [0.0, 0.0]
 
     @property
@@ -34,7 +34,7 @@ class ScoreTally:
         return total / rows if rows else None
 
     def bounds(self) -> tuple[float, float] | None:
-        """The mean, had every truncated answer gone on to the lowest score, and to the highest. It assumes no more."""
+        """The mean if every truncated answer had got the lowest score, and if every one had got the highest."""
         if self.out_of_range or not self.rows:
             return None
         kept, cut = self._sums[False], self._rows[True]
@@ -75,7 +75,7 @@ def _contains(answer: str, wanted: str) -> bool:
 
 
 def _find(fields: dict[str, Any], name: str) -> Any:
-    """What a grader has added to the row comes before what the input carried."""
+    """A field that a grader added to the result wins over an input column of the same name in `extra`."""
     if name in fields:
         return fields[name]
     extra, name = fields.get("extra"), name.lower()

@@ -2,81 +2,28 @@
 
 from __future__ import annotations
 
-import math
 import random
 from collections import Counter, defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 from service.commands.prompts import BadInput
+from service.commands.report.groups import GroupTally
 from service.commands.report.rows import AnswerRecord
 from service.commands.report.scores import ScoreTally
+from service.commands.report.shares import TruncatedShare
+from service.commands.report.timeline import Timeline
 from service.commands.report.tool_calls import CallTally
 
 # Token counts are exact up to here, and to three figures above.
 EXACT = 10_000
-_MOST_NAMES, _MOST_PERIODS, _DAMAGE_KEPT = 20, 2048, 3
-# In seconds. Each divides the next, so that periods merge without being split.
-_PERIODS = (1, 5, 15, 60, 300, 900, 3600, 3 * 3600, 6 * 3600, 86400, *(7 * 86400 * 2**power for power in range(20)))
+_MOST_NAMES, _DAMAGE_KEPT = 20, 3
 
 COMPLETE, ANSWER_CUT, THINKING_CUT = "complete", "answer_cut", "thinking_cut"
 CLOSED_COMPLETE, CLOSED_CUT, NEVER_CLOSED = "thinking_closed", "thinking_closed_answer_cut", "ended_in_thinking"
 
 
-@dataclass(slots=True)
-class TruncatedShare:
-    """Some rows, and how many of them were truncated."""
-
-    rows: int = 0
-    truncated: int = 0
-
-    def add(self, rows: int, truncated: int) -> None:
-        self.rows += rows
-        self.truncated += truncated
-
-    @property
-    def rate(self) -> float:
-        return self.truncated / self.rows if self.rows else 0.0
-
-    def interval(self) -> tuple[float, float]:
-        """Wilson's, at 95%. Unlike the normal interval, it has width at a rate of zero."""
-        spread = 1.959964**2 / self.rows
-        half = math.sqrt(spread * (self.rate * (1 - self.rate) + spread / 4))
-        low, high = ((self.rate + spread / 2 + side * half) / (1 + spread) for side in (-1, 1))
-        return low if self.truncated else 0.0, high if self.truncated < self.rows else 1.0
-
-
-def regroup(shares: dict[int, TruncatedShare], group: Callable[[int], int]) -> defaultdict[int, TruncatedShare]:
-    """In order of key."""
-    groups: defaultdict[int, TruncatedShare] = defaultdict(TruncatedShare)
-    for key in sorted(shares):
-        groups[group(key)].add(shares[key].rows, shares[key].truncated)
-    return groups
-
-
-class Timeline:
-    """Shares by the start of their period. Periods lengthen as time goes by."""
-
-    def __init__(self) -> None:
-        self.period = _PERIODS[0]
-        self.shares: defaultdict[int, TruncatedShare] = defaultdict(TruncatedShare)
-
-    def add(self, time: float, truncated: bool) -> None:
-        self.shares[int(time) // self.period * self.period].add(1, truncated)
-        while len(self.shares) > _MOST_PERIODS:
-            self._lengthen()
-
-    def fit(self, periods: int) -> None:
-        while self.shares and max(self.shares) - min(self.shares) >= periods * self.period:
-            self._lengthen()
-
-    def _lengthen(self) -> None:
-        self.period = _PERIODS[_PERIODS.index(self.period) + 1]
-        self.shares = regroup(self.shares, lambda start: start // self.period * self.period)
-
-
 class Reservoir:
-    """An even draw from a stream, the same each time for the same rows."""
+    """A uniform random sample of a stream. The same rows always give the same sample."""
 
     def __init__(self, size: int) -> None:
         self.rows: list[AnswerRecord] = []
@@ -91,7 +38,10 @@ class Reservoir:
 
 
 class Tally:
-    def __init__(self, scores: ScoreTally, samples: int) -> None:
+    """Everything that the report counts. `samples` is how many outputs to keep, and `by` is the columns of --by."""
+
+    def __init__(self, scores: ScoreTally, samples: int, by: Sequence[str] = ()) -> None:
+        self.groups = GroupTally(by, scores.field)
         self.scores, self.all, self.timeline = scores, TruncatedShare(), Timeline()
         self.reasons: defaultdict[str, TruncatedShare] = defaultdict(TruncatedShare)
         self.lengths: defaultdict[int, TruncatedShare] = defaultdict(TruncatedShare)
@@ -119,8 +69,8 @@ class Tally:
         exact = row.budget in self.budgets or len(self.budgets) < EXACT
         self.budgets[row.budget if exact else _rounded(row.budget)].add(1, cut)
         self.prompts[_rounded(row.prompt_tokens)].add(1, cut)
-        if row.time is not None:
-            self.timeline.add(row.time, cut)
+        if row.ended is not None:
+            self.timeline.add(row.ended, row.seconds, cut)
         self.parts[_part(row)] += 1
         self.landed += row.landed
         self.empty += row.reason == "EOS" and row.completion_tokens <= 1 and not row.calls
@@ -131,9 +81,10 @@ class Tally:
             self._reservoirs[cut].add(row)
         self.scores.add(row)
         self.calls.add(row)
+        self.groups.add(row)
 
     def samples(self) -> list[AnswerRecord]:
-        """Truncated rows first, and half of them so, as far as there are both kinds."""
+        """Half truncated rows, which come first, and half complete ones. Either kind fills in for the other."""
         complete, cut = (reservoir.rows for reservoir in self._reservoirs)
         cut = cut[: max((self._samples + 1) // 2, self._samples - len(complete))]
         return cut + complete[: self._samples - len(cut)]
@@ -149,7 +100,7 @@ class Tally:
     def survival(self) -> list[tuple[int, float]]:
         """For each length seen, the share of answers that need more tokens than that.
 
-        This is Kaplan and Meier's estimate, from counts: an output truncated at n says only that it needed more than n.
+        This is the Kaplan-Meier estimate: an output truncated at n tokens says only that it needed more than n.
         """
         at_risk, share, steps = self.all.rows, 1.0, []
         for length, here in sorted(self.lengths.items()):

@@ -15,20 +15,17 @@ from scipy import stats
 
 from service.commands import main
 from service.commands.report import rows as reading
-from service.commands.report.findings import percent
 from service.commands.report.scores import ScoreTally
-from service.commands.report.tally import Tally, TruncatedShare
+from service.commands.report.shares import TruncatedShare
+from service.commands.report.tally import Tally
+from service.commands.report.wording import percent
 from service.telemetry import records
+from tests.service.commands.reporting import IN, MARKUP, PAGE, folder, report, row, write
+
+# The fixtures, which pytest finds by name.
+__all__ = ["folder", "report"]
 
 STORED = Path(__file__).with_name("results_v1.jsonl")
-IN, PAGE = Path("in.jsonl"), Path("in.report.html")
-MARKUP = '"></p></svg></style></title><script>document.title="ran"</script><img src="data:,"> {{ 7*7 }} &amp;'
-
-
-def row(truncated=False, tokens=10, **fields):
-    usual = {"version": 1, "time": "2026-01-02T03:04:05.000Z", "prompt_tokens": 5, "max_tokens": 64}
-    ending = {"reason": "MAX_TOKENS" if truncated else "EOS", "truncated": truncated, "completion_tokens": tokens}
-    return usual | ending | fields
 
 
 def rows_of_markup():
@@ -40,27 +37,6 @@ def calling(*names, cut=None):
     calls = [{"id": "a", "name": name, "arguments": "{}", "text_offset": 0} for name in names]
     cut_call = None if cut is None else {"name": cut, "text": "<tool_call>"}
     return row(cut is not None, text="", tool_calls=calls, cut_call=cut_call)
-
-
-def write(rows):
-    with IN.open("w") as file:
-        file.writelines((line if isinstance(line, str) else json.dumps(line)) + "\n" for line in rows)
-
-
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture
-def report(capsys):
-    def report(rows, *words):
-        write(rows)
-        status = main(["report", str(IN), "--json", *words])
-        out, err = capsys.readouterr()
-        return status, json.loads(out or "null"), err
-
-    return report
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -223,8 +199,13 @@ def test_a_tools_name_and_arguments_stay_text(capsys):
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")
 @pytest.mark.parametrize("width", [320, 1280])
 def test_in_a_browser_the_page_fits_and_model_output_stays_text(report, width):
+    name, value = "<img src=x>\u202e" + "W" * 300, "</bdi><script>\u202e" + "W" * 300
+    callers = [row(caller == 7, caller=f"team-{caller}") for caller in range(20) for _ in range(12)]
+    tasks = [row(task == value, extra={name: task}) for task in (value, "שלום") for _ in range(40)]
     report(
-        [*STORED.read_text().splitlines(), *rows_of_markup(), calling(cut="w" * 128)],
+        [*STORED.read_text().splitlines(), *rows_of_markup(), calling(cut="w" * 128), *callers, *tasks],
+        "--by",
+        "caller",
         "--samples",
         "7",
         "--match",
@@ -240,6 +221,11 @@ def test_in_a_browser_the_page_fits_and_model_output_stays_text(report, width):
                 foreign: all("script, [src], [href]").length + fetched.length,
                 charts: all("section svg").filter(svg => svg.getBoundingClientRect().height > 100).length,
                 text: page.body.innerText,
+                headline: all("h1")[0].innerText,
+                first: all("section")[0].className,
+                spilled: all(".group table").filter(table => table.offsetWidth > table.parentNode.clientWidth).length,
+                bold: all(".group th").filter(th => getComputedStyle(th).fontWeight > 500).map(th => th.innerText),
+                bars: all(".group")[0].querySelectorAll(".meter")[0].offsetWidth,
             }});
         }}</script>""")
     quiet = ["--no-first-run", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
@@ -250,22 +236,29 @@ def test_in_a_browser_the_page_fits_and_model_output_stays_text(report, width):
     seen = json.loads(unescape(re.search("<pre>(.*?)</pre>", dom, re.DOTALL)[1]))
     assert (seen["overflow"], seen["foreign"], seen["charts"]) == (0, 0, 5)
     assert seen["text"].count(MARKUP) == 6
+    assert seen["headline"].startswith("100% of answers were truncated where <img src=x>\\u202eWWW")
+    assert (seen["first"], seen["spilled"], "\u202e" in seen["text"]) == ("group", 0, False)
+    assert (seen["bold"][0][:14], "team-7" in seen["bold"], "team-8" in seen["bold"]) == ("</bdi><script>", True, False)
+    assert seen["bars"] > 200 or width < 400
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_a_million_rows_are_summarised_in_bounded_memory():
-    def varied(index):
+    def varied(index, count):
         time = datetime.fromtimestamp(1.7e9 + 7 * index, UTC).isoformat()
         fields = {"prompt_tokens": index, "max_tokens": index, "model": f"m{index}", "text": "word", "score": index % 2}
-        return row(index % 10 == 0, index, time=time, **fields)
+        # One bad caller among hundreds appears in the last 2% of the file, among callers who come only once.
+        caller = "late" if index % 100 == 0 and index > 0.98 * count else f"c{index % 301 if index % 3 else -index}"
+        return row(index % 10 == 0, index, time=time, caller=caller, extra={"ticket": f"t{index}"}, **fields)
 
     def peak_megabytes(count):
-        write(map(varied, range(count)))
+        write(varied(index, count) for index in range(count))
         script = "from service.commands import main; main(); print(open('/proc/self/status').read())"
         out = subprocess.check_output([sys.executable, "-c", script, "report", IN], text=True)
         IN.unlink()
-        assert out.startswith(f"{count // 10:,} of {count:,} truncated")
+        assert f"{count // 10:,} of {count:,} truncated" in out
+        assert ('where caller is "late"' in out) == (count > 100_000)
         return int(re.search(r"VmHWM:\s*(\d+)", out)[1]) / 1024
 
     few, many = peak_megabytes(20_000), peak_megabytes(1_000_000)
