@@ -10,6 +10,7 @@ import functools
 import hashlib
 import json
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,6 +30,8 @@ _NOT_COMPARED = _OUTCOMES | frozenset(
     {"format", "version", "row", "line", "id", "request_id", "digest", "seed", "prompt", "messages"}
     | {"time", "prompt_tokens", "cached_prompt_tokens", "token_limit"}
 )
+# stopline writes these, so two spellings are two values. Any other column may have been typed by hand.
+_VERBATIM = _NOT_COMPARED | {"caller", "model", "file", "settings", "row_settings"}
 # A field that someone added to a result is taken for an outcome if its name is that of a grade or of a length.
 _ADDED_OUTCOME = re.compile(
     r"score|grade|correct|(?<![a-z])pass(ed)?\b|verdict|judge|reward|accura|(?<![a-z])(len|length|words|chars)(?![a-z])"
@@ -90,10 +93,17 @@ def loose(name: str) -> str:
     return name.strip().lower().removeprefix("extra.")
 
 
+def folded(column: str, value: str) -> str:
+    """What the spellings of one value have in common, as "Reply " and "reply" do. It is empty for a blank."""
+    if column.partition(".")[0] in _VERBATIM:
+        return value
+    return " ".join(unicodedata.normalize("NFKC", value).casefold().split())
+
+
 def value_text(value: Any) -> str | None:
     """None for a missing value. A long value is cut, and ends in a digest so that it stays distinct."""
     if type(value) is str:
-        text = value if value.strip() else None
+        text = value or None
     elif type(value) is int:
         text = str(value)
     elif value is None or value != value or value in ([], {}):

@@ -10,6 +10,7 @@ import itertools
 import math
 from dataclasses import dataclass, field, replace
 
+from service.commands.report.columns import folded
 from service.commands.report.groups import FEWEST_ROWS, Column, Group, GroupTally, total
 
 ALPHA = 0.01
@@ -23,7 +24,7 @@ _MOST_NUMBERS, _RANGES = 20, 6
 _MEASURES = ("tokens", "token_limit", "seconds", "score")
 # A column that has only these values is a copy of how answers ended, whatever its name.
 _FINISH_REASONS = {"eos", "max_tokens", "stop_string", "context", "stop", "length", "end_turn", "tool_calls"}
-_LESS_TELLING = {"max_tokens": 1, "tools": 1, "extra": 1, "settings": 2, "file": 3}
+_LESS_TELLING = {"max_tokens": 1, "tools": 1, "extra": 1, "row_settings": 2, "settings": 2, "file": 3}
 
 # The key None is the group of rows that have no value.
 Groups = dict[str | None, Group]
@@ -127,12 +128,23 @@ def _log_choose(among: int, chosen: int) -> float:
 
 
 def _table(column: Column, everything: Group) -> GroupTable:
-    missing = everything - column.forgotten - total(column.values.values())
     ranges = _ranges(column)
-    groups: Groups = dict((ranges or column.values).items())
+    groups: Groups = dict((ranges or _merge_spellings(column)).items())
+    missing = everything - total(groups.values()) - (Group() if ranges else column.forgotten)
     if missing.rows:
         groups[None] = missing
     return GroupTable(column.name, groups, everything, bool(ranges), exact=bool(ranges) or not column.forgotten.rows)
+
+
+def _merge_spellings(column: Column) -> dict[str, Group]:
+    """Each value under its commonest spelling, and without blanks."""
+    spellings: dict[str, str] = {}
+    groups: dict[str, Group] = {}
+    for value, group in sorted(column.values.items(), key=lambda item: -item[1].rows):
+        if key := folded(column.name, value):
+            name = spellings.setdefault(key, value)
+            groups[name] = groups.get(name, Group()) + group
+    return groups
 
 
 def _ranges(column: Column) -> dict[str, Group]:

@@ -98,25 +98,26 @@ def as_text(table: GroupTable) -> str:
 
 def as_json(table: GroupTable) -> dict[str, Any]:
     standouts, direction = set(table.standouts), "higher" if table.higher else "lower"
-    values = [
-        {
-            "value": value,
-            "rows": table.groups[value].rows,
-            "truncated": table.groups[value].truncated,
-            "truncation_rate": table.groups[value].rate,
-            "truncation_interval": table.groups[value].interval(),
-            "stands_out": direction if value in standouts else None,
-        }
-        for value in _in_order(table)
-    ]
-    # A finding lists the groups that its table does, and every standout.
+    values = _in_order(table)
+    # A finding among many groups lists only its standouts.
     if not table.requested and len(values) > _LINES_OF_A_FINDING:
         values = values[: len(standouts)]
-    other = {key: getattr(table.all, key) - sum(value[key] for value in values) for key in ("rows", "truncated")}
+    groups = {value: table.groups[value] for value in values}
+    other = table.all - total(groups.values())
     return {
         "column": table.column,
-        "values": values,
-        "other": other,
+        "values": [
+            {
+                "value": value,
+                "rows": group.rows,
+                "truncated": group.truncated,
+                "truncation_rate": group.rate,
+                "truncation_interval": group.interval(),
+                "stands_out": direction if value in standouts else None,
+            }
+            for value, group in groups.items()
+        ],
+        "other": {"rows": other.rows, "truncated": other.truncated},
         "exact": table.exact,
         "same_rows": [{"column": each.column, "values": each.leaders} for each in table.same_rows],
     }

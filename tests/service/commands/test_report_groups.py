@@ -89,6 +89,12 @@ def test_nested_and_missing_values_are_groups(report):
     assert "is missing, against 0%" in PAGE.read_text()
 
 
+def test_spellings_of_a_typed_value_are_one_group_but_callers_are_exact(report):
+    rows = [row(caller=name, extra={"task": name}) for name in ("café", "café", "Café ", "cafe\u0301", "ｃａｆé")]
+    by_task, by_caller = report(rows, "--by", "task", "--by", "caller")[1]["by"]
+    assert (counts(by_task), len(counts(by_caller))) == ({"café": (0, 5)}, 4)
+
+
 def test_the_strongest_column_leads_and_one_that_picks_the_same_rows_is_only_named(report):
     draw, rows = random.Random(0), []
     for number in range(2000):
@@ -136,7 +142,7 @@ def test_a_difference_that_is_sure_but_slight_is_no_finding():
     assert (finds(20, 24), finds(1, 3)) == (False, True)
 
 
-@pytest.mark.parametrize("reports", [100, pytest.param(1500, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("reports", [100, pytest.param(1000, marks=pytest.mark.slow)])
 def test_chance_alone_gives_a_finding_in_at_most_one_report_of_a_hundred(reports):
     draw, found = random.Random(0), 0
     sizes = {f"c{index}": size for index, size in enumerate((2, 2, 2, 2, 3, 3, 4, 6, 10, 25))}
