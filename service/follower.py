@@ -1,4 +1,4 @@
-"""The life of a server whose RANK is not 0. It takes no calls: it keeps its rank running for as long as the leader."""
+"""Runs a tensor-parallel server whose RANK is not 0. It takes no calls, and runs its rank until the leader exits."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from service.telemetry.logs import first_fault
 
 log = logging.getLogger("stopline")
 
-# Beyond the drain itself: for the leader to send its last replies, and for its own signal to come late.
+# Added to the drain's length, since the leader may get its SIGTERM later, and must then send its last replies.
 SPARE_SECONDS = 8
 
 

@@ -1,10 +1,11 @@
-"""The server's life: listen, load, serve, drain."""
+"""Runs the server: opens its ports, loads the model, serves calls, and drains them at shutdown."""
 
 from __future__ import annotations
 
 import gc
 import logging
 import signal
+import socket
 import sys
 import threading
 from collections.abc import AsyncIterator, Callable
@@ -47,23 +48,26 @@ Result = TypeVar("Result")
 FLUSH_SECONDS = 2
 
 
-def serve(settings: Settings) -> int:
-    """Serve until a signal or a fault. Returns the exit status."""
+def serve(settings: Settings, held_port: socket.socket) -> int:
+    """Serve until a signal or a fault, and return the exit status.
+
+    `held_port` listens on the gRPC port, and is closed just before gRPC binds that port.
+    """
     # While a thread runs Python, the event loop waits this long each time that it wants the GIL back.
     sys.setswitchinterval(0.0005)
     # llguidance recurses through 6 MiB of stack, which is more than some platforms give a thread.
     threading.stack_size(16 << 20)
     heap.return_large_blocks_at_once()
-    return bridge.run(partial(_main, settings))
+    return bridge.run(partial(_main, settings, held_port))
 
 
-async def _main(settings: Settings) -> int:
+async def _main(settings: Settings, held_port: socket.socket) -> int:
     status = 0
     try:
         with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
             async with trio.open_nursery() as nursery:
                 try:
-                    await _Server(settings, nursery).run(signals)
+                    await _Server(settings, nursery, held_port).run(signals)
                 finally:
                     nursery.cancel_scope.cancel()
     except* (CannotStart, BatcherLost) as faults:
@@ -76,9 +80,9 @@ async def _main(settings: Settings) -> int:
 
 
 class _Server:
-    def __init__(self, settings: Settings, nursery: trio.Nursery) -> None:
+    def __init__(self, settings: Settings, nursery: trio.Nursery, held_port: socket.socket) -> None:
         self._find_files = partial(find_files, settings)
-        # A fine-tune goes by its adapter's name, so that a caller who asks for the base is not given another model.
+        # With an adapter, the model is served under the adapter's name, so a request for the base model is refused.
         settings = replace(settings, model=settings.adapter or settings.model)
         self._settings, self._nursery = settings, nursery
         self._link, self._compiler = Link(), Compiler()
@@ -91,7 +95,7 @@ class _Server:
             nursery, self._link, self._compiler, admission, memory, self._records, settings.stall_timeout
         )
         callers, tls, writers = Callers(settings.token_file), read_tls(settings), Writers()
-        # The ports come first: a taken one is known at once, and probes are answered while the model loads.
+        # Ports open before the model loads, so that a taken port fails at once and probes are answered meanwhile.
         self._http = Router(self._dispatcher, callers, writers, self._metrics, settings)
         listener = listen("--http-port", settings.host, settings.http_port)
         self._http_port = listener.getsockname()[1]
@@ -101,13 +105,14 @@ class _Server:
             listener = listen("--probe-port", settings.host, settings.probe_port)
             nursery.start_soon(serve_http, self._http.probes, listener, None, settings, self._draining)
         service = GenerationService(self._dispatcher, nursery, callers, writers, self._metrics, settings)
+        held_port.close()
         self._grpc = GrpcServer(service, settings, tls.for_grpc if tls else None)
 
     async def run(self, signals: AsyncIterator[int]) -> None:
         await self._grpc.start()
         try:
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._load_and_serve)
+                nursery.start_soon(self._load_and_serve_or_say_why)
                 if await anext(signals) == signal.SIGTERM and self._http.ready:
                     await self._drain_unless_interrupted(signals)
                 await self._finish_calls()
@@ -122,6 +127,17 @@ class _Server:
                 await self._compiler.aclose()
                 with trio.move_on_after(FLUSH_SECONDS):
                     await _in_thread(self._records.close)
+
+    async def _load_and_serve_or_say_why(self) -> None:
+        try:
+            await self._load_and_serve()
+        except* (CannotStart, BatcherLost) as faults:
+            # The cause may name the operator's files, so only callers on this machine are told it.
+            is_local = self._settings.host in ("127.0.0.1", "::1", "localhost")
+            cause = first_fault(faults) if is_local else "the server's log has the cause"
+            with trio.move_on_after(FLUSH_SECONDS):
+                await self._dispatcher.fail_to_load(f"the model failed to load: {cause}")
+            raise
 
     async def _load_and_serve(self) -> None:
         settings = self._settings
@@ -142,11 +158,11 @@ class _Server:
             log.info("sampling defaults: %s", describe_defaults(loaded.default_sampling, settings.sampling_defaults))
             self._metrics.blocks = loaded.engine.blocks
             self._dispatcher.serve(loaded)
-            # A full collection would walk the vocabulary, in the middle of somebody's stream.
+            # Otherwise each full garbage collection would walk the vocabulary, and pause every stream.
             gc.freeze()
             # Reading a large vocabulary leaves 100 MB free in the heap.
             heap.return_free_pages()
-            # A step's messages are many, short-lived and without cycles.
+            # Collect less often: a step makes many short-lived messages, and they have no cycles.
             gc.set_threshold(20_000)
             await self._set_ready(True)
             ports = (address(settings.host, port) for port in (self._grpc.port, self._http_port))

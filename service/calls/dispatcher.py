@@ -1,4 +1,4 @@
-"""Where every transport's calls come in, are admitted and checked, and get a request actor."""
+"""The entry point for gRPC and HTTP calls: it admits and validates each one, and starts its request actor."""
 
 from __future__ import annotations
 
@@ -41,16 +41,21 @@ Result = TypeVar("Result")
 
 # How long after a time limit the step in flight is still waited for, so that its work is not thrown away.
 STEP_GRACE = 0.1
-# A Finish goes out ahead of a deadline by this share of the time allowed, within these bounds in seconds. One that
-# lands on time goes out as far ahead of max_time_ms.
+# A Finish is sent ahead of a deadline by this share of the time allowed, within these bounds in seconds. With
+# land_on_time, it is also sent that far ahead of max_time_ms.
 DEADLINE_SHARE, LEAST_MARGIN, MOST_MARGIN = 0.1, 0.03, 0.25
+# The commands wait while they get exactly these words, so they can never change.
 _LOADING = "the model is still loading"
+# Seconds in which every other waiting command polls once more.
+_LAST_POLLS = 0.3
 _NO_TIME_LIMIT = Phrase(
     Field("stopping.land_on_time"), " has no time to keep: set ", Field("stopping.max_time_ms"), " or a gRPC deadline"
 )
 
 
 class Dispatcher:
+    """Owns every open call, from its admission until its record is written."""
+
     def __init__(
         self,
         nursery: trio.Nursery,
@@ -70,14 +75,28 @@ class Dispatcher:
         # The transports use these too, for what they do before and after a call.
         self.memory, self.threads = memory, Threads()
         self._idle = trio.Event()
+        # Set when a caller asks for the model before it has loaded.
+        self._asked_early = trio.Event()
 
     @property
     def loaded(self) -> LoadedModel:
+        """Raises `CallError` until the model has loaded."""
         if self._loaded is None:
-            raise CallError(Status.UNAVAILABLE, _LOADING)
+            self._asked_early.set()
+            raise CallError(Status.UNAVAILABLE, self._refusal or _LOADING)
         return self._loaded
 
+    async def fail_to_load(self, cause: str) -> None:
+        """If callers are polling for the model, wait until they have been told `cause`. Call it with a timeout."""
+        if self._loaded is None:
+            self._refusal = cause
+            if self._asked_early.is_set():
+                self._asked_early = trio.Event()
+                await self._asked_early.wait()
+                await trio.sleep(_LAST_POLLS)
+
     def serve(self, loaded: LoadedModel) -> None:
+        """Start to accept calls."""
         self._loaded, self._refusal = loaded, None
         self.memory.suit_cache(loaded.engine.cache_tokens)
 
@@ -90,8 +109,8 @@ class Dispatcher:
     def open(self, start: pb.Start, group: CallGroup, wake: Wake, time_left: float | None = None) -> Call:
         """Start a call, which the transport must `drop` in the end. May be used from asyncio code on this thread.
 
-        A call that is refused at once is returned already over, with no `wake`. A group's first call is admitted for
-        all of them, and must have started before another is opened.
+        A call that is refused at once is returned already over, and `wake` is not called. Admitting a group's first
+        call admits the whole group, and that call must have started before the group's next one is opened.
         """
         prompt, stall_timeout = group.prompt_of(start), self._stall_timeout if group.streamed else None
         call = Call(group, prompt, wake, stall_timeout, self._records.metrics)
@@ -109,7 +128,7 @@ class Dispatcher:
         return call
 
     async def tokenize(self, start: pb.Start, caller: Caller, reply: Callable[[Counted], Result]) -> Result:
-        """What `reply`, in a thread, makes of the tokens of a start's input. Raises `CallError`."""
+        """Tokenize a start's input and return `reply` of the result, both in a worker thread. Raises `CallError`."""
         if self._refusal:
             raise CallError(Status.UNAVAILABLE, self._refusal)
         loaded = self.loaded
@@ -122,6 +141,7 @@ class Dispatcher:
         self._refusal = cause
 
     def finish_all(self) -> None:
+        """End every open call with the reason SHUTDOWN, which keeps its text and gives it a resume token."""
         for call in self._calls:
             call.end(Reason.SHUTDOWN)
 
@@ -136,7 +156,7 @@ class Dispatcher:
             await self._idle.wait()
 
     async def _run(self, call: Call, choice: int, time_left: float | None) -> None:
-        """A call's failure is that call's alone."""
+        """Run one call. Every exception is caught, so that one call's failure cannot end the others."""
         try:
             with call.running():
                 await self._generate(call, choice, time_left)
@@ -162,7 +182,7 @@ class Dispatcher:
         arrived, loaded, group = trio.current_time(), self.loaded, call.group
         async with group.setting_up:
             request = await self._read(call.prompt, choice, group)
-            # No refusal, since a caller may well set the option on every call and a deadline on some.
+            # Only a warning, since a caller may set land_on_time on every call and a deadline on only some.
             if request.rules.land_on_time and request.max_time is None and time_left is None:
                 request = replace(request, warnings=(*request.warnings, _NO_TIME_LIMIT))
             tokens = request.tokens + request.replay.tokens if request.replay else request.tokens
@@ -171,7 +191,7 @@ class Dispatcher:
             compiled = await self._compile(call, request)
             call.hold(footprint.choice_bytes(request), "the prompt of each choice")
             begin = partial(_begin, request, tokens, loaded, compiled)
-            # Its memory is counted already, and a long replay must not hold up the few threads for large inputs.
+            # Queued as small: its memory is already counted, and a long replay would block the large inputs' threads.
             size = min(call.prompt.work, SMALL_BYTES)
             generation, replayed, drafter = await self.threads.run(group.caller.name, size, begin)
         call.begin(request, generation, loaded.fingerprint, replayed, lambda: self._admission.dequeue(call))

@@ -69,7 +69,7 @@ def run(flags: argparse.Namespace) -> int:
                     chat.failed = True
                 case _:
                     chat.ask(line)
-            # A script's later lines may lean on the one that failed.
+            # Stop a piped chat, since its later lines may depend on the one that failed.
             if chat.failed and not typed:
                 break
         chat.settle()
@@ -77,12 +77,12 @@ def run(flags: argparse.Namespace) -> int:
 
 
 class Conversation:
-    """What has been said, and the means to continue the last answer."""
+    """The chat's history, and the resume token with which /more continues the last answer."""
 
     def __init__(self, client: Client, flags: argparse.Namespace, terminal: Terminal) -> None:
         self._client, self._flags, self._terminal = client, flags, terminal
         self._turns: list[tuple[str, str]] = []
-        # While the last answer can still be continued: what it goes on from, and the text that it has held back.
+        # Set while the last answer can be continued. Held text is an end of it that may be the start of a stop.
         self._resume_token, self._held = b"", ""
         self._warned: set[str] = set()
         self.failed = False
@@ -112,7 +112,7 @@ class Conversation:
             self._turns.append((question, answer + rest))
 
     def settle(self) -> None:
-        """The last answer will not be continued, so its held text is no stop after all."""
+        """Give up continuing the last answer. Its held text can no longer become a stop, so it joins the answer."""
         if self._resume_token:
             question, answer = self._turns.pop()
             self._turns.append((question, answer + self._held))
@@ -131,7 +131,7 @@ class Conversation:
 
     def _start(self) -> pb.Start:
         start = rules_from(self._flags)
-        # An answer can land or be continued, but not both, and landing is only there if it was asked for.
+        # A resumable answer cannot land (close cleanly at a limit), so flags that ask for landing switch off /more.
         closes = start.HasField("format") and not start.format.no_landing
         lands = start.stopping.land_within or start.stopping.land_on_time
         start.resumable = not (closes or lands or start.reasoning.answer_reserve)
@@ -229,6 +229,6 @@ def _typed_lines(terminal: Terminal) -> Iterator[str]:
 def _read_line(prompt: str) -> str:
     if sys.stdout.isatty():
         return input(prompt)
-    # A file of the answers holds no prompts.
+    # The prompt goes to standard error, so that redirected output holds only the answers.
     print(prompt, end="", file=sys.stderr, flush=True)
     return input()

@@ -3,37 +3,40 @@
 from __future__ import annotations
 
 import argparse
-import ctypes
+import math
 import os
 import re
-import shlex
-import signal
-import subprocess
 import sys
-import threading
+import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import IO, TYPE_CHECKING
+from typing import TYPE_CHECKING
 
 from service.commands.start_flags import read_file
+from service.errors import CannotStart
 from service.settings import DEFAULT_PORT, PREFIX, adapter_name
 
 if TYPE_CHECKING:
     import grpc
 
-    from stopline import Client
+    from stopline import Client, Error
+    from stopline.v1 import generation_pb2 as pb
 
-_READY = re.compile(r"ready: .* on gRPC (\S+) and")
-# These would put the private server where others can reach it, or where this command cannot.
-_NOT_INHERITED = ("TLS_CERT", "TLS_KEY", "TLS_CLIENT_CA", "TOKEN_FILE", "PROBE_PORT")
+# What a server's calls fail with until its model is ready, in every release.
+_LOADING = "the model is still loading"
+# How long an address that fails is tried again. A starting server drops its connections once, as gRPC takes the port.
+_GRACE_SECONDS = 0.5
+_POLL_SECONDS = 0.1
+_REPLY_SECONDS = 20
 
 
 class NoServer(Exception):
-    """The message is one line, for the user."""
+    """No server could be reached or started. The message is for the user."""
 
 
 def add_connection_flags(parser: argparse.ArgumentParser, embedded: bool = False) -> None:
+    """With `embedded`, the command also takes --model, and then starts a private server."""
     group = parser.add_argument_group("server")
     where = group.add_mutually_exclusive_group().add_argument
     server = os.environ.get(f"{PREFIX}SERVER") or f"127.0.0.1:{DEFAULT_PORT}"
@@ -50,7 +53,7 @@ def add_connection_flags(parser: argparse.ArgumentParser, embedded: bool = False
         parser.set_defaults(model=None, adapter=None, serve_flags="")
     add = group.add_argument
     add("--tls", action="store_true", help="use TLS, trusting the usual authorities")
-    add("--tls-ca", type=read_file, metavar="FILE", help="use TLS, trusting these")
+    add("--tls-ca", type=read_file, metavar="FILE", help="use TLS, trusting the CAs in this PEM file")
     add("--tls-cert", type=read_file, metavar="FILE", help="a client certificate, for mutual TLS")
     add("--tls-key", type=read_file, metavar="FILE", help="its private key")
     group.description = "A bearer token is taken from STOPLINE_TOKEN."
@@ -74,21 +77,66 @@ def check_connection_flags(flags: argparse.Namespace) -> None:
 
 @contextmanager
 def connect(flags: argparse.Namespace, patience: float = 30) -> Iterator[Client]:
-    """A client whose server has answered once. Raises `NoServer`."""
-    from stopline import Client, Error
+    """A client of a server whose model has loaded. `patience` is as in `Client`. Raises `NoServer`."""
+    from service.commands.private_server import private_server
+    from stopline import Client
 
     check_connection_flags(flags)
     # The client's warnings are about how Python spells a list of stops, which a flag cannot get wrong.
     warnings.filterwarnings("ignore", r"stopping\.stop_")
     with ExitStack() as stack:
-        where = stack.enter_context(_private_server(flags)) if flags.model else flags.server
-        addresses, token, tls = [address.strip() for address in where.split(",")], _token(), _credentials(flags)
         try:
-            with Client(addresses, token=token, tls=tls, patience=0.5) as probe:
-                probe.describe(timeout=20)
-        except Error as error:
-            raise NoServer(explain(error.code, error.details, where)) from None
-        yield stack.enter_context(Client(addresses, token=token, tls=tls, patience=patience))
+            where = stack.enter_context(private_server(flags)) if flags.model else flags.server
+        except CannotStart as error:
+            raise NoServer(f"the server did not start: {error}") from None
+        addresses = [address.strip() for address in where.split(",")]
+        wait_for_model(flags, addresses)
+        yield stack.enter_context(Client(addresses, token=_token(), tls=_credentials(flags), patience=patience))
+
+
+def wait_for_model(
+    flags: argparse.Namespace, addresses: Sequence[str], timeout: float | None = None
+) -> tuple[pb.DescribeResponse, float]:
+    """Describe the first of these servers to be ready, and wait for as long as any of them is loading its model.
+
+    Also returns the seconds of that wait, which are fewer than `timeout`. Raises `NoServer`.
+    """
+    from stopline import Client, Error
+
+    where, began, is_waiting = ",".join(addresses), time.monotonic(), False
+    deadline, give_up = began + (timeout or math.inf), None
+    while True:
+        errors, asked = [], time.monotonic()
+        for address in addresses:
+            # A new channel each time, because one that has failed waits before it connects again.
+            with Client(address, token=_token(), tls=_credentials(flags), patience=0) as client:
+                try:
+                    # A very short timeout is for the answer, and must not fail a server that is ready.
+                    described = client.describe(timeout=min(_REPLY_SECONDS, max(deadline - asked, 2)))
+                except Error as error:
+                    errors.append(error)
+                else:
+                    return described, asked - began if is_waiting else 0
+        if any(error.details == _LOADING for error in errors):
+            if not is_waiting:
+                print(f"the model is loading at {where}: waiting for it", file=sys.stderr, flush=True)
+            is_waiting, give_up = True, None
+        else:
+            give_up = give_up or time.monotonic() + _GRACE_SECONDS
+            answered = [error for error in errors if not _is_unreachable(error)]
+            if answered or time.monotonic() > give_up:
+                first = (answered or errors)[0]
+                if is_waiting and not answered:
+                    raise NoServer(f"the server at {where} stopped while loading its model: its log has the cause")
+                raise NoServer(explain(first.code, first.details, where))
+        time.sleep(_POLL_SECONDS)
+        if is_waiting and time.monotonic() >= deadline:
+            raise NoServer(f"the model at {where} is still loading after {timeout:g} s: raise --timeout, or drop it")
+
+
+def _is_unreachable(error: Error) -> bool:
+    """Whether the error is from gRPC's transport. A server's own refusals all begin with these words."""
+    return error.code.name == "UNAVAILABLE" and not error.details.startswith(("the server ", "the model "))
 
 
 def open_channel(flags: argparse.Namespace) -> grpc.Channel:
@@ -104,6 +152,7 @@ def metadata() -> tuple[tuple[str, str], ...]:
 
 
 def explain(code: grpc.StatusCode, details: str, server: str) -> str:
+    """A failed call's status as one line, with the way out where there is a usual one."""
     status = code.name
     if status == "UNAVAILABLE" and re.search("connect to|resolv", details):
         return f"no server answers at {server}: start one with `stopline serve`, or check --server and the --tls flags"
@@ -124,66 +173,3 @@ def _credentials(flags: argparse.Namespace) -> grpc.ChannelCredentials | None:
     import grpc
 
     return grpc.ssl_channel_credentials(flags.tls_ca, flags.tls_key, flags.tls_cert) if _uses_tls(flags) else None
-
-
-def serve_words(flags: argparse.Namespace) -> list[str]:
-    """The private server's flags. Raises `ValueError` if --serve-flags cannot be split."""
-    adapter = [f"--adapter={flags.adapter}"] if flags.adapter else []
-    return [f"--model={flags.model}", *adapter, *shlex.split(flags.serve_flags)]
-
-
-@contextmanager
-def _private_server(flags: argparse.Namespace) -> Iterator[str]:
-    try:
-        command = [sys.executable, "-P", "-m", "service.commands", "serve", *serve_words(flags)]
-    except ValueError as error:
-        raise NoServer(f"--serve-flags: {error}") from None
-    command += ["--host", "127.0.0.1", "--port", "0", "--http-port", "0", "--log-level", "info", "--log-format", "text"]
-    environment = {name: value for name, value in os.environ.items() if name.removeprefix(PREFIX) not in _NOT_INHERITED}
-    with subprocess.Popen(
-        command,
-        stdin=subprocess.DEVNULL,
-        stderr=subprocess.PIPE,
-        env=environment,
-        text=True,
-        errors="replace",
-        # Ctrl-C is for the command, which ends the server when it has saved its work.
-        start_new_session=True,
-        preexec_fn=_end_with_parent if sys.platform == "linux" else None,
-    ) as process:
-        try:
-            assert process.stderr
-            yield _wait_until_ready(process.stderr)
-        finally:
-            process.kill()
-
-
-def _wait_until_ready(log: IO[str]) -> str:
-    last = "it gave no cause"
-    for line in log:
-        if ready := _READY.search(line):
-            # A pipe that nobody read would fill, and stop the server.
-            threading.Thread(target=_discard, args=(os.dup(log.fileno()),), daemon=True).start()
-            return ready[1]
-        if " INFO " in line:
-            print(line.partition(" INFO ")[2], end="", file=sys.stderr)
-        # These say that the answers may not be the fine-tune's.
-        elif "the adapter " in (warning := line.partition(" WARNING ")[2]):
-            print(f"warning: {warning}", end="", file=sys.stderr)
-        last = line.rpartition(" ERROR ")[2].strip() or last
-    raise NoServer(f"the server did not start: {last}")
-
-
-def _discard(pipe: int) -> None:
-    while os.read(pipe, 65536):
-        pass
-    os.close(pipe)
-
-
-_set_process_option = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
-
-
-def _end_with_parent() -> None:
-    """PR_SET_PDEATHSIG: a command that is killed leaves no server behind."""
-    if _set_process_option:
-        _set_process_option(1, signal.SIGKILL)

@@ -1,5 +1,6 @@
-"""Stream one answer from a running server, and say why it ended.
+"""Stream one answer from a server, and say why it ended.
 
+If the server is still loading its model, this waits.
 The answer goes to standard output and all else to standard error. With --tools, standard output has the calls alone,
 each a line of JSON. Exit status: 0 for a complete answer, 3 for a truncated one or none, 1 for an error, 2 for bad
 flags. At a terminal, Ctrl-C cancels, and these lines steer: "wrap", "budget N", "stop TEXT".
@@ -46,7 +47,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("prompt", nargs="?", type=text, help="the user's message; - reads standard input")
     add_chat_flags(parser)
     add("--raw", action="store_true", help="send the prompt as it is, with no chat template")
-    add("--timeout", type=some_seconds, metavar="SECONDS", help="the call's deadline; the text so far is kept")
+    add("--timeout", type=some_seconds, metavar="SECONDS", help="the deadline, with any wait for the model to load")
     add("--save-resume", type=Path, metavar="FILE", help="write a resume token here if the answer is truncated")
     add("--resume", type=_resume_token, metavar="FILE", help="go on from a resume token, in place of a prompt")
     add("--json", action="store_true", help="print each reply as a line of JSON")
@@ -85,15 +86,15 @@ def run(flags: argparse.Namespace) -> int:
     timeout = flags.timeout and min(flags.timeout, LONGEST_TIMEOUT)
     requests: queue.SimpleQueue[pb.GenerateRequest | None] = queue.SimpleQueue()
     finish = failure = None
+    served, waited = connection.wait_for_model(flags, [flags.server], timeout)
     with connection.open_channel(flags) as channel:
         stub = GenerationServiceStub(channel)
         try:
-            chats = not flags.raw and stub.Describe(pb.DescribeRequest(), 10, metadata).has_chat_template
-            start = start_from(flags, chats, tools_from(flags))
+            start = start_from(flags, not flags.raw and served.has_chat_template, tools_from(flags))
             may_call = _may_call(start)
             requests.put(pb.GenerateRequest(start=start))
             _pass_on_steering(requests, terminal, reads_lines=flags.prompt != "-")
-            for reply in stub.Generate(iter(requests.get, None), timeout, metadata):
+            for reply in stub.Generate(iter(requests.get, None), timeout and timeout - waited, metadata):
                 _show(reply, flags, terminal, may_call)
                 finish = reply.finish if reply.HasField("finish") else finish
         except grpc.RpcError as error:
@@ -112,13 +113,15 @@ def run(flags: argparse.Namespace) -> int:
 
 
 def _may_call(start: pb.Start) -> bool:
+    """Whether the model may call a tool, in which case standard output is kept for the calls."""
     import msgpack
     from google.protobuf.message import DecodeError
 
     from stopline.v1 import generation_pb2 as pb
 
     if start.resume_token:
-        # The token carries the tools. The server's reader is slow to import, and it will say what is wrong with one.
+        # The token carries the tools. It is opened by hand because the server's reader is slow to import, and a damaged
+        # token is left for the server to refuse.
         with contextlib.suppress(msgpack.UnpackException, DecodeError, ValueError, TypeError, LookupError):
             start = pb.Start.FromString(msgpack.unpackb(msgpack.unpackb(start.resume_token)["body"])["start"])
     return start.HasField("tools") and start.tools.choice != pb.TOOL_CHOICE_NONE
@@ -137,13 +140,13 @@ def _save(token: bytes, flags: argparse.Namespace, terminal: Terminal) -> bool:
     path: Path = flags.save_resume
     try:
         if token:
-            # It holds the prompt and the answer.
+            # Only its owner may read it, since a token holds the prompt and the answer.
             with open(path, "wb", opener=lambda name, mode: os.open(name, mode, 0o600)) as file:
                 file.write(token)
             words = ["--server", flags.server, "--resume", str(path), "--save-resume", str(path)]
             terminal.line(f"go on with: stopline generate {shlex.join(words)}")
         elif path.is_file() and path.read_bytes() == flags.resume:
-            # Left there, it would give the last part a second time.
+            # The answer is complete, and resuming from the old token again would repeat its last part.
             path.unlink()
     except OSError as error:
         terminal.line(f"error: --save-resume: cannot write {path}: {error.strerror}", RED)

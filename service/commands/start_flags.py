@@ -1,4 +1,4 @@
-"""Flags for every field of a `Start`, but for its tools.
+"""Flags for every field of a `Start` except its tools.
 
 A field of `Sampling`, `Stopping`, `Reasoning` or `Format` needs only its line in `add_start_flags`: `rules_from` finds
 the flag's value by the field's name, as `destination` spells it.
@@ -93,7 +93,7 @@ def add_start_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--priority", type=_priority, metavar="N", help="-100 to 100: a caller's lower calls go first")
     add = parser.add_argument_group("stopping").add_argument
     tokens: dict[str, Any] = {"type": _count, "metavar": "N"}
-    add("--max-tokens", **tokens, help="the budget (default: the server's cap)")
+    add("--max-tokens", **tokens, help="the most tokens to generate (default: the server's cap)")
     add("--min-tokens", **tokens, help="no end or stop within this many tokens")
     add_many = partial(add, action="append")
     add_many(
@@ -121,10 +121,10 @@ def add_start_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--no-landing", action="store_true", help="let a limit cut the format open")
 
     add = parser.add_argument_group("reasoning").add_argument
-    add("--reasoning", action="store_true", help="look for a trace even if the chat template has no markers")
+    add("--reasoning", action="store_true", help="look for reasoning even if the chat template has no markers")
     add("--reasoning-open", type=escaped, metavar="TEXT", help="the open marker (default: the model's)")
     add("--reasoning-close", type=escaped, metavar="TEXT", help="the close marker (default: the model's)")
-    add("--reasoning-already-open", action="store_true", help="the prompt ends inside the trace")
+    add("--reasoning-already-open", action="store_true", help="the prompt ends inside the reasoning")
     add("--reasoning-max-tokens", **tokens, help="the thinking budget")
     add(
         "--answer-reserve",
@@ -133,7 +133,7 @@ def add_start_flags(parser: argparse.ArgumentParser) -> None:
         help="tokens that thinking must leave for the answer",
     )
 
-    add = parser.add_argument_group("sampling (default: the model's generation config)").add_argument
+    add = parser.add_argument_group("sampling (default: the server's)").add_argument
     add("--temperature", type=float, metavar="X", help="0 is greedy")
     add("--top-k", **tokens)
     for name in ("top-p", "min-p", "repetition-penalty", "presence-penalty", "frequency-penalty"):
@@ -148,7 +148,7 @@ def check_start_flags(flags: argparse.Namespace) -> None:
 
 
 def start_from(flags: argparse.Namespace, chats: bool, tools: dict[str, Any] | None = None) -> pb.Start:
-    """With `chats`, the prompt is a user's message."""
+    """The request that `generate` sends. With `chats`, the prompt is sent as a user's message."""
     start = rules_from(flags, tools)
     start.resumable, start.trace_eos = flags.save_resume is not None, flags.trace_eos
     if flags.logprobs is not None:
@@ -163,7 +163,7 @@ def start_from(flags: argparse.Namespace, chats: bool, tools: dict[str, Any] | N
         return start
     if flags.system is not None:
         start.chat.messages.add(role="system", content=flags.system)
-    # The newline that ends a file is no part of a message. A plain prompt is continued, so there it counts.
+    # A file's last newline is not part of a message. A plain prompt keeps it, since the model continues from there.
     start.chat.messages.add(role="user", content=prompt.rstrip() if flags.prompt == "-" else prompt)
     if flags.thinking is not None:
         start.chat.enable_thinking = flags.thinking
@@ -204,7 +204,7 @@ def _given(flags: argparse.Namespace, fields: Iterable[Any]) -> dict[str, Any]:
     values = {}
     for field in fields:
         value = getattr(flags, destination(field))
-        # A switch that was left off says nothing, unless its field tells false from unset.
+        # A switch that is off leaves its field unset, unless the field distinguishes false from unset.
         if value is not None and (value is not False or field.has_presence):
             is_map = field.message_type and field.message_type.GetOptions().map_entry
             values[field.name] = {entry["key"]: entry["value"] for entry in value} if is_map else value

@@ -34,6 +34,8 @@ _CAUSES = {
 
 
 class Terminal:
+    """Writes to both streams, and ends a line that one left open before the other writes."""
+
     def __init__(self) -> None:
         self._open_line: TextIO | None = None
         if isinstance(sys.stdout, io.TextIOWrapper):
@@ -44,10 +46,11 @@ class Terminal:
         self._write(sys.stdout, text)
 
     def aside(self, text: str) -> None:
+        """Show reasoning text, dimmed."""
         self._write(sys.stderr, text, DIM)
 
     def beside_calls(self, text: str) -> None:
-        """The answer's text when standard output is for calls. There, a model's prose could pass for one."""
+        """Show the answer's text on standard error, since on standard output it could be mistaken for a tool call."""
         self._write(sys.stderr, text)
 
     def call(self, call: pb.ToolCall) -> None:
@@ -89,6 +92,7 @@ class Terminal:
 
 
 def explain(finish: pb.Finish) -> str:
+    """Why a generation ended, as one line for a person."""
     from service.telemetry.finishes import reason_name
 
     reason = reason_name(finish)

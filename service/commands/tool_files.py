@@ -1,6 +1,6 @@
-"""Tools and calls in the JSON that people have: OpenAI's two forms, Anthropic's and MCP's.
+"""Reads tools and tool calls from JSON in OpenAI's two forms, Anthropic's and MCP's.
 
-Each comes out as the fields of its message in the proto. Names and schemas are the server's to check.
+Each is returned as the fields of its protobuf message. The server checks the names and schemas.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ _READ = {"type", "name", "description", "strict", *_SCHEMA_KEYS}
 # These are for a user interface, a provider's transport or the code that runs the tool. No model is shown them.
 _NOT_FOR_THE_MODEL = {"title", "annotations", "icons", "execution", "outputSchema", "output_schema", "_meta", "meta"}
 _NOT_FOR_THE_MODEL |= {"cache_control", "eager_input_streaming"}
-# What may stand beside the list of tools, and would be lost without a word.
+# Keys beside the list of tools that are refused, since ignoring them would change the request silently.
 _BESIDE_THE_LIST = {
     "tool_choice": "take it out, and pass --tool-choice",
     "function_call": "take it out, and pass --tool-choice",
@@ -50,7 +50,7 @@ def read_call(value: Any) -> dict[str, str]:
 
 
 def _cause(error: json.JSONDecodeError) -> str:
-    """For the usual slips, the parser says only that it expected a value."""
+    """Name the common mistakes, for which json says only that it expected a value."""
     before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
     slips = {
         "it is empty": not before and not rest,

@@ -1,4 +1,4 @@
-"""The flags for `Start.tools`. `chat` has none, since it could run no call and give no result."""
+"""The flags for `Start.tools`. `chat` has none, since it cannot run a tool and return its result."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from service.commands.tool_files import read_tools
 
 _CHOICES = ("auto", "required", "none")
 _NAMES_SHOWN = 8
-# Each flag that says more about the tools, by its `dest`.
+# The flags that need --tools, by their `dest`.
 _NEED_TOOLS = {
     "tool_choice": "--tool-choice",
     "parallel_calls": "--parallel-calls or --no-parallel-calls",
@@ -42,7 +42,7 @@ def check_tool_flags(flags: argparse.Namespace) -> None:
 
 
 def tools_from(flags: argparse.Namespace) -> dict[str, Any] | None:
-    """The fields of a `Tools`. A default that was typed out is left unset, so that it is the same batch job."""
+    """The fields of a `Tools`. A flag that repeats a default is left unset, so that a batch can still carry on."""
     if flags.tools is None:
         return None
     choice, only = flags.tool_choice or "auto", []

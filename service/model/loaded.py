@@ -1,4 +1,4 @@
-"""The model as this server serves it: the checkpoint, what the batcher made of it, and the operator's choices."""
+"""The front end's view of the served model: its checkpoint, the engine's sizes, and the operator's settings."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class LoadedModel:
     tokenizer: Tokenizer
     template: ChatTemplate | None
     chat: ChatEncoder | None
-    # For a request that asks for reasoning and names no markers: the template's, or else the tokenizer's.
+    # The reasoning markers for a request that names none: the chat template's, or else a known pair in the tokenizer.
     markers: tuple[str, str] | None
     end_token_sources: dict[int, tuple[str, ...]]
     default_sampling: Sampling
@@ -42,24 +42,18 @@ class LoadedModel:
     fingerprint: str
     speculates: bool
     runs_ahead: bool
-    # Why tools are refused, if `model.tool_syntax` is empty. Otherwise, any prompt of ours that shows them.
+    # Why tools are refused, if `model.tool_syntax` is empty. Otherwise it says if our own prompt lists the tools.
     tool_note: str
     strict_tools: bool
 
 
 def assemble(checkpoint: Checkpoint, engine: Ready, settings: Settings) -> LoadedModel:
+    """Logs the checkpoint's faults as warnings. Raises `CannotStart` for a setting that does not fit the model."""
     vocabulary = Vocabulary.from_tokenizer(checkpoint.tokenizer, engine.vocabulary_size)
     template = checkpoint.template
-    sources = dict(end_token_sources(checkpoint, vocabulary))
     for finding in static_findings(checkpoint, vocabulary):
         log.warning("%s; to fix it, %s", finding.problem, finding.fix)
-    for token in _tokens("--add-end-tokens", settings.add_end_tokens, checkpoint.tokenizer, vocabulary):
-        sources[token] = (*sources.get(token, ()), "operator")
-    for token, word in _tokens(
-        "--remove-end-tokens", settings.remove_end_tokens, checkpoint.tokenizer, vocabulary
-    ).items():
-        if not sources.pop(token, None):
-            raise CannotStart(f"--remove-end-tokens: {word!r} is not an end token; they are {sorted(sources)}")
+    sources = served_end_tokens(checkpoint, vocabulary, settings)
     tools = tool_support(template, settings.tool_syntax)
     cap = min(settings.max_tokens or engine.context, engine.context)
     model = Model(vocabulary, frozenset(sources), engine.context, cap=cap, tool_syntax=tools.syntax)
@@ -82,6 +76,19 @@ def assemble(checkpoint: Checkpoint, engine: Ready, settings: Settings) -> Loade
     )
 
 
+def served_end_tokens(checkpoint: Checkpoint, vocabulary: Vocabulary, settings: Settings) -> dict[int, tuple[str, ...]]:
+    """The checkpoint's end tokens after the operator's changes, each with what names it. Raises `CannotStart`."""
+    sources = dict(end_token_sources(checkpoint, vocabulary))
+    for token in _tokens("--add-end-tokens", settings.add_end_tokens, checkpoint.tokenizer, vocabulary):
+        sources[token] = (*sources.get(token, ()), "operator")
+    for token, word in _tokens(
+        "--remove-end-tokens", settings.remove_end_tokens, checkpoint.tokenizer, vocabulary
+    ).items():
+        if not sources.pop(token, None):
+            raise CannotStart(f"--remove-end-tokens: {word!r} is not an end token; they are {sorted(sources)}")
+    return sources
+
+
 def _markers_in(tokenizer: Tokenizer) -> tuple[str, str] | None:
     return next((pair for pair in KNOWN_MARKERS if None not in map(tokenizer.token_to_id, pair)), None)
 
@@ -91,7 +98,7 @@ def _switch(setting: str, auto: bool) -> bool:
 
 
 def _tokens(flag: str, words: tuple[str, ...], tokenizer: Tokenizer, vocabulary: Vocabulary) -> dict[int, str]:
-    """Each token once, with a word that named it."""
+    """The ids of the tokens that a flag names, each with the word that named it."""
     tokens = {}
     for word in words:
         token = int(word) if word.isascii() and word.isdigit() else tokenizer.token_to_id(word)
@@ -102,7 +109,7 @@ def _tokens(flag: str, words: tuple[str, ...], tokenizer: Tokenizer, vocabulary:
 
 
 def _fingerprint(config: dict[str, Any], vocabulary: Vocabulary, weights: bytes) -> str:
-    """Stored resume tokens hold this, so what goes into it can never change."""
+    """Identifies the model in resume tokens. Users store those, so the inputs of this hash can never change."""
     lasting = {key: value for key, value in config.items() if not key.startswith(("_", "transformers"))}
     parts = [weights, json.dumps(lasting, sort_keys=True), vocabulary.pieces, sorted(vocabulary.special)]
     return hashlib.sha256(msgpack.packb(parts)).hexdigest()[:32]

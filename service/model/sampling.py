@@ -67,7 +67,8 @@ def check_default(name: str, value: float, shown: str) -> None:
 
 
 def read_sampling(given: pb.Sampling, defaults: Sampling, model: Model) -> Sampling:
-    # Through the message, so that a default is rounded to float32 just as it will be in a resume token.
+    """A request's options over the defaults, with a random seed if it gave none. Raises `InvalidRequest`."""
+    # Merged as protobuf messages, so that a default is rounded to float32 just as it will be in a resume token.
     merged = write_sampling(defaults._replace(seed=random_seed()))
     merged.MergeFrom(given)
     values = {name: getattr(merged, name) for name in Sampling._fields}
@@ -106,7 +107,7 @@ def restore_unused_options(sampling: pb.Sampling) -> None:
 
 
 def _later_options() -> list[tuple[str, Any]]:
-    """Each with the value that switches it off."""
+    """The options added since the first release, each with the value that switches it off."""
     neutral = write_sampling(Sampling()).ListFields()
     return [(option.name, off) for option, off in neutral if option.number > _LAST_OF_FIRST_RELEASE]
 

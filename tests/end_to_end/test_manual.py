@@ -29,8 +29,8 @@ def smol():
 
 @functools.cache
 def flags_of(command):
-    usage = subprocess.check_output([STOPLINE, command, "--help"], text=True).partition("\n\n")[0]
-    return set(re.findall(r"--[a-z-]+", usage))
+    listed = re.findall(r"(?m)^  (--.+?)(?:  |$)", subprocess.check_output([STOPLINE, command, "--help"], text=True))
+    return set(re.findall(r"--[a-z-]+", " ".join(listed)))
 
 
 def flags_on(page):

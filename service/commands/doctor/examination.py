@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import argparse
-import os
 from dataclasses import dataclass, field, replace
 
-from service import settings
 from service.commands import connection
 from service.commands.doctor.call_probe import CallProbe, probe_call
 from service.commands.doctor.probes import ProbeChat, Prober
+from service.commands.private_server import private_settings
 from service.errors import CannotStart
 from service.model.adapter_findings import AdapterReport, examine_adapter
 from service.model.checkpoint import Checkpoint, read_checkpoint
 from service.model.files import find_files
 from service.model.finding import Finding
-from service.model.findings import end_token_sources, static_findings, static_notes, turn_marks
+from service.model.findings import static_findings, static_notes, turn_marks
+from service.model.loaded import served_end_tokens
 from service.model.tool_support import tool_support
 from stopline import Error
 from stopping import Vocabulary
@@ -60,7 +60,7 @@ def examine(flags: argparse.Namespace) -> Examination:
 def _fill_in(result: Examination, flags: argparse.Namespace) -> None:
     checkpoint = vocabulary = marks = adapter = None
     if flags.model:
-        chosen = _read_settings(flags)
+        chosen = private_settings(flags)
         files = find_files(chosen)
         result.notes += files.warnings
         checkpoint = read_checkpoint(files.model, chosen.trust_remote_code, chosen.chat_template, files.adapter)
@@ -73,7 +73,7 @@ def _fill_in(result: Examination, flags: argparse.Namespace) -> None:
         marks = turn_marks(checkpoint, vocabulary)
         result.end_tokens = [
             EndToken(token, vocabulary.pieces[token].decode(errors="replace"), sources)
-            for token, sources in end_token_sources(checkpoint, vocabulary).items()
+            for token, sources in served_end_tokens(checkpoint, vocabulary, chosen).items()
         ]
         result.findings += static_findings(checkpoint, vocabulary)
         result.notes += static_notes(checkpoint, vocabulary)
@@ -108,17 +108,6 @@ def _with_causes(finding: Finding, adapter: AdapterReport) -> Finding:
     if finding.kind != "will-not-stop" or not causes:
         return finding
     return replace(finding, fix="; or ".join([*causes, finding.fix]))
-
-
-def _read_settings(flags: argparse.Namespace) -> settings.Settings:
-    """The same as the private server will have."""
-    parser = argparse.ArgumentParser("stopline doctor --serve-flags", usage="%(prog)s=FLAGS", allow_abbrev=False)
-    settings.add_flags(parser)
-    try:
-        words = connection.serve_words(flags)
-    except ValueError as error:
-        flags.refuse(f"--serve-flags: {error}")
-    return settings.read_settings(parser.parse_args(words), os.environ)
 
 
 def _vocabulary_size(checkpoint: Checkpoint) -> int | None:

@@ -1,15 +1,8 @@
-import argparse
-
 import pytest
 
 from service.commands import main
 from service.errors import CannotStart
-from service.settings import add_flags, read_settings
-
-
-def settings(*flags, **environment):
-    add_flags(parser := argparse.ArgumentParser())
-    return read_settings(parser.parse_args(flags), environment)
+from tests.service.settings.parsing import settings
 
 
 def test_origins_are_spelled_as_a_browser_sends_them():
