@@ -154,7 +154,7 @@ def metadata() -> tuple[tuple[str, str], ...]:
 def explain(code: grpc.StatusCode, details: str, server: str) -> str:
     """A failed call's status as one line, with the way out where there is a usual one."""
     status = code.name
-    if status == "UNAVAILABLE" and re.search("connect to|resolv", details):
+    if status == "UNAVAILABLE" and re.search("connect to|connections to all|resolv", details):
         return f"no server answers at {server}: start one with `stopline serve`, or check --server and the --tls flags"
     if "http2 header with status" in details:
         return f"{server} answers HTTP, not gRPC: give the server's --port, which is {DEFAULT_PORT} unless it was set"

@@ -151,6 +151,11 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> str:
     mark = error.context_mark if begins_earlier else error.problem_mark
     if mark and text[mark.index : mark.index + 1] == "\t":
         cause = "YAML does not allow a tab here: use spaces"
+    elif text.lstrip().startswith("```"):
+        cause = "take out the Markdown fence"
+    elif hidden := re.search(":\xa0", text):
+        line = text.count("\n", 0, hidden.start()) + 1
+        return f"line {line}: a no-break space follows the colon: type a plain space"
     elif "single document" in context:
         cause = "a second YAML document starts here: keep one"
     elif "alias" in problem + context:

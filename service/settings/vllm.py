@@ -16,6 +16,7 @@ SHORT = {
     "-tp": "tensor-parallel-size",
     "-pp": "pipeline-parallel-size",
     "-dp": "data-parallel-size",
+    "-dcp": "decode-context-parallel-size",
     "-ep": "enable-expert-parallel",
     "-q": "quantization",
     "-n": "nnodes",
@@ -78,6 +79,7 @@ _ADVICE = {
     ),
     "enforce-eager compilation-config optimization-level max-cudagraph-capture-size cudagraph-capture-sizes "
     "max-seq-len-to-capture attention-backend attention-config moe-backend linear-backend kernel-config model-impl "
+    "mamba-backend mamba-cache-mode mamba-ssm-cache-dtype "
     "enable-flashinfer-autotune disable-cascade-attn disable-custom-all-reduce disable-hybrid-kv-cache-manager": (
         "drop it: it tunes vLLM's own kernels. Here --backend chooses the kernels"
     ),
@@ -94,7 +96,7 @@ _ADVICE = {
     ),
     "hf-overrides rope-scaling rope-theta": "make the change in the config.json of a local copy, and serve that folder",
     "max-logprobs": "drop it: a request may ask for up to 20 log probabilities a token",
-    "data-parallel-size data-parallel-size-local data-parallel-address data-parallel-rpc-port": (
+    "data-parallel-size data-parallel-size-local data-parallel-address data-parallel-rpc-port data-parallel-rank": (
         "drop it, and run a server for each replica, with --device cuda:N"
     ),
     "pipeline-parallel-size enable-expert-parallel decode-context-parallel-size all2all-backend": (

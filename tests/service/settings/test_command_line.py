@@ -11,6 +11,7 @@ from service.errors import CannotStart
 from service.settings import Settings, flag_of, read_settings, vllm
 from service.settings.table import SETTINGS
 from tests.manual import read
+from tests.scripted import chain
 from tests.service.settings.parsing import parse, settings
 
 
@@ -153,3 +154,12 @@ def test_the_migration_page_says_what_each_flag_does(refusal):
 def test_advice_names_only_flags_that_exist():
     named = set(re.findall(r"--[a-z-]+", " ".join(vllm.REFUSED.values())))
     assert named <= {flag_of(setting) for setting in SETTINGS.values()}
+
+
+def test_a_static_doctor_refuses_serve_flags_that_would_stop_the_server(tmp_path, capsys):
+    chain.build(tmp_path)
+    doctor = ["doctor", "--static", "--model", str(tmp_path)]
+    assert main([*doctor, "--serve-flags=--add-end-tokens nonesuch"]) == 1
+    assert "--add-end-tokens: 'nonesuch' is neither" in capsys.readouterr().err
+    with pytest.raises(SystemExit, match="2"):
+        main([*doctor, "--serve-flags=--enforce-eager"])

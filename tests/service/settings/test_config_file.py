@@ -93,6 +93,8 @@ def test_a_fault_is_named_with_its_file_and_line(config, content, cause):
         ("STOPLINE_MODEL=m", "line 1: write each setting like"),
         ("\nmodel: é".encode("latin-1"), "line 2: this is not UTF-8"),
         ("model: m".encode("utf-16-le"), "line 1: this has a control character"),
+        ("```yaml\nmodel: m\n```", "line 1: take out the Markdown fence"),
+        ("model:\xa0m\nthreads: 1", "line 1: a no-break space"),
         ("a: 1\nb: 2", "2 keys need a change"),
     ],
 )
