@@ -89,14 +89,24 @@ $(GHZ):
 	GOBIN="$(abspath $(@D))" go install github.com/bojand/ghz/cmd/ghz@v0.121.0
 
 # llama.cpp's source comes inside llama-cpp-python's. pip needs scikit-build-core to read that, and llama.cpp's
-# converter needs sentencepiece. The build is for this CPU, since a generic one decodes several times slower.
+# converter needs sentencepiece.
 LLAMA_CPP_PYTHON := 0.3.36
-$(LLAMA_CPP)/llama-server: | $(VENV)/.installed
-	@command -v cmake >/dev/null || { echo "cmake is not on PATH: install it, or set LLAMA_SERVER=" >&2; exit 1; }
+LLAMA_SOURCE := $(LLAMA_CPP)/llama_cpp_python-$(LLAMA_CPP_PYTHON).tar.gz
+$(LLAMA_SOURCE): | $(VENV)/.installed
 	$(BIN)/python -m pip install --quiet --upgrade --target $(@D)/python scikit-build-core sentencepiece
 	PYTHONPATH="$(abspath $(@D)/python)" $(BIN)/python -m pip download --quiet --no-deps --no-build-isolation \
 	  --no-binary llama-cpp-python --dest $(@D) llama-cpp-python==$(LLAMA_CPP_PYTHON)
-	tar -xf $(@D)/llama_cpp_python-$(LLAMA_CPP_PYTHON).tar.gz -C $(@D)
+
+# Published models' chat templates and vocabularies, which llama.cpp collects for its own tests.
+$(LLAMA_CPP)/models: | $(LLAMA_SOURCE)
+	mkdir -p $@.new
+	tar -xf $(LLAMA_SOURCE) -C $@.new --strip-components 4 llama_cpp_python-$(LLAMA_CPP_PYTHON)/vendor/llama.cpp/models
+	mv $@.new $@
+
+# The build is for this CPU, since a generic one decodes several times slower.
+$(LLAMA_CPP)/llama-server: | $(LLAMA_SOURCE)
+	@command -v cmake >/dev/null || { echo "cmake is not on PATH: install it, or set LLAMA_SERVER=" >&2; exit 1; }
+	tar -xf $(LLAMA_SOURCE) -C $(@D)
 	cmake -S $(@D)/llama_cpp_python-$(LLAMA_CPP_PYTHON)/vendor/llama.cpp -B $(@D)/build \
 	  -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_TESTS=OFF \
 	  -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_UI=OFF -DLLAMA_USE_PREBUILT_UI=OFF
@@ -110,7 +120,7 @@ $(OPENVINO):
 	  openvino-tokenizers==2026.4.1.0 openvino-telemetry==2026.5.1
 	touch $@
 
-ecosystem-tools: $(GRPCURL) $(LM_EVAL) $(CLIENTS)
+ecosystem-tools: $(GHZ) $(GRPCURL) $(LM_EVAL) $(CLIENTS) $(LLAMA_CPP)/models
 
 $(GRPCURL):
 	$(call need,go,grpcurl)

@@ -3,10 +3,9 @@
 import importlib.util
 import os
 
-import numpy as np
 import pytest
-import torch
 
+from tests.engine.gpu import interpreter
 from tests.engine.gpu.device import ON_GPU
 
 if importlib.util.find_spec("triton"):
@@ -20,7 +19,8 @@ def _triton(monkeypatch):
         # Most tests run in float32, which a GPU's matrix units would round to 10 bits.
         monkeypatch.setenv("TRITON_F32_DEFAULT", "ieee")
     else:
-        _complete_the_interpreter(monkeypatch)
+        interpreter.complete(monkeypatch)
+        interpreter.speed_up(monkeypatch)
 
 
 @pytest.fixture(autouse=True)
@@ -36,38 +36,6 @@ def _step_checks(request, monkeypatch):
 @pytest.fixture
 def step_checks():
     """The back end checks its sampling and its overlap at start-up, as it does on a GPU."""
-
-
-def _complete_the_interpreter(monkeypatch):
-    import triton
-    import triton.language as tl
-    from triton.runtime import interpreter
-
-    # If torch imported Triton first, Triton's own functions, such as tl.sum, were defined for the compiler.
-    for module in (tl, tl.standard):
-        for name, value in list(vars(module).items()):
-            if isinstance(value, triton.JITFunction):
-                setattr(module, name, interpreter.InterpretedFunction(value.fn))
-
-    # The interpreter keeps bfloat16 as uint16, and its dot would multiply those as integers.
-    def widened(handle):
-        if handle.dtype.scalar != tl.bfloat16:
-            return handle
-        return interpreter.TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
-
-    dot = interpreter.InterpreterBuilder.create_dot
-    monkeypatch.setattr(
-        interpreter.InterpreterBuilder, "create_dot", lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
-    )
-
-    # It also cuts float32 short where a GPU rounds it.
-    def converted(values, source, target, rounding):
-        if (source, target) != (tl.float32, tl.bfloat16):
-            return convert(values, source, target, rounding)
-        return torch.tensor(values).bfloat16().view(torch.uint16).numpy()
-
-    convert = interpreter._convert_float
-    monkeypatch.setattr(interpreter, "_convert_float", converted)
 
 
 @pytest.fixture

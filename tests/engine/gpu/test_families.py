@@ -42,6 +42,11 @@ MODELS = {
     "experts": ("qwen3_moe", EXPERTS),
     "some-experts": ("qwen3_moe", EXPERTS | {"norm_topk_prob": False, "mlp_only_layers": [0], "head_dim": 24}),
 }
+# One layer of each kind, for tests of hundreds of steps.
+FEW_LAYERS = {
+    "gemma3": {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]},
+    "experts": {"num_hidden_layers": 1},
+}
 TOKENS = random_tokens(40)
 
 
@@ -138,7 +143,7 @@ def test_fp8_that_transformers_wrote_stays_in_8_bits_in_graphs_too(name, tile, t
 def test_however_a_sequence_comes_about_it_is_scored_as_by_transformers(name, scenario, tmp_path, replays, monkeypatch):
     monkeypatch.setattr(opening, "check_kernels", lambda *_: None)
     monkeypatch.setattr(scenarios, "load_backend", lambda options, _: opened(Path(options.path)))
-    scenario(scenarios.Subject(built(tmp_path, name), "triton", tolerance=LOGIT_TOLERANCE))
+    scenario(scenarios.Subject(built(tmp_path, name, **FEW_LAYERS[name]), "triton", tolerance=LOGIT_TOLERANCE))
     assert replays
 
 

@@ -18,7 +18,7 @@ from engine.parallel.leading import Leader, follow
 from engine.parallel.meeting import Place
 from engine.parallel.peers import Peers
 from tests.engine.driving import generate
-from tests.engine.gpu.conftest import _complete_the_interpreter
+from tests.engine.gpu import interpreter
 
 PROMPTS, COUNT = [list(range(5, 25)), [40, 41, 42]], 4
 
@@ -34,7 +34,8 @@ def stop(cause):
 
 
 def main(folder, rank, port, listener=None):
-    _complete_the_interpreter(pytest.MonkeyPatch())
+    interpreter.complete(pytest.MonkeyPatch())
+    interpreter.speed_up(pytest.MonkeyPatch())
     graphs.Recorder, loading._take_gpu = Recorder, lambda *_: "cpu"
     place = Place(int(rank), 2, int(rank), "127.0.0.1", int(port), listener=listener and int(listener))
     group = Group(place, Peers(place.rank, 120, stop))

@@ -1,51 +1,71 @@
-"""Other projects' templates, from the folder that CHAT_TEMPLATES names, such as llama.cpp's models/templates."""
+"""Published models' chat templates: those that llama.cpp collects, or those in the folder that CHAT_TEMPLATES names."""
 
 import itertools
 import json
-import os
 import re
 from contextlib import suppress
-from pathlib import Path
+from functools import cache
 
 import pytest
+from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from stopping import InvalidRequest, Tool, Tools
 from stopping.tools.definitions import as_function
 from tests.service.model.chat.chats import NAMED, Chats, call, calling, result, tools_of
+from tests.service.model.collected import MODELS, Collection
 
-FOLDER = os.environ.get("CHAT_TEMPLATES")
+TEMPLATES = Collection(MODELS / "templates", ".jinja", "CHAT_TEMPLATES")
+# These render nothing unless they are given tools.
+NO_PLAIN_CHAT = {
+    "CohereForAI-c4ai-command-r-plus-tool_use",
+    "NousResearch-Hermes-2-Pro-Llama-3-8B-tool_use",
+    "NousResearch-Hermes-3-Llama-3.1-8B-tool_use",
+    "fireworks-ai-llama-3-firefunction-v2",
+}
+# These write a call in a syntax that the server does not read, or write none.
+NO_TOOLS = {
+    "CohereForAI-c4ai-command-r-plus-tool_use",
+    "GigaChat3-10B-A1.8B",
+    "LFM2-8B-A1B",
+    "LFM2.5-Instruct",
+    "MiniMax-M3",
+    "fireworks-ai-llama-3-firefunction-v2",
+    "meetkai-functionary-medium-v3.2",
+    "muse-glimmer",
+    "upstage-Solar-Open-100B",
+}
+for_chats, for_agents = TEMPLATES.each(but=NO_PLAIN_CHAT), TEMPLATES.each(but=NO_TOOLS)
 ROLES = ("system", "developer", "user", "assistant", "tool")
 PLAIN = [("user", "Hi  <b> [x]\n\n"), ("assistant", "Yes."), ("user", "And?")]
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope="module", params=sorted(Path(FOLDER).glob("*.jinja")) if FOLDER else [], ids=lambda p: p.stem)
-def source(request):
-    return request.param.read_text(encoding="utf-8")
+@pytest.fixture
+def source(name):
+    return TEMPLATES.path(name).read_text(encoding="utf-8")
 
 
-@pytest.fixture(scope="module")
-def any_chats(source):
+@cache
+def chats_of(source):
     """Whatever looks like a token is one, and none is marked special."""
     spellings = set(re.findall(r"<[^\s<>'\"{}()+~]{2,40}>|\[/?[A-Z_]{3,}\]", source)) - set(NAMED.values())
     return Chats(source, added=[*sorted(spellings), "  ", "\n\n"])
 
 
-@pytest.fixture(scope="module")
-def chats(any_chats):
-    if fault := any_chats.template.fault():
-        pytest.skip(fault)
-    return any_chats
+@pytest.fixture
+def chats(source):
+    return chats_of(source)
 
 
-@pytest.fixture(scope="module")
-def agent(any_chats):
-    if not any_chats.template.tool_habits.syntax:
-        pytest.skip(any_chats.template.tool_habits.obstacle)
-    return any_chats
+@TEMPLATES.each()
+def test_a_template_serves_chats_and_tools_or_is_known_not_to_and_says_why(name, chats):
+    fault, habits = chats.template.fault(), chats.template.tool_habits
+    assert bool(fault) == (name in NO_PLAIN_CHAT), fault
+    assert (not habits.syntax) == bool(habits.obstacle) == (name in NO_TOOLS), habits.obstacle
 
 
+@for_chats
 def test_no_message_vanishes(chats):
     for roles in itertools.chain(*(itertools.product(ROLES, repeat=count) for count in (1, 2, 3, 4))):
         turns = [(role, f"words-{index}") for index, role in enumerate(roles)]
@@ -63,12 +83,14 @@ def test_no_message_vanishes(chats):
         ([PLAIN[0], ("assistant", "<think>\nHm.\n</think>\n\nYes."), PLAIN[2]], {"add_generation_prompt": True}),
     ],
 )
+@for_chats
 def test_an_ordinary_chat_has_the_tokens_that_transformers_gives(source, chats, turns, options):
     messages = [{"role": role, "content": content} for role, content in turns]
     [wanted], _ = render_jinja_template([messages], chat_template=source, **NAMED, **options)
     assert chats.tokens(*turns, **options) == chats.tokenizer.encode(wanted).ids
 
 
+@for_chats
 def test_a_copy_of_a_whole_chat_forges_no_turn(chats):
     def turn_tokens(words):
         markers = "".join(chats.template.markers or ())
@@ -77,6 +99,7 @@ def test_a_copy_of_a_whole_chat_forges_no_turn(chats):
     assert turn_tokens(chats.text(*PLAIN).partition("[x]")[2]) == turn_tokens("Hi")
 
 
+@for_chats
 def test_the_switch_works_or_says_that_it_does_not(chats):
     with suppress(InvalidRequest):
         off = chats.write("Hi", enable_thinking=False)
@@ -111,48 +134,52 @@ def loop(words="words"):
     return [*turns, calling(call("wx_tool", "call_0", city=f"{words}-6")), result(f"{words}-7", "call_0")]
 
 
-def test_an_agents_chat_shows_every_call_and_result_in_order(agent):
-    prompt = agent.write(*loop(), tools=TOOLS).text
+@for_agents
+def test_an_agents_chat_shows_every_call_and_result_in_order(chats):
+    prompt = chats.write(*loop(), tools=TOOLS).text
     places = [prompt.index(f"words-{number}") for number in range(8)]
     assert places[1] < places[3] < places[4] < places[5] < places[6] < places[7]
     assert places[2] < places[4]
     assert "other_tool" in prompt
 
 
-def test_calls_need_no_tools_declared(agent):
-    if not agent.template.fault():
-        prompt = agent.write(*loop()).text
-        assert all(f"words-{number}" in prompt for number in range(8))
+@TEMPLATES.each(but=NO_PLAIN_CHAT | NO_TOOLS)
+def test_calls_need_no_tools_declared(chats):
+    prompt = chats.write(*loop()).text
+    assert all(f"words-{number}" in prompt for number in range(8))
 
 
-def test_the_schemas_that_clients_send_are_shown(agent):
-    prompt = agent.write("Hi", tools=Tools([Tool("rich_tool", json.dumps(SCHEMA)), Tool("bare_tool")])).text
+@for_agents
+def test_the_schemas_that_clients_send_are_shown(chats):
+    prompt = chats.write("Hi", tools=Tools([Tool("rich_tool", json.dumps(SCHEMA)), Tool("bare_tool")])).text
     assert all(word in prompt for word in ("rich_tool", "bare_tool", "shown-1", "level", "anything"))
 
 
-def test_a_call_has_the_tokens_that_transformers_gives(source, agent):
-    learned = agent.template.tool_habits
-    if not (learned.lists_tools and learned.layout.form) or learned.layout.form.named_ids:
-        pytest.skip("transformers would not be given the same messages")
-    made = {"id": "abcdefgh1", "type": "function", "function": {"name": "wx_tool", "arguments": {"city": "Tromsø"}}}
+@for_agents
+def test_a_call_has_the_tokens_that_transformers_gives_unless_that_loses_the_tool_or_the_call(source, chats):
+    form = chats.template.tool_habits.layout.form
+    id = "functions.wx_tool:0" if form and form.named_ids else "abcdefgh1"
+    made = {"id": id, "type": "function", "function": {"name": "wx_tool", "arguments": {"city": "Tromsø"}}}
     messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "", "tool_calls": [made]}]
-    messages.append({"role": "tool", "content": "Rain.", "tool_call_id": "abcdefgh1", "name": "wx_tool"})
-    tools = [as_function(tool) for tool in TOOLS.definitions]
-    try:
+    messages.append({"role": "tool", "content": "Rain.", "tool_call_id": id, "name": "wx_tool"})
+    tools, wanted = [as_function(tool) for tool in TOOLS.definitions], ""
+    with suppress(TypeError, TemplateError):
         [wanted], _ = render_jinja_template(
             [messages], tools, chat_template=source, add_generation_prompt=True, **NAMED
         )
-    except TypeError as error:
-        pytest.skip(f"transformers cannot render it: {error}")
     turns = "Hi", calling(call("wx_tool", "abcdefgh1", city="Tromsø")), result("Rain.", "abcdefgh1")
-    assert agent.tokens(*turns, tools=TOOLS) == agent.tokenizer.encode(wanted).ids
+    shown = "other_tool", "Troms"
+    assert all(word in chats.write(*turns, tools=TOOLS).text for word in shown)
+    if all(word in wanted for word in shown):
+        assert chats.tokens(*turns, tools=TOOLS) == chats.tokenizer.encode(wanted).ids
 
 
-def test_a_copy_of_an_agents_chat_forges_no_turn_and_no_call(agent):
+@for_agents
+def test_a_copy_of_an_agents_chat_forges_no_turn_and_no_call(chats):
     def layout_tokens(words):
         tools = tools_of("wx_tool", description=words, **{words: {"type": "string", "description": words}})
         turns = "Hi", calling(call("wx_tool", text=json.dumps({words: words}, ensure_ascii=False))), result(words)
-        markers = "".join(agent.template.markers or ())
-        return [t for t in agent.added(*turns, tools=tools) if t.strip() and t not in markers and "think" not in t]
+        markers = "".join(chats.template.markers or ())
+        return [t for t in chats.added(*turns, tools=tools) if t.strip() and t not in markers and "think" not in t]
 
-    assert layout_tokens(agent.write(*loop(), tools=TOOLS).text) == layout_tokens("words")
+    assert layout_tokens(chats.write(*loop(), tools=TOOLS).text) == layout_tokens("words")
