@@ -60,8 +60,9 @@ breaking: install
 
 check: lint test
 
+# xdist would start with the files that have the most tests, and leave the few longest tests to run alone at the end.
 check-all: check test-newest-python deployment-tools ecosystem-tools load-short
-	$(BIN)/python -m pytest -m slow
+	PATH="$$PATH:$(abspath $(TOOLS)/bin)" $(BIN)/python $(PYTEST) --no-loadscope-reorder -m slow -rfEs
 	$(BIN)/python -m bench.soak --requests 5000
 
 load: install $(GHZ)
@@ -120,7 +121,20 @@ $(OPENVINO):
 	  openvino-tokenizers==2026.4.1.0 openvino-telemetry==2026.5.1
 	touch $@
 
-ecosystem-tools: $(GHZ) $(GRPCURL) $(LM_EVAL) $(CLIENTS) $(LLAMA_CPP)/models
+ecosystem-tools: $(GHZ) $(GRPCURL) $(LM_EVAL) $(CLIENTS) $(LLAMA_CPP)/models $(TOOLS)/bin/chromium
+
+# Take the one on PATH, or else unpack Debian's with the libraries that this machine lacks, which needs no root.
+CHROMIUM := $(abspath $(TOOLS)/chromium)
+$(TOOLS)/bin/chromium:
+	@mkdir -p $(@D)
+	@if command -v chromium >/dev/null; then ln -sf "$$(command -v chromium)" $@; else \
+	  work=$$(mktemp -d) && trap 'rm -r "$$work"' EXIT \
+	  && missing=$$(apt-get --simulate --no-install-recommends install chromium | awk '/^Inst / { print $$2 }') \
+	  && (cd $$work && apt-get download $$missing && ls *.deb | xargs -I DEB dpkg-deb -x DEB "$(CHROMIUM)") \
+	  && libraries=$$(find "$(CHROMIUM)" -name 'lib*.so*' -printf '%h\n' | sort -u | paste -sd:) \
+	  && printf '#!/bin/sh\nLD_LIBRARY_PATH="%s" exec "%s" "$$@"\n' "$$libraries" "$(CHROMIUM)/usr/lib/chromium/chromium" > $@ \
+	  && chmod +x $@ \
+	  || { echo "chromium is not on PATH, and apt-get did not give it: install it, or run apt-get update" >&2; exit 1; }; fi
 
 $(GRPCURL):
 	$(call need,go,grpcurl)

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import numpy as np
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -13,6 +14,7 @@ from engine.checkpoint import open_checkpoint
 from engine.torch_weights import TorchWeights
 from engine.transformers.backend import TorchBackend
 from tests import random_models
+from tests.engine.gpu import interpreter
 from tests.engine.hybrids import HYBRIDS
 
 # Our error against float32 may be this many times that of transformers in bfloat16.
@@ -78,6 +80,7 @@ def open_triton(run, folder, max_running, report):
 
     if run.trial:
         graphs.Recorder = _RunsAgain
+        interpreter.speed_up(pytest.MonkeyPatch())
     checkpoint = open_checkpoint(folder)
     dtype, step_tokens = _dtype(run), 32 if run.trial else GPU_SIZING.step_tokens
     return open_backend(checkpoint.spec(False), checkpoint.tensors, run.device, step_tokens, max_running, report, dtype)

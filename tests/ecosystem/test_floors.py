@@ -52,6 +52,10 @@ def test_the_client_and_the_server_have_the_same_floors():
     assert floors_of(ROOT / "protos").items() <= floors_of(ROOT).items()
 
 
+def test_the_suites_for_the_floors_exist():
+    assert [suite for suite in SUITES if not (ROOT / suite).exists()] == []
+
+
 @pytest.mark.slow
 def test_all_the_floors_can_be_installed_together(lowest, checkout):
     floors, versions = floors_of(checkout), lowest.versions()
