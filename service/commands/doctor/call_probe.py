@@ -33,7 +33,7 @@ class CallProbe:
 
 
 def probe_call(client: Client, model: pb.DescribeResponse, system: str | None, budget: int) -> list[CallProbe]:
-    """A model that does not call by itself is then made to. Neither is a finding: many sound models never call."""
+    """Ask with the tool optional and, if there is no call, with it required. Neither outcome is a finding."""
 
     def ask(choice: str) -> CallProbe:
         start = pb.Start(sampling=pb.Sampling(temperature=0), tools=pb.Tools(definitions=[_TOOL], parallel=False))

@@ -103,7 +103,7 @@ def _fill_in(result: Examination, flags: argparse.Namespace) -> None:
 
 
 def _with_causes(finding: Finding, adapter: AdapterReport) -> Finding:
-    """What a fine-tune's files show says more than the probes' general advice."""
+    """Put the likely causes that an adapter's files show ahead of the general advice for `will-not-stop`."""
     causes = [f"see {each.kind}" for each in adapter.findings] or adapter.suspects
     if finding.kind != "will-not-stop" or not causes:
         return finding

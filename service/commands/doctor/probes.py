@@ -1,7 +1,7 @@
 """Probe chats, which show what the configs cannot: what the model does when its answer is over.
 
-The questions are model-written. Each has a short answer and none mentions a marker or a dialogue, so that either in a
-reply is the model's own doing. Decoding is greedy, so that a verdict can be repeated.
+The questions are model-written, and each has a short answer. None mentions a marker or a dialogue, so a marker or a
+dialogue in a reply is the model's own doing. Decoding is greedy, so that a verdict can be repeated.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ QUESTIONS = (
 )
 # Before a model is said not to stop, one probe gets this many times the budget.
 SECOND_CHANCE = 8
-# What a model may have learnt from other models' output, whatever its own markers are.
+# End markers that a model may have learnt to spell from other models' output.
 _FOREIGN_MARKERS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<end_of_turn>", "<|end|>")
 _PLAIN_TURN = re.compile(r"\n[ \t]*(?:#+ *)?(?:User|USER|Human|HUMAN|Instruction) ?:")
 _SHOWN_CHARACTERS = 40
@@ -46,10 +46,10 @@ class ProbeChat:
     tokens: int
     token_limit: int
     highest_eos_probability: float
-    # The marker written in plain pieces, and the text with which a user's turn was opened.
+    # An end marker that was spelled with ordinary tokens, and the text with which a user's turn was opened.
     spelled: str | None
     invented: str | None
-    # Special tokens that were generated and ended nothing.
+    # Special tokens that the model generated, and after which it went on.
     passed_over: tuple[int, ...]
 
 
@@ -66,12 +66,15 @@ def fill_in_probe(start: pb.Start, model: pb.DescribeResponse, system: str | Non
     start.chat.messages.add(role="user", content=question)
     start.stopping.max_tokens, start.stopping.fail_on_truncation = budget, False
     if model.HasField("reasoning"):
-        # It is the answer that is in question, however long the model would think.
+        # The probe tests how the answer ends, so thinking must leave room for an answer.
         start.reasoning.max_tokens = budget // 2
 
 
 class Prober:
-    """Without the checkpoint's `vocabulary` and `marks`, it knows only the end tokens and the usual plain turns."""
+    """Runs the probe chats, and draws findings from them.
+
+    Without the checkpoint's `vocabulary` and `marks`, it sees an invented turn only in plain text such as "User:".
+    """
 
     def __init__(
         self,
@@ -95,7 +98,7 @@ class Prober:
         cut = [probe for probe in probes if probe.reason == "MAX_TOKENS"]
         if cut and 2 * sum(probe.reason != "EOS" for probe in probes) > len(probes):
             again = probes[probes.index(cut[0])] = self._ask(cut[0].question, budget * SECOND_CHANCE)
-            # Those that were only cut get the benefit of the one that went on to end.
+            # If this probe ends with a larger budget, the other cut probes are taken to be merely long too.
             excused = again.reason == "EOS"
             if again.reason == "MAX_TOKENS" and again.token_limit < budget * SECOND_CHANCE:
                 excused = True
@@ -126,7 +129,7 @@ class Prober:
             tokens=len(tokens),
             token_limit=reply.started.token_limit,
             highest_eos_probability=max(reply.output.eos_probabilities, default=0.0),
-            # Special tokens are hidden from the text, so a spelling that shows there was made of plain pieces.
+            # Special tokens are hidden from the text, so a spelling that shows there was made of ordinary tokens.
             spelled=min((marker for marker in self._markers if marker in text), key=text.find, default=None),
             invented=self._invented_turn(text, said[reply.finish.usage.reasoning_tokens :]),
             passed_over=self._passed_over(said),
@@ -156,8 +159,8 @@ class Prober:
             findings.append(
                 Finding(
                     "spells-end-marker",
-                    f"in {len(spelling)} of {len(probes)} probes the model wrote {marker!r} in plain pieces, which end "
-                    "nothing",
+                    f"in {len(spelling)} of {len(probes)} probes the model wrote {marker!r} as ordinary text, which "
+                    "does not end an answer",
                     f"send {marker!r} as a stop string; to cure it, train on data in which the marker is one token",
                 )
             )

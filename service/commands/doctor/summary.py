@@ -22,10 +22,15 @@ def as_json(result: Examination) -> dict[str, Any]:
 def as_text(result: Examination) -> str:
     tokens = [f"{entry.token_id} {entry.text!r}: {', '.join(entry.sources)}" for entry in result.end_tokens]
     sections = {
-        f"End tokens of {result.model}": tokens or ["none"],
-        "Probe chats": [_probe(probe) for probe in result.probes],
-        "Tool calls": [*_tool_support(result), *map(_call_probe, result.call_probes)],
-        "Notes": result.notes,
+        f"End tokens of {result.model}, each with its id and the places that name it": tokens or ["none"],
+        "Probe chats, each with its finish reason (a sound model ends most with EOS, its end token)": [
+            _probe(probe) for probe in result.probes
+        ],
+        "Tool calls (for information: many sound models never call a tool)": [
+            *_tool_support(result),
+            *map(_call_probe, result.call_probes),
+        ],
+        "Notes (these fail nothing)": result.notes,
         "Findings": [_finding(finding, finding.kind in result.accepted) for finding in result.findings],
     }
     count = len(result.findings)
@@ -51,6 +56,8 @@ def _call_probe(probe: CallProbe) -> str:
         outcome = f"the probe was refused: {probe.refusal}"
     elif probe.call:
         outcome = f"called {excerpt(probe.call, 2 * SHOWN_CHARACTERS)}"
+    elif probe.choice == "required" and probe.reason == "MAX_TOKENS":
+        outcome = "the budget ran out before the call was complete: raise --probe-tokens to see it"
     else:
         outcome = f"no call; it ended with {probe.reason}, and said {excerpt(probe.answer, SHOWN_CHARACTERS)}"
     return f"with choice {probe.choice}: {outcome}"
