@@ -1,4 +1,4 @@
-"""What ordinary answers say about ending early: the empty answer's odds, and stop strings that would fire in them."""
+"""Two ways in which answers could end too early: an end token at once, and a stop string in ordinary text."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ CONTEXT_CHARACTERS = 30
 class EmptyAnswerOdds:
     # Prompts for which an end token at once is likelier than the whole of the model's answer.
     likelier: int
-    # Cut answers that were still the likelier when they were cut. Their rest could only have lowered that.
+    # Truncated answers that were still likelier than the empty one. Their missing tokens might have reversed that.
     undecided: int
     # Prompts that the model did answer with nothing but an end token.
     chosen: int
@@ -47,7 +47,7 @@ def count_stop(
 ) -> StopCount:
     count, lost, example = 0, 0, None
     for answer in answers:
-        # A stop that holds a special token's whole spelling sees that token.
+        # A stop string matches a special token only if it holds that token's whole spelling.
         ending = "" if answer.end_token is None else end_tokens.get(answer.end_token, "")
         text = answer.text + (ending if ending in stop else "")
         if (at := text.find(stop)) >= 0:

@@ -1,8 +1,9 @@
 """The `eos_bias` that gives a target mean length.
 
 A bias changes where an answer ends, but not what is said before that. So one traced run predicts the lengths at every
-higher bias: at each token it holds the odds of an end token against its rivals. The prediction is exact for greedy
-decoding and rough under top-k and top-p, so it only proposes. Each proposal is run, and a measured one is reported.
+higher bias, since it has the odds at each position of an end token against the likeliest other tokens, its rivals.
+The prediction is exact for greedy decoding and rough under top-k and top-p. So each predicted bias is run, and the
+bias that is reported is always one that was measured.
 """
 
 from __future__ import annotations
@@ -19,7 +20,8 @@ from service.commands.calibrate.trials import TrialAnswer
 
 # Beyond this far from the first run's bias, the end is in effect forced or forbidden.
 REACH = 100.0
-# Longer answers must be seen before they can be predicted. The mild drops come first, since the last runs to the cap.
+# A run predicts only shorter answers, so a longer target needs a run at a lower bias. The small drops are tried
+# first, since at the last one every answer runs to the cap.
 DROPS = (3.0, 10.0, REACH)
 MOST_CHECKS = 5
 # A mean counts as on target within this share of it, or half a token.
@@ -54,18 +56,18 @@ class LengthForecast:
         total = 0.0
         for length, odds in zip(self._lengths, self._odds, strict=True):
             if self._temperature:
-                # The run is known to have gone on here, so only the chance that the higher bias adds is left.
+                # The answer did not end here, so only the further chance of ending that the higher bias adds counts.
                 then, now = (np.logaddexp(0, (odds + b) / self._temperature) for b in (self._bias, bias))
                 going = np.exp(np.cumsum(then - now))
             else:
                 going = np.cumprod(odds + bias <= 0)
-            # A landed or looping answer counts as longer than its trace.
+            # A landed or looping answer counts as its limit, which is more tokens than were recorded.
             shares = np.concatenate([[1.0], going])
             total += float(shares[:length].sum() + shares[-1] * max(0, length - len(shares)))
         return total / len(self._lengths)
 
     def bias_for(self, length: float, low: float, high: float) -> float:
-        """The middle of the range that comes nearest: with greedy decoding the mean falls in steps."""
+        """With greedy decoding the mean falls in steps. This is the middle of the step nearest to `length`."""
         edge = self._least_bias_for(length, low, high)
         sides = (max(low, edge - STEP), edge)
         nearest = min(map(self.mean_length, sides), key=lambda mean: abs(mean - length))
@@ -121,7 +123,7 @@ def find_bias(
             break
         runs[bias] = run(bias, False)
         low, high = (bias, high) if miss(bias) > 0 else (low, bias)
-        # The forecast is taken to be off by as much again.
+        # Aim off by this run's error, since the forecast will probably make the same error again.
         aim = forecast.mean_length(bias) - miss(bias)
 
     best = min(runs, key=lambda bias: (abs(miss(bias)), abs(bias)))

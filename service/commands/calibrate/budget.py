@@ -31,7 +31,7 @@ class BudgetEstimate:
     target: float
     # The interval's upper end: the least budget that is known to meet the target. None if `unsupported` says why.
     max_tokens: int | None
-    # The true smallest budget, and the interval's lower end. None is beyond all that was seen.
+    # The best guess at the true smallest budget, and the interval's lower end. None means longer than any answer.
     estimate: int | None
     low: int | None
     truncation: RateEstimate | None
@@ -44,7 +44,7 @@ def rate_of(count: int, total: int, confidence: float) -> RateEstimate:
 
 
 def answers_needed(target: float, confidence: float) -> int:
-    """With fewer, even a run that cuts nothing leaves a rate above `target` plausible."""
+    """The fewest answers that can show a rate of at most `target`, even when none of them is cut."""
     return math.ceil(math.log((1 - confidence) / 2) / math.log1p(-target))
 
 

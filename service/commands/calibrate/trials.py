@@ -18,7 +18,7 @@ from stopline.v1 import generation_pb2 as pb
 
 T = TypeVar("T")
 
-# How many of the likeliest tokens stand for all those that would carry an answer on.
+# The bias forecast weighs an end token against this many of the likeliest tokens, in place of the whole vocabulary.
 RIVALS = 8
 _LIMITS = (pb.FINISH_REASON_MAX_TOKENS, pb.FINISH_REASON_REPETITION)
 
@@ -42,7 +42,7 @@ class TrialAnswer:
 
 
 def run_calls(calls: Sequence[Callable[[], T]], title: str, concurrency: int, abandoned: Event) -> list[T]:
-    """After an error or Ctrl-C it sets `abandoned`, at which running calls must end at their next token."""
+    """The calls' results, in order. An error or Ctrl-C sets `abandoned`, which each call must check at every token."""
     with ThreadPoolExecutor(concurrency) as pool:
         try:
             running = [pool.submit(call) for call in calls]

@@ -43,7 +43,20 @@ def test_the_budget_is_the_least_that_is_known_to_meet_the_target(run):
     status, result = run(prompts, "--target-truncation", "20%", "--max-tokens", 12, "--json")
     assert (status, result["version"], result["truncated"], result["budget"]["max_tokens"]) == (0, 1, 1, 7)
     assert result["budget"]["truncation"]["estimate"] == pytest.approx(1 / 40)
-    assert "--max-tokens 7" in run(prompts, "--target-truncation", 0.2, "--max-tokens", 12)[1]
+    shown = run(prompts, "--target-truncation", 0.2, "--max-tokens", 12)[1]
+    assert 'To do: pass --max-tokens 7, or send "max_tokens": 7' in shown
+
+
+def test_every_section_says_what_to_do(run):
+    shown = run([SHORT, LONG], "--target-length", 5, "--try-stop", r"\n", "--try-stop", "Q:")[1]
+    _, *sections = shown.split("\n\n")
+    assert ["To do: " in section for section in sections] == [True] * 5
+    assert r"""pass --stop='\n', or send "stop": ["\n"]""" in shown
+
+
+def test_the_looser_target_that_is_offered_to_few_prompts_gets_a_budget(run):
+    assert "add at least 62 prompts, or settle for --target-truncation 31%" in run([SHORT] * 10)[1]
+    assert [run([SHORT] * 10, "--target-truncation", target)[0] for target in ("31%", "30%")] == [0, 3]
 
 
 def test_too_few_prompts_and_too_low_a_cap_are_both_named(run):

@@ -116,6 +116,7 @@ def test_early_stops_are_measured_past_the_place_where_the_other_model_ended(run
     assert both(result["before_end"]["mean"]) == (0, 1 - 0.4 * 0.5)
     shown = run(changed, [HASTY] * 8)[1]
     assert "its answers are shorter\n  it is more likely to end before the reference did" in shown
+    assert "To do: find the other model's own budget" in shown
 
 
 def test_truncation_is_counted_and_the_prompts_that_differ_most_come_first(run, changed):
@@ -245,3 +246,7 @@ def test_intervals_hold_the_truth_and_false_alarms_are_as_rare_as_claimed():
     print(f"held {held / trials}, false alarms {alarms / trials}")
     assert min(held) / trials > 0.92
     assert alarms / trials < 0.08
+
+
+def test_a_comparison_of_cut_answers_asks_for_a_higher_cap(run, reference):
+    assert "To do: run again with --max-tokens" in run(reference, [ENDLESS] * 8)[1]

@@ -65,7 +65,7 @@ def compare_rates(reference: Sequence[bool], other: Sequence[bool], confidence: 
 
 
 def differs(reference: Sequence[float], other: Sequence[float], level: float) -> bool:
-    """Whether swapping the models at random in each pair gives so large a mean at most `level` of the time."""
+    """Whether the means differ at the significance `level`, by a paired permutation test."""
     differences = np.subtract(other, reference, dtype=float)
     differences = differences[differences != 0]
     if len(differences) < pairs_needed(level):
@@ -78,5 +78,5 @@ def differs(reference: Sequence[float], other: Sequence[float], level: float) ->
 
 
 def pairs_needed(level: float) -> int:
-    """Fewer could all differ in one direction by chance."""
+    """The fewest pairs that can show a difference. With fewer, all could differ in one direction by chance."""
     return math.ceil(math.log2(2 / level))

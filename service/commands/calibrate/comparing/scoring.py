@@ -39,7 +39,7 @@ def _split(side: Side, texts: Sequence[str]) -> Iterator[list[int]]:
 
 
 def score_tokens(side: Side, start: pb.Start, answer: Sequence[int], top: int, markers: Container[int]) -> EndingOdds:
-    """`markers` are the reference's end tokens. One inside its answer was part of a marker, and is no place to end."""
+    """`markers` are the reference's end tokens. Inside an answer one is part of a marker, not an ending."""
     prompt = side.client.tokenize(start).token_ids
     return _score(side, [*prompt, *answer], len(prompt), top, start.priority, markers)
 
