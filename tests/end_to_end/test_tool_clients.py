@@ -265,10 +265,10 @@ def test_a_job_is_carried_on_only_with_the_same_tools(run):
 def test_results_without_tools_have_no_new_field_and_a_rows_own_tools_get_a_warning(run):
     Path("in.jsonl").write_text((json.dumps({"prompt": "!", "tools": TOOLS["definitions"]}) + "\n") * 2)
     status, _, notes = run("batch", "in.jsonl", "out.jsonl", "--raw")
-    assert (status, notes.count("a row's own tools are not sent")) == (0, 1)
+    assert (status, notes.count("(tools), which are not used")) == (0, 1)
     result = lines(Path("out.jsonl").read_text())[0]
     assert [name for name in (*result, *result["settings"]) if "tool" in name or "call" in name] == []
-    assert "a row's own tools are not sent" in run("calibrate", "in.jsonl", "--raw")[2]
+    assert "(tools), which are not used" in run("calibrate", "in.jsonl", "--raw")[2]
 
 
 def test_tools_that_the_server_refuses_stop_a_job_at_once(run):

@@ -1,4 +1,4 @@
-"""From flags and a prompt to a result's fields: one call to the server."""
+"""Running one row: its call to the server, and the fields of its result."""
 
 from __future__ import annotations
 
@@ -13,15 +13,14 @@ from typing import Any
 from google.protobuf.json_format import MessageToDict
 
 from service.commands.batch.results import JobFailed
-from service.commands.prompts import Prompt, set_input
-from service.commands.start_flags import rules_from
-from service.commands.tool_flags import tools_from
+from service.commands.prompts import Prompt
+from service.commands.prompts.starts import RowStarts
 from service.telemetry.finishes import finish_fields
 from service.telemetry.logs import timestamp
 from stopline import Client, Error, Stream
 from stopline.v1 import generation_pb2 as pb
 
-# Any other status would meet the next row too.
+# Any other status would fail every later row too, and so ends the run.
 _FAULTS_OF_ONE_ROW = ("INVALID_ARGUMENT", "RESOURCE_EXHAUSTED", "INTERNAL")
 _SETTINGS = ("sampling", "stopping", "reasoning", "format", "tools")
 _LONGEST_SETTING = 80
@@ -29,7 +28,7 @@ _LONGEST_SETTING = 80
 
 @dataclass(frozen=True)
 class RefusedRow:
-    """The server failed this row's call. With `blames_settings`, it named a field that the flags set for every row."""
+    """The server failed this row's call. With `blames_settings`, the field at fault is one that the flags set."""
 
     cause: str
     blames_settings: bool
@@ -37,53 +36,59 @@ class RefusedRow:
 
 class RowRunner:
     def __init__(self, client: Client, flags: argparse.Namespace) -> None:
-        self._client, self._flags, self._start = client, flags, _shared_start(flags)
+        self._client, self._flags = client, flags
         try:
             self._server = client.describe(timeout=30)
         except Error as error:
             raise JobFailed(f"the server failed: {error}") from None
         if not self._server.has_chat_template and (flags.system is not None or flags.thinking is not None):
             raise JobFailed(f"{self._server.model} has no chat template: leave out --system and --thinking")
+        self._starts = RowStarts(client, self._server, flags)
+        self._shared = self._settings_of(self._starts.from_flags())
         self._open: set[Stream] = set()
 
     def settings(self) -> dict[str, Any]:
-        """All that decides an answer, but for its prompt. Every result carries this, so long values are digests."""
+        """Everything that decides an answer, apart from its row. Each result stores this, so long values are hashed."""
         flags, server = self._flags, self._server
-        asked = MessageToDict(self._start, preserving_proto_field_name=True)
-        asked["stopping"].pop("fail_on_truncation")
-        asked.pop("priority", None)
-        values = dict(_flat(asked)) | {
-            "stopping.max_tokens": self._budget(),
+        values = self._shared | {
             "fingerprint": server.fingerprint,
             "end_tokens": sorted(token.token_id for token in server.end_tokens),
             "raw": flags.raw or None,
             "system": flags.system,
             "thinking": flags.thinking,
-            "tools.syntax": flags.tools and (flags.tool_syntax or server.tool_syntax),
+            "row_settings": flags.row_settings or None,
         }
+        if flags.row_settings:
+            # The rows may declare the tools or the format that these flags are about.
+            options = ("tool_choice", "parallel_calls", "enforce_tools")
+            values |= {name: getattr(flags, name) for name in options if flags.tools is None}
+            values |= {"tools.syntax": flags.tool_syntax or server.tool_syntax, "no_landing": flags.no_landing or None}
         defaults = MessageToDict(server.default_sampling, preserving_proto_field_name=True)
         values = {f"sampling.{name}": value for name, value in defaults.items()} | values
         return {name: _short(value) for name, value in sorted(values.items()) if value is not None}
 
     def answer(self, row: int, prompt: Prompt) -> dict[str, Any] | RefusedRow:
-        """Blocks, and may be called from many threads. Raises `JobFailed` if no other row could do better."""
-        start = pb.Start()
-        start.CopyFrom(self._start)
-        set_input(start, prompt, self._flags, self._server.has_chat_template)
-        if self._flags.thinking is not None:
-            start.chat.enable_thinking = self._flags.thinking
-        if start.sampling.HasField("seed"):
-            # A prompt that is listed ten times is meant to give ten samples.
-            start.sampling.seed = (start.sampling.seed + row - 1) % 2**64
+        """Blocks, and may be called from many threads. Raises `JobFailed` for a fault that every row would meet."""
+        # A prompt that is listed ten times is meant to give ten samples.
+        seed = None if self._flags.seed is None else self._flags.seed + row - 1
+        has_settings = self._flags.row_settings and bool(prompt.settings)
         while True:
             try:
-                return self._call(start)
+                start, warnings = self._starts.for_row(prompt, seed)
+                start.trace_eos |= self._flags.trace_eos
+                # A truncated answer is a result like any other. --fail-on-truncation decides the exit status instead.
+                start.stopping.fail_on_truncation = False
+                result = self._call(start, warnings)
+                return result | {"row_settings": self._differences(start)} if self._flags.row_settings else result
+            except ValueError as error:
+                return RefusedRow(str(error), blames_settings=False)
             except Error as error:
                 if error.retry_after is not None:
                     time.sleep(error.retry_after)
                 elif error.code.name in _FAULTS_OF_ONE_ROW:
                     # A server of release 0.1.0 sends no field, but opens its message with it.
-                    return RefusedRow(str(error), (error._field or error.details).startswith(_SETTINGS))
+                    names_a_setting = (error._field or error.details).startswith(_SETTINGS)
+                    return RefusedRow(str(error), names_a_setting and not has_settings)
                 else:
                     raise JobFailed(f"the server failed: {error}") from None
 
@@ -91,11 +96,31 @@ class RowRunner:
         for stream in self._open.copy():
             stream.cancel()
 
-    def _budget(self) -> int:
-        cap = self._server.limits.max_tokens
-        return min(self._start.stopping.max_tokens, cap) if self._start.stopping.HasField("max_tokens") else cap
+    def _settings_of(self, start: pb.Start) -> dict[str, Any]:
+        """The fields of `start` that shape its answer, apart from its prompt, by their paths."""
+        asked = MessageToDict(start, preserving_proto_field_name=True)
+        asked.get("stopping", {}).pop("fail_on_truncation", None)
+        asked.get("chat", {}).pop("messages", None)
+        for name in ("prompt", "tokens", "priority", "cache_salt"):
+            asked.pop(name, None)
+        return dict(_flat(asked)) | {
+            "stopping.max_tokens": self._budget(start),
+            "trace_eos": start.trace_eos or self._flags.trace_eos or None,
+            "tools.syntax": (start.tools.syntax or self._server.tool_syntax) if start.HasField("tools") else None,
+        }
 
-    def _call(self, start: pb.Start) -> dict[str, Any]:
+    def _differences(self, start: pb.Start) -> dict[str, Any]:
+        """Where a row's request differs from what the flags say. None is a setting that the row switched off."""
+        shared, own = self._shared | {"chat.enable_thinking": self._flags.thinking}, self._settings_of(start)
+        # Every result has its seed in a field of its own.
+        names = sorted((shared | own).keys() - {"sampling.seed"})
+        return {name: _short(own.get(name)) for name in names if own.get(name) != shared.get(name)}
+
+    def _budget(self, start: pb.Start) -> int:
+        cap = self._server.limits.max_tokens
+        return min(start.stopping.max_tokens, cap) if start.stopping.HasField("max_tokens") else cap
+
+    def _call(self, start: pb.Start, warnings: list[str]) -> dict[str, Any]:
         began, pieces, probabilities = time.monotonic(), list[str](), list[float]()
         with self._client.generate(start) as stream:
             self._open.add(stream)
@@ -109,7 +134,7 @@ class RowRunner:
             finally:
                 self._open.discard(stream)
         started, finish = stream.started, stream.finish
-        # These endings say nothing of the prompt. Left unwritten, the row runs again.
+        # These endings are the server's doing, not the model's. With no result written, the row runs again next time.
         if not started or not finish or finish.reason in (pb.FINISH_REASON_SHUTDOWN, pb.FINISH_REASON_CANCELLED):
             raise JobFailed("the server shut down")
         if started.fingerprint != self._server.fingerprint:
@@ -119,23 +144,15 @@ class RowRunner:
             "reasoning_text": stream.reasoning_text,
             **_ending(finish),
             **(_calls(stream.tool_calls, finish) if start.HasField("tools") else {}),
-            "max_tokens": self._budget(),
+            "max_tokens": self._budget(start),
             "token_limit": started.token_limit,
             "seed": started.seed,
-            "warnings": list(started.warnings),
+            "warnings": [*warnings, *started.warnings],
             "time": timestamp(time.time()),
             "seconds": round(time.monotonic() - began, 4),
             "model": self._server.model,
             **({"pieces": pieces, "eos_probabilities": probabilities} if start.trace_eos else {}),
         }
-
-
-def _shared_start(flags: argparse.Namespace) -> pb.Start:
-    start = rules_from(flags, tools_from(flags))
-    start.trace_eos = flags.trace_eos
-    # A truncated answer is a result like any other. The flag decides the exit status instead.
-    start.stopping.fail_on_truncation = False
-    return start
 
 
 def _ending(finish: pb.Finish) -> dict[str, Any]:

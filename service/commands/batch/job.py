@@ -1,6 +1,7 @@
 """A run from start to end: survey the input, check the results so far, and answer the rows that are left.
 
-Threads make the calls, and the main thread alone writes. Memory is the rows in flight, and nine bytes for each other.
+Threads make the calls, and only the main thread writes. Only the rows in flight are held in memory. Every other row
+takes nine bytes, for its digest and whether it is done, and an OpenAI row also a hash of its `custom_id`.
 """
 
 from __future__ import annotations
@@ -20,10 +21,11 @@ from tqdm import tqdm
 from service.commands.batch.calls import RefusedRow, RowRunner
 from service.commands.batch.results import BAD_ROW, JobFailed, ResultsFile, digest
 from service.commands.connection import connect
-from service.commands.prompts import BadInput, Prompt, read_prompts, warn_of_own_tools
+from service.commands.prompts import BadInput, Prompt, read_prompts
+from service.commands.prompts.own_settings import SettingsFound
 
 TRUNCATED, ROWS_LEFT_OUT = 3, 4
-_MOST_WARNINGS = 5
+_MOST_WARNINGS = 10
 
 _EndedRow = tuple[int, Prompt, dict[str, Any] | RefusedRow | Exception]
 
@@ -31,7 +33,7 @@ _EndedRow = tuple[int, Prompt, dict[str, Any] | RefusedRow | Exception]
 def run_job(flags: argparse.Namespace) -> int:
     try:
         digests = _survey(flags)
-        with ResultsFile(flags.output, digests) as results, connect(flags) as client:
+        with ResultsFile(flags.output, digests, flags.row_settings) as results, connect(flags) as client:
             runner = RowRunner(client, flags)
             results.begin(runner.settings())
             if results.count:
@@ -67,20 +69,22 @@ def _say(line: str) -> None:
 
 
 def _survey(flags: argparse.Namespace) -> Sequence[int]:
-    """Each row's digest. Bad rows are named here, before any time is spent."""
+    """Read the whole input once, and return each row's digest. Bad rows are named now, before a model is loaded."""
     if flags.input.exists() and not flags.input.is_file():
         raise JobFailed(f"{flags.input} is not a regular file: it is read twice, so save the prompts in one")
     if flags.input.exists() and flags.output.exists() and flags.input.samefile(flags.output):
         raise JobFailed(f"{flags.output} is the input: write the results to another file")
-    digests, warning = array("Q"), None
+    digests, found = array("Q"), SettingsFound(flags.input, flags)
     for prompt in read_prompts(flags.input, flags):
         if isinstance(prompt, BadInput):
             _say(f"error: {prompt}")
-        elif not warning and (warning := warn_of_own_tools(flags.input, prompt)):
-            _say(warning)
+        else:
+            found.add(prompt)
         digests.append(BAD_ROW if isinstance(prompt, BadInput) else digest(prompt))
     if not any(digests):
         raise JobFailed(f"no row of {flags.input} can be run")
+    if warning := found.warning():
+        _say(warning)
     return digests
 
 
@@ -95,7 +99,7 @@ def _waiting(flags: argparse.Namespace, digests: Sequence[int], results: Results
 
 
 def _answers(runner: RowRunner, rows: Iterator[tuple[int, Prompt]], concurrency: int) -> Iterator[_EndedRow]:
-    """In the order in which they end."""
+    """Run `concurrency` rows at once, and yield each as its answer ends."""
     ended: queue.SimpleQueue[_EndedRow] = queue.SimpleQueue()
 
     def answer(row: int, prompt: Prompt) -> None:
@@ -127,9 +131,11 @@ def _answer_all(flags: argparse.Namespace, digests: Sequence[int], runner: RowRu
             if not isinstance(answer, RefusedRow):
                 results.add(row, prompt, answer)
                 for warning in answer["warnings"]:
-                    if warning not in warned and len(warned) < _MOST_WARNINGS:
+                    if warning not in warned and len(warned) <= _MOST_WARNINGS:
                         warned.add(warning)
                         _say(f"warning: {flags.input}:{prompt.line}: {warning}")
+                        if len(warned) > _MOST_WARNINGS:
+                            _say(f"further warnings are not shown: each result in {flags.output} lists its own")
             elif answer.blames_settings and not results.count:
                 raise JobFailed(f"the server refuses the settings, at {flags.input}:{prompt.line}: {answer.cause}")
             else:

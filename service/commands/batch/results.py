@@ -1,7 +1,7 @@
 """The results file, which is also the only record of a run's progress.
 
-Each line stands alone: it names its row, a digest of that row, and the settings that made it. A file is carried on only
-if every line agrees with this run, and nothing in it is touched until all have been checked.
+Each line holds its row's number, a digest of that row, and the run's settings. A run carries on with a file only if
+every line agrees with the run's input and settings. The file is not changed until all its lines have been checked.
 """
 
 from __future__ import annotations
@@ -31,22 +31,30 @@ class JobFailed(Exception):
 
 
 def digest(prompt: Prompt) -> int:
-    """Of what a row says, not of how its file was saved. Never `BAD_ROW`."""
-    # Stored digests took a message for the list of its values.
+    """A hash of a row's content, which does not depend on how the file was saved. It is never `BAD_ROW`."""
+    # Results files store these digests, so a row that an earlier release could read must keep its digest.
     messages = prompt.messages and [list(message.values()) for message in prompt.messages]
-    content = json.dumps([prompt.id, prompt.text, messages, prompt.extra], sort_keys=True)
+    parts: list[Any] = [prompt.id, prompt.text, messages, prompt.extra]
+    if request := prompt.request:
+        # Keys within a setting are not sorted, since a model writes a schema's properties in their order.
+        parts += [request.endpoint, {key: json.dumps(value) for key, value in request.body.items()}]
+    content = json.dumps(parts, sort_keys=True)
     return int.from_bytes(hashlib.sha256(content.encode()).digest()[:8]) or 1
 
 
 class ResultsFile:
-    """Holds the file's lock while it is open. `digests` has one for each row of the input."""
+    """A context manager that locks and checks the file. `digests` has one digest for each row of the input.
 
-    def __init__(self, path: Path, digests: Sequence[int]) -> None:
+    Every method raises `JobFailed` if the file cannot be used.
+    """
+
+    def __init__(self, path: Path, digests: Sequence[int], row_settings: bool) -> None:
         self.path, self.count, self.truncated = path, 0, 0
-        # Results that were not truncated, but ended inside their trace.
+        # Results that were not truncated, but ended inside their reasoning trace.
         self.unanswered = 0
         self.cut_calls = 0
         self._digests, self._done = digests, bytearray(len(digests))
+        self._row_settings = row_settings
         self._settings: dict[str, Any] | None = None
         self._torn_at: int | None = None
         self._lacks_newline, self._synced = False, time.monotonic()
@@ -146,6 +154,10 @@ class ResultsFile:
             case {"format": str(name), "version": int(version)} if name == FORMAT and version > VERSION:
                 raise JobFailed(f"{where}: results of version {version} are newer than this stopline's: upgrade it")
             case {"row": int(row), "digest": str(known), "settings": dict(settings), "truncated": bool()}:
+                # This flag changes the digests, so it is checked first, to name the real cause.
+                if settings.get("row_settings", False) != self._row_settings:
+                    made, way_out = ("without", "leave it out") if self._row_settings else ("with", "pass it again")
+                    raise JobFailed(f"{self.path} was made {made} --row-settings: {way_out}, or {_ELSEWHERE}")
                 if not 1 <= row <= len(self._digests) or known != f"{self._digests[row - 1]:016x}":
                     raise JobFailed(f"{where}: row {row} came from other input: use that input, or {_ELSEWHERE}")
                 if self.has(row):

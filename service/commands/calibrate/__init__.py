@@ -1,7 +1,8 @@
 """Recommend a budget and an end-token bias for a file of prompts, or compare two models' endings.
 
-Each prompt is answered under the stopping and sampling flags given, with --max-tokens as the cap on the trial.
-Exit status: 0 if all that was asked has an answer, 3 if the data cannot support one, 1 for an error, 2 for bad flags.
+Each prompt is answered under the stopping and sampling flags given, with --max-tokens (1024 by default) as the cap on
+its length. Exit status: 0 if every recommendation could be made, 3 if there is too little data for one, 1 for an
+error, 2 for bad flags.
 """
 
 from __future__ import annotations
@@ -15,10 +16,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from service.commands import connection
-from service.commands.prompts import BadInput, Prompt, add_prompt_flags, read_prompts, warn_of_own_tools
-from service.commands.start_flags import add_start_flags, check_start_flags, escaped
+from service.commands.prompts import BadInput, Prompt, add_prompt_flags, read_prompts
+from service.commands.prompts.own_settings import SettingsFound, check_rule_flags
+from service.commands.start_flags import add_start_flags, escaped
 from service.commands.terminal import RED, YELLOW, Terminal
-from service.commands.tool_flags import add_tool_flags, check_tool_flags
+from service.commands.tool_flags import add_tool_flags
 from service.settings import whole_number
 
 if TYPE_CHECKING:
@@ -32,18 +34,18 @@ MOST_BAD_ROWS_SHOWN = 10
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("prompts", type=Path, metavar="PROMPTS", help="a file of prompts: JSON Lines, CSV or plain text")
-    add("--against", metavar="HOST:PORT", help="instead, compare the endings of this server's model with the first's")
+    add("prompts", type=Path, metavar="PROMPTS", help="a file of prompts, in any form that `stopline batch` reads")
+    add("--against", metavar="HOST:PORT", help="compare how answers end with a second server's model instead")
     add(
         "--target-truncation",
         type=_share,
         default=DEFAULT_TRUNCATION,
         metavar="RATE",
-        help="as 1%% or 0.01 (default: 5%%)",
+        help="the share of answers that the budget may cut, as 1%% or 0.01 (default: 5%%)",
     )
     add("--confidence", type=_share, default=0.95, metavar="LEVEL", help="of every interval (default: 95%%)")
     add("--target-length", type=whole_number(1), metavar="N", help="find the eos_bias for this mean length in tokens")
-    add("--try-stop", type=escaped, action="append", metavar="TEXT", help="count a stop string, unused; repeatable")
+    add("--try-stop", type=escaped, action="append", metavar="TEXT", help="count what a stop would cut; repeatable")
     add("--concurrency", type=whole_number(1, 1024), default=32, metavar="N", help="calls at once (default: 32)")
     add("--json", action="store_true", help="print the result as JSON")
     add_prompt_flags(parser)
@@ -64,7 +66,10 @@ def run(flags: argparse.Namespace) -> int:
         if (more := len(problems) - MOST_BAD_ROWS_SHOWN) > 0:
             terminal.line(f"and {more} more", RED)
         return 1
-    if warning := next(filter(None, (warn_of_own_tools(flags.prompts, prompt) for prompt in prompts)), None):
+    found = SettingsFound(flags.prompts, flags)
+    for prompt in prompts:
+        found.add(prompt)
+    if warning := found.warning():
         terminal.line(warning, YELLOW)
     return (_calibrate if flags.against is None else _compare)(prompts, flags, terminal)
 
@@ -90,7 +95,7 @@ def _compare(prompts: list[Prompt], flags: argparse.Namespace, terminal: Termina
     from service.commands.calibrate.trials import TrialFailed
 
     try:
-        # The other first, so that a wrong address is known before a private server has loaded its model.
+        # Connect to --against first, so that a wrong address fails before a private server has loaded its model.
         with _connect_to_other(flags) as other, connection.connect(flags) as reference:
             result = compare(reference, other, prompts, flags)
     except TrialFailed as error:
@@ -151,8 +156,7 @@ def _check_flags(flags: argparse.Namespace) -> None:
             flags.refuse("--try-stop is empty")
         if applied := next((applied for applied in flags.stop_strings or () if applied and applied in stop), None):
             flags.refuse(f"--try-stop {stop!r} could never be seen, since --stop {applied!r} is applied: drop one")
-    check_start_flags(flags)
-    check_tool_flags(flags)
+    check_rule_flags(flags)
     connection.check_connection_flags(flags)
 
 

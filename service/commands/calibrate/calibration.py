@@ -1,18 +1,18 @@
-"""One calibration, from prompts to its result."""
+"""Calibrating one model: answer every prompt, then estimate the budget, the bias and the effect of each stop."""
 
 from __future__ import annotations
 
 import argparse
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import median
 
 from service.commands.calibrate.answers import EmptyAnswerOdds, StopCount, count_stop, weigh_empty_answer
 from service.commands.calibrate.bias import BiasEstimate, find_bias
 from service.commands.calibrate.budget import BudgetEstimate, find_budget
+from service.commands.calibrate.starts import trial_starts
 from service.commands.calibrate.trials import TrialFailed, TrialRunner
-from service.commands.prompts import Prompt, set_input
-from service.commands.start_flags import rules_from
-from service.commands.tool_flags import tools_from
+from service.commands.prompts import Prompt
 from stopline import Client, Error
 from stopline.v1 import generation_pb2 as pb
 
@@ -42,13 +42,15 @@ def calibrate(client: Client, prompts: Sequence[Prompt], flags: argparse.Namespa
     except Error as error:
         raise TrialFailed(str(error)) from None
     cap = min(flags.max_tokens, model.limits.max_tokens)
-    starts = [(prompt.line, start_for(prompt, number, flags, model, cap)) for number, prompt in enumerate(prompts)]
+    made, warnings = trial_starts(client, model, prompts, flags, cap)
+    starts = [(prompt.line, start) for prompt, start in zip(prompts, made, strict=True)]
     trials, first_bias = TrialRunner(client, starts, model, flags.concurrency), flags.eos_bias or 0.0
     answers = trials.run(first_bias, rivals=flags.target_length is not None)
     lengths, cut = [answer.length for answer in answers], [answer.truncated for answer in answers]
     bias = None
     if flags.target_length is not None:
-        temperature = model.default_sampling.temperature if flags.temperature is None else flags.temperature
+        # Where rows differ in temperature the forecast is rougher, but the bias that is reported is still measured.
+        temperature = median(_temperature(start, model) for start in made)
         bias = find_bias(trials.run, answers, first_bias, flags.target_length, temperature, flags.confidence)
     end_tokens = {entry.token_id: entry.text for entry in model.end_tokens}
     stops = dict.fromkeys(flags.try_stop or ())
@@ -63,14 +65,9 @@ def calibrate(client: Client, prompts: Sequence[Prompt], flags: argparse.Namespa
         bias=bias,
         empty_answer=weigh_empty_answer(answers, flags.confidence),
         stop_strings=[count_stop(stop, answers, end_tokens, flags.confidence) for stop in stops],
-        warnings=list(trials.warnings),
+        warnings=[*warnings, *trials.warnings],
     )
 
 
-def start_for(prompt: Prompt, number: int, flags: argparse.Namespace, model: pb.DescribeResponse, cap: int) -> pb.Start:
-    start = rules_from(flags, tools_from(flags))
-    set_input(start, prompt, flags, model.has_chat_template)
-    start.stopping.max_tokens = cap
-    # With one seed for all, every answer would use the same draws, and the intervals assume independence.
-    start.sampling.seed = ((flags.seed or 0) + number) % 2**64
-    return start
+def _temperature(start: pb.Start, model: pb.DescribeResponse) -> float:
+    return (start.sampling if start.sampling.HasField("temperature") else model.default_sampling).temperature

@@ -249,4 +249,4 @@ def test_intervals_hold_the_truth_and_false_alarms_are_as_rare_as_claimed():
 
 
 def test_a_comparison_of_cut_answers_asks_for_a_higher_cap(run, reference):
-    assert "To do: run again with --max-tokens" in run(reference, [ENDLESS] * 8)[1]
+    assert "To do: run again with --max-tokens 2," in run(reference, [SAME] * 8, "--max-tokens", 1)[1]

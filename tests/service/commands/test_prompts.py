@@ -6,7 +6,8 @@ import json
 import pytest
 
 from service.commands.batch.results import digest
-from service.commands.prompts import BadInput, add_prompt_flags, read_prompts, set_input
+from service.commands.prompts import BadInput, add_prompt_flags, read_prompts
+from service.commands.prompts.starts import set_input
 from stopline.v1 import generation_pb2 as pb
 
 CSV = 'id,prompt,score\na,"Hello, café",1\nb,"Two\n""lines""",0\n'

@@ -1,10 +1,11 @@
-"""One comparison, from prompts to its verdict."""
+"""Comparing two models: the figures for their answers to the same prompts, and which of those figures differ."""
 
 from __future__ import annotations
 
 import argparse
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, TypeVar
 
 from google.protobuf.json_format import MessageToDict
@@ -114,6 +115,7 @@ def compare(first: Client, second: Client, prompts: list[Prompt], flags: argpars
     level = (1 - confidence) / FIGURES_TESTED
     needed = paired.pairs_needed(level)
     too_few = f"too few prompts: a difference needs at least {needed} to show, and both models answered {len(pairs)}"
+    replies = (reply for pair in pairs for reply in pair.replies)
     return Comparison(
         reference=ModelName(reference.model.model, reference.model.fingerprint),
         other=ModelName(other.model.model, other.model.fingerprint),
@@ -141,7 +143,7 @@ def compare(first: Client, second: Client, prompts: list[Prompt], flags: argpars
         most_different=_most_different(pairs, length),
         failures=failures,
         notes=[*_blind_spots(cut, len(ended), needed), *_notes(reference.model, other.model, runs, flags)],
-        warnings=list(dict.fromkeys(w for pair in pairs for reply in pair.replies for w in reply.started.warnings)),
+        warnings=list(dict.fromkeys(chain(runs.warnings, *(reply.started.warnings for reply in replies)))),
     )
 
 
@@ -190,7 +192,7 @@ def _asked(prompt: Prompt) -> str:
 
 
 def _blind_spots(cut: tuple[list[bool], list[bool]], ended: int, needed: int) -> Iterator[str]:
-    """Where a difference could not have shown, though there are enough prompts."""
+    """Notes on the figures in which no difference could have shown, even though there are enough prompts."""
     if (pairs := len(cut[0])) < needed:
         return
     if ended < needed:

@@ -6,9 +6,9 @@ import argparse
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from service.commands.calibrate.calibration import start_for
 from service.commands.calibrate.comparing.scoring import EndingOdds, score_text, score_tokens, share_tokens
 from service.commands.calibrate.comparing.sides import Side
+from service.commands.calibrate.starts import trial_starts
 from service.commands.prompts import Prompt
 from service.commands.start_flags import rules_from
 from service.model.sampling import restore_unused_options
@@ -32,8 +32,10 @@ class Runs:
     cap: int
     sampling: pb.Sampling
     same_tokens: bool
-    # Answers that cannot be given to the other model, since they are more than text and it has other tokens.
+    # Answers with a trace or a tool call, which cannot be given to a model that has another tokenizer.
     unscorable: int
+    # About the rows' own settings.
+    warnings: list[str]
 
 
 def run_both(reference: Side, other: Side, prompts: Sequence[Prompt], flags: argparse.Namespace) -> Runs:
@@ -43,9 +45,12 @@ def run_both(reference: Side, other: Side, prompts: Sequence[Prompt], flags: arg
     sampling.MergeFrom(rules_from(flags).sampling)
     sampling.ClearField("seed")
 
+    starts = {side: trial_starts(side.client, side.model, prompts, flags, cap) for side in (reference, other)}
+    warnings = list(dict.fromkeys(warning for _, found in starts.values() for warning in found))
+
     def start(side: Side, number: int) -> pb.Start:
-        made = start_for(prompts[number], number, flags, side.model, cap)
-        made.sampling.MergeFrom(sampling)
+        made = pb.Start(sampling=default_sampling(reference.model))
+        made.MergeFrom(starts[side][0][number])
         return made
 
     def answer(side: Side) -> dict[int, pb.CompleteResponse]:
@@ -54,15 +59,17 @@ def run_both(reference: Side, other: Side, prompts: Sequence[Prompt], flags: arg
     # One after the other, since the two servers often share a machine's cores.
     firsts, seconds = answer(reference), answer(other)
     answered = [number for number in firsts if number in seconds]
-    # The last token is the ending, or else has no place after it that the reference has passed.
+    # The last token is left out. It is the end token, or else the reference never chose what follows it.
     bodies = {number: firsts[number].output.token_ids[:-1] for number in answered}
     try:
         same_tokens = share_tokens(reference, other, ["".join(said(firsts[number])) for number in answered])
     except Error as error:
         for number in answered:
             other.fail("scoring", number, f"the two vocabularies could not be compared: {error}")
-        return Runs([Pair(prompts[n], (firsts[n], seconds[n]), None) for n in answered], cap, sampling, True, 0)
-    scorable = [number for number in answered if same_tokens or _is_text(firsts[number])]
+        return Runs(
+            [Pair(prompts[n], (firsts[n], seconds[n]), None) for n in answered], cap, sampling, True, 0, warnings
+        )
+    scorable = [number for number in answered if same_tokens or _is_text(start(reference, number), firsts[number])]
     top = min(side.model.limits.max_top_logprobs for side in (reference, other))
     markers = {entry.token_id for entry in reference.model.end_tokens}
 
@@ -77,7 +84,7 @@ def run_both(reference: Side, other: Side, prompts: Sequence[Prompt], flags: arg
     own, others = score(reference), score(other)
     odds = {number: (own[number], others[number]) for number in own if number in others}
     pairs = [Pair(prompts[number], (firsts[number], seconds[number]), odds.get(number)) for number in answered]
-    return Runs(pairs, cap, sampling, same_tokens, len(answered) - len(scorable))
+    return Runs(pairs, cap, sampling, same_tokens, len(answered) - len(scorable), warnings)
 
 
 def default_sampling(model: pb.DescribeResponse) -> pb.Sampling:
@@ -93,5 +100,7 @@ def said(reply: pb.CompleteResponse) -> list[str]:
     return [reply.output.reasoning_text, reply.output.text, *calls, reply.finish.cut_call.text]
 
 
-def _is_text(reply: pb.CompleteResponse) -> bool:
+def _is_text(start: pb.Start, reply: pb.CompleteResponse) -> bool:
+    if start.HasField("tokens"):
+        return False
     return not (reply.output.reasoning_text or reply.output.tool_calls or reply.finish.HasField("cut_call"))
