@@ -30,7 +30,7 @@ def main(flags: list[str]) -> None:
     activate = shlex.quote(str(stopline.with_name("activate")))
     server = "" if settings.port == Settings().port else f" --server 127.0.0.1:{settings.port or 'PORT'}"
     print(f"In another terminal:  source {activate} && {EXAMPLE}{server}", flush=True)
-    os.execv(stopline, [stopline, "serve", *first_try_flags(settings), *flags])
+    os.execv(stopline, [str(stopline), "serve", *first_try_flags(settings), *flags])
 
 
 def first_try_flags(settings: Settings) -> list[str]:
