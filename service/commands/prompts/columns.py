@@ -24,6 +24,7 @@ from service.commands.tool_files import read_tools
 _ALIASES = {
     **dict.fromkeys(("max_output_tokens", "max_new_tokens"), "max_tokens"),
     **dict.fromkeys(("stop_strings", "stop_sequences"), "stop"),
+    "min_new_tokens": "min_tokens",
     "include_stop": "include_stop_str_in_output",
     "json_schema": "guided_json",
 }
@@ -34,6 +35,12 @@ _OTHER_SETTINGS: dict[str, type] = {
     **dict.fromkeys(("stop", "tool_choice", "guided_regex", "guided_grammar", "reasoning_effort"), str),
     **dict.fromkeys(("tools", "functions", "response_format", "structured_outputs", "chat_template_kwargs"), object),
     **dict.fromkeys(("guided_json", "guided_choice", "logprobs", "bad_words", "reasoning", "format"), object),
+    "enable_thinking": bool,
+    # Other servers' options, which the translator refuses by name unless their value asks for nothing.
+    **dict.fromkeys(("typical_p", "length_penalty"), float),
+    **dict.fromkeys(("num_beams", "no_repeat_ngram_size"), int),
+    "do_sample": bool,
+    "function_call": str,
 }
 # Data sets use these words for columns of their own. They are settings only where they hold a JSON object.
 _OFTEN_DATA = ("reasoning", "format", "repetition")
@@ -56,6 +63,8 @@ def with_column_settings(prompt: Prompt, flags: argparse.Namespace) -> Prompt:
         if body.setdefault(key, value) != value:
             other = next(other for other in found if found[other] == key)
             raise ValueError(f"{other} and {column} are the same setting, with different values: give one of them")
+    if "enable_thinking" in body and isinstance(variables := body.get("chat_template_kwargs", {}), dict):
+        body["chat_template_kwargs"] = variables | {"enable_thinking": body.pop("enable_thinking")}
     request = RowRequest(None, body)
     translate(request, flags)
     return replace(prompt, settings=tuple(found), request=request)

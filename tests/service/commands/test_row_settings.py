@@ -192,6 +192,7 @@ def test_calibrate_uses_a_rows_stop_but_says_that_it_sets_its_budget_aside(run):
         (request(messages=[{"role": "user", "content": [{"type": "image_url"}]}]), "only text"),
         (request(RESPONSE, previous_response_id="r"), "previous_response_id"),
         (request(web_search_options={}), "web_search_options is not supported"),
+        ({"prompt": "Hi", "num_beams": 4}, "num_beams is not supported"),
         ({"prompt": "Hi", "tool_choice": "required"}, "no tool is declared"),
         ({"prompt": "Hi", "max_tokens": 1, "max_new_tokens": 2}, "the same setting"),
     ],
@@ -211,6 +212,10 @@ def test_a_setting_that_does_nothing_gets_a_warning(key):
 def test_other_providers_urls_are_read(url):
     ask(request() | {"url": url})
     assert read("in.jsonl")[0].chat == pb.Chat(messages=HI)
+
+
+def test_a_rows_switch_for_thinking_wins_over_the_flag():
+    assert not read(*cell("enable_thinking", "false", OWN, "--thinking"))[0].chat.enable_thinking
 
 
 def test_thinking_leaves_a_plain_completion_its_prompt():
