@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 import subprocess
+import time
 import urllib.error
 import urllib.parse
 import urllib.request
@@ -42,6 +43,15 @@ class Prometheus:
         eventually(lambda: self.value(query), "the first scrapes")
         most = self.value("max(sum_over_time(up[1h]))")
         eventually(lambda: self.value(query) > most + count, "the scrapes")
+
+    def last_good_time(self):
+        """A recent time at which every target's last scrape had succeeded. On a busy machine, some time out."""
+
+        def attempt():
+            at = time.time() - 2
+            return self.ask("query", query="min(up) == 1", time=at)["result"] and at
+
+        return eventually(attempt, "a good scrape of every target")
 
     def choices(self, name, **chosen):
         """What a filter's menu offers."""

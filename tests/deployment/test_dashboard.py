@@ -1,6 +1,5 @@
 """Every query of the dashboard, in a real Prometheus that scrapes two real servers under known traffic."""
 
-import time
 from collections import Counter
 from contextlib import ExitStack
 from itertools import pairwise
@@ -44,8 +43,8 @@ ANSWERS, TRUNCATED = 43, 18
 FAILED = {"invalid_argument": 5, "internal": 2, "resource_exhausted": 1}
 # The time range and the rate interval, in seconds. It holds the whole test.
 RANGE = 3600
-# Prometheus extrapolates a counter by up to a scrape interval at either end, which is 2 of these 40 and more scrapes.
-SCRAPES_AFTER, TOLERANCE = 40, 0.06
+# Prometheus extrapolates a counter by up to a scrape interval at either end. Many scrapes make that a small share.
+SCRAPES_AFTER, TOLERANCE = 50, 0.06
 
 
 def send(server, caller, request, times):
@@ -114,7 +113,7 @@ def run(tmp_path_factory):
         fill_and_freeze(servers[1], stack)
 
         prometheus.wait_for_scrapes(SCRAPES_AFTER, len(targets))
-        after, at = read_samples(servers), time.time()
+        after, at = read_samples(servers), prometheus.last_good_time()
         yield SimpleNamespace(prometheus=prometheus, addresses=addresses, at=at, now=after, rise=after - before)
 
 
