@@ -92,5 +92,11 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK)
 
 
+def one_line(error: Exception) -> str:
+    """A library's error, shortened for a message of ours."""
+    first, *rest = str(error).strip().splitlines() or [type(error).__name__]
+    return (f"{first} {rest[0].strip()}" if rest and first.endswith(":") else first)[:300]
+
+
 def gigabytes(size: int) -> str:
     return f"{size / 1e9:.2f} GB" if size >= 5e6 or not size else "under 0.01 GB"

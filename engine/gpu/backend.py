@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 
 from engine import machine
-from engine.backend import BLOCK, GPU_CAPABILITIES, GPU_SIZING, Chunk, Floats, Report, blocks_for
+from engine.backend import BLOCK, GPU_CAPABILITIES, GPU_SIZING, Chunk, Floats, Report, blocks_for, one_line
 from engine.choosing import Launched, SamplingResult, SamplingTask, choose_on_host
 from engine.gpu.attention import tile_rows
 from engine.gpu.batch import StepTensors, lay_out
 from engine.gpu.checks import LONG, Mismatch, check_sampling, require_close, same_result
-from engine.gpu.fallback import first_line
 from engine.gpu.graphs import Graphs
 from engine.gpu.model import DeviceModel
 from engine.gpu.sampling import DeviceSampler
@@ -119,7 +118,7 @@ class TritonBackend:
             sampler = DeviceSampler(self.vocabulary_size, max_running, self.device)
             check_sampling(sampler.choose, self.vocabulary_size, self.device, self._model.dtype)
         except Exception as error:
-            cause = first_line(error)
+            cause = one_line(error)
             self._report(f"warning: sampling on the device failed its check ({cause}), so the host will sample")
             return None
         return sampler
@@ -138,7 +137,7 @@ class TritonBackend:
             if tokens and not same_result(behind.results()[0], step([0, *tokens]).results()[0]):
                 raise Mismatch("a token that was fed on the device gave another result")
         except Exception as error:
-            self._report(f"warning: overlapping steps failed its check ({first_line(error)}), so each will wait")
+            self._report(f"warning: overlapping steps failed its check ({one_line(error)}), so each will wait")
             return False
         return True
 
@@ -168,7 +167,7 @@ class TritonBackend:
         try:
             yield
         except Exception as error:
-            cause = first_line(error)
+            cause = one_line(error)
         if not self._model.ranks.all_agree(cause is None):
             raise _NoGraphs(cause or "on another rank")
 

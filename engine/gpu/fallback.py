@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from engine.backend import gigabytes
+from engine.backend import gigabytes, one_line
 from engine.gpu.support import FailedCheck
 from engine.ranks import Ranks
 
@@ -20,12 +20,8 @@ def failure(check: Callable[[], None], ranks: Ranks) -> str | None:
     try:
         check()
     except Exception as error:
-        cause = first_line(error)
+        cause = one_line(error)
     return None if ranks.all_agree(cause is None) else cause or "on another rank"
-
-
-def first_line(error: Exception) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
 
 
 def require_fp8(device: str) -> None:

@@ -8,9 +8,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from engine.backend import Backend, Chunk, Floats, Report
+from engine.backend import Backend, Chunk, Floats, Report, one_line
 from engine.choosing import SamplingResult, SamplingTask
-from engine.gpu.fallback import first_line
 
 
 class KeepsLogits(Backend, Protocol):
@@ -55,6 +54,6 @@ def sampled_on_device(own: KeepsLogits, max_running: int, report: Report) -> Bac
     try:
         return SampledOnDevice(own, max_running)
     except Exception as error:
-        cause = first_line(error)
+        cause = one_line(error)
         report(f"warning: sampling on the device failed its check ({cause}), so the host will sample")
         return own

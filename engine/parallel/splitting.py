@@ -10,12 +10,11 @@ import torch
 import transformers
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from engine.backend import CannotServe
+from engine.backend import CannotServe, one_line
 from engine.models.decoder import Config
 from engine.models.shares import Share
 from engine.models.split_checkpoint import SUMMED, require_splittable, split_checkpoint
 from engine.ranks import Ranks
-from engine.transformers.loading import one_line
 from engine.weights.stored import Tensors
 
 PROBE_TOKENS, PROBE_LOGITS = 4, 256

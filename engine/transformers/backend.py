@@ -20,10 +20,10 @@ from engine.backend import (
     Chunk,
     Floats,
     blocks_for,
+    one_line,
 )
 from engine.transformers.attention import Cache, Paged, paged_attention
 from engine.transformers.indices import on_device
-from engine.transformers.loading import one_line
 from engine.transformers.recurrent import Recurrent, Slots, wrap_delta_layers
 
 ATTENTION = "stopline_paged"

@@ -17,7 +17,7 @@ import torch
 import transformers
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AutoHfQuantizer
 
-from engine.backend import CannotServe
+from engine.backend import CannotServe, one_line
 from engine.transformers.lazy import LazyTensor
 from engine.weights.safetensors import INDEX, list_tensors
 from engine.weights.stored import Tensors
@@ -127,11 +127,6 @@ def _in_plain_utf8(folder: Path) -> Iterator[Path]:
             else:
                 Path(stand_in, path.name).symlink_to(path.absolute())
         yield Path(stand_in)
-
-
-def one_line(error: Exception) -> str:
-    first, *rest = str(error).strip().splitlines() or [type(error).__name__]
-    return (f"{first} {rest[0].strip()}" if rest and first.endswith(":") else first)[:300]
 
 
 def _is_the_folders_own(folder: Path, config: dict[str, Any], tensors: Tensors) -> bool:
