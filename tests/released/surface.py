@@ -213,7 +213,7 @@ def _command_facts(server, folder):
     for words in (
         ("generate", ENDLESS, "--raw", "--json", "--logprobs", "1", "--trace-eos", *budget, *where),
         ("batch", prompts, results, "--raw", "--trace-eos", *budget, *where),
-        ("report", results, "--json", "--no-html"),
+        ("report", results, "--json", "--no-html", "--by", "reason"),
         ("calibrate", prompts, "--raw", "--json", "--target-truncation", "30%", *budget, *where),
         ("doctor", "--json", *where),
     ):
