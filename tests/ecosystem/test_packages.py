@@ -102,7 +102,8 @@ def check_the_clients_page(environment, server):
     assert examples
     for example in examples:
         said = run(environment.python, "-W", "error", "-c", aimed_at(server, example))
-        assert re.search(r"\w.*\ntruncated: (True|False)\n\Z", said, re.DOTALL)
+        is_agent_loop = "get_weather" in example
+        assert re.search("Oslo" if is_agent_loop else r"\w.*\ntruncated: (True|False)\n\Z", said, re.DOTALL), said
 
 
 @pytest.mark.parametrize("name", PROJECTS)
