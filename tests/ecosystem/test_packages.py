@@ -97,8 +97,7 @@ def check_types(environment, program):
 
 
 def check_the_clients_page(environment, server):
-    # The third is the agent loop, which needs a model that calls tools.
-    examples = blocks(read("docs/client.md"), "python")[:2]
+    examples = blocks(read("docs/client.md"), "python")
     assert examples
     for example in examples:
         said = run(environment.python, "-W", "error", "-c", aimed_at(server, example))
