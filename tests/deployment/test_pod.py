@@ -151,6 +151,13 @@ def test_every_metric_and_label_that_the_dashboard_names_exists(samples):
             assert f"by ({label})" in target["expr"]
 
 
+def test_a_graph_of_shares_keeps_a_sane_axis_when_all_are_zero():
+    # Without a soft maximum, Grafana draws an axis from 0 to 100, which this unit shows as 10,000%.
+    graphs = [panel["fieldConfig"]["defaults"] for panel in PANELS if panel["type"] == "timeseries"]
+    tops = [graph["custom"].get("axisSoftMax", 100) for graph in graphs if graph["unit"] == "percentunit"]
+    assert 0 < min(tops) <= max(tops) <= 1
+
+
 def test_every_metric_that_the_autoscaler_reads_exists(samples):
     metrics = read("components/autoscaling/autoscaler.yaml")["spec"]["metrics"]
     assert {metric["pods"]["metric"]["name"] for metric in metrics} <= {sample.name for sample in samples}
