@@ -40,7 +40,6 @@ def test_the_commands_in_the_manual_run(grpcurl, address):
         got = replies(run(grpcurl, *words))
         assert got[0]["started"]["prompt_tokens"] > 0
         assert got[-1]["finish"]["usage"]["completion_tokens"] > 0
-        # The commands sample, so where they end is left to chance.
         text = "".join((reply.get("delta") or reply.get("output") or {}).get("text", "") for reply in got)
         stops = json.loads(words[words.index("-d") + 1])["start"]["stopping"]["stop_strings"]
         assert not any(stop in text for stop in stops)
