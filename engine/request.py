@@ -29,10 +29,12 @@ class Request(Sequence):
     table: tuple[list[int], array[int]] | None = None
 
     def renew(self) -> None:
+        """Keep all the tokens so far, and give credit for one more under the last grant's first constraint."""
         self.settled = len(self.tokens)
         self.constraints, self.credit, self.paused = self.constraints[:1], 1, False
 
     def chunk(self, count: int, as_array: bool) -> Chunk:
+        """The back end's input for the next `count` uncomputed tokens, after any that a hybrid must run again."""
         start, end = self.computed - self.replayed, self.computed + count
         wanted = max(0, end - max(self.first_wanted, self.computed))
         blocks = self._table() if as_array else self.blocks
@@ -48,6 +50,7 @@ class Request(Sequence):
         return table
 
     def task(self, chunk: Chunk) -> SamplingTask:
+        """The sampler's work on `chunk`'s logits. It samples only if the chunk reaches the request's last token."""
         end, tokens = chunk.start + len(chunk.tokens), self.tokens
         following = (
             () if self.scored_from is None else tokens[end - chunk.wanted + 1 : min(end + 1, self.prompt_length)]

@@ -140,8 +140,8 @@ class Generation:
     def look_ahead(self, guess: Sequence[int], most: int) -> tuple[tuple[int, ...], tuple[Constraint, ...]]:
         """A draft for speculative decoding, with the constraint before each of its tokens and after the last.
 
-        The draft has at most `most` tokens. It is text that the format all but dictates, or else the longest start of
-        `guess` whose constraints can be computed in advance.
+        The draft has at most `most` tokens. It is text that the format leaves almost no choice about, or else the
+        longest prefix of `guess` whose constraints can be computed in advance.
         """
         first, most = self.constraint(), max(0, min(most, self._output.left - 1))
         if not self._segments.is_masked:

@@ -15,7 +15,7 @@ from engine.weights.stored import Tensors
 
 @dataclass(frozen=True, slots=True)
 class _Parameter:
-    # As the adapter would name it.
+    # The parameter's name in the adapter.
     name: str
     # Experts, rows, columns.
     shape: tuple[int, ...]
@@ -29,6 +29,7 @@ def is_of_experts(update: Update, tensors: Tensors, names: Names) -> bool:
 
 
 def merge_experts(updates: list[Update], config: LoraConfig, tensors: Tensors, names: Names) -> dict[str, LowRank]:
+    """Lazy merged tensors, by their names in the checkpoint. Raises `CannotServe` if an update does not fit."""
     placed = [(update, _place(update, config, tensors, names)) for update in updates]
     # Whether B spans the weight's rows or its columns depends on the model and on peft's version. Only the shape of a
     # matrix that is not square tells which.

@@ -35,7 +35,11 @@ def open_backend(
     dtype: torch.dtype = torch.bfloat16,
     ranks: Ranks = ALONE,
 ) -> TritonBackend:
-    """`device` must be torch's current device. Raises `FailedCheck` on every rank if the kernels fail on any."""
+    """`device` must be torch's current device.
+
+    Raises `FailedCheck` on every rank if the kernels fail on any, and `CannotServe` if the weights do not fit or the
+    model cannot use `dtype`.
+    """
     if dtype == torch.float16 and any(layer.output_norms for layer in spec.layers):
         raise CannotServe("--dtype is float16, which Gemma 3's activations overflow: use bfloat16 or float32")
     report("checking the Triton kernels (a first start also compiles them)")

@@ -16,6 +16,8 @@ from engine.interface import Score
 
 
 class PendingResults:
+    """One step's sampling results on their way from the device. `results` waits for the copy, and `is_done` polls."""
+
     def __init__(self, download: Download, tasks: Sequence[SamplingTask], batch: SamplingBatch) -> None:
         self._download, self._tasks, self._batch = download, tasks, batch
 

@@ -28,7 +28,7 @@ class PromptScores:
 
     # For each token but the first, as `Score.pack` gives it.
     rows: tuple[bytes, ...] = ()
-    # Set also if the first choice has ended without them.
+    # Set once `rows` is filled in, or the first choice has ended without filling it.
     settled: trio.Event = field(default_factory=trio.Event)
     _claimed: bool = False
 
@@ -65,7 +65,7 @@ class CallGroup:
     streamed: bool
     # Whether all output stays in memory until the request ends.
     keeps_output: bool
-    # For `Standing.group`.
+    # Tells the scheduler which calls belong to one request: see `Standing.group`.
     number: int = 0
     # The first call's request. Its rules serve for all the calls.
     request: Request | None = None
@@ -84,6 +84,6 @@ class CallGroup:
 
 
 def work_for(start: pb.Start) -> int:
-    """The size of validating `start`, for `Threads.run`. Some fields need a thread however short they are."""
+    """The cost of validating `start`, in bytes, for `Threads.run`. Some fields always need a thread."""
     is_plain = not (start.stopping.stop_patterns or any(map(start.HasField, _HEAVY_FIELDS)))
     return start.ByteSize() + (0 if is_plain else LIGHT_BYTES)

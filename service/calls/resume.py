@@ -31,6 +31,7 @@ _STATE = get_type_hints(Snapshot)
 # The first release's fields of Snapshot, which are always written.
 _FIRST_STATE = {"tokens", "stop_strings", "answer_sent", "trace_sent", "forced", "reasoning_cut", "reasoning_barred"}
 _FIRST_STATE |= {"wrapping_up", "lost_choice", "cut_pointer"}
+# The fields of `Stopping` that each call sets for itself, and that a token therefore does not carry.
 _OWN_STOPPING = ("max_tokens", "max_time_ms", "land_on_time")
 _DAMAGED = " is damaged: send the bytes of Finish.resume_token unchanged"
 
@@ -79,7 +80,8 @@ def read_resume_token(call: pb.Start, fingerprint: str) -> tuple[pb.Start, Snaps
     for name in _OWN_STOPPING:
         start.stopping.ClearField(name)
     start.resumable = call.resumable
-    # All else in `own` equals what is carried, or is unknown and about to be refused. A merge would double the lists.
+    # The call's lists only repeat the token's, and a protobuf merge would append them, so clear them first. Unknown
+    # fields are merged, for validation to refuse.
     if own.HasField("tools"):
         own.tools.ClearField("definitions")
         own.tools.ClearField("only")

@@ -61,7 +61,7 @@ class ReplyWriter(Protocol):
         """The events that follow the last choice's `Finish`. A stream that fails has none of them."""
 
     def keep_alive(self) -> bytes:
-        """What is sent when nothing else has been for some seconds, as while a tool call is held."""
+        """The event for a stream that has been silent for some seconds, as it is while a tool call is held."""
 
     def error_event(self, error: CallError) -> bytes:
         """The last event of a stream that has failed."""

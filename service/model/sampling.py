@@ -78,7 +78,7 @@ def read_sampling(given: pb.Sampling, defaults: Sampling, model: Model) -> Sampl
 
 
 def random_seed() -> int:
-    """Short enough to survive a JSON reader that takes numbers for doubles."""
+    """A seed of 53 bits, so that a JSON reader that parses numbers as doubles reads it exactly."""
     return secrets.randbits(53)
 
 

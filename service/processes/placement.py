@@ -17,7 +17,7 @@ class Placement:
     local_rank: int
     address: str
     port: int
-    # Whether torchrun already keeps a store at that port.
+    # Whether torchrun already serves torch.distributed's rendezvous store on `port`.
     has_store: bool = False
 
 

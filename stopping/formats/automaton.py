@@ -26,7 +26,8 @@ class Automaton:
     class_from: tuple[int, ...]
     classes: tuple[Ranges, ...]
     moves: tuple[array[int], ...]
-    # distances[need * states + state]: the fewest characters to a match, among the ways that take at least `need`.
+    # distances[need * states + state]: the length of the shortest text of at least `need` characters that leads from
+    # `state` to a match, or `FAR` if there is none.
     distances: array[int]
 
     def class_of(self, code: int) -> int:

@@ -15,7 +15,10 @@ _CONDITIONAL = frozenset(["not", "if", "dependencies", "dependentSchemas"])
 
 
 class _Condition(NamedTuple):
-    """One of the `cases` must hold, unless the value cannot satisfy the `premise` anyway."""
+    """One of the `cases` must hold, unless the value cannot satisfy the `premise` anyway.
+
+    For a `not`, `cases` is None: its cases are the ways to fail the `premise`, and are worked out only if needed.
+    """
 
     source: Keywords
     premise: Schema
@@ -53,7 +56,7 @@ class Conditions:
             premise, then, otherwise = schema["if"], schema.get("then", True), schema.get("else", True)
             yield _Condition(schema, True, [(premise, then), (reader.negated(premise), otherwise)])
         for name, demand in keywords.dependencies(schema):
-            # An object's shape holds the dependencies that only name other properties.
+            # A dependency that only lists other properties needs no cases: the object's shape enforces it.
             if not isinstance(demand, list):
                 present = reader.made({"type": "object", Derived.PRESENT: [name]})
                 yield _Condition(schema, present, [(reader.made({"properties": {name: False}}),), (present, demand)])
@@ -81,7 +84,7 @@ class Conditions:
         return found
 
     def _simplified(self, plain: Plain, schema: Keywords) -> Keywords:
-        """Where only one member can break a schema, as with a tag, say so in ordinary keywords."""
+        """If only one member or item, such as a tag, can make a negated schema fail, state that in plain keywords."""
         broken = schema.get(Derived.BREAKS_MEMBERS)
         if broken is None or has_open_rules(broken):
             return schema

@@ -18,7 +18,8 @@ _ESCAPE = (
 _ECMASCRIPT = re.compile(rf"{_ESCAPE}|\[(?P<negated>\^?+)(?P<members>(?:\\.|[^]\\])*)\]|\]", re.DOTALL)
 _MEMBER = re.compile(rf"({_ESCAPE}|.)(?:-({_ESCAPE}|.))?", re.DOTALL)
 _SHORTHAND = re.compile(r"\\[dswDSWpP]")
-# Comments, in which a bracket opens no class, and the classes of POSIX and Java, which mean something else here.
+# Signs that a pattern must not be read as ECMAScript: a comment or verbose mode, where a bracket may open no class, and
+# the nested classes of POSIX and Java.
 _NOT_ECMASCRIPT = re.compile(r"\(\?(?:#|[a-z]*x)|\[:\w+:\]|&&\[[^]]+\]\]")
 
 _CATEGORY_NAMES = """
@@ -66,8 +67,8 @@ def in_python_syntax(pattern: str) -> str:
 def readings(pattern: str) -> list[str]:
     """What a schema's pattern may mean, the likeliest first. The first that Python's syntax allows is taken.
 
-    ECMAScript is JSON Schema's dialect. But in Python's `[^]]` and `[][]` the first `]` is a member, and no one writes
-    those to mean what ECMAScript makes of them.
+    ECMAScript is JSON Schema's dialect. But Python's reading comes first for a pattern with `[^]]` or `[][]`: its
+    author meant the first `]` as a member of the class, where ECMAScript would close the class.
     """
     if _NOT_ECMASCRIPT.search(pattern):
         return [pattern]

@@ -1,4 +1,4 @@
-"""Follow a JSON document through a layout a byte at a time, and say how to close it from there.
+"""Follow a JSON document through a compiled schema (see `layout`) a byte at a time, and say how to close it.
 
 The alternatives of a union all agree on where the brackets are. So there is one stack, and each level holds all the
 shapes that are still possible there. The cost of nested unions is therefore the sum of their sizes, not the product.
@@ -170,7 +170,7 @@ class Walker:
         return self._filled(state.slot, shapes, value)
 
     def _filled(self, slot: Slot, shapes: set[int], value: Hashable) -> State | None:
-        """The state after a value that has each of `shapes`. `value` stands for it, if the slot is `compared`."""
+        """The state after a value that fits each of `shapes`. If the slot is `compared`, `value` is its identity."""
         if not shapes:
             return None
         if slot.parent is None:

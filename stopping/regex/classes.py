@@ -1,4 +1,4 @@
-"""What RE2's classes hold, where other dialects differ: `\\s`, unassigned code points, and letters of another case."""
+"""The character classes in which RE2 differs from other dialects: `\\s`, the `\\p` categories, and case folding."""
 
 from bisect import bisect_left
 from collections import defaultdict

@@ -18,7 +18,8 @@ class Markers:
     """The tokens that spell a family's markers.
 
     Raises `InvalidRequest` if no tokens spell the close marker, since it may have to be forced. Without
-    `answer_follows`, the forced marker leaves out the answer's header.
+    `answer_follows`, the forced marker leaves out the answer's header. `final_tokens` are the end and stop tokens,
+    which a spelling avoids.
     """
 
     def __init__(

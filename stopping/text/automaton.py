@@ -4,9 +4,9 @@ A state is the longest tail of the text that is a prefix of some stop string. St
 strings, so a state's first transition leads to the next number. Its character is stored in the *spine*, and only other
 transitions need a table. For `he`, `hers` and `his`:
 
-    state   0   1   2   3   4   5   6
-    prefix      h   he  her hers hi his
-    spine   -   e   r   s   -   s   -       starts: h -> 1      forks: i -> {1: 5}
+    state   0    1    2    3    4    5    6
+    prefix       h    he   her  hers hi   his
+    spine   -    e    r    s    -    s    -       starts: h -> 1      forks: i -> {1: 5}
 
 A state takes about 14 bytes. Its failure link is computed when a text first reaches it, since most are never reached.
 """
@@ -39,7 +39,8 @@ class Automaton:
         spine, ends, leaves = self._lay_out()
         self.spine, size = spine, len(spine)
         self.fallback, self._depth = array("i", [0]) * size, array("h", [0]) * size
-        # By state: the length of the longest string that ends there, and of the longest tail that could go on.
+        # By state: the length of the longest string that ends there, and of the longest tail that may yet
+        # become a match, which is the text to hold.
         self.match, self.open = array("h", [_UNKNOWN]) * size, array("h", [0]) * size
         self.match[0] = 0
         # 1 where a string ends, and 2 if no other goes on from there.

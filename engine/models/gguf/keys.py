@@ -58,7 +58,7 @@ class Keys:
         return self.layer_flags(key, depth, [not period or (layer + 1) % period > 0 for layer in range(depth)])
 
     def allow(self, values: dict[str, Any]) -> None:
-        """Take these keys where they only state what the architecture does anyway."""
+        """Mark each of these keys as read if it has the given value, which the architecture implies anyway."""
         self._left = {key: value for key, value in self._left.items() if value != values.get(key)}
 
     def refuse_the_rest(self) -> None:
@@ -82,7 +82,10 @@ class Keys:
 
 
 def read_config(keys: Keys, may_draft: bool) -> Config:
-    """The config keys that all architectures have. `sliding_window` is 0 if there is none. Raises `Unsupported`."""
+    """The config keys that all architectures have. `sliding_window` is 0 if there is none. Raises `Unsupported`.
+
+    With `may_draft`, the file's last layers may be draft (MTP) layers, which are not counted as the model's.
+    """
     hidden, heads, context = map(keys.count, ("embedding_length", "attention.head_count", "context_length"))
     head_size = keys.count("attention.key_length", hidden // heads)
     if keys.count("attention.value_length", head_size) != head_size:

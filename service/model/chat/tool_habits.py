@@ -26,7 +26,7 @@ class ToolHabits:
     def __init__(self, habits: Habits) -> None:
         self._habits = habits
         self.lists_tools, form, self.syntax, self.obstacle = probe_calls(habits.render_in_own_form)
-        # Each probe is laid out by what the ones before it have shown.
+        # The order matters: each probe chat is rendered with the layout that the earlier probes found.
         self.layout = Layout(form=form)
         knows_tools = self.lists_tools or form is not None
         self.layout = replace(self.layout, shows_results=knows_tools and _RESULTS[0].content in self._write(_ONE))
@@ -59,7 +59,7 @@ class ToolHabits:
         layout = replace(self.layout, trace_key=key)
         for first, *rest in (_ONE, [_ANSWER]):
             written = self._write([first._replace(reasoning=_TRACE), *rest], layout=layout, prompting=bool(rest))
-            # A template that takes no parts may write them as Python's list.
+            # A template that expects a string may print a list of parts as its repr, with the trace in quotes.
             if _TRACE in written and f"'{_TRACE}'" not in written and f'"{_TRACE}"' not in written:
                 return True
         return False
