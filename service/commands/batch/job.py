@@ -1,7 +1,7 @@
 """A run from start to end: survey the input, check the results so far, and answer the rows that are left.
 
 Threads make the calls, and only the main thread writes. Only the rows in flight are held in memory. Every other row
-takes nine bytes, for its digest and whether it is done, and an OpenAI row also a hash of its `custom_id`.
+takes nine bytes, for its digest and whether it is done, and one more hash if it has a `custom_id` or tool calls.
 """
 
 from __future__ import annotations
@@ -11,7 +11,6 @@ import queue
 import shlex
 import sys
 import threading
-from array import array
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
@@ -19,7 +18,7 @@ from typing import Any
 from tqdm import tqdm
 
 from service.commands.batch.calls import RefusedRow, RowRunner
-from service.commands.batch.results import BAD_ROW, JobFailed, ResultsFile, digest
+from service.commands.batch.results import BAD_ROW, JobFailed, ResultsFile, RowDigests, digest
 from service.commands.connection import connect
 from service.commands.prompts import BadInput, Prompt, read_prompts
 from service.commands.prompts.own_settings import SettingsFound
@@ -32,8 +31,9 @@ _EndedRow = tuple[int, Prompt, dict[str, Any] | RefusedRow | Exception]
 
 def run_job(flags: argparse.Namespace) -> int:
     try:
-        digests = _survey(flags)
-        with ResultsFile(flags.output, digests, flags.row_settings) as results, connect(flags) as client:
+        surveyed = _survey(flags)
+        digests = surveyed.all
+        with ResultsFile(flags.output, surveyed, flags.row_settings) as results, connect(flags) as client:
             runner = RowRunner(client, flags)
             results.begin(runner.settings())
             if results.count:
@@ -68,20 +68,20 @@ def _say(line: str) -> None:
     tqdm.write(line, file=sys.stderr)
 
 
-def _survey(flags: argparse.Namespace) -> Sequence[int]:
+def _survey(flags: argparse.Namespace) -> RowDigests:
     """Read the whole input once, and return each row's digest. Bad rows are named now, before a model is loaded."""
     if flags.input.exists() and not flags.input.is_file():
         raise JobFailed(f"{flags.input} is not a regular file: it is read twice, so save the prompts in one")
     if flags.input.exists() and flags.output.exists() and flags.input.samefile(flags.output):
         raise JobFailed(f"{flags.output} is the input: write the results to another file")
-    digests, found = array("Q"), SettingsFound(flags.input, flags)
+    digests, found = RowDigests(), SettingsFound(flags.input, flags)
     for prompt in read_prompts(flags.input, flags):
         if isinstance(prompt, BadInput):
             _say(f"error: {prompt}")
         else:
             found.add(prompt)
-        digests.append(BAD_ROW if isinstance(prompt, BadInput) else digest(prompt))
-    if not any(digests):
+        digests.add(prompt)
+    if not any(digests.all):
         raise JobFailed(f"no row of {flags.input} can be run")
     if warning := found.warning():
         _say(warning)

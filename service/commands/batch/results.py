@@ -12,11 +12,12 @@ import json
 import os
 import stat
 import time
-from collections.abc import Sequence
+from array import array
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-from service.commands.prompts import Prompt
+from service.commands.prompts import BadInput, Prompt
 from service.commands.terminal import LINE_SEPARATORS
 
 FORMAT, VERSION = "stopline-results", 1
@@ -32,7 +33,7 @@ class JobFailed(Exception):
 
 def digest(prompt: Prompt) -> int:
     """A hash of a row's content, which does not depend on how the file was saved. It is never `BAD_ROW`."""
-    # Results files store these digests, so a row that an earlier release could read must keep its digest.
+    # Results files store these digests, so a change here must leave `RowDigests` able to recognise the old ones.
     messages = prompt.messages and [list(message.values()) for message in prompt.messages]
     parts: list[Any] = [prompt.id, prompt.text, messages, prompt.extra]
     if request := prompt.request:
@@ -42,18 +43,40 @@ def digest(prompt: Prompt) -> int:
     return int.from_bytes(hashlib.sha256(content.encode()).digest()[:8]) or 1
 
 
+class RowDigests:
+    """The digest of each row of the input, in order."""
+
+    def __init__(self) -> None:
+        self.all = array("Q")
+        # By row. Release 0.1.0 read only a message's role and content, so its digests leave out tool calls and ids.
+        self._without_calls: dict[int, int] = {}
+
+    def add(self, prompt: Prompt | BadInput) -> None:
+        if isinstance(prompt, BadInput):
+            self.all.append(BAD_ROW)
+            return
+        self.all.append(digest(prompt))
+        if prompt.request is None and prompt.messages:
+            bare = tuple({"role": message["role"], "content": message["content"]} for message in prompt.messages)
+            if bare != prompt.messages:
+                self._without_calls[len(self.all)] = digest(replace(prompt, messages=bare))
+
+    def recognises(self, row: int, stored: str) -> bool:
+        if not 1 <= row <= len(self.all):
+            return False
+        own = self.all[row - 1]
+        return stored in (f"{own:016x}", f"{self._without_calls.get(row, own):016x}")
+
+
 class ResultsFile:
-    """A context manager that locks and checks the file. `digests` has one digest for each row of the input.
+    """A context manager that locks and checks the file. Every method raises `JobFailed` if the file cannot be used."""
 
-    Every method raises `JobFailed` if the file cannot be used.
-    """
-
-    def __init__(self, path: Path, digests: Sequence[int], row_settings: bool) -> None:
+    def __init__(self, path: Path, digests: RowDigests, row_settings: bool) -> None:
         self.path, self.count, self.truncated = path, 0, 0
         # Results that were not truncated, but ended inside their reasoning trace.
         self.unanswered = 0
         self.cut_calls = 0
-        self._digests, self._done = digests, bytearray(len(digests))
+        self._digests, self._done = digests, bytearray(len(digests.all))
         self._row_settings = row_settings
         self._settings: dict[str, Any] | None = None
         self._torn_at: int | None = None
@@ -158,7 +181,7 @@ class ResultsFile:
                 if settings.get("row_settings", False) != self._row_settings:
                     made, way_out = ("without", "leave it out") if self._row_settings else ("with", "pass it again")
                     raise JobFailed(f"{self.path} was made {made} --row-settings: {way_out}, or {_ELSEWHERE}")
-                if not 1 <= row <= len(self._digests) or known != f"{self._digests[row - 1]:016x}":
+                if not self._digests.recognises(row, known):
                     raise JobFailed(f"{where}: row {row} came from other input: use that input, or {_ELSEWHERE}")
                 if self.has(row):
                     raise JobFailed(f"{where}: row {row} has a second result: delete one, or {_ELSEWHERE}")

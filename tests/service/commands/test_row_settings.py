@@ -169,6 +169,20 @@ def test_results_that_the_first_release_began_carry_on_with_their_settings_unuse
     assert [result["text"] for result in results()] == ["One, two, three, four, "] * 3
 
 
+def test_a_chat_with_tool_calls_that_the_first_release_answered_carries_on(run):
+    call = {"id": "a", "type": "function", "function": {"name": "add", "arguments": "{}"}}
+    bare = [*HI, {"role": "assistant", "content": "Wait."}, {"role": "tool", "content": "1"}]
+    # That release dropped a message's other keys, so its result was that of the bare messages.
+    ask({"messages": bare})
+    assert run()[0] == 0
+    messages = [*HI, bare[1] | {"tool_calls": [call]}, bare[2] | {"tool_call_id": "a"}]
+    ask({"messages": messages}, {"messages": messages})
+    assert (run()[0], len(results())) == (0, 2)
+    call["function"]["name"] = "wx"
+    ask({"messages": messages}, {"messages": messages})
+    assert "row 2 came from other input" in run()[1]
+
+
 def test_calibrate_uses_a_rows_stop_but_says_that_it_sets_its_budget_aside(run):
     ask(request(max_tokens=1, stop=", three", seed=4))
     command = ("calibrate", "in.jsonl")
