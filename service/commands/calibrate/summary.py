@@ -28,7 +28,7 @@ def as_text(result: Calibration) -> str:
     sections = [
         _sample(result),
         _budget(result),
-        _bias(result.bias) if result.bias else [],
+        _bias(result.bias, result.mean_length) if result.bias else [],
         _empty_answer(result.empty_answer),
         *(_stop(count, result) for count in result.stop_strings),
         *warning_sections(result.warnings),
@@ -100,7 +100,7 @@ def _more_data(result: Calibration) -> list[str]:
     return lines
 
 
-def _bias(bias: BiasEstimate) -> list[str]:
+def _bias(bias: BiasEstimate, first_mean: float) -> list[str]:
     title = f"Bias for a mean of {bias.target_length} tokens"
     meaning = "The bias is added to each end token's logit: above 0 it shortens answers, and below 0 it lengthens them."
     if bias.eos_bias is None or bias.interval is None or bias.next_set_interval is None:
@@ -119,15 +119,18 @@ def _bias(bias: BiasEstimate) -> list[str]:
     ]
     if bias.truncated:
         lines.append(f"Truncated with it: {counted(bias.truncated, 'answer')}. A higher cap would raise the mean.")
+    if bias.eos_bias > 0 and bias.empty:
+        # `min_tokens` lengthens those answers, so it needs another bias than the one that was measured.
+        lines.append(f"It left {counted(bias.empty, 'answer')} empty, and those count in the mean.")
+        lines.append("To do: run again with --min-tokens 1 or more, and use that flag together with the new bias.")
+        return lines
     if bias.eos_bias:
         lines.append(f"To do: {_set('eos_bias', f'{bias.eos_bias:g}')}.")
     else:
         lines.append("To do: nothing. The answers have this length with no bias.")
     if bias.eos_bias > 0:
         lines.append("Read some answers first: a high bias can end them in mid-sentence.")
-    if bias.empty:
-        lines.append(f"It left {counted(bias.empty, 'answer')} empty: also pass --min-tokens 2 to forbid that.")
-    if bias.runs > 1:
+    if not math.isclose(bias.mean_length, first_mean):
         lines.append(f"The other figures are without this bias: run again with --eos-bias {bias.eos_bias:g} for them.")
     return lines
 
@@ -142,7 +145,7 @@ def _empty_answer(empty: EmptyAnswerOdds) -> list[str]:
         cut = counted(empty.undecided, "answer")
         lines.append(f"The upper end allows for {cut} that the cap cut before this could be told.")
     if empty.chosen:
-        return [*lines, f"To do: if an empty answer is never right, {_set('min_tokens', 2)}."]
+        return [*lines, f"To do: if an empty answer is never right, {_set('min_tokens', 1)}."]
     if empty.likelier:
         return [*lines, "To do: nothing, unless you rank answers by log probability. If you do, divide it by length."]
     return [*lines, "To do: nothing."]

@@ -90,6 +90,18 @@ def test_the_bias_that_is_found_gives_the_target_length(run, prompt, sign):
     assert run([prompt] * 30, *flags, f"--eos-bias={bias['eos_bias']}")[1]["mean_length"] == bias["mean_length"]
 
 
+def test_a_bias_that_empties_answers_is_not_advised_and_the_floor_that_is_advised_forbids_them(run):
+    flags = ["--temperature", 1, "--max-tokens", 24, "--target-length", 3]
+    shown = run([ENDLESS] * 30, *flags)[1]
+    assert ("run again with --min-tokens 1 " in shown, "pass --eos-bias" in shown) == (True, False)
+    assert "pass --eos-bias" in run([ENDLESS] * 30, *flags, "--min-tokens", 1)[1]
+
+
+def test_the_floor_that_is_advised_against_empty_answers_leaves_an_answer_of_one_token_alone(run):
+    assert "pass --min-tokens 1," in run([LONG], "--eos-bias", 100)[1]
+    assert run([LONG], "--eos-bias", 100, "--min-tokens", 1, "--json")[1]["mean_length"] == 2
+
+
 def test_a_length_that_no_bias_gives_is_not_claimed(run):
     status, shown = run([LONG] * 3, "--stop", "two", "--target-length", 9, "--max-tokens", 12)
     assert status == 3
