@@ -1,7 +1,7 @@
 """A row's columns: their names, their values as text, and which of them could explain a truncation.
 
 The columns are the fields of the line, the input's own columns from `extra`, and `file`. A nested value is named by its
-path, as in `meta.language`.
+path, as in `meta.language`. The words at the ends of an id such as `reply-07` are `id.prefix` and `id.suffix`.
 """
 
 from __future__ import annotations
@@ -46,6 +46,8 @@ _INPUT_OUTCOME = re.compile(
     + "|".join(_OUTCOMES - {"reason", "status"}),
     re.IGNORECASE,
 )
+# The parts of an id are runs of letters and digits. A word may have a number after it, which a hash like 3fa9c2 is not.
+_ID_PART, _ID_WORD = re.compile(r"[^\W_]+"), re.compile(r"([^\W\d_]+)\d*")
 
 # A column's name, its value, and whether it is compared without being asked for.
 Cell = tuple[str, Any, bool]
@@ -71,7 +73,7 @@ class ColumnReader:
                     self._flatten(cells, key, _of_calls(row, key, value), False)
             elif key not in ("extra", "file"):
                 self._flatten(cells, key, value, key.lower() != self._score and not _is_outcome(key, added=True))
-        return [*cells, ("file", str(row.path), True)]
+        return [*cells, *_id_words(fields.get("id")), ("file", str(row.path), True)]
 
     def _flatten(self, cells: list[Cell], name: str, value: Any, compared: bool, depth: int = 0) -> None:
         if not isinstance(value, dict) or depth == _DEEPEST:
@@ -128,6 +130,13 @@ def shortened(text: str) -> str:
 @functools.lru_cache(maxsize=512)
 def _is_outcome(key: str, added: bool) -> bool:
     return bool(_INPUT_OUTCOME.fullmatch(key) or (added and _ADDED_OUTCOME.search(key)))
+
+
+def _id_words(row_id: Any) -> list[Cell]:
+    """An id is often the only place that says what kind of prompt a row has."""
+    parts = _ID_PART.findall(row_id) if isinstance(row_id, str) else []
+    ends = zip(("id.prefix", "id.suffix"), parts[:1] + parts[1:][-1:], strict=False)
+    return [(name, word[1], True) for name, part in ends if (word := _ID_WORD.fullmatch(part))]
 
 
 def _of_calls(row: AnswerRecord, key: str, value: Any) -> Any:

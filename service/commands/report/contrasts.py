@@ -24,7 +24,7 @@ _MOST_NUMBERS, _RANGES = 20, 6
 _MEASURES = ("tokens", "token_limit", "seconds", "score")
 # A column that has only these values is a copy of how answers ended, whatever its name.
 _FINISH_REASONS = {"eos", "max_tokens", "stop_string", "context", "stop", "length", "end_turn", "tool_calls"}
-_LESS_TELLING = {"max_tokens": 1, "tools": 1, "extra": 1, "row_settings": 2, "settings": 2, "file": 3}
+_LESS_TELLING = {"id": 1, "max_tokens": 1, "tools": 1, "extra": 1, "row_settings": 2, "settings": 2, "file": 3}
 
 # The key None is the group of rows that have no value.
 Groups = dict[str | None, Group]
@@ -78,11 +78,11 @@ def compare(tally: GroupTally) -> Comparison:
     searched = [table for column, table in candidates if _holds_labels(column, table)]
     if not 0 < tally.all.truncated < tally.all.rows:
         searched = []
-    for table in searched:
-        _find_standouts(table, ALPHA / len(searched))
+    # Columns that split the rows in the same way, as a task and the budget that goes with it do, are one test.
+    splits = {frozenset(group.mark for group in table.groups.values()) for table in searched}
     # A table that was asked for is marked by the same standard as the search, so that the two never disagree.
-    for table in requested:
-        _find_standouts(table, ALPHA / max(1, len(searched)))
+    for table in (*searched, *requested):
+        _find_standouts(table, ALPHA / max(1, len(splits)))
 
     findings = _without_repeats(sorted((table for table in searched if table.standouts), key=_fit, reverse=True))
     for table in requested:

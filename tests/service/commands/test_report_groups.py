@@ -63,6 +63,26 @@ def test_the_first_thing_read_names_the_group_that_is_cut(report, capsys, each):
     assert f"<h1>{sentence}</h1>" in page_text()
 
 
+@pytest.mark.parametrize(
+    ("form", "column"),
+    [
+        ("{task}-{n:02}", "id.prefix"),
+        ("{task}{n}", "id.prefix"),
+        ("{task}/3fa{n}c", "id.prefix"),
+        ("t{n}_{task}", "id.suffix"),
+    ],
+)
+def test_a_kind_of_prompt_that_only_the_ids_show_is_found(report, form, column):
+    rows = [row(task == "reply", id=form.format(task=task, n=n)) for n in range(10) for task in ("reply", "title")]
+    assert standouts(report(rows)[1]) == {column: ["reply"]}
+    assert counts(report(rows, "--by", column)[1]["by"][0]) == {"reply": (10, 10), "title": (0, 10)}
+
+
+def test_columns_that_repeat_one_split_do_not_hide_it_in_a_small_file(report):
+    rows = [row(task == "reply", id=task, extra={"task": task, "team": task[0]}) for task in ("reply", "title") * 5]
+    assert standouts(report(rows)[1]) == {"task": ["reply"]}
+
+
 def test_ids_free_text_tiny_groups_and_outcomes_are_not_findings(report):
     def decoys(number, cut):
         extra = {"ticket": number, "note": f"{cut} " * 40, "rare": "x" if number in (1, 3, 5, 7) else "y"}
