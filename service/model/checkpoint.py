@@ -35,6 +35,8 @@ class GgufFacts:
     appends_eos: bool
     # Keys for samplers that this server lacks.
     unused_sampling: tuple[str, ...]
+    # The file's key for each sampling default, by its name in `generation_config`.
+    sampling_keys: dict[str, str]
 
 
 @dataclass(frozen=True)

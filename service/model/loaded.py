@@ -66,7 +66,7 @@ def assemble(checkpoint: Checkpoint, engine: Ready, settings: Settings) -> Loade
         chat=ChatEncoder(template, checkpoint.tokenizer, vocabulary, sources, engine.context) if template else None,
         markers=(template and template.markers) or _markers_in(checkpoint.tokenizer),
         end_token_sources=sources,
-        default_sampling=default_sampling(checkpoint.generation_config, model, settings.sampling_defaults),
+        default_sampling=default_sampling(checkpoint, settings.sampling_defaults),
         fail_on_truncation=settings.fail_on_truncation,
         fingerprint=_fingerprint(checkpoint.config, vocabulary, engine.weights_digest),
         speculates=_switch(settings.speculation, auto=engine.capabilities.batch_invariant),

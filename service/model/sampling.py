@@ -9,6 +9,7 @@ from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 from engine.interface import Range, Sampling
 from service.errors import CannotStart
+from service.model.checkpoint import Checkpoint
 from stopline.v1 import generation_pb2 as pb
 from stopping import InvalidRequest, Model
 from stopping.checks import MAX_BIAS, check_range
@@ -27,24 +28,32 @@ _NUMBERS: dict[str, tuple[type, Range]] = {
 }
 
 
-def default_sampling(config: dict[str, Any], model: Model, operators: Iterable[tuple[str, float]] = ()) -> Sampling:
-    """The checkpoint's generation config, with the operator's --sampling-defaults over it. Raises `CannotStart`."""
-    chosen: dict[str, Any] = dict(operators)
-    given = {name: config[name] for name in _NUMBERS if config.get(name) is not None and name not in chosen}
-    for name, value in given.items():
-        if not isinstance(value, int | float) or not -math.inf < value < math.inf:
-            raise CannotStart(f"generation_config.json: {name} is {value!r}, which is not a number")
-        if _NUMBERS[name][0] is int:
-            # Some configs switch a count off with -1.
-            given[name] = max(0, int(value))
+def default_sampling(checkpoint: Checkpoint, operators: Iterable[tuple[str, float]] = ()) -> Sampling:
+    """The checkpoint's defaults, with the operator's --sampling-defaults over them.
+
+    Raises `CannotStart` for a bad value in the checkpoint, unless the operator overrides that value.
+    """
+    config, chosen = checkpoint.generation_config, dict(operators)
+    given = {name: config[name] for name in _NUMBERS if config.get(name) is not None}
     if config.get("do_sample") is False:
         given["temperature"] = 0.0
-    sampling = Sampling(**given | chosen)
+    checked = {name: _read_default(checkpoint, name, value) for name, value in given.items() if name not in chosen}
+    return Sampling(**checked | chosen)
+
+
+def _read_default(checkpoint: Checkpoint, name: str, value: Any) -> Any:
+    shown = checkpoint.gguf.sampling_keys[name] if checkpoint.gguf else f"generation_config.json: {name}"
+    way_out = f"correct it{' with gguf-set-metadata' * bool(checkpoint.gguf)}, or set {name} in --sampling-defaults"
+    if not isinstance(value, int | float) or not -math.inf < value < math.inf:
+        raise CannotStart(f"{shown} is {value!r}, which is not a number: {way_out}")
+    kind, bounds = _NUMBERS[name]
+    # Some configs switch a count off with -1.
+    value = max(0, int(value)) if kind is int else value
     try:
-        _check(sampling, model, prefix="")
+        check_range(shown, value, *bounds)
     except InvalidRequest as error:
-        raise CannotStart(f"generation_config.json: {error}") from None
-    return sampling
+        raise CannotStart(f"{error}: {way_out}") from None
+    return value
 
 
 def describe_defaults(defaults: Sampling, operators: Iterable[tuple[str, float]]) -> str:
@@ -56,14 +65,6 @@ def describe_defaults(defaults: Sampling, operators: Iterable[tuple[str, float]]
         if source or name == "temperature":
             parts.append(f"{name}={value:.7g}" + (f" (from {source})" if source else ""))
     return ", ".join(parts)
-
-
-def check_default(name: str, value: float, shown: str) -> None:
-    """Check a default from a GGUF file, whose key is `shown`. Raises `CannotStart`."""
-    try:
-        check_range(shown, value, *_NUMBERS[name][1])
-    except InvalidRequest as error:
-        raise CannotStart(f"{error}: correct it with gguf-set-metadata") from None
 
 
 def read_sampling(given: pb.Sampling, defaults: Sampling, model: Model) -> Sampling:
@@ -112,9 +113,9 @@ def _later_options() -> list[tuple[str, Any]]:
     return [(option.name, off) for option, off in neutral if option.number > _LAST_OF_FIRST_RELEASE]
 
 
-def _check(sampling: Sampling, model: Model, prefix: str = "sampling.") -> None:
+def _check(sampling: Sampling, model: Model) -> None:
     for name, (_, bounds) in _NUMBERS.items():
-        check_range(prefix + name, getattr(sampling, name), *bounds)
+        check_range(f"sampling.{name}", getattr(sampling, name), *bounds)
     for token, bias in sampling.logit_bias:
         if token >= (size := len(model.vocabulary)):
             raise invalid("sampling.logit_bias", f" names token {token} but the model's tokens are 0 to {size - 1}")

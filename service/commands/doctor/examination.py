@@ -16,6 +16,7 @@ from service.model.files import find_files
 from service.model.finding import Finding
 from service.model.findings import static_findings, static_notes, turn_marks
 from service.model.loaded import served_end_tokens
+from service.model.sampling import default_sampling
 from service.model.tool_support import tool_support
 from stopline import Error
 from stopping import Vocabulary
@@ -64,6 +65,8 @@ def _fill_in(result: Examination, flags: argparse.Namespace) -> None:
         files = find_files(chosen)
         result.notes += files.warnings
         checkpoint = read_checkpoint(files.model, chosen.trust_remote_code, chosen.chat_template, files.adapter)
+        # Called for its refusal of a default that would stop the server.
+        default_sampling(checkpoint, chosen.sampling_defaults)
         if checkpoint.adapter:
             adapter = examine_adapter(files, checkpoint, checkpoint.adapter)
             result.findings += adapter.findings

@@ -28,7 +28,6 @@ from service.model.gguf.tokenizer import (
     restore_user_defined,
     sentencepiece_tokenizer,
 )
-from service.model.sampling import check_default
 from stopping.end_tokens import Seams, find_seams
 from stopping.errors import excerpt
 
@@ -45,11 +44,11 @@ _NAMED = {
     "mask_token": "tokenizer.ggml.mask_token_id",
 }
 _SAMPLING = {
-    "temp": "temperature",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "penalty_repeat": "repetition_penalty",
+    "temperature": "general.sampling.temp",
+    "top_k": "general.sampling.top_k",
+    "top_p": "general.sampling.top_p",
+    "min_p": "general.sampling.min_p",
+    "repetition_penalty": "general.sampling.penalty_repeat",
 }
 _OTHER_SAMPLING = ("mirostat", "xtc_probability", "penalty_last_n", "sequence")
 
@@ -80,6 +79,7 @@ def read_vocabulary(metadata: Mapping[str, Any], config: dict[str, Any], chat_te
         assumed_pre_tokenizer=assumed,
         appends_eos=after is not None,
         unused_sampling=tuple(key for name in _OTHER_SAMPLING if metadata.get(key := f"general.sampling.{name}")),
+        sampling_keys=_SAMPLING,
     )
     own = {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": PAD}
     config = config | {name: ids[key] for name, key in own.items() if key in ids}
@@ -173,11 +173,10 @@ def _splits(spelling: str) -> list[tuple[str, str]]:
 def _read_sampling(metadata: Mapping[str, Any]) -> dict[str, Any]:
     """The file's sampling defaults, under the names that generation_config.json uses."""
     values = {}
-    for short, name in _SAMPLING.items():
-        if (value := optional(metadata, key := f"general.sampling.{short}", float)) is not None:
+    for name, key in _SAMPLING.items():
+        if (value := optional(metadata, key, float)) is not None:
             # In llama.cpp, a temperature below zero is greedy, and such a top-k is off.
             values[name] = max(value, 0) if name in ("temperature", "top_k") else value
-            check_default(name, values[name], shown=key)
     if metadata.get("general.sampling.penalty_last_n") == 0:
         values.pop("repetition_penalty", None)
     return values

@@ -11,7 +11,7 @@ from service.model.findings import end_token_sources
 from service.model.gguf.pretokenizers import PRE_TOKENIZERS, likeliest_name
 from service.model.gguf.vocabulary import read_vocabulary
 from service.model.sampling import default_sampling
-from stopping import Model, Vocabulary
+from stopping import Vocabulary
 from tests.published import smol_folder
 from tests.service.model.gguf.vocabularies import (
     BOS,
@@ -227,9 +227,16 @@ def test_a_line_break_that_the_converter_wrote_as_itself_still_merges():
 
 def test_the_files_sampling_is_the_default():
     given = {"temp": 0.5, "top_k": -1, "top_p": 0.75, "min_p": 0.25, "penalty_repeat": 1.5}
-    checkpoint, vocabulary = read(byte_level() | {f"general.sampling.{name}": value for name, value in given.items()})
-    sampling = default_sampling(checkpoint.generation_config, Model(vocabulary, frozenset(), 64))
-    assert sampling[:5] == (0.5, 0, 0.75, 0.25, 1.5)
+    checkpoint, _ = read(byte_level() | {f"general.sampling.{name}": value for name, value in given.items()})
+    assert default_sampling(checkpoint)[:5] == (0.5, 0, 0.75, 0.25, 1.5)
+
+
+@pytest.mark.parametrize(("value", "cause"), [(2.0, "is 2 but must be from 0 to 1"), (float("nan"), "is nan")])
+def test_a_default_out_of_range_is_refused_unless_the_operator_overrides_it(value, cause):
+    checkpoint, _ = read(byte_level() | {"general.sampling.top_p": value})
+    with pytest.raises(CannotStart, match=f"^general.sampling.top_p {cause}.* set top_p in --sampling-defaults"):
+        default_sampling(checkpoint, [("top_k", 5)])
+    assert default_sampling(checkpoint, [("top_p", 0.5)]).top_p == 0.5
 
 
 @pytest.mark.parametrize(
@@ -249,7 +256,6 @@ def test_the_files_sampling_is_the_default():
         (byte_level(add_bos_token=True, bos_token_id=9999), "bos_token_id names none of the tokens"),
         (byte_level("{% if"), "tokenizer.chat_template: the chat template is broken"),
         (sentencepiece(scores=[float("nan")] * 269), "tokenizer.ggml.scores has a NaN"),
-        (byte_level() | {"general.sampling.top_p": 2.0}, "general.sampling.top_p is 2 but must be from 0 to 1"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
