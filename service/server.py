@@ -83,7 +83,8 @@ class _Server:
     def __init__(self, settings: Settings, nursery: trio.Nursery, held_port: socket.socket) -> None:
         self._find_files = partial(find_files, settings)
         # With an adapter, the model is served under the adapter's name, so a request for the base model is refused.
-        settings = replace(settings, model=settings.adapter or settings.model)
+        name, *aliases = settings.served_model_name or [settings.adapter or settings.model]
+        settings = replace(settings, model=name, model_aliases=(*aliases, *settings.model_aliases))
         self._settings, self._nursery = settings, nursery
         self._link, self._compiler = Link(), Compiler()
         admission = Admission(settings, self._link)

@@ -23,8 +23,16 @@ _READY = re.compile(r"ready: .* on gRPC (\S+) and")
 # These come last, so they win over --serve-flags, variables and a config file.
 _FIXED = ("--host=127.0.0.1", "--port=0", "--http-port=0", "--log-level=info", "--log-format=text")
 # From a variable or a config file, these are meant for a public server. They would lock this command out, take that
-# server's port, or let web pages call a server that has no tokens.
-_NOT_INHERITED = ("tls_cert", "tls_key", "tls_client_ca", "token_file", "probe_port", "cors_origins")
+# server's port, let web pages call a server that has no tokens, or put another model's name on the results.
+_NOT_INHERITED = (
+    "tls_cert",
+    "tls_key",
+    "tls_client_ca",
+    "token_file",
+    "probe_port",
+    "cors_origins",
+    "served_model_name",
+)
 
 
 def private_settings(flags: argparse.Namespace) -> Settings:

@@ -27,7 +27,7 @@ class Given(NamedTuple):
 
 def is_vllms(name: str) -> bool:
     """Whether this spelling shows that the line or file was written for vLLM."""
-    return name.removeprefix("no-") in vllm.SAME or name.removeprefix("no-") in vllm.REFUSED
+    return name.removeprefix("no-") in ("served-model-name", *vllm.SAME, *vllm.REFUSED)
 
 
 def setting_of(name: str, dashes: str = "") -> str:

@@ -20,14 +20,16 @@ def read_settings(
     environment: Mapping[str, str],
     *,
     flags_only: Collection[str] = (),
+    defaults: Mapping[str, Any] | None = None,
     warn: Callable[[str], None] = lambda warning: None,
 ) -> Settings:
     """`flags` are from a parser that `add_flags` set up. Raises `CannotStart`.
 
     The settings in `flags_only` are not taken from variables or the file. A list is never merged from two sources.
+    `defaults` take the place of the table's own.
     """
     config = _read_config(flags, environment)
-    values: dict[str, Any] = {}
+    values = dict(defaults or {})
     for name, setting in SETTINGS.items():
         value = getattr(flags, name)
         if value is None and name not in flags_only:
@@ -36,7 +38,7 @@ def read_settings(
                 value = config.take(name)
         if value is not None:
             values[name] = tuple(value) if isinstance(value, list) else value
-    if "served-model-name" in flags.spellings and "model" not in values:
+    if len(flags.served_model_name or ()) > 1 and "model" not in values:
         raise CannotStart("--served-model-name takes every word up to the next flag: put the model's name before it")
     settings = Settings(**values)
     is_vllms = any(map(names.is_vllms, [*flags.spellings, *(config.spellings if config else ())]))

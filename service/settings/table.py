@@ -37,6 +37,9 @@ class Settings:
     """What the operator chose. None leaves a choice to the server."""
 
     model: str = _setting(DEFAULT_MODEL, str, "NAME", "a hub name, NAME:Q4_K_M, a folder, a GGUF file or a LoRA")
+    served_model_name: tuple[str, ...] = _setting(
+        (), words, "NAME ...", "serve it under these names in place of its own; logs use the first"
+    )
     model_aliases: tuple[str, ...] = _setting((), words, "LIST", "other names that HTTP requests may give as model")
     revision: str | None = _setting(None, str, "REV", "the hub model's branch, tag or commit")
     adapter: str | None = _setting(None, adapter_name, "NAME", "a PEFT LoRA folder or hub name, to merge and serve")

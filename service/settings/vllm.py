@@ -27,7 +27,6 @@ SHORT = {
 }
 # The flags that work, each with its setting.
 SAME = {
-    "served-model-name": "model_aliases",
     "max-model-len": "max_context",
     "max-num-seqs": "max_running",
     "max-num-batched-tokens": "step_tokens",

@@ -1,19 +1,14 @@
 """`make run`: which settings the server gets."""
 
-import argparse
-
 import pytest
 
-from scripts.run import first_try_flags
-from service.settings import add_flags, read_settings
+from scripts.run import EXAMPLE, example, first_try_flags, first_try_settings
 from tests.running import SMOL
+from tests.service.settings.parsing import settings
 
 
 def settings_of(flags, variables):
-    parser = argparse.ArgumentParser()
-    add_flags(parser)
-    given = read_settings(parser.parse_args(flags), variables)
-    return read_settings(parser.parse_args([*first_try_flags(given), *flags]), variables)
+    return settings(*first_try_flags(first_try_settings(flags, variables)), *flags, **variables)
 
 
 @pytest.mark.parametrize(
@@ -33,6 +28,22 @@ def test_only_smollm2_gets_its_cards_sampling_and_the_user_wins(flags, variables
     assert dict(settings_of(flags, variables).sampling_defaults) == sampling
 
 
-@pytest.mark.parametrize(("flags", "strict"), [([], True), (["--no-strict-http"], False)])
-def test_http_is_strict_unless_a_flag_says_otherwise(flags, strict):
-    assert settings_of(flags, {}).strict_http is strict
+def test_http_is_strict_unless_the_user_says_otherwise(tmp_path):
+    (config := tmp_path / "c.yaml").write_text("strict-http: false")
+    assert settings_of([], {}).strict_http
+    assert not settings_of(["--no-strict-http"], {}).strict_http
+    assert not settings_of([], {"STOPLINE_STRICT_HTTP": "0"}).strict_http
+    assert not settings_of(["--config", str(config)], {}).strict_http
+
+
+@pytest.mark.parametrize(
+    ("flags", "shown"),
+    [
+        ("--host 0.0.0.0", "{}"),
+        ("--host ::1", "{} --server '[::1]:50051'"),
+        ("--host 127.0.0.2 --port 0", "{} --server 127.0.0.2:PORT"),
+        ("--token-file t --tls-cert c --tls-key k", "STOPLINE_TOKEN=TOKEN {} --tls-ca CA_FILE"),
+    ],
+)
+def test_the_example_reaches_the_server_that_was_asked_for(flags, shown):
+    assert example(settings(*flags.split())) == shown.format(EXAMPLE)

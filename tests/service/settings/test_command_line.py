@@ -39,7 +39,8 @@ def test_the_model_may_be_positional_and_wins_over_its_variable(line):
         ("--max-model-len 4.1k --max_running 3", {"max_context": 4100, "max_running": 3}),
         ("-tp 2 --max-num-seqs 8 --dtype half", {"tensor_parallel": 2, "max_running": 8, "dtype": "float16"}),
         ("-tp=4 --dtype float --log-level INFO", {"tensor_parallel": 4, "dtype": "float32"}),
-        ("--served-model-name a b --no-enable-prefix-caching", {"model_aliases": ("a", "b"), "prefix_caching": False}),
+        ("--served-model-name a b --threads 1", {"served_model_name": ("a", "b"), "threads": 1}),
+        ("--no-enable-prefix-caching", {"prefix_caching": False}),
         ("--no-prefix-caching --enable_prefix_caching", {}),
         ("--allowed-origins '[\"*\"]' --ssl-keyfile k", {"cors_origins": ("*",), "tls_key": Path("k")}),
         (
@@ -114,9 +115,13 @@ def test_a_line_that_could_be_misread_is_refused(refusal, line, cause):
 def test_a_model_that_served_model_name_swallowed_does_not_become_the_default_one():
     with pytest.raises(CannotStart, match="put the model's name before it"):
         settings("--served-model-name", "chat", "a/b")
+    assert settings("--served-model-name", "chat") == Settings(served_model_name=("chat",))
 
 
-@pytest.mark.parametrize("line", ["--port 8000", "m --port 8080 --max-model-len 8", "--port 9 --http-port 9"])
+@pytest.mark.parametrize(
+    "line",
+    ["--port 8000", "m --port 8080 --max-model-len 8", "m --port 80 --served-model-name a", "--port 9 --http-port 9"],
+)
 def test_vllms_port_is_refused_with_the_name_of_ours(line):
     with pytest.raises(CannotStart, match="use --http-port for HTTP"):
         settings(*line.split())
@@ -154,6 +159,15 @@ def test_the_migration_page_says_what_each_flag_does(refusal):
 def test_advice_names_only_flags_that_exist():
     named = set(re.findall(r"--[a-z-]+", " ".join(vllm.REFUSED.values())))
     assert named <= {flag_of(setting) for setting in SETTINGS.values()}
+
+
+def test_a_static_doctor_refuses_a_sampling_default_that_would_stop_the_server(tmp_path, capsys):
+    chain.build(tmp_path)
+    (tmp_path / "generation_config.json").write_text('{"top_p": 2}')
+    doctor = ["doctor", "--static", "--model", str(tmp_path)]
+    for flags, is_refused in (("", True), ("--sampling-defaults top_p=0.5", False)):
+        main([*doctor, f"--serve-flags={flags}"])
+        assert ("top_p is 2" in capsys.readouterr().err) == is_refused
 
 
 def test_a_static_doctor_refuses_serve_flags_that_would_stop_the_server(tmp_path, capsys):

@@ -16,7 +16,7 @@ PLAIN = "model: a/b\nmax_model_len: 8K\nserved-model-name: [é, 😀]\nsampling-
 AS_JSON = {
     "model": "a/b",
     "max-context": 8192,
-    "model-aliases": ["é", "😀"],
+    "served_model_name": ["é", "😀"],
     "override-generation-config": {"top_p": 0.5, "top_k": None},
     "strict_http": True,
     "revision": None,
@@ -38,7 +38,11 @@ def config(tmp_path):
 )
 def test_a_file_gives_the_same_settings_however_it_was_saved(config, content):
     assert settings("--config", config(content)) == Settings(
-        model="a/b", max_context=8192, model_aliases=("é", "😀"), sampling_defaults=(("top_p", 0.5),), strict_http=True
+        model="a/b",
+        max_context=8192,
+        served_model_name=("é", "😀"),
+        sampling_defaults=(("top_p", 0.5),),
+        strict_http=True,
     )
 
 
