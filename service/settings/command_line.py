@@ -121,9 +121,11 @@ class _Line:
             raise argparse.ArgumentTypeError(f"it takes no value: write {flag} or {opposite}")
 
     def _take_text(self, name: str) -> str:
-        if not self._left or _is_flag(self._left[0]):
+        # As in argparse, a word with a space before any `=` is a value, even if it starts like a flag.
+        if not self._left or (_is_flag(self._left[0]) and " " not in self._left[0].partition("=")[0]):
             raise argparse.ArgumentTypeError("expected one argument")
-        return names.join_items(self._take_values()) if name == "served-model-name" else self._left.popleft()
+        first = self._left.popleft()
+        return names.join_items([first, *self._take_values()]) if name == "served-model-name" else first
 
     def _take_values(self, is_secret: bool = False) -> list[str]:
         """The words up to the next flag. A key may start with a dash, and must not be shown as an unknown flag."""
@@ -149,6 +151,6 @@ class _Line:
 
 
 def _is_flag(word: str) -> bool:
-    """As in argparse, a word with a space is a value, unless the space comes after a flag's name."""
+    """A word with one dash and a space is a value. One with two dashes is a flag and its value, quoted together."""
     found = _FLAG.fullmatch(word)
     return bool(found and (word.startswith("--") or " " not in word))

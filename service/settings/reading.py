@@ -69,7 +69,9 @@ def _check_port(settings: Settings, has_http_port: bool, is_vllms: bool, warn: C
     """Refuse a --port that is meant for HTTP, as vLLM's is. Where it may be meant for gRPC, only warn."""
     port = settings.port
     if port and port == settings.http_port:
-        raise CannotStart(f"--port and --http-port are both {port}. {vllm.PORT_ADVICE}, and another --port or none")
+        if has_http_port:
+            raise CannotStart(f"--port and --http-port are both {port}: give gRPC another --port, or move HTTP")
+        raise CannotStart(f"--port {port}: {vllm.PORT_ADVICE}, or just drop --port, since HTTP is on {port} by default")
     if has_http_port or port in (0, DEFAULT_PORT):
         return
     if is_vllms:

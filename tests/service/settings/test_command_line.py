@@ -48,6 +48,7 @@ def test_the_model_may_be_positional_and_wins_over_its_variable(line):
             {"sampling_defaults": (("temperature", 0.5), ("top_k", 0)), "max_tokens": 9},
         ),
         ("--override-generation-config.top_p 0.5", {"sampling_defaults": (("top_p", 0.5),)}),
+        ("--add-end-tokens '--end here'", {"add_end_tokens": ("--end here",)}),
         ("--chat-template '- {{ messages }}'", {"chat_template": "- {{ messages }}"}),
     ],
 )
@@ -120,10 +121,18 @@ def test_a_model_that_served_model_name_swallowed_does_not_become_the_default_on
 
 @pytest.mark.parametrize(
     "line",
-    ["--port 8000", "m --port 8080 --max-model-len 8", "m --port 80 --served-model-name a", "--port 9 --http-port 9"],
+    ["--port 8000", "m --port 8080 --max-model-len 8", "m --port 80 --served-model-name a"],
 )
 def test_vllms_port_is_refused_with_the_name_of_ours(line):
     with pytest.raises(CannotStart, match="use --http-port for HTTP"):
+        settings(*line.split())
+
+
+@pytest.mark.parametrize(
+    ("line", "way_out"), [("--port 8000", "just drop --port"), ("--http-port 50051", "give gRPC another --port")]
+)
+def test_one_port_for_both_protocols_is_refused(line, way_out):
+    with pytest.raises(CannotStart, match=way_out):
         settings(*line.split())
 
 
