@@ -33,7 +33,8 @@ def default_sampling(checkpoint: Checkpoint, operators: Iterable[tuple[str, floa
 
     Raises `CannotStart` for a bad value in the checkpoint, unless the operator overrides that value.
     """
-    config, chosen = checkpoint.generation_config, dict(operators)
+    config = checkpoint.generation_config
+    chosen: dict[str, Any] = dict(operators)
     given = {name: config[name] for name in _NUMBERS if config.get(name) is not None}
     if config.get("do_sample") is False:
         given["temperature"] = 0.0
