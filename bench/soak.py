@@ -43,6 +43,8 @@ CALLERS, PRIORITIES = ("ada", "ben", "cy", "dee", "anonymous"), (0, 0, 0, -10, 1
 ROUNDS = 10
 # One request in so many is costly, and every round has each kind, both waited for and abandoned.
 COSTLY_EVERY = 250
+# With fewer, the costly ones crowd out the rest, and memory has not settled by the end.
+FEWEST_REQUESTS = 5000
 MOST_GROWTH = 0.05
 # Pools of threads and of compilers' pipes settle at a size that varies a little.
 SPARE_THREADS = SPARE_FILES = 8
@@ -247,6 +249,8 @@ def main():
     parser.add_argument("--streams", type=int, default=1000, help="how many are open at once")
     parser.add_argument("--seed", type=int, default=0)
     flags = parser.parse_args()
+    if flags.requests < FEWEST_REQUESTS:
+        parser.error(f"--requests is {flags.requests}, too few to tell a leak: give at least {FEWEST_REQUESTS}")
     began = time.perf_counter()
     with tempfile.TemporaryDirectory() as folder, serving(random_models.build(Path(folder)), *FLAGS) as server:
         results, sizes, handles = soak(server, flags)
