@@ -117,9 +117,7 @@ def _read_text(column: str, key: str, text: str) -> Any:
     if kind is bool:
         value, way_out = _SWITCHES.get(word), "true or false"
     elif kind is int:
-        # "1,000" and "1.000" are a thousand in one country and 1 in another, and "1.2E+18" has lost digits.
-        whole = re.fullmatch(r"([-+]?[0-9]{1,30})([.,]0{1,2}|[.,]0{4,})?", word)
-        value, way_out = whole and int(whole[1]), "a whole number, with no separator between thousands"
+        value, way_out = _whole_number(word), "a whole number, with no separator between thousands"
     elif kind is float:
         number = re.fullmatch(r"[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[-+]?[0-9]{1,2})?", word)
         value, way_out = number and float(word.replace(",", ".")), "a number, such as 0.5"
@@ -128,6 +126,17 @@ def _read_text(column: str, key: str, text: str) -> Any:
     if value is None:
         raise ValueError(f"{column} is {text!r:.60}: write {way_out}, or leave it empty")
     return value
+
+
+def _whole_number(word: str) -> int | None:
+    # "1,000" and "1.000" are a thousand in one country and 1 in another.
+    if whole := re.fullmatch(r"([-+]?[0-9]{1,30})([.,]0{1,2}|[.,]0{4,})?", word):
+        return int(whole[1])
+    if re.fullmatch(r"[-+]?[0-9]+([.,][0-9]*)?e[-+]?[0-9]{1,2}", word):
+        number = float(word.replace(",", "."))
+        # Spreadsheets round a number of 12 digits or more, so "1.2E+18" has lost digits.
+        return int(number) if number.is_integer() and abs(number) < 1e11 else None
+    return None
 
 
 def _stop_text(text: str) -> str:

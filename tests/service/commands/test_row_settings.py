@@ -273,6 +273,7 @@ def test_a_row_wins_over_the_flags_field_by_field(own, words, expected):
     ("column", "text", "expected"),
     [
         ("Max Tokens", "20.0", {"stopping": {"max_tokens": 20}}),
+        ("max_tokens", "2.000000e+01", {"stopping": {"max_tokens": 20}}),
         ("max_tokens", "", {}),
         ("max_tokens", "NaN", {}),
         ("temperature", "0,5", {"sampling": {"temperature": 0.5}}),
