@@ -44,7 +44,9 @@ def test_a_budget_delivers_a_prefix_of_the_calls_and_a_resume_the_rest(syntax, s
     assert whole.finish.tool_calls == whole.calls
     assert len({call.id for call in whole.calls}) == len(calls)
     budgets = range(len(script.pieces) + 1)
-    for budget in budgets if seed else rng.sample(budgets, min(3, len(budgets))):
+    # Each budget plays the whole output again, so only the first slow seed tries them all.
+    count = {0: 3, 1: len(budgets)}.get(seed, 10)
+    for budget in rng.sample(budgets, min(count, len(budgets))):
         cut = script.play(max_tokens=budget, **rules)
         assert cut.calls == whole.calls[: len(cut.calls)]
         assert cut.finish.reason is Reason.MAX_TOKENS
