@@ -44,7 +44,7 @@ def main(extra: str = "") -> None:
 
 def uv_pip(command: str, *words: str) -> list[str]:
     # Only wheels are taken, so a dependency that has none fails at once, by name, and starts no compiler.
-    options = ["--python", sys.executable, "--only-binary", ":all:", *PINS]
+    options = ["--python", sys.executable, "--only-binary", ":all:", "--no-binary", "stopline", *PINS]
     return [sys.executable, "-m", "uv", "pip", command, *options, *words]
 
 

@@ -27,16 +27,16 @@ requires = []
 build-backend = "backend"
 backend-path = ["."]
 [project]
-name = "example"
-version = "1"
+name = "stopline"
+dynamic = ["version"]
 dependencies = ["torch"]
 optional-dependencies = {dev = ["triton"]}
 """
 BACKEND = """
 import shutil
 def build_editable(folder, *_, **__):
-    shutil.copy("example-1-py3-none-any.whl", folder)
-    return "example-1-py3-none-any.whl"
+    shutil.copy("stopline-1-py3-none-any.whl", folder)
+    return "stopline-1-py3-none-any.whl"
 """
 
 
@@ -90,7 +90,7 @@ class Indexes(http.server.BaseHTTPRequestHandler):
 def install(tmp_path):
     (project := tmp_path / "project").mkdir()
     shutil.copytree(ROOT / "scripts", project / "scripts")
-    name, data = wheel("example", "1", "torch", "triton; extra == 'dev'")
+    name, data = wheel("stopline", "1", "torch", "triton; extra == 'dev'")
     (project / name).write_bytes(data)
     for name, text in {"pyproject.toml": PROJECT, "backend.py": BACKEND, "constraints.txt": "torch==2.0"}.items():
         (project / name).write_text(text)
@@ -116,7 +116,7 @@ def install(tmp_path):
             proxy.shutdown()
         assert done.returncode == 0, done.stderr
         names = {path.name.removesuffix(".dist-info") for path in packages.glob("*.dist-info") if not path.is_symlink()}
-        return names - {"example-1"}, done.stderr
+        return names - {"stopline-1"}, done.stderr
 
     return install
 
