@@ -17,25 +17,31 @@ NEWEST_PYTHON ?= 3.15
 NEWEST_BIN := $(TOOLS)/python-$(NEWEST_PYTHON)/bin
 PYTEST := -m pytest --numprocesses 2 --dist loadfile
 
-.PHONY: install run test lint breaking check check-all deployment-tools ecosystem-tools load load-short bench
+.PHONY: install install-server run test lint breaking check check-all deployment-tools ecosystem-tools load load-short bench
 .PHONY: bench-openvino bench-tools test-newest-python stubs baseline constraints
 .DELETE_ON_ERROR:
 
 install: $(VENV)/.installed
 
-# The server alone, which is all that `make run` waits for.
-$(VENV)/.server-installed: pyproject.toml constraints.txt
+install-server: $(VENV)/.server-installed
+
+# torch is most of the download, and the default model runs without it. scripts/run.py adds it, with `install-server`.
+$(VENV)/.installed-without-torch: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "stopline needs Python 3.11 or later: set PYTHON=")'
 	test -x $(BIN)/python -a -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python scripts/install.py
+	$(BIN)/python scripts/install.py without-torch
+	@touch $@
+
+$(VENV)/.server-installed: $(VENV)/.installed-without-torch
+	$(BIN)/python scripts/install.py server
 	@touch $@
 
 $(VENV)/.installed: $(VENV)/.server-installed
 	$(BIN)/python scripts/install.py dev
 	@touch $@
 
-run: $(VENV)/.server-installed
-	$(BIN)/python scripts/run.py $(ARGS)
+run: $(VENV)/.installed-without-torch
+	$(BIN)/python -m scripts.run $(ARGS)
 
 test: install
 	$(BIN)/python $(PYTEST) $(ARGS)

@@ -7,7 +7,6 @@ The caches of pip, uv and the compiled kernels start empty. The model's does too
 
 import argparse
 import os
-import re
 import subprocess
 import tempfile
 import time
@@ -38,9 +37,9 @@ def main():
             answer = subprocess.run(command, shell=True, cwd=clone, env=os.environ | variables, capture_output=True)
             print(f"{time.monotonic() - began:5.1f} s  answered {answer.stdout.decode()!r}")
             answer.check_returncode()
-            print(
-                "installed", re.search(r"torch==\S+", server.log)[0], "in", run("du", "-sh", clone / ".venv").split()[0]
-            )
+            eventually((clone / ".venv/.server-installed").exists, "torch")
+            size = run("du", "-sh", clone / ".venv").split()[0]
+            print(f"{time.monotonic() - began:5.1f} s  torch is installed too, and .venv takes {size}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Install this clone into the virtual environment that runs the script. `make run` and `make install` call it.
 
-    python scripts/install.py [EXTRA]
+    python scripts/install.py without-torch|server|dev
 
 uv does the installing, because pip takes minutes to unpack torch. Nothing is installed yet when this runs, so it
 imports only the standard library.
@@ -33,13 +33,16 @@ UV_VARIABLES = {
 }
 
 
-def main(extra: str = "") -> None:
+def main(part: str) -> None:
     os.chdir(Path(__file__).resolve().parents[1])
     subprocess.run([*PIP, "install", "--quiet", *PINS, "uv"], check=True)
     for name, value in uv_variables(subprocess.check_output([*PIP, "config", "list"], text=True)).items():
         os.environ.setdefault(name, value)
-    install_cpu_torch()
-    subprocess.run(uv_pip("install", "--editable", f".[{extra}]" if extra else "."), check=True)
+    if part == "without-torch":
+        subprocess.run(uv_pip("install", "--excludes", "/dev/stdin", "--editable", "."), input=b"torch", check=True)
+    else:
+        install_cpu_torch()
+        subprocess.run(uv_pip("install", "--editable", {"server": ".", "dev": ".[dev]"}[part]), check=True)
 
 
 def uv_pip(command: str, *words: str) -> list[str]:
@@ -60,13 +63,17 @@ def uv_variables(pip_config: str) -> dict[str, str]:
     }
 
 
+def has_gpu_driver() -> bool:
+    return any(map(os.path.exists, GPU_DEVICES)) or bool(shutil.which("nvidia-smi"))
+
+
 def install_cpu_torch() -> None:
     """Take torch's CPU build, unless there is a GPU, the user chose a build, or PyTorch's index does not have it.
 
     The default build for Linux brings 4 GB of CUDA libraries. Only torch is installed this way, so that triton, which
     the tests need, still comes from the usual index.
     """
-    if os.environ.get("UV_TORCH_BACKEND") or any(map(os.path.exists, GPU_DEVICES)) or shutil.which("nvidia-smi"):
+    if os.environ.get("UV_TORCH_BACKEND") or has_gpu_driver():
         return
     probe = uv_pip("compile", "--no-deps", *CPU_TORCH, "-")
     once = os.environ | {"UV_HTTP_RETRIES": "0"}

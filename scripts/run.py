@@ -1,4 +1,7 @@
-"""What `make run` runs: `stopline serve` with the given flags, and with settings that suit a first try."""
+"""What `make run` runs: `stopline serve` with the given flags, and with settings that suit a first try.
+
+torch may not be installed yet. It is installed first if the model could need it, and otherwise while the server starts.
+"""
 
 from __future__ import annotations
 
@@ -6,10 +9,12 @@ import argparse
 import os
 import re
 import shlex
+import subprocess
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from scripts.install import has_gpu_driver
 from service.errors import CannotStart
 from service.network.ports import address
 from service.settings import DEFAULT_PORT, Settings, add_flags, read_settings
@@ -27,10 +32,34 @@ def main(flags: list[str]) -> None:
     except CannotStart as error:
         print(f"stopline serve: error: {error}", file=sys.stderr)
         sys.exit(2)
+    if subprocess.run(["make", "--question", "--no-print-directory", "install-server"]).returncode:
+        install_torch(settings)
     stopline = Path(sys.executable).with_name("stopline")
     activate = shlex.quote(str(stopline.with_name("activate")))
     print(f"In another terminal:  source {activate} && {example(settings)}", flush=True)
     os.execv(stopline, [str(stopline), "serve", *first_try_flags(settings), *flags])
+
+
+def install_torch(settings: Settings) -> None:
+    if has_gpu_driver() or not runs_without_torch(settings):
+        if status := subprocess.run(["make", "--no-print-directory", "install-server"]).returncode:
+            sys.exit(status)
+        return
+    log = shlex.quote(str(Path(sys.prefix, "torch-install.log")))
+    print("Other models need torch, which is being installed in the background", flush=True)
+    # It stays in this process group, so Ctrl-C ends it too. The next `make run` then starts it again.
+    script = f"nice make install-server >{log} 2>&1 && echo torch is installed || echo torch did not install: see {log}"
+    subprocess.Popen(script, shell=True, stdin=subprocess.DEVNULL)
+
+
+def runs_without_torch(settings: Settings) -> bool:
+    """Whether the CPU kernels are sure to run this model, on a machine with no GPU."""
+    choices = ("backend", "device", "dtype", "tensor_parallel", "trust_remote_code")
+    return is_smollm2(settings) and all(getattr(settings, name) == getattr(Settings(), name) for name in choices)
+
+
+def is_smollm2(settings: Settings) -> bool:
+    return bool(SMOLLM2.fullmatch(settings.model)) and not settings.adapter
 
 
 def first_try_settings(flags: list[str], environment: Mapping[str, str]) -> Settings:
@@ -41,8 +70,7 @@ def first_try_settings(flags: list[str], environment: Mapping[str, str]) -> Sett
 
 def first_try_flags(settings: Settings) -> list[str]:
     """The card's sampling is for its own model, so another model, a fine-tune or the user's own defaults go without."""
-    is_smollm2 = SMOLLM2.fullmatch(settings.model) and not settings.adapter
-    card = ["--sampling-defaults", SMOLLM2_CARD] if is_smollm2 and not settings.sampling_defaults else []
+    card = ["--sampling-defaults", SMOLLM2_CARD] if is_smollm2(settings) and not settings.sampling_defaults else []
     return ["--strict-http", *card] if settings.strict_http else card
 
 

@@ -8,11 +8,13 @@ import subprocess
 
 import pytest
 
+from service.settings import DEFAULT_MODEL
 from stopline import Start
 from tests.ecosystem.installing import copy_checkout
 from tests.ecosystem.programs import ROOT, required, run
 from tests.manual import aimed_at, blocks, read
-from tests.running import PATIENCE, started
+from tests.published import smol_folder
+from tests.running import PATIENCE, eventually, started
 
 pytestmark = pytest.mark.slow
 
@@ -28,7 +30,8 @@ def clone(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(clone):
-    run("make", ".venv/.server-installed", cwd=clone)
+    # A slow download would otherwise count against the server's start.
+    smol_folder(DEFAULT_MODEL)
     with started(["make", "-C", clone, "run", "ARGS=--port 0 --http-port 0"], {"PYTHONPATH": ""}) as server:
         yield server
 
@@ -73,7 +76,9 @@ def test_no_seed_can_change_an_example_that_samples(server):
         assert weights[0] / sum(weights) > 0.9 + 0.03
 
 
-def test_make_run_installs_no_development_tool(clone, server):
+def test_make_run_installs_torch_meanwhile_and_no_development_tool(clone, server):
+    assert eventually(lambda: re.search("torch (is installed|did not install)", server.log))[1] == "is installed"
+    run(clone / ".venv/bin/python", "-c", "import torch")
     installed = {path.name for path in (clone / ".venv/bin").iterdir()}
     assert "stopline" in installed
     assert not installed & {"pytest", "ruff", "mypy"}

@@ -102,7 +102,7 @@ def install(tmp_path):
     (environment.folder / "bin/uv").symlink_to(uv.find_uv_bin())
     (programs := tmp_path / "programs").mkdir()
 
-    def install(pytorch, *words, has_gpu=False):
+    def install(pytorch, part="server", has_gpu=False):
         if has_gpu:
             (programs / "nvidia-smi").touch(0o755)
         with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Indexes) as proxy:
@@ -112,7 +112,7 @@ def install(tmp_path):
             (tmp_path / "pip.conf").write_text(f"[global]\n{settings}")
             threading.Thread(target=proxy.serve_forever, args=(0.01,)).start()
             variables = {"HOME": str(tmp_path), "PATH": str(programs), "PIP_CONFIG_FILE": str(tmp_path / "pip.conf")}
-            done = attempt(environment.python, project / "scripts/install.py", *words, env=variables)
+            done = attempt(environment.python, project / "scripts/install.py", part, env=variables)
             proxy.shutdown()
         assert done.returncode == 0, done.stderr
         names = {path.name.removesuffix(".dist-info") for path in packages.glob("*.dist-info") if not path.is_symlink()}
@@ -131,6 +131,11 @@ without_gpu = pytest.mark.skipif(any(map(os.path.exists, GPU_DEVICES)), reason="
 def test_without_a_gpu_the_cpu_build_is_taken_and_the_development_tools_keep_it(install):
     assert install(CPU)[0] == {"torch-2.0+cpu"}
     assert install(CPU, "dev")[0] == {"torch-2.0+cpu", "triton-1"}
+
+
+def test_torch_and_what_it_brings_can_be_left_for_later(install):
+    assert install({}, "without-torch")[0] == set()
+    assert install({})[0] == CUDA_BUILD
 
 
 def test_with_a_gpu_the_default_build_is_taken(install):

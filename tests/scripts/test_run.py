@@ -2,7 +2,7 @@
 
 import pytest
 
-from scripts.run import EXAMPLE, example, first_try_flags, first_try_settings
+from scripts.run import EXAMPLE, example, first_try_flags, first_try_settings, runs_without_torch
 from tests.running import SMOL
 from tests.service.settings.parsing import settings
 
@@ -47,3 +47,19 @@ def test_http_is_strict_unless_the_user_says_otherwise(tmp_path):
 )
 def test_the_example_reaches_the_server_that_was_asked_for(flags, shown):
     assert example(settings(*flags.split())) == shown.format(EXAMPLE)
+
+
+@pytest.mark.parametrize(
+    ("flags", "can"),
+    [
+        ([], True),
+        ([SMOL, "--quantize", "q4_0", "--port", "0"], True),
+        (["openai-community/gpt2"], False),
+        (["--adapter", "mine"], False),
+        (["--backend", "torch"], False),
+        (["--dtype", "half"], False),
+        (["-tp", "2"], False),
+    ],
+)
+def test_only_smollm2_on_the_kernels_starts_before_torch_is_installed(flags, can):
+    assert runs_without_torch(first_try_settings(flags, {})) is can
