@@ -33,7 +33,7 @@ $(VENV)/.installed-without-torch: pyproject.toml constraints.txt
 	@touch $@
 
 $(VENV)/.server-installed: $(VENV)/.installed-without-torch
-	$(BIN)/python scripts/install.py server
+	$(BIN)/python scripts/install.py torch
 	@touch $@
 
 $(VENV)/.installed: $(VENV)/.server-installed

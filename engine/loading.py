@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import importlib.util
 import os
 import shutil
 from contextlib import nullcontext
@@ -121,6 +122,8 @@ def _load_kernels(options: Options, weights: Checkpoint, threads: int, report: R
 def _load_torch(
     options: Options, checkpoint: Checkpoint, device: str, threads: int, report: Report, ranks: Ranks
 ) -> Backend:
+    if not importlib.util.find_spec("torch"):
+        raise CannotServe("this model needs torch, which is not installed: in a clone, run `make install-server`")
     import torch
 
     from engine.gpu.sampled import sampled_on_device

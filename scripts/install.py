@@ -1,6 +1,6 @@
 """Install this clone into the virtual environment that runs the script. `make run` and `make install` call it.
 
-    python scripts/install.py without-torch|server|dev
+    python scripts/install.py without-torch|torch|dev
 
 uv does the installing, because pip takes minutes to unpack torch. Nothing is installed yet when this runs, so it
 imports only the standard library.
@@ -42,7 +42,8 @@ def main(part: str) -> None:
         subprocess.run(uv_pip("install", "--excludes", "/dev/stdin", "--editable", "."), input=b"torch", check=True)
     else:
         install_cpu_torch()
-        subprocess.run(uv_pip("install", "--editable", {"server": ".", "dev": ".[dev]"}[part]), check=True)
+        # For torch alone, naming the clone would reinstall it, under a server that may be running from it.
+        subprocess.run(uv_pip("install", *{"torch": ["torch"], "dev": ["--editable", ".[dev]"]}[part]), check=True)
 
 
 def uv_pip(command: str, *words: str) -> list[str]:

@@ -1,5 +1,7 @@
 """What each back end says of itself, which sets the defaults of the scheduler, the cache and the front end."""
 
+import sys
+
 import pytest
 import torch
 
@@ -48,3 +50,9 @@ def test_a_gpus_index_becomes_the_current_device_if_it_is_there(tiny_llama, monk
     with pytest.raises(CannotServe, match=r"is cuda:2 but the last GPU .* is cuda:1"):
         load_backend(Options(str(tiny_llama), backend="torch", device="cuda:2"), print)
     assert current == [1]
+
+
+def test_a_model_that_needs_torch_says_how_to_install_it(tiny_llama, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(CannotServe, match="make install-server"):
+        load_backend(Options(str(tiny_llama), backend="torch", device="cpu"), print)

@@ -102,7 +102,7 @@ def install(tmp_path):
     (environment.folder / "bin/uv").symlink_to(uv.find_uv_bin())
     (programs := tmp_path / "programs").mkdir()
 
-    def install(pytorch, part="server", has_gpu=False):
+    def install(pytorch, part="torch", has_gpu=False):
         if has_gpu:
             (programs / "nvidia-smi").touch(0o755)
         with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Indexes) as proxy:
