@@ -20,7 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import stopline
 import stopping
 from service.commands import COMMANDS
-from service.settings import read_settings, variable_of
+from service.settings import read_settings, variable_of, vllm
 from stopline.v1 import generation_pb2 as pb
 from tests.end_to_end.calls import AS_PERSON, CHAT, ENDLESS, THINKS, WRITES_JSON
 from tests.end_to_end.web import CHATS, COMPLETIONS, ask
@@ -30,6 +30,7 @@ from tests.scripted import chain
 # The docs leave these to the server, and only a client makes a stream.
 PRIVATE = re.compile(
     r"Generation\.(free_run|look_ahead|heeds|room_to_close)|\bcompiled=|format_vocabulary|Stream\.__init__|is a object"
+    r"|Tools\.(enforces|may_call)|InvalidRequest\.phrase"
 )
 # Set on an instance, where a class does not show them.
 ATTRIBUTES = ("pieces", "special", "warnings", "started", "finish", "code", "details", "retry_after")
@@ -152,6 +153,7 @@ def flag_facts():
                 yield f"{command} {flag}: {type(action).__name__.strip('_')}, default {action.default!r}"
                 yield from (f"{command} {flag} {choice}" for choice in action.choices or ())
         if command == "serve":
+            yield from (f"serve takes vLLM's --{flag} as {setting}" for flag, setting in vllm.SAME.items())
             defaults = read_settings(parser.parse_args([]), {})
             for setting in dataclasses.fields(defaults):
                 yield f"{variable_of(setting)}: default {getattr(defaults, setting.name)!r}"
@@ -194,6 +196,20 @@ def _http_facts(server):
         "an unknown field": (COMPLETIONS, cut | {"never_a_field": 1}),
         "a long prompt": (COMPLETIONS, {"prompt": [1] * chain.CONTEXT}),
     }
+    response, message = {"input": CHAT["messages"]}, CHAT | {"model": "alias", "max_tokens": 99}
+    for name, (path, body) in {
+        "a response": ("/v1/responses", response),
+        "a cut response": ("/v1/responses", response | {"max_output_tokens": 2}),
+        "a bad response": ("/v1/responses", response | {"never_a_field": 1}),
+        "a message": ("/v1/messages", message),
+        "a cut message": ("/v1/messages", message | {"max_tokens": 2}),
+        "a bad message": ("/v1/messages", message | {"never_a_field": 1}),
+    }.items():
+        yield from _reply_facts(name, ask(server, path, body))
+        yield from _reply_facts(f"{name}, streamed", ask(server, path, body | {"stream": True}))
+    counts = {"/v1/messages/count_tokens": CHAT, "/tokenize": {"prompt": THINKS}, "/detokenize": {"tokens": [5]}}
+    for path, body in counts.items():
+        yield from _reply_facts(f"POST {path}", ask(server, path, body))
     for name, (path, body) in requests.items():
         yield from _reply_facts(name, ask(server, path, body))
         yield from _reply_facts(f"{name}, streamed", ask(server, path, body | STREAMED))
