@@ -30,7 +30,7 @@ from tests.scripted import chain
 # The docs leave these to the server, and only a client makes a stream.
 PRIVATE = re.compile(
     r"Generation\.(free_run|look_ahead|heeds|room_to_close)|\bcompiled=|format_vocabulary|Stream\.__init__|is a object"
-    r"|Tools\.(enforces|may_call)|InvalidRequest\.phrase"
+    r"|Tools\.(enforces|may_call)|InvalidRequest\.(code|field|phrase)"
 )
 # Set on an instance, where a class does not show them.
 ATTRIBUTES = ("pieces", "special", "warnings", "started", "finish", "code", "details", "retry_after")
@@ -219,7 +219,10 @@ def _reply_facts(name, reply):
     kind = reply.headers["content-type"].partition(";")[0]
     yield f"{name}: {reply.status} {kind}"
     yield from (f"{name}: header {header}" for header in ("x-request-id", "allow") if header in reply.headers)
-    if kind != "text/plain":
+    if reply.body.startswith(b"event: "):
+        for event, data in re.findall(r"(?m)^event: (.*)\ndata: (.*)", reply.body.decode()):
+            yield from _shape(f"{name}, {event}", [json.loads(data)])
+    elif kind != "text/plain":
         yield from _shape(name, reply.events if kind == "text/event-stream" else [reply.json])
 
 
