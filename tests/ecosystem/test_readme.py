@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from service.settings import DEFAULT_MODEL
-from stopline import Start
+from stopline import Client, Start
 from tests.ecosystem.installing import copy_checkout
 from tests.ecosystem.programs import ROOT, required, run
 from tests.manual import aimed_at, blocks, read
@@ -69,7 +69,8 @@ def test_no_seed_can_change_an_example_that_samples(server):
     [command] = [command for command, _ in EXAMPLES if not GREEDY.search(command)]
     _, _, prompt, _, stop = shlex.split(command)
     chat, stopping = {"messages": [{"role": "user", "content": prompt}]}, {"stop_strings": [stop.replace(r"\n", "\n")]}
-    steps = server.stub.Complete(Start(chat=chat, stopping=stopping, logprobs={"top": 20})).output.logprobs
+    with Client(server.address) as client:
+        steps = client.complete(Start(chat=chat, stopping=stopping, logprobs={"top": 20})).output.logprobs
     assert steps
     for step in steps:
         weights = [math.exp(token.logprob / 0.2) for token in step.top]
