@@ -8,6 +8,7 @@ import io
 import os
 import shutil
 import ssl
+import sys
 import threading
 import zipfile
 from pathlib import Path
@@ -143,15 +144,17 @@ def test_with_a_gpu_the_default_build_is_taken(install):
 
 
 @without_gpu
-@pytest.mark.parametrize(
-    "pytorch",
-    [{}, dict([wheel("torch", "1.9+cpu")]), pytest.param("silent", marks=pytest.mark.slow)],
-    ids=["refusing", "without the pinned version", "silent"],
-)
+@pytest.mark.parametrize("pytorch", [{}, pytest.param("silent", marks=pytest.mark.slow)], ids=["refusing", "silent"])
 def test_an_index_that_does_not_give_the_cpu_build_leaves_the_default_and_says_so(install, pytorch):
     installed, said = install(pytorch)
     assert installed == CUDA_BUILD
     assert "did not give torch's CPU build" in said
+
+
+@without_gpu
+def test_a_cpu_build_of_another_version_is_taken_only_on_a_python_that_has_no_pins(install):
+    installed, _ = install(dict([wheel("torch", "2.1+cpu")]))
+    assert installed == (CUDA_BUILD if sys.version_info < (3, 15) else {"torch-2.1+cpu"})
 
 
 def test_pips_variables_win_over_its_files_and_a_list_may_span_lines():
