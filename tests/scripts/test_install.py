@@ -153,8 +153,10 @@ def test_an_index_that_does_not_give_the_cpu_build_leaves_the_default_and_says_s
 
 @without_gpu
 def test_a_cpu_build_of_another_version_is_taken_only_on_a_python_that_has_no_pins(install):
-    installed, _ = install(dict([wheel("torch", "2.1+cpu")]))
-    assert installed == (CUDA_BUILD if sys.version_info < (3, 15) else {"torch-2.1+cpu"})
+    installed, said = install(dict([wheel("torch", "1.9+cpu")]))
+    pinned = sys.version_info < (3, 15)
+    assert installed == (CUDA_BUILD if pinned else {"torch-1.9+cpu"})
+    assert ("did not give torch's CPU build" in said) == pinned
 
 
 def test_pips_variables_win_over_its_files_and_a_list_may_span_lines():
